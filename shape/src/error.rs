@@ -1,0 +1,30 @@
+use crate::{DType, Escaped, Shape};
+
+/// What can go wrong with a shape or a host array.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("unknown dtype `{}`", Escaped(.0))]
+    UnknownDType(String),
+    #[error("{shape} has no axis `{}`", Escaped(.axis))]
+    NoSuchAxis { shape: Shape, axis: String },
+    #[error("{shape} has two axes named `{}`", Escaped(.axis))]
+    DuplicateAxis { shape: Shape, axis: String },
+    #[error("a shape may have {} axes, and this one has {rank}", Shape::MAX_RANK)]
+    TooManyAxes { rank: usize },
+    #[error("{shape} is too large to address")]
+    TooLarge { shape: Shape },
+    #[error("{shape} holds {} elements, but {got} were given", .shape.len())]
+    ElementCount { shape: Shape, got: usize },
+    #[error("{shape} takes {} bytes, but {got} were given", .shape.byte_size())]
+    ByteCount { shape: Shape, got: usize },
+    #[error("the elements of {shape} are not {requested}")]
+    ElementType { shape: Shape, requested: DType },
+    #[error("{shape} is not a single value")]
+    NotScalar { shape: Shape },
+    #[error("{value} is not a value of {dtype}")]
+    Unrepresentable { value: String, dtype: DType },
+    #[error("cannot allocate {bytes} bytes of host memory")]
+    OutOfMemory { bytes: usize },
+}

@@ -1,0 +1,91 @@
+//! Zip files whose stored members are used in place.
+
+use std::{
+    collections::BTreeMap,
+    io::{Cursor, Read},
+};
+
+use bytes::Bytes;
+use zip::{CompressionMethod, ZipArchive};
+use zmlc_shape::{AlignedBytes, Escaped};
+
+use crate::error::{Fault, fault};
+
+type Zip = ZipArchive<Cursor<Bytes>>;
+
+/// Deflate cannot shrink data further than this.
+const MAX_RATIO: u64 = 1032;
+
+pub(crate) struct Archive {
+    pub members: BTreeMap<String, Blob>,
+}
+
+impl Archive {
+    pub fn open(bytes: Bytes) -> Result<Archive, Fault> {
+        let damaged = |error| {
+            fault!("its zip structure is damaged, perhaps by an unfinished download ({error})")
+        };
+        let mut zip = Zip::new(Cursor::new(bytes.clone())).map_err(damaged)?;
+        let shared = zip.clone();
+        let mut members = BTreeMap::new();
+        for index in 0..zip.len() {
+            let member = zip.by_index_raw(index).map_err(damaged)?;
+            let name = member.name().map_err(damaged)?.into_owned();
+            let start = member.data_start().unwrap_or(u64::MAX);
+            let (size, packed) = (member.size(), member.compressed_size());
+            let stored = member.compression() == CompressionMethod::Stored && !member.encrypted();
+            let limit = if stored { packed } else { packed.saturating_mul(MAX_RATIO) };
+            if start.saturating_add(packed) > bytes.len() as u64 || size > limit {
+                return Err(fault!(
+                    "its member `{}` claims more bytes than the file holds",
+                    Escaped(&name)
+                ));
+            }
+            let (start, len) = (start as usize, size as usize);
+            let blob = match stored {
+                true => Blob::Mapped(bytes.slice(start..start + len)),
+                false => Blob::Packed { zip: shared.clone(), index, len },
+            };
+            members.insert(name, blob);
+        }
+        Ok(Archive { members })
+    }
+}
+
+/// Bytes that are either at hand or still compressed.
+#[derive(Clone)]
+pub(crate) enum Blob {
+    Mapped(Bytes),
+    Packed { zip: Zip, index: usize, len: usize },
+}
+
+impl Blob {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Mapped(bytes) => bytes.len(),
+            Self::Packed { len, .. } => *len,
+        }
+    }
+
+    pub fn bytes(&self) -> Result<Bytes, Fault> {
+        self.head(self.len())
+    }
+
+    /// The first `limit` bytes, or all of them if there are fewer.
+    pub fn head(&self, limit: usize) -> Result<Bytes, Fault> {
+        let wanted = limit.min(self.len());
+        match self {
+            Self::Mapped(bytes) => Ok(bytes.slice(..wanted)),
+            Self::Packed { zip, index, len } => {
+                let (mut zip, mut out) = (zip.clone(), AlignedBytes::zeroed(wanted)?);
+                let mut member = zip.by_index(*index)?;
+                member.read_exact(&mut out)?;
+                // Reading past the end is what makes the zip reader check its CRC.
+                if wanted == *len && member.read(&mut [0])? != 0 {
+                    return Err(fault!("a zip member is longer than it claims"));
+                }
+                Ok(out.into())
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+use std::{io, path::PathBuf};
+
+use zmlc_shape::Escaped;
+
+/// Why weights could not be read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("cannot {action} {}: {cause}", .path.display())]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot read {origin}: {reason}")]
+    Invalid { origin: String, reason: String },
+    #[error("cannot write {}: {reason}", .path.display())]
+    Unwritable { path: PathBuf, reason: String },
+    #[error("no weight `{}` in {origin}\n  {}", Escaped(.name), nearest_line(.nearest))]
+    Missing { name: String, origin: String, nearest: Vec<String> },
+    #[error(
+        "weight `{}` in {origin} has the wrong shape\n  expected: {expected}\n  found:    {found}\n  {}",
+        Escaped(.name), nearest_line(.nearest)
+    )]
+    Misshapen {
+        name: String,
+        origin: String,
+        expected: String,
+        found: zmlc_shape::Shape,
+        nearest: Vec<String>,
+    },
+}
+
+fn nearest_line(nearest: &[String]) -> String {
+    match nearest {
+        [] => "there are no other tensors".into(),
+        _ => format!("nearest names: {}", nearest.join(", ")),
+    }
+}
+
+/// What a reader found wrong with a file; the caller adds which file it was.
+#[derive(Debug)]
+pub(crate) struct Fault(pub String);
+
+impl<E: std::error::Error> From<E> for Fault {
+    fn from(error: E) -> Fault {
+        Fault(error.to_string())
+    }
+}
+
+impl Fault {
+    pub fn in_tensor(self, name: &str) -> Fault {
+        Fault(format!("tensor `{}`: {}", Escaped(name), self.0))
+    }
+}
+
+macro_rules! fault {
+    ($($format:tt)*) => { $crate::error::Fault(format!($($format)*)) };
+}
+pub(crate) use fault;

@@ -1,0 +1,70 @@
+use std::fmt;
+
+use bytes::Bytes;
+
+use crate::{
+    archive::Archive,
+    error::{Fault, fault},
+    numpy, safetensors,
+    stored::Tensors,
+    torch,
+};
+
+/// The kind of file that weights came from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A safetensors file.
+    Safetensors,
+    /// A file written by `torch.save`.
+    PyTorch,
+    /// A `.npy` or `.npz` file.
+    NumPy,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Safetensors => "safetensors",
+            Self::PyTorch => "pytorch",
+            Self::NumPy => "numpy",
+        })
+    }
+}
+
+/// Recognizes a file by its content and lists its tensors. A lone `.npy` array is called `stem`.
+pub(crate) fn read(bytes: Bytes, stem: &str) -> Result<(Format, Tensors), Fault> {
+    if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06") {
+        let archive = Archive::open(bytes)?;
+        return match torch::root(&archive) {
+            Some(root) => Ok((Format::PyTorch, torch::read(&archive, root)?)),
+            None => Ok((Format::NumPy, numpy::read_npz(&archive)?)),
+        };
+    }
+    if bytes.starts_with(numpy::MAGIC) {
+        return Ok((Format::NumPy, numpy::read_npy(bytes, stem)?));
+    }
+    if safetensors::recognizes(&bytes) {
+        return Ok((Format::Safetensors, safetensors::read(bytes)?));
+    }
+    Err(explain_unknown(&bytes))
+}
+
+fn explain_unknown(bytes: &[u8]) -> Fault {
+    let text = bytes[..bytes.len().min(256)].trim_ascii_start().to_ascii_lowercase();
+    if bytes.is_empty() {
+        fault!("the file is empty")
+    } else if text.starts_with(b"version https://git-lfs") {
+        fault!("it is a Git LFS pointer, not the weights\n  help: run `git lfs pull`")
+    } else if text.starts_with(b"<!doctype") || text.starts_with(b"<html") {
+        fault!("it is a web page, not weights\n  help: download the raw file")
+    } else if bytes.starts_with(b"\x1f\x8b") {
+        fault!("it is compressed with gzip\n  help: unpack it first")
+    } else if let [0x80, 2..=5, ..] = bytes {
+        fault!(
+            "it is a bare pickle, such as PyTorch wrote before 1.6\n  help: load it and save it again with torch.save"
+        )
+    } else {
+        fault!("it is not a safetensors, PyTorch or NumPy file")
+    }
+}

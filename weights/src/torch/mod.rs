@@ -1,0 +1,34 @@
+//! PyTorch checkpoints: a pickle that describes tensors, and the storages that it points into.
+
+mod pickle;
+mod tensor;
+mod walk;
+
+use crate::{
+    archive::Archive,
+    error::{Fault, fault},
+    stored::Tensors,
+};
+
+/// The folder, with its slash, in which the archive keeps `data.pkl`.
+pub(crate) fn root(archive: &Archive) -> Option<&str> {
+    let folders = archive.members.keys().filter_map(|name| name.strip_suffix("data.pkl"));
+    folders
+        .filter(|folder| folder.is_empty() || folder.ends_with('/'))
+        .min_by_key(|folder| folder.len())
+}
+
+pub(crate) fn read(archive: &Archive, root: &str) -> Result<Tensors, Fault> {
+    let member = |name: &str| archive.members.get(&format!("{root}{name}"));
+    let bytes = member("data.pkl").ok_or_else(|| fault!("it has no data.pkl"))?.bytes()?;
+    let big_endian = member("byteorder")
+        .map(|order| order.head(3))
+        .transpose()?
+        .is_some_and(|order| order == "big");
+    let pickle = pickle::parse(&bytes)?;
+    walk::tensors(&pickle, &|view| {
+        let blob = member(&format!("data/{}", view.storage));
+        let blob = blob.ok_or_else(|| fault!("its storage is missing from the archive"))?;
+        Ok(view.over(blob.clone())?.big_endian(big_endian))
+    })
+}
