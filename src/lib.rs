@@ -1,1 +1,19 @@
-//! x
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+extern crate self as zmlc;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
+#[cfg(feature = "cli")]
+pub use cli::{
+    export::{Export, export_main},
+    plugin::ensure_plugin,
+};
+pub use zmlc_compiler::*;
+pub use zmlc_runtime::{
+    Arg, Array, Artifact, Buffer, CompileOptions, DType, Device, Executable, LoadOptions,
+    LoadedArtifact, Params, Platform, PlatformKind, PlatformOptions, Shape, Value, shape,
+};

@@ -1,1 +1,49 @@
-//! x
+//! Traces models written as Rust structs to StableHLO, and builds artifacts from them.
+//!
+//! Most programs use this crate through `zmlc`. Start at [`Module`], [`Tensor`] and [`trace()`].
+
+#![forbid(unsafe_code)]
+
+extern crate self as zmlc_compiler;
+
+mod build;
+mod error;
+mod foreign;
+mod graph;
+mod intern;
+mod lower;
+mod module;
+pub mod ops;
+mod program;
+mod spec;
+mod tensor;
+mod trace;
+mod tree;
+
+pub use build::{ArtifactBuilder, BuildArtifact, BuildReport};
+pub use error::{Error, Result, TraceError};
+pub use module::{FromWeights, Module};
+pub use program::Program;
+pub use spec::{Donated, Spec, donated};
+pub use tensor::Tensor;
+pub use trace::{eval, trace, trace_fn};
+pub use tree::{Tree, Walk};
+pub use zmlc_derive::{Module, Tree};
+pub use zmlc_runtime::{self as runtime, Weights};
+
+/// What nearly every model needs: `use zmlc::prelude::*`.
+pub mod prelude {
+    pub use zmlc_runtime::{
+        Array, Artifact, Buffer, DType, Executable, Platform, Shape, Value, Weights, shape,
+    };
+
+    pub use crate::{
+        BuildArtifact, FromWeights, Module, Program, Tensor, Tree, donated, eval, trace, trace_fn,
+    };
+}
+
+/// What the derives expand to. Not public API.
+#[doc(hidden)]
+pub mod __derive {
+    pub use crate::module::{apply, load_vec, own_or_tied, with_axes};
+}

@@ -6,7 +6,7 @@
 //! let shape = shape![row = 2, col = 3; f32];
 //! assert_eq!(shape.to_string(), "f32[row=2, col=3]");
 //! let array = Array::new(shape, &[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
-//! assert_eq!(array.to_string(), "[[1, 2, 3],\n [4, 5, 6]]");
+//! assert_eq!(array.to_string(), "[[1, 2, 3], [4, 5, 6]]");
 //! # Ok::<(), zmlc_shape::Error>(())
 //! ```
 

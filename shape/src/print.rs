@@ -25,30 +25,25 @@ impl fmt::Display for Escaped<'_> {
 const LONG: usize = 1000;
 const EDGE: usize = 3;
 
-/// Nested brackets, shortened beyond 1,000 elements. `{:#}` shows every element.
+/// Nested brackets, shortened beyond 1,000 elements. `{:#}` gives each row a line; `{:.3}` rounds floats.
 impl fmt::Display for Array {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.shape().is_empty() {
-            return f.write_str("[]");
+            f.write_str("[]")
+        } else {
+            write_axis(self, self.bytes(), 0, f)
         }
-        let shorten = !f.alternate() && self.shape().len() > LONG;
-        write_axis(self, self.bytes(), 0, shorten, f)
     }
 }
 
-fn write_axis(
-    array: &Array,
-    bytes: &[u8],
-    axis: usize,
-    shorten: bool,
-    f: &mut fmt::Formatter<'_>,
-) -> fmt::Result {
+fn write_axis(array: &Array, bytes: &[u8], axis: usize, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let Some(size) = array.shape().sizes().nth(axis) else {
-        return write!(f, "{}", Scalar::decode(array.dtype(), bytes));
+        return fmt::Display::fmt(&Scalar::decode(array.dtype(), bytes), f);
     };
-    let innermost = axis + 1 == array.shape().rank();
-    let separator = if innermost { ", ".to_owned() } else { format!(",\n{:1$}", "", axis + 1) };
-    let skipped = if shorten && size > 2 * EDGE { EDGE..size - EDGE } else { size..size };
+    let new_line = f.alternate() && axis + 1 < array.shape().rank();
+    let separator = if new_line { format!(",\n{:1$}", "", axis + 1) } else { ", ".to_owned() };
+    let shorten = array.shape().len() > LONG && size > 2 * EDGE;
+    let skipped = if shorten { EDGE..size - EDGE } else { size..size };
     let stride = bytes.len() / size;
     f.write_char('[')?;
     for i in (0..skipped.start).chain(skipped.end..size) {
@@ -58,7 +53,7 @@ fn write_axis(
         if i == skipped.end {
             write!(f, "...{separator}")?;
         }
-        write_axis(array, &bytes[i * stride..][..stride], axis + 1, shorten, f)?;
+        write_axis(array, &bytes[i * stride..][..stride], axis + 1, f)?;
     }
     f.write_char(']')
 }
@@ -72,13 +67,14 @@ mod tests {
     fn long_arrays_are_shortened() {
         let array = Array::from_scalars(shape![2000; i32], 0..2000).unwrap();
         assert_eq!(array.to_string(), "[0, 1, 2, ..., 1997, 1998, 1999]");
-        assert_eq!(format!("{array:#}").matches(',').count(), 1999);
     }
 
     #[test]
     fn floats_print_briefly() {
         let array = Array::new(shape![4; f32], &[0.1f32, 1e-20, f32::NAN, -3.0]).unwrap();
         assert_eq!(array.to_string(), "[0.1, 1e-20, NaN, -3]");
+        let thirds = Array::new(shape![2, 1; f64], &[1.0 / 3.0, -1e-9]).unwrap();
+        assert_eq!(format!("{thirds:#.2}"), "[[0.33],\n [0]]");
     }
 
     #[test]

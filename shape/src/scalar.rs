@@ -95,8 +95,12 @@ impl fmt::Display for Scalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // Values that came from a narrower float print with the few digits that identify them there.
         fn float(value: f64, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            let rounded =
+                f.precision().and_then(|digits| format!("{value:.digits$}").parse::<f64>().ok());
+            // Adding zero turns the -0 that rounding may leave into 0.
+            let value = rounded.map_or(value, |rounded| rounded + 0.0);
             let plain = value == 0.0 || !value.is_finite() || (1e-5..1e16).contains(&value.abs());
-            match (f64::from(value as f32) == value, plain) {
+            match (rounded.is_none() && f64::from(value as f32) == value, plain) {
                 (true, true) => write!(f, "{}", value as f32),
                 (true, false) => write!(f, "{:e}", value as f32),
                 (false, true) => write!(f, "{value}"),
@@ -109,7 +113,7 @@ impl fmt::Display for Scalar {
             Self::Float(value) => float(value, f),
             Self::Complex(Complex { re, im }) => {
                 float(re, f)?;
-                f.write_str(if im.is_sign_negative() { "-" } else { "+" })?;
+                f.write_str(if im < 0.0 { "-" } else { "+" })?;
                 float(im.abs(), f)?;
                 f.write_str("i")
             }

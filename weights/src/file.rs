@@ -24,6 +24,20 @@ pub fn map(path: &Path) -> io::Result<Bytes> {
     Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
 }
 
+/// Text as UTF-8 without a byte-order mark. Windows editors add one, and PowerShell's `>` writes UTF-16.
+pub fn utf8(text: Bytes) -> Bytes {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = text[2..].as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units).into()
+    };
+    match text[..] {
+        [0xef, 0xbb, 0xbf, ..] => text.slice(3..),
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => text,
+    }
+}
+
 /// Writes `path` under a temporary name and renames it, so a failure leaves any old file whole.
 pub fn replace(
     path: &Path,

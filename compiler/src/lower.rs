@@ -1,0 +1,286 @@
+//! Emits a [`Graph`] as an MLIR module through melior's builders.
+//!
+//! This MLIR has no StableHLO dialect, so the operations are unregistered and print in generic form.
+
+use std::path::{Component, Path};
+
+use melior::{
+    Context,
+    dialect::{DialectHandle, func},
+    ir::{
+        self, BlockLike, Identifier, Location, RegionLike, Type, Value,
+        attribute::{
+            ArrayAttribute, BoolAttribute, DenseElementsAttribute, DenseI64ArrayAttribute,
+            DictionaryAttribute, FlatSymbolRefAttribute, IntegerAttribute, StringAttribute,
+            TypeAttribute,
+        },
+        operation::{OperationBuilder, OperationLike, OperationPrintingFlags},
+        r#type::{FunctionType, IntegerType, RankedTensorType},
+    },
+};
+use zmlc_runtime::{DType, Shape};
+
+use crate::{
+    Error, Result,
+    graph::{Attribute, Block, Graph, Kind, Node, ValueId},
+};
+
+/// One module, printed twice.
+#[derive(Debug)]
+pub(crate) struct Lowered {
+    /// Wholly in generic form, with source locations. This is what is compiled and stored.
+    pub located: String,
+    /// Without locations, for people and for cache keys.
+    pub plain: String,
+}
+
+pub(crate) fn lower(graph: &Graph) -> Result<Lowered> {
+    let context = Context::new_with_threading(false);
+    context.set_allow_unregistered_dialects(true);
+    DialectHandle::func().load_dialect(&context);
+    let elements = DType::ALL
+        .iter()
+        .filter_map(|&dtype| Some((dtype, Type::parse(&context, &element_name(dtype))?)))
+        .collect();
+    let lowering = Lowering { context: &context, graph, elements };
+
+    let module = ir::Module::new(lowering.location(graph.location));
+    module.body().append_operation(lowering.main()?);
+    for function in &graph.functions {
+        let private = lowering.named("sym_visibility", StringAttribute::new(&context, "private"));
+        module.body().append_operation(lowering.function(
+            &function.name,
+            &function.body,
+            &[private],
+        )?);
+    }
+    let print = |flags| module.as_operation().to_string_with_flags(flags).map_err(mlir_error);
+    Ok(Lowered {
+        located: print(
+            OperationPrintingFlags::new()
+                .print_generic_operation_form()
+                .enable_debug_info(true, false),
+        )?,
+        plain: print(OperationPrintingFlags::new())?,
+    })
+}
+
+fn mlir_error(error: melior::Error) -> Error {
+    Error::Mlir(error.to_string())
+}
+
+fn element_name(dtype: DType) -> String {
+    match dtype {
+        DType::Bool => "i1".into(),
+        DType::F8E4M3FN => "f8E4M3FN".into(),
+        DType::F8E5M2 => "f8E5M2".into(),
+        _ if dtype.is_complex() => format!("complex<{}>", dtype.real()),
+        _ if dtype.is_unsigned_integer() => format!("ui{}", dtype.bits()),
+        _ => dtype.name().into(),
+    }
+}
+
+/// A source path that does not depend on where the project was built. Cargo gives crates outside
+/// the workspace absolute paths; of those, the part from the crate's source folder on is kept.
+fn stable_path(file: &str) -> &str {
+    let path = Path::new(file);
+    if !matches!(path.components().next(), Some(Component::RootDir | Component::ParentDir)) {
+        return file;
+    }
+    let folders = ["/src/", "/examples/", "/tests/", "/benches/"];
+    let start = folders.iter().filter_map(|folder| file.rfind(folder)).max().or(file.rfind('/'));
+    &file[start.map_or(0, |at| at + 1)..]
+}
+
+struct Lowering<'c> {
+    context: &'c Context,
+    graph: &'c Graph,
+    elements: Vec<(DType, Type<'c>)>,
+}
+
+type Named<'c> = (Identifier<'c>, ir::Attribute<'c>);
+
+impl<'c> Lowering<'c> {
+    fn main(&self) -> Result<ir::Operation<'c>> {
+        let Graph { main, aliases, .. } = self.graph;
+        if aliases.iter().all(Option::is_none) {
+            return self.function("main", main, &[]);
+        }
+        let mut arguments = Vec::new();
+        for index in 0..main.arguments.len() + main.captures.len() {
+            let output =
+                aliases.get(index).copied().flatten().map(|output| Attribute::I32(output as i32));
+            let output = output.map(|output| self.attribute(&output)).transpose()?;
+            let entries = output.map(|output| self.named("tf.aliasing_output", output));
+            arguments.push(DictionaryAttribute::new(self.context, entries.as_slice()).into());
+        }
+        self.function(
+            "main",
+            main,
+            &[self.named("arg_attrs", ArrayAttribute::new(self.context, &arguments))],
+        )
+    }
+
+    fn function(
+        &self,
+        name: &str,
+        body: &Block,
+        attributes: &[Named<'c>],
+    ) -> Result<ir::Operation<'c>> {
+        let parameters = [&body.arguments[..], &body.captures].concat();
+        let signature = FunctionType::new(
+            self.context,
+            &self.types(body, &parameters)?,
+            &self.types(body, &body.results)?,
+        );
+        let location =
+            self.location(body.nodes.first().map_or(self.graph.location, |node| node.location));
+        let region = self.region(body, &parameters, &[], "func.return", location)?;
+        let (name, signature) =
+            (StringAttribute::new(self.context, name), TypeAttribute::new(signature.into()));
+        Ok(func::func(self.context, name, signature, region, attributes, location))
+    }
+
+    /// `parameters` become the block's arguments, and `outer` the values of its captures.
+    fn region(
+        &self,
+        body: &Block,
+        parameters: &[ValueId],
+        outer: &[Value<'c, '_>],
+        terminator: &str,
+        location: Location<'c>,
+    ) -> Result<ir::Region<'c>> {
+        let arguments: Vec<_> =
+            self.types(body, parameters)?.into_iter().map(|ty| (ty, location)).collect();
+        let block = ir::Block::new(&arguments);
+        let mut values: Vec<Option<Value<'c, '_>>> = vec![None; body.types.len()];
+        for (index, &id) in parameters.iter().enumerate() {
+            values[id] = Some(block.argument(index).map_err(mlir_error)?.into());
+        }
+        for (&id, &value) in body.captures.iter().zip(outer) {
+            values[id] = Some(value);
+        }
+        for node in &body.nodes {
+            let operation = block.append_operation(self.node(body, node, &values)?);
+            for (index, &id) in node.results.iter().enumerate() {
+                values[id] = Some(operation.result(index).map_err(mlir_error)?.into());
+            }
+        }
+        let terminator = OperationBuilder::new(terminator, location)
+            .add_operands(&look_up(&values, &body.results)?);
+        block.append_operation(terminator.build().map_err(mlir_error)?);
+        let region = ir::Region::new();
+        region.append_block(block);
+        Ok(region)
+    }
+
+    fn node(
+        &self,
+        body: &Block,
+        node: &Node,
+        values: &[Option<Value<'c, '_>>],
+    ) -> Result<ir::Operation<'c>> {
+        let (operands, results) =
+            (look_up(values, &node.operands)?, self.types(body, &node.results)?);
+        let location = self.location(node.location);
+        match &node.kind {
+            Kind::Call { function } => {
+                let callee = FlatSymbolRefAttribute::new(
+                    self.context,
+                    &self.graph.functions[*function].name,
+                );
+                Ok(func::call(self.context, callee, &operands, &results, location))
+            }
+            Kind::Op { name, attributes, regions } => {
+                let attributes = attributes
+                    .iter()
+                    .map(|(name, value)| Ok(self.named(name, self.attribute(value)?)));
+                let regions = regions.iter().map(|region| {
+                    let outer = look_up(values, &region.captured)?;
+                    self.region(
+                        &region.block,
+                        &region.block.arguments,
+                        &outer,
+                        "stablehlo.return",
+                        location,
+                    )
+                });
+                OperationBuilder::new(name, location)
+                    .add_operands(&operands)
+                    .add_results(&results)
+                    .add_attributes(&attributes.collect::<Result<Vec<_>>>()?)
+                    .add_regions_vec(regions.collect::<Result<_>>()?)
+                    .build()
+                    .map_err(mlir_error)
+            }
+        }
+    }
+
+    fn named(&self, name: &str, value: impl Into<ir::Attribute<'c>>) -> Named<'c> {
+        (Identifier::new(self.context, name), value.into())
+    }
+
+    fn attribute(&self, attribute: &Attribute) -> Result<ir::Attribute<'c>> {
+        let context = self.context;
+        let integer = |bits, value| {
+            IntegerAttribute::new(IntegerType::new(context, bits).into(), value).into()
+        };
+        Ok(match attribute {
+            Attribute::Bool(value) => BoolAttribute::new(context, *value).into(),
+            Attribute::I32(value) => integer(32, i64::from(*value)),
+            Attribute::I64(value) => integer(64, *value),
+            Attribute::I64s(values) => DenseI64ArrayAttribute::new(context, values).into(),
+            Attribute::Dense(array) => {
+                DenseElementsAttribute::raw_buffer(self.tensor_type(array.shape())?, array.bytes())
+                    .into()
+            }
+            Attribute::List(items) => ArrayAttribute::new(
+                context,
+                &items.iter().map(|item| self.attribute(item)).collect::<Result<Vec<_>>>()?,
+            )
+            .into(),
+            Attribute::Dialect(text) => ir::Attribute::parse(context, text)
+                .ok_or_else(|| Error::Mlir(format!("cannot parse {text}")))?,
+        })
+    }
+
+    fn types(&self, body: &Block, ids: &[ValueId]) -> Result<Vec<Type<'c>>> {
+        ids.iter().map(|&id| self.tensor_type(body.types[id])).collect()
+    }
+
+    fn tensor_type(&self, shape: &Shape) -> Result<Type<'c>> {
+        let element = self.elements.iter().find(|(dtype, _)| *dtype == shape.dtype());
+        let (_, element) = element
+            .ok_or_else(|| Error::Mlir(format!("there is no type for {}", shape.dtype())))?;
+        let sizes: Vec<u64> = shape.sizes().map(|size| size as u64).collect();
+        Ok(RankedTensorType::new(&sizes, *element, None).into())
+    }
+
+    fn location(&self, at: &std::panic::Location<'_>) -> Location<'c> {
+        Location::new(
+            self.context,
+            stable_path(at.file()),
+            at.line() as usize,
+            at.column() as usize,
+        )
+    }
+}
+
+fn look_up<'c, 'a>(
+    values: &[Option<Value<'c, 'a>>],
+    ids: &[ValueId],
+) -> Result<Vec<Value<'c, 'a>>> {
+    ids.iter()
+        .map(|&id| {
+            values[id].ok_or_else(|| Error::Mlir("a value is used before it is defined".into()))
+        })
+        .collect()
+}
+
+#[test]
+fn paths_do_not_depend_on_the_build_folder() {
+    assert_eq!(stable_path("examples/mnist/model.rs"), "examples/mnist/model.rs");
+    assert_eq!(stable_path("/home/a/src/registry/net-1.0/src/layers/mlp.rs"), "src/layers/mlp.rs");
+    assert_eq!(stable_path("../elsewhere/src/lib.rs"), "src/lib.rs");
+    assert_eq!(stable_path("/opt/net/build.rs"), "build.rs");
+}

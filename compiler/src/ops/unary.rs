@@ -1,0 +1,213 @@
+//! Elementwise functions of one tensor.
+
+use std::ops::{Neg, Not};
+
+use super::kinds::Kind;
+use crate::{
+    Tensor,
+    trace::state::{emit, op},
+};
+
+impl Tensor {
+    #[track_caller]
+    fn unary(self, name: &'static str, mlir: &'static str, kind: Kind) -> Tensor {
+        op(name, &[self], || {
+            kind.check(self.dtype())?;
+            let apply = |x: Tensor| emit(mlir, &[x]).result(x.shape.clone());
+            // XLA expands these into approximations that need f32's precision.
+            if mlir.starts_with("chlo.") { self.widened(apply) } else { apply(self) }
+        })
+    }
+}
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident($kind:ident) = $mlir:literal, $expression:expr => $expected:literal;)*) => {
+        impl Tensor {$(
+            $(#[$doc])*
+            #[doc = example!($expression => $expected)]
+            #[track_caller]
+            pub fn $name(self) -> Tensor {
+                self.unary(stringify!($name), $mlir, Kind::$kind)
+            }
+        )*}
+    };
+}
+
+functions! {
+    /// e to the power of each element.
+    exp(Inexact) = "stablehlo.exponential", Tensor::new([0.0, 1.0]).exp() => "[1, 2.7183]";
+    /// `exp(x) - 1`, accurate near zero.
+    expm1(Inexact) = "stablehlo.exponential_minus_one", Tensor::new([0.0, 1.0]).expm1() => "[0, 1.7183]";
+    /// The natural logarithm.
+    log(Inexact) = "stablehlo.log", Tensor::new([1.0, 2.0]).log() => "[0, 0.6931]";
+    /// `log(1 + x)`, accurate near zero.
+    log1p(Inexact) = "stablehlo.log_plus_one", Tensor::new([0.0, 1.0]).log1p() => "[0, 0.6931]";
+    /// The square root.
+    sqrt(Inexact) = "stablehlo.sqrt", Tensor::new([4.0, 2.0]).sqrt() => "[2, 1.4142]";
+    /// One over the square root.
+    rsqrt(Inexact) = "stablehlo.rsqrt", Tensor::new([4.0]).rsqrt() => "[0.5]";
+    /// The cube root.
+    cbrt(Float) = "stablehlo.cbrt", Tensor::new([-27.0]).cbrt() => "[-3]";
+    /// The sine.
+    sin(Inexact) = "stablehlo.sine", Tensor::new([0.0, 1.0]).sin() => "[0, 0.8415]";
+    /// The cosine.
+    cos(Inexact) = "stablehlo.cosine", Tensor::new([0.0, 1.0]).cos() => "[1, 0.5403]";
+    /// The tangent.
+    tan(Inexact) = "stablehlo.tan", Tensor::new([1.0]).tan() => "[1.5574]";
+    /// The inverse sine.
+    asin(Float) = "chlo.asin", Tensor::new([1.0]).asin() => "[1.5708]";
+    /// The inverse cosine.
+    acos(Float) = "chlo.acos", Tensor::new([0.0]).acos() => "[1.5708]";
+    /// The inverse tangent.
+    atan(Float) = "chlo.atan", Tensor::new([1.0]).atan() => "[0.7854]";
+    /// The hyperbolic sine.
+    sinh(Float) = "chlo.sinh", Tensor::new([1.0]).sinh() => "[1.1752]";
+    /// The hyperbolic cosine.
+    cosh(Float) = "chlo.cosh", Tensor::new([1.0]).cosh() => "[1.5431]";
+    /// The hyperbolic tangent.
+    tanh(Inexact) = "stablehlo.tanh", Tensor::new([1.0]).tanh() => "[0.7616]";
+    /// The inverse hyperbolic sine.
+    asinh(Float) = "chlo.asinh", Tensor::new([1.0]).asinh() => "[0.8814]";
+    /// The inverse hyperbolic cosine.
+    acosh(Float) = "chlo.acosh", Tensor::new([2.0]).acosh() => "[1.317]";
+    /// The inverse hyperbolic tangent.
+    atanh(Float) = "chlo.atanh", Tensor::new([0.5]).atanh() => "[0.5493]";
+    /// The logistic function, `1 / (1 + exp(-x))`.
+    sigmoid(Inexact) = "stablehlo.logistic", Tensor::new([0.0, 2.0]).sigmoid() => "[0.5, 0.8808]";
+    /// The error function.
+    erf(Float) = "chlo.erf", Tensor::new([1.0]).erf() => "[0.8427]";
+    /// `1 - erf(x)`, accurate for large `x`.
+    erfc(Float) = "chlo.erfc", Tensor::new([1.0]).erfc() => "[0.1573]";
+    /// The inverse of the error function.
+    erf_inv(Float) = "chlo.erf_inv", Tensor::new([0.5]).erf_inv() => "[0.4769]";
+    /// The logarithm of the gamma function's magnitude.
+    lgamma(Float) = "chlo.lgamma", Tensor::new([4.0]).lgamma() => "[1.7918]";
+    /// The derivative of [`lgamma`](Tensor::lgamma).
+    digamma(Float) = "chlo.digamma", Tensor::new([1.0]).digamma() => "[-0.5772]";
+    /// Rounds down.
+    floor(Float) = "stablehlo.floor", Tensor::new([-1.5, 1.5]).floor() => "[-2, 1]";
+    /// Rounds up.
+    ceil(Float) = "stablehlo.ceil", Tensor::new([-1.5, 1.5]).ceil() => "[-1, 2]";
+    /// Rounds to the nearest integer, with halves to even, as NumPy and PyTorch do.
+    round(Float) = "stablehlo.round_nearest_even", Tensor::new([0.5, 1.5, 2.5]).round() => "[0, 2, 2]";
+    /// Rounds to the nearest integer, with halves away from zero, as Rust does.
+    round_away(Float) = "stablehlo.round_nearest_afz", Tensor::new([-0.5, 2.5]).round_away() => "[-1, 3]";
+    /// The number of set bits.
+    count_ones(Integer) = "stablehlo.popcnt", Tensor::new([7u8, 8]).count_ones() => "[3, 1]";
+    /// The number of zero bits above the highest set one.
+    leading_zeros(Integer) = "stablehlo.count_leading_zeros", Tensor::new([1u8, 0]).leading_zeros() => "[7, 8]";
+}
+
+impl Tensor {
+    /// The magnitude. That of a complex number is a float.
+    #[doc = example!(Tensor::new([-2, 3]).abs() => "[2, 3]")]
+    #[track_caller]
+    pub fn abs(self) -> Tensor {
+        op("abs", &[self], || {
+            Kind::Number.check(self.dtype())?;
+            match self.dtype() {
+                dtype if dtype.is_unsigned_integer() => Ok(self),
+                dtype => emit("stablehlo.abs", &[self]).result(self.shape.with_dtype(dtype.real())),
+            }
+        })
+    }
+
+    /// -1, 0 or 1 by the sign; NaN stays NaN. A complex number is scaled to magnitude 1.
+    #[doc = example!(Tensor::new([-2, 0, 3]).sign() => "[-1, 0, 1]")]
+    #[track_caller]
+    pub fn sign(self) -> Tensor {
+        match self.dtype().is_unsigned_integer() {
+            true => self.minimum(1),
+            false => self.unary("sign", "stablehlo.sign", Kind::Number),
+        }
+    }
+
+    /// Each element times itself.
+    #[doc = example!(Tensor::new([-2, 3]).square() => "[4, 9]")]
+    #[track_caller]
+    pub fn square(self) -> Tensor {
+        op("square", &[self], || Ok(self * self))
+    }
+
+    /// One over each element.
+    #[doc = example!(Tensor::new([4.0]).recip() => "[0.25]")]
+    #[track_caller]
+    pub fn recip(self) -> Tensor {
+        op("recip", &[self], || Kind::Inexact.check(self.dtype()).map(|()| 1.0 / self))
+    }
+
+    /// The logarithm to base 2.
+    #[doc = example!(Tensor::new([8.0]).log2() => "[3]")]
+    #[track_caller]
+    pub fn log2(self) -> Tensor {
+        op("log2", &[self], || self.widened(|x| Ok(x.log() / std::f64::consts::LN_2)))
+    }
+
+    /// The logarithm to base 10.
+    #[doc = example!(Tensor::new([100.0]).log10() => "[2]")]
+    #[track_caller]
+    pub fn log10(self) -> Tensor {
+        op("log10", &[self], || self.widened(|x| Ok(x.log() / std::f64::consts::LN_10)))
+    }
+
+    /// Rounds towards zero.
+    #[doc = example!(Tensor::new([-1.5, 1.5]).trunc() => "[-1, 1]")]
+    #[track_caller]
+    pub fn trunc(self) -> Tensor {
+        op("trunc", &[self], || Ok(self.lt(0).select(self.ceil(), self.floor())))
+    }
+
+    /// `max(x, 0)`.
+    #[doc = example!(Tensor::new([-1.0, 2.0]).relu() => "[0, 2]")]
+    #[track_caller]
+    pub fn relu(self) -> Tensor {
+        op("relu", &[self], || Kind::Real.check(self.dtype()).map(|()| self.maximum(0)))
+    }
+
+    /// Whether each float is neither infinite nor NaN.
+    #[doc = example!(Tensor::new([1.0, f64::INFINITY, f64::NAN]).is_finite() => "[true, false, false]")]
+    #[track_caller]
+    pub fn is_finite(self) -> Tensor {
+        op("is_finite", &[self], || {
+            Kind::Float.check(self.dtype())?;
+            emit("stablehlo.is_finite", &[self])
+                .result(self.shape.with_dtype(zmlc_runtime::DType::Bool))
+        })
+    }
+
+    /// Whether each element is NaN.
+    #[doc = example!(Tensor::new([1.0, f64::NAN]).is_nan() => "[false, true]")]
+    #[track_caller]
+    pub fn is_nan(self) -> Tensor {
+        op("is_nan", &[self], || Ok(self.ne(self)))
+    }
+
+    /// Whether each float is infinite.
+    #[doc = example!(Tensor::new([f64::NEG_INFINITY, f64::NAN]).is_infinite() => "[true, false]")]
+    #[track_caller]
+    pub fn is_infinite(self) -> Tensor {
+        op("is_infinite", &[self], || Ok(!(self.is_finite() | self.is_nan())))
+    }
+}
+
+/// Negation. Unsigned integers wrap.
+#[doc = example!(-Tensor::new([1, -2]) => "[-1, 2]")]
+impl Neg for Tensor {
+    type Output = Tensor;
+
+    #[track_caller]
+    fn neg(self) -> Tensor {
+        self.unary("neg", "stablehlo.negate", Kind::Number)
+    }
+}
+
+/// Logical or bitwise negation.
+#[doc = example!(!Tensor::new([true, false]) => "[false, true]")]
+impl Not for Tensor {
+    type Output = Tensor;
+
+    #[track_caller]
+    fn not(self) -> Tensor {
+        self.unary("not", "stablehlo.not", Kind::Bits)
+    }
+}

@@ -1,0 +1,109 @@
+use std::fmt;
+
+use zmlc_runtime::{Axis, DType, Shape, shapes::Escaped};
+
+use crate::{graph::ValueId, intern, trace::state};
+
+/// A value in a traced program, or a weight that such a program can use.
+///
+/// It is a small `Copy` handle that holds a shape and no data. Ops record themselves in the
+/// current [`trace`](crate::trace()) and never fail on the spot: the first mistake becomes the
+/// trace's error, with the line that made it. The [`ops`](crate::ops) module gives the rules that
+/// all ops share.
+#[derive(Clone, Copy)]
+pub struct Tensor {
+    pub(crate) shape: &'static Shape,
+    pub(crate) origin: Origin,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    /// Frames are numbered across the whole process, so a tensor that outlives its own is recognized.
+    Value {
+        frame: u64,
+        id: ValueId,
+    },
+    /// Valid in every trace, on every thread.
+    Weight(&'static str),
+    Placeholder {
+        donated: bool,
+    },
+    /// Stands in for the result of an op that failed, with the reason to give if it is used elsewhere.
+    Failed(&'static str),
+}
+
+impl Tensor {
+    /// A weight that the program will take by this name. Modules usually get theirs from the derive.
+    pub fn weight(name: impl Into<String>, shape: Shape) -> Tensor {
+        Tensor::described(shape, Origin::Weight(intern::text(name.into())))
+    }
+
+    /// Describes one field of a struct that is given to [`trace`](crate::trace()) as its input.
+    pub fn placeholder(shape: Shape) -> Tensor {
+        Tensor::described(shape, Origin::Placeholder { donated: false })
+    }
+
+    pub(crate) fn described(shape: Shape, origin: Origin) -> Tensor {
+        Tensor { shape: intern::shape(shape), origin }
+    }
+
+    pub(crate) fn failed(reason: &'static str) -> Tensor {
+        Tensor::described(Shape::scalar(DType::F32), Origin::Failed(reason))
+    }
+
+    /// The same value under other axis names.
+    pub(crate) fn relabelled(self, shape: Shape) -> Tensor {
+        Tensor::described(shape, self.origin)
+    }
+
+    /// The dtype and axes.
+    pub fn shape(self) -> &'static Shape {
+        self.shape
+    }
+
+    /// The type of the elements.
+    pub fn dtype(self) -> DType {
+        self.shape.dtype()
+    }
+
+    /// The number of axes.
+    pub fn rank(self) -> usize {
+        self.shape.rank()
+    }
+
+    /// The size of an axis. If there is no such axis, the trace fails and this gives 1.
+    ///
+    /// Outside a trace, use `shape().dim(axis)`, which returns a `Result`.
+    #[track_caller]
+    pub fn dim<'a>(self, axis: impl Into<Axis<'a>>) -> usize {
+        match self.shape.dim(axis) {
+            Ok(size) => size,
+            Err(error) => state::op_or("dim", &[self], |_| 1, || Err(error.into())),
+        }
+    }
+
+    /// The full name of the weight, if this is one.
+    pub fn weight_name(self) -> Option<&'static str> {
+        match self.origin {
+            Origin::Weight(name) => Some(name),
+            _ => None,
+        }
+    }
+}
+
+/// The shape, and a weight's name: `f32[out=500, d=784] (fc1.weight)`.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.origin {
+            Origin::Weight(name) => write!(f, "{} ({})", self.shape, Escaped(name)),
+            Origin::Failed(_) => f.write_str("(the result of a failed op)"),
+            _ => write!(f, "{}", self.shape),
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,139 @@
+//! Structures of tensors: tuples, collections and derived structs.
+
+use std::collections::BTreeMap;
+
+use crate::Tensor;
+
+/// A structure of tensors, such as a program's inputs or results.
+///
+/// Tensors, tuples, arrays, `Vec`, `Option`, `Box` and string-keyed `BTreeMap` are trees, and
+/// `#[derive(Tree)]` makes one of a struct. On a field, `#[tree(rename = "name")]` changes its name
+/// in paths, `#[tree(flatten)]` drops that name, and `#[tree(skip)]` marks one that holds no
+/// tensors, which is cloned.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tensor or a structure of tensors",
+    note = "derive `Module` or `Tree` for it, or mark a plain field `#[module(skip)]`, `#[module(value = ...)]` or `#[tree(skip)]`"
+)]
+pub trait Tree: Sized {
+    /// Rebuilds `self` from what `walk` gives for each of its parts, always in the same order.
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> Self;
+
+    /// A copy with `f` applied to every tensor.
+    fn map_each(&self, mut f: impl FnMut(Tensor) -> Tensor) -> Self {
+        Walk::run(self, &mut |_, tensor| f(tensor))
+    }
+
+    /// Every tensor, in order.
+    fn tensors(&self) -> Vec<Tensor> {
+        self.named_tensors().into_iter().map(|(_, tensor)| tensor).collect()
+    }
+
+    /// Every tensor with its dotted path, in order.
+    fn named_tensors(&self) -> Vec<(String, Tensor)> {
+        let mut found = Vec::new();
+        Walk::run(self, &mut |path, tensor| {
+            found.push((path.to_owned(), tensor));
+            tensor
+        });
+        found
+    }
+}
+
+/// A pass over a [`Tree`]. Only hand-written implementations of that trait meet it.
+pub struct Walk<'a> {
+    path: String,
+    leaf: &'a mut dyn FnMut(&str, Tensor) -> Tensor,
+}
+
+impl Walk<'_> {
+    pub(crate) fn run<T: Tree>(tree: &T, leaf: &mut dyn FnMut(&str, Tensor) -> Tensor) -> T {
+        tree.map_tensors(&mut Walk { path: String::new(), leaf })
+    }
+
+    /// Visits a part called `name`. An empty name adds nothing to the path.
+    pub fn field<T: Tree>(&mut self, name: &str, value: &T) -> T {
+        let outer = self.path.len();
+        if outer > 0 && !name.is_empty() {
+            self.path.push('.');
+        }
+        self.path.push_str(name);
+        let mapped = value.map_tensors(self);
+        self.path.truncate(outer);
+        mapped
+    }
+
+    /// Visits the part at a position.
+    pub fn item<T: Tree>(&mut self, index: usize, value: &T) -> T {
+        self.field(&index.to_string(), value)
+    }
+}
+
+/// `like`, with its tensors replaced in order by `tensors`, for as long as those last.
+pub(crate) fn rebuild<T: Tree>(like: &T, tensors: impl IntoIterator<Item = Tensor>) -> T {
+    let mut tensors = tensors.into_iter();
+    like.map_each(|old| tensors.next().unwrap_or(old))
+}
+
+impl Tree for Tensor {
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> Self {
+        (walk.leaf)(&walk.path, *self)
+    }
+}
+
+impl<T: Tree> Tree for Option<T> {
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> Self {
+        self.as_ref().map(|value| walk.field("", value))
+    }
+}
+
+impl<T: Tree> Tree for Box<T> {
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> Self {
+        Box::new(walk.field("", &**self))
+    }
+}
+
+impl<T: Tree> Tree for Vec<T> {
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> Self {
+        self.iter().enumerate().map(|(i, value)| walk.item(i, value)).collect()
+    }
+}
+
+impl<T: Tree, const N: usize> Tree for [T; N] {
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> Self {
+        std::array::from_fn(|i| walk.item(i, &self[i]))
+    }
+}
+
+impl<T: Tree> Tree for BTreeMap<String, T> {
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> Self {
+        self.iter().map(|(name, value)| (name.clone(), walk.field(name, value))).collect()
+    }
+}
+
+/// Calls `$implement!` for tuples of up to eight items.
+macro_rules! for_tuples {
+    ($implement:ident) => {
+        $implement!();
+        $implement!(A 0);
+        $implement!(A 0, B 1);
+        $implement!(A 0, B 1, C 2);
+        $implement!(A 0, B 1, C 2, D 3);
+        $implement!(A 0, B 1, C 2, D 3, E 4);
+        $implement!(A 0, B 1, C 2, D 3, E 4, F 5);
+        $implement!(A 0, B 1, C 2, D 3, E 4, F 5, G 6);
+        $implement!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7);
+    };
+}
+pub(crate) use for_tuples;
+
+macro_rules! tuple_tree {
+    ($($item:ident $index:tt),*) => {
+        #[allow(unused_variables, clippy::unused_unit)]
+        impl<$($item: Tree),*> Tree for ($($item,)*) {
+            fn map_tensors(&self, walk: &mut Walk<'_>) -> Self {
+                ($(walk.item($index, &self.$index),)*)
+            }
+        }
+    };
+}
+for_tuples!(tuple_tree);

@@ -1,0 +1,193 @@
+//! Views of an artifact's entries, and the choice among their forms.
+
+use std::fmt;
+
+use zmlc_shape::Escaped;
+
+use super::{
+    Artifact,
+    manifest::{BucketRecord, KERNELS, NativeRecord},
+};
+use crate::{
+    Bytes, Error, MemoryNeeds, Mismatch, Platform, PlatformKind, Result, Shape, Signature, Target,
+    container::SectionId, machine::Machine,
+};
+
+/// One of the ways in which an artifact stores a program, in the order that loading tries them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Form {
+    /// Machine code for one plugin build and one kind of device.
+    Native,
+    /// StableHLO for one platform, which may call zmlc's kernels.
+    Lowered,
+    /// StableHLO for any platform.
+    Portable,
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Native => "native",
+            Self::Lowered => "lowered",
+            Self::Portable => "portable",
+        })
+    }
+}
+
+/// A named entry point: one program, or several that differ in their input shapes.
+#[derive(Debug, Clone, Copy)]
+pub struct Entry<'a> {
+    pub(super) artifact: &'a Artifact,
+    pub(super) index: usize,
+}
+
+impl<'a> Entry<'a> {
+    /// Its name.
+    pub fn name(self) -> &'a str {
+        &self.artifact.manifest().entries[self.index].name
+    }
+
+    /// Its programs; there is at least one.
+    pub fn buckets(self) -> impl ExactSizeIterator<Item = Bucket<'a>> + Clone {
+        let count = self.artifact.manifest().entries[self.index].buckets.len();
+        (0..count).map(move |index| Bucket { entry: self, index })
+    }
+
+    /// The bucket whose inputs, in order, have these shapes.
+    pub fn bucket_for(self, inputs: &[Shape]) -> Result<Bucket<'a>> {
+        let fits = |bucket: &Bucket<'_>| {
+            let expected = bucket.signature().inputs();
+            expected.clone().count() == inputs.len()
+                && expected.zip(inputs).all(|(input, given)| input.shape.accepts(given))
+        };
+        self.buckets().find(fits).ok_or_else(|| {
+            self.no_bucket(format!(
+                "no bucket of entry `{}` takes {inputs:?}",
+                Escaped(self.name())
+            ))
+        })
+    }
+
+    pub(super) fn no_bucket(self, problem: String) -> Error {
+        let choices: Vec<String> =
+            self.buckets().map(|bucket| bucket.signature().describe_inputs()).collect();
+        Error::Arguments { problem, expected: choices.join(" or ") }
+    }
+}
+
+/// One program of an [`Entry`].
+#[derive(Debug, Clone, Copy)]
+pub struct Bucket<'a> {
+    pub(super) entry: Entry<'a>,
+    pub(super) index: usize,
+}
+
+impl<'a> Bucket<'a> {
+    pub(super) fn record(self) -> &'a BucketRecord {
+        &self.entry.artifact.manifest().entries[self.entry.index].buckets[self.index]
+    }
+
+    /// What it takes and returns.
+    pub fn signature(self) -> &'a Signature {
+        &self.record().signature
+    }
+
+    /// Its portable form: StableHLO text, or bytecode if that is what it was built from.
+    pub fn stablehlo(self) -> Result<Bytes> {
+        self.entry.artifact.section(self.record().portable)
+    }
+
+    /// Its native executables.
+    pub fn native_code(self) -> impl ExactSizeIterator<Item = NativeCode<'a>> {
+        self.record().native.iter().map(NativeCode)
+    }
+
+    /// The native code that `platform` would load, or why there is none.
+    pub fn native_on(self, platform: &Platform) -> Result<Result<NativeCode<'a>, Mismatch>> {
+        Ok(self.best_native(&platform.machine()?).map(NativeCode))
+    }
+
+    /// Like [`native_on`](Self::native_on), for the least machine of `target` with `platform`'s plugin.
+    pub fn native_on_target(
+        self,
+        platform: &Platform,
+        target: &Target,
+    ) -> Result<Result<NativeCode<'a>, Mismatch>> {
+        if target.platform() != Some(platform.kind()) {
+            return Err(Error::Unsupported(format!(
+                "`{target}` does not name a {} machine",
+                platform.kind()
+            )));
+        }
+        Ok(self.best_native(&platform.machine()?.reduced_to(target)).map(NativeCode))
+    }
+
+    /// Prefers the code that uses most of the machine, and reports the miss that asks least of it.
+    pub(super) fn best_native(self, host: &Machine) -> Result<&'a NativeRecord, Mismatch> {
+        let mut forms: Vec<&NativeRecord> = self.record().native.iter().collect();
+        forms.sort_by_key(|form| {
+            (form.needs.platform == host.platform, std::cmp::Reverse(form.needs.features.len()))
+        });
+        let mut miss = Mismatch {
+            needs: "compiling: it was built without native code".into(),
+            has: format!("the {} platform", host.platform),
+        };
+        for form in forms {
+            match form.needs.check(host) {
+                Ok(()) if kernels_match(form.kernels) => return Ok(form),
+                Ok(()) => {
+                    let describe = |version| format!("version {version} of zmlc's kernels");
+                    miss = Mismatch { needs: describe(form.kernels), has: describe(KERNELS) };
+                }
+                Err(mismatch) => miss = mismatch,
+            }
+        }
+        Err(miss)
+    }
+
+    /// The StableHLO to compile when there is no native code.
+    pub(super) fn best_source(self, platform: PlatformKind) -> (Form, SectionId) {
+        let record = self.record();
+        let lowered = record
+            .lowered
+            .iter()
+            .find(|form| form.platform == platform.name() && kernels_match(form.kernels));
+        lowered.map_or((Form::Portable, record.portable), |form| (Form::Lowered, form.section))
+    }
+}
+
+fn kernels_match(version: u32) -> bool {
+    [0, KERNELS].contains(&version)
+}
+
+/// One native executable of a [`Bucket`].
+#[derive(Debug, Clone, Copy)]
+pub struct NativeCode<'a>(&'a NativeRecord);
+
+impl<'a> NativeCode<'a> {
+    /// The target, as `--target` spells it.
+    pub fn target(self) -> &'a str {
+        &self.0.target
+    }
+
+    /// The content hash of the plugin that compiled it, which alone can load it.
+    pub fn plugin(self) -> &'a str {
+        &self.0.needs.plugin
+    }
+
+    /// The processor's architecture, or the accelerator's model.
+    pub fn device(self) -> &'a str {
+        &self.0.needs.device
+    }
+
+    /// The instruction-set features that it needs.
+    pub fn features(self) -> impl ExactSizeIterator<Item = &'a str> {
+        self.0.needs.features.iter().map(String::as_str)
+    }
+
+    /// The device memory that one call needs.
+    pub fn memory_needs(self) -> MemoryNeeds {
+        self.0.memory
+    }
+}

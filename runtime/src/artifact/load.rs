@@ -1,0 +1,173 @@
+//! Turning an artifact's entries into executables.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Once, PoisonError},
+};
+
+use zmlc_shape::Escaped;
+
+use super::{Artifact, Bucket, Form};
+use crate::{
+    Device, Error, Executable, Params, Platform, Result, Shape, compile::compile_announcing,
+    pjrt::RawExecutable,
+};
+
+/// How [`Artifact::load_with`] loads.
+#[derive(Debug, Clone, Default)]
+pub struct LoadOptions {
+    strict: bool,
+    device: Option<Device>,
+}
+
+impl LoadOptions {
+    /// Refuses an entry that has no native code for this machine, instead of compiling it.
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.strict = strict;
+        self
+    }
+
+    /// Runs on this device of the platform, instead of its first.
+    pub fn device(mut self, device: &Device) -> Self {
+        self.device = Some(device.clone());
+        self
+    }
+}
+
+/// An artifact on a platform. Each entry loads when first asked for, and all share one upload of
+/// the weights. Clones share everything.
+#[derive(Debug, Clone)]
+pub struct LoadedArtifact(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    artifact: Artifact,
+    platform: Platform,
+    options: LoadOptions,
+    params: Mutex<Params>,
+    /// By entry and bucket, each under its own lock so that one compile holds up no other entry.
+    executables: HashMap<(usize, usize), Mutex<Option<Executable>>>,
+    warning: Once,
+}
+
+impl Artifact {
+    /// Prepares to run on `platform`, compiling any entry that has no native code for it.
+    pub fn load(&self, platform: &Platform) -> LoadedArtifact {
+        self.load_with(platform, LoadOptions::default())
+    }
+
+    /// Like [`load`](Self::load), with options.
+    pub fn load_with(&self, platform: &Platform, options: LoadOptions) -> LoadedArtifact {
+        let buckets = self.entries().flat_map(|entry| entry.buckets());
+        LoadedArtifact(Arc::new(Shared {
+            artifact: self.clone(),
+            platform: platform.clone(),
+            options,
+            params: Mutex::default(),
+            executables: buckets
+                .map(|bucket| ((bucket.entry.index, bucket.index), Mutex::default()))
+                .collect(),
+            warning: Once::new(),
+        }))
+    }
+}
+
+impl LoadedArtifact {
+    /// The file that it loads from.
+    pub fn artifact(&self) -> &Artifact {
+        &self.0.artifact
+    }
+
+    /// The platform that it runs on.
+    pub fn platform(&self) -> &Platform {
+        &self.0.platform
+    }
+
+    /// The weights that its entries have uploaded so far.
+    pub fn params(&self) -> Params {
+        self.0.params.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// The program of an entry that has one bucket, bound to the artifact's weights if it stores them.
+    pub fn entry(&self, name: &str) -> Result<Executable> {
+        let entry = self.0.artifact.entry(name)?;
+        match entry.buckets().collect::<Vec<_>>()[..] {
+            [only] => self.bucket(only),
+            _ => Err(entry.no_bucket(format!(
+                "entry `{}` has several buckets: pick one with `entry_for`",
+                Escaped(name)
+            ))),
+        }
+    }
+
+    /// Like [`entry`](Self::entry), for the bucket whose inputs have these shapes.
+    pub fn entry_for(&self, name: &str, inputs: &[Shape]) -> Result<Executable> {
+        self.bucket(self.0.artifact.entry(name)?.bucket_for(inputs)?)
+    }
+
+    fn bucket(&self, bucket: Bucket<'_>) -> Result<Executable> {
+        let slot = &self.0.executables[&(bucket.entry.index, bucket.index)];
+        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(executable) = &*slot {
+            return Ok(executable.clone());
+        }
+        let mut executable = self.best_form(bucket)?;
+        if let Some(device) = &self.0.options.device {
+            executable = executable.on(device)?;
+        }
+        Ok(slot.insert(self.bind_weights(executable)?).clone())
+    }
+
+    fn best_form(&self, bucket: Bucket<'_>) -> Result<Executable> {
+        let Shared { artifact, platform, options, warning, .. } = &*self.0;
+        let (record, origin) = (bucket.record(), &artifact.0.container.origin);
+        let mismatch = match bucket.best_native(&platform.machine()?) {
+            Ok(native) => {
+                let raw = RawExecutable::deserialize(
+                    &platform.client,
+                    &artifact.section(native.section)?,
+                )?;
+                let mut executable = Executable::new(raw, record.signature.clone())?;
+                executable.form = Some(Form::Native);
+                return Ok(executable);
+            }
+            Err(mismatch) => mismatch,
+        };
+        if options.strict {
+            let help = "drop --strict (strict mode) to compile its portable form here";
+            return Err(Error::Incompatible {
+                origin: origin.clone(),
+                mismatch: Box::new(mismatch),
+                help,
+            });
+        }
+        let (form, section) = bucket.best_source(platform.kind());
+        let source = record.source(artifact.section(section)?);
+        let warn = || {
+            tracing::warn!(
+                "{origin} has no executable for this machine, so its {form} form is being compiled\n{mismatch}"
+            )
+        };
+        let mut executable =
+            compile_announcing(platform, &source, None, || warning.call_once(warn))?;
+        executable.form = Some(form);
+        Ok(executable)
+    }
+
+    fn bind_weights(&self, executable: Executable) -> Result<Executable> {
+        let artifact = &self.0.artifact;
+        if artifact.weights().len() == 0 {
+            return Ok(executable);
+        }
+        let mut params = self.0.params.lock().unwrap_or_else(PoisonError::into_inner);
+        for weight in executable.signature().weights() {
+            if params.get(&weight.name).is_none() {
+                params.insert(
+                    &weight.name,
+                    executable.devices()[0].enqueue(&artifact.weight(&weight.name)?)?,
+                );
+            }
+        }
+        executable.bind(&params)
+    }
+}

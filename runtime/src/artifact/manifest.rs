@@ -1,0 +1,95 @@
+//! The JSON manifest of format 1. docs/artifacts.md gives each field's meaning.
+
+#![allow(missing_docs)]
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Bytes, CompileOptions, MemoryNeeds, Shape, Signature,
+    compile::Source,
+    container::{Kind, SectionId},
+    machine::Machine,
+};
+
+pub const ARTIFACT: Kind = Kind { magic: *b"\x89ZMLC\r\n\x1a", name: "artifact", version: 1 };
+
+/// The version of the kernels that lowered and native forms may call. 0 means none.
+pub const KERNELS: u32 = 0;
+
+/// Dense, row-major and little-endian.
+pub const PLAIN: &str = "plain";
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub producer: String,
+    /// Features that a reader must know. This version knows none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requires: Vec<String>,
+    pub targets: Vec<String>,
+    pub entries: Vec<EntryRecord>,
+    #[serde(default)]
+    pub weights: Vec<WeightRecord>,
+    #[serde(default)]
+    pub assets: Vec<AssetRecord>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct EntryRecord {
+    pub name: String,
+    pub buckets: Vec<BucketRecord>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BucketRecord {
+    pub signature: Signature,
+    #[serde(default)]
+    pub options: CompileOptions,
+    pub portable: SectionId,
+    #[serde(default)]
+    pub lowered: Vec<LoweredRecord>,
+    #[serde(default)]
+    pub native: Vec<NativeRecord>,
+}
+
+impl BucketRecord {
+    /// `code`, one of this bucket's StableHLO forms, ready to compile.
+    pub fn source(&self, code: Bytes) -> Source {
+        Source {
+            essence: code.clone(),
+            code,
+            signature: self.signature.clone(),
+            options: self.options.clone(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LoweredRecord {
+    pub platform: String,
+    pub kernels: u32,
+    pub section: SectionId,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NativeRecord {
+    pub target: String,
+    pub needs: Machine,
+    pub kernels: u32,
+    pub memory: MemoryNeeds,
+    pub section: SectionId,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct WeightRecord {
+    pub name: String,
+    #[serde(flatten)]
+    pub shape: Shape,
+    pub encoding: String,
+    pub section: SectionId,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AssetRecord {
+    pub name: String,
+    pub section: SectionId,
+}

@@ -1,0 +1,192 @@
+//! Reading `.zmlc` files: entries in up to three forms, weights and assets.
+
+mod entry;
+mod load;
+pub(crate) mod manifest;
+
+use std::{collections::HashMap, fmt, path::Path, sync::Arc};
+
+pub use entry::{Bucket, Entry, Form, NativeCode};
+pub use load::{LoadOptions, LoadedArtifact};
+use manifest::{ARTIFACT, Manifest, PLAIN, WeightRecord};
+use zmlc_shape::Escaped;
+
+use crate::{
+    Array, Bytes, Error, Result, Shape,
+    container::{Container, SectionId},
+};
+
+/// An opened `.zmlc` file. Clones share it.
+///
+/// Opening reads the manifest only; each section is checksummed when it is first used. An
+/// artifact holds machine code, and checksums catch damage, not malice: open only ones you trust.
+#[derive(Clone)]
+pub struct Artifact(Arc<Shared>);
+
+struct Shared {
+    container: Container,
+    manifest: Manifest,
+    weight_index: HashMap<String, usize>,
+}
+
+impl Artifact {
+    /// The newest format version that this release reads, and the one that it writes.
+    pub const FORMAT_VERSION: u32 = ARTIFACT.version;
+
+    /// Maps a file. Nothing may rewrite it in place while it is in use; replacing it by rename is fine.
+    pub fn open(path: impl AsRef<Path>) -> Result<Artifact> {
+        let path = path.as_ref();
+        let bytes = zmlc_weights::file::map(path).map_err(|cause| Error::Io {
+            action: "open",
+            path: path.into(),
+            cause,
+        })?;
+        Self::parse(bytes, path.display().to_string())
+    }
+
+    /// Reads an artifact from memory. If that is aligned to 64 bytes, the CPU uses the weights in place.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Artifact> {
+        Self::parse(bytes.into(), "the artifact".into())
+    }
+
+    /// Whether a file that begins with `head` is an artifact, whole or not.
+    pub fn recognizes(head: &[u8]) -> bool {
+        head.starts_with(&ARTIFACT.magic[..5])
+    }
+
+    fn parse(bytes: Bytes, origin: String) -> Result<Artifact> {
+        let (container, manifest) = Container::parse::<Manifest>(&ARTIFACT, bytes, origin)?;
+        let encodings = manifest
+            .weights
+            .iter()
+            .map(|weight| &weight.encoding)
+            .filter(|encoding| *encoding != PLAIN);
+        if let Some(unknown) = manifest.requires.iter().chain(encodings).next() {
+            let (origin, unknown) = (&container.origin, Escaped(unknown));
+            return Err(Error::Unsupported(format!(
+                "{origin} uses `{unknown}`, which this zmlc does not know\n  help: upgrade zmlc"
+            )));
+        }
+        let weight_index = manifest
+            .weights
+            .iter()
+            .enumerate()
+            .map(|(i, weight)| (weight.name.clone(), i))
+            .collect();
+        let artifact = Artifact(Arc::new(Shared { container, manifest, weight_index }));
+        artifact.check_references()?;
+        Ok(artifact)
+    }
+
+    fn check_references(&self) -> Result<()> {
+        let Shared { container, manifest, .. } = &*self.0;
+        for weight in &manifest.weights {
+            if container.section_size(weight.section)? != weight.shape.byte_size() {
+                return Err(container.damaged(format!(
+                    "weight `{}` does not have its shape's size",
+                    Escaped(&weight.name)
+                )));
+            }
+        }
+        let mut sections: Vec<SectionId> =
+            manifest.assets.iter().map(|asset| asset.section).collect();
+        for entry in &manifest.entries {
+            if entry.buckets.is_empty() {
+                return Err(
+                    container.damaged(format!("entry `{}` has no program", Escaped(&entry.name)))
+                );
+            }
+            for bucket in &entry.buckets {
+                sections.push(bucket.portable);
+                sections.extend(bucket.lowered.iter().map(|form| form.section));
+                sections.extend(bucket.native.iter().map(|form| form.section));
+            }
+        }
+        sections.into_iter().try_for_each(|id| container.section_size(id).map(drop))
+    }
+
+    /// Checks every byte of the file.
+    pub fn verify(&self) -> Result<()> {
+        self.0.container.verify()
+    }
+
+    /// The file's format version.
+    pub fn format_version(&self) -> u32 {
+        self.0.container.version
+    }
+
+    /// The file's size in bytes.
+    pub fn size(&self) -> u64 {
+        self.0.container.len() as u64
+    }
+
+    /// The name and version of what wrote it.
+    pub fn producer(&self) -> &str {
+        &self.0.manifest.producer
+    }
+
+    /// The targets that it was built for, as `--target` spells them.
+    pub fn targets(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.0.manifest.targets.iter().map(String::as_str)
+    }
+
+    /// Its entry points.
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = Entry<'_>> {
+        (0..self.0.manifest.entries.len()).map(|index| Entry { artifact: self, index })
+    }
+
+    /// The entry point with this name.
+    pub fn entry(&self, name: &str) -> Result<Entry<'_>> {
+        let found = self.entries().find(|entry| entry.name() == name);
+        found.ok_or_else(|| {
+            Error::not_found("entry", name, self.entries().map(|entry| entry.name()))
+        })
+    }
+
+    /// The name and shape of each stored weight.
+    pub fn weights(&self) -> impl ExactSizeIterator<Item = (&str, &Shape)> {
+        self.0.manifest.weights.iter().map(|weight| (weight.name.as_str(), &weight.shape))
+    }
+
+    /// A stored weight's data, which shares the file's mapping.
+    pub fn weight(&self, name: &str) -> Result<Array> {
+        let missing =
+            || Error::not_found("stored weight", name, self.weights().map(|(name, _)| name));
+        let weight = self.weight_record(name).ok_or_else(missing)?;
+        Ok(Array::from_bytes(weight.shape.clone(), self.section(weight.section)?)?)
+    }
+
+    fn weight_record(&self, name: &str) -> Option<&WeightRecord> {
+        Some(&self.0.manifest.weights[*self.0.weight_index.get(name)?])
+    }
+
+    /// The name and size of each asset.
+    pub fn assets(&self) -> impl ExactSizeIterator<Item = (&str, usize)> {
+        let size = |id| self.0.container.section_size(id).unwrap_or_default();
+        self.0.manifest.assets.iter().map(move |asset| (asset.name.as_str(), size(asset.section)))
+    }
+
+    /// An asset's content.
+    pub fn asset(&self, name: &str) -> Result<Bytes> {
+        match self.0.manifest.assets.iter().find(|asset| asset.name == name) {
+            Some(asset) => self.section(asset.section),
+            None => Err(Error::not_found("asset", name, self.assets().map(|(name, _)| name))),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn manifest(&self) -> &Manifest {
+        &self.0.manifest
+    }
+
+    #[doc(hidden)]
+    pub fn section(&self, id: SectionId) -> Result<Bytes> {
+        self.0.container.section(id)
+    }
+}
+
+impl fmt::Debug for Artifact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Artifact").field(&self.0.container.origin).finish()
+    }
+}

@@ -1,0 +1,84 @@
+use std::{fmt, sync::Arc};
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::{Array, Device, Element, Pending, Result, Shape, pjrt::RawBuffer};
+
+/// An immutable array in device memory.
+///
+/// It is not `Clone`: a buffer has one owner, so moving it into a call that donates it is safe.
+pub struct Buffer {
+    shape: Shape,
+    /// One for each device that holds the buffer.
+    shards: SmallVec<[RawBuffer; 1]>,
+}
+
+impl Buffer {
+    pub(crate) fn new(shape: Shape, shard: RawBuffer) -> Buffer {
+        Buffer { shape, shards: smallvec![shard] }
+    }
+
+    /// The dtype and axes.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The devices that hold it.
+    pub fn devices(&self) -> impl ExactSizeIterator<Item = Device> {
+        self.shards.iter().map(|shard| Device { client: shard.client.clone(), index: shard.device })
+    }
+
+    /// Blocks until the work that fills the buffer is over, and gives its outcome.
+    pub fn wait(&self) -> Result<()> {
+        self.shards.iter().try_for_each(|shard| shard.ready()?.wait())
+    }
+
+    /// Starts copying the data to the host, and returns at once.
+    pub fn start_download(&self) -> Result<Pending<Array>> {
+        self.shards[0].download(&self.shape)
+    }
+
+    /// Copies the data to the host.
+    pub fn to_array(&self) -> Result<Array> {
+        self.start_download()?.wait()
+    }
+
+    /// Copies the elements to the host. `T` must be the buffer's own type.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        Ok(self.to_array()?.to_vec()?)
+    }
+
+    /// Copies the only element to the host.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        Ok(self.to_array()?.item()?)
+    }
+
+    /// Makes a copy on any device of any platform.
+    pub fn copy_to(&self, device: &Device) -> Result<Buffer> {
+        let shard = &self.shards[0];
+        // PJRT copies only between two different devices of one client.
+        if !Arc::ptr_eq(&shard.client, &device.client) || device.holds(shard) {
+            return device.upload(&self.to_array()?);
+        }
+        Buffer::new(self.shape.clone(), shard.copy_to(device.index)?).into_pending()?.wait()
+    }
+
+    /// Where the first device holds the data. It tells whether an upload or a donation copied.
+    pub fn address(&self) -> Result<usize> {
+        self.shards[0].address()
+    }
+
+    pub(crate) fn shard_on(&self, device: &Device) -> Option<&RawBuffer> {
+        self.shards.iter().find(|shard| device.holds(shard))
+    }
+
+    pub(crate) fn into_pending(self) -> Result<Pending<Buffer>> {
+        Ok(Pending::new(self.shards[0].ready()?, Arc::new(()), move || Ok(self)))
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {:?}", self.shape, self.devices().collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,124 @@
+//! Compiling StableHLO through the cache.
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::{
+    Bytes, CompileOptions, Error, Executable, MemoryNeeds, Platform, Result, Signature, Target,
+    cache::Key, hlo, machine::Machine, pjrt::RawExecutable, select,
+};
+
+/// A StableHLO module, and what the runtime must know about it.
+#[derive(Debug, Clone)]
+pub struct Source {
+    /// Text or bytecode.
+    pub code: Bytes,
+    /// Stands for `code` in cache keys: the same module without its debug locations, where that is known.
+    pub essence: Bytes,
+    /// Must describe the module's `main` exactly.
+    pub signature: Signature,
+    /// XLA's options.
+    pub options: CompileOptions,
+}
+
+/// Compiles for this machine.
+pub fn compile(platform: &Platform, source: &Source) -> Result<Executable> {
+    compile_announcing(platform, source, None, || {})
+}
+
+/// Calls `announce` before XLA starts, if the cache does not have the program.
+pub(crate) fn compile_announcing(
+    platform: &Platform,
+    source: &Source,
+    level: Option<u8>,
+    announce: impl FnOnce(),
+) -> Result<Executable> {
+    let (raw, compiled) =
+        cached(platform, &source.code, &source.essence, &source.options, level, announce)?;
+    let mut executable = Executable::new(raw, source.signature.clone())?;
+    executable.compiled = compiled;
+    Ok(executable)
+}
+
+/// Compiles for `target`. Gives the serialized executable, the machine that it needs, and its memory.
+pub fn compile_native(
+    platform: &Platform,
+    source: &Source,
+    target: &Target,
+) -> Result<(Vec<u8>, Machine, MemoryNeeds)> {
+    let host = platform.machine()?;
+    let needs = host.clone().reduced_to(target);
+    // XLA can leave out features that this processor has, but cannot add any.
+    needs.check(&host).map_err(|mismatch| {
+        Error::Unsupported(format!("this machine cannot compile for {target}\n{mismatch}"))
+    })?;
+    let executable = compile_announcing(platform, source, target.level(), || {})?;
+    Ok((executable.program.raw.serialize()?, needs, executable.memory_needs()?))
+}
+
+/// Compiles a module to find what its `main` takes and returns.
+pub fn learn_signature(platform: &Platform, code: &[u8]) -> Result<Signature> {
+    // With the default target's options, building an artifact next finds this in the cache.
+    let (raw, _) =
+        cached(platform, code, code, &CompileOptions::default(), Target::default().level(), || {})?;
+    hlo::signature(&raw.optimized_program()?)
+}
+
+impl Platform {
+    /// Compiles a StableHLO module, as text or bytecode. Its inputs are `arg0`, ... and its outputs `result0`, ...
+    ///
+    /// ```
+    /// let module = "func.func @main(%x: tensor<f32>) -> tensor<f32> {
+    ///     %y = stablehlo.add %x, %x : tensor<f32>
+    ///     return %y : tensor<f32>
+    /// }";
+    /// let double = zmlc_runtime::Platform::cpu()?.compile_stablehlo(module, &Default::default())?;
+    /// assert_eq!(double.call(21f32)?.item::<f32>()?, 42.0);
+    /// # Ok::<(), zmlc_runtime::Error>(())
+    /// ```
+    pub fn compile_stablehlo(
+        &self,
+        code: impl AsRef<[u8]>,
+        options: &CompileOptions,
+    ) -> Result<Executable> {
+        let (raw, compiled) = cached(self, code.as_ref(), code.as_ref(), options, None, || {})?;
+        let signature = hlo::signature(&raw.optimized_program()?)?;
+        let mut executable = Executable::new(raw, signature)?;
+        executable.compiled = compiled;
+        Ok(executable)
+    }
+}
+
+/// Also tells whether XLA had to compile.
+fn cached(
+    platform: &Platform,
+    code: &[u8],
+    essence: &[u8],
+    options: &CompileOptions,
+    level: Option<u8>,
+    announce: impl FnOnce(),
+) -> Result<(RawExecutable, bool)> {
+    let options = options.encode(platform.kind(), level);
+    let entry = platform.cache.as_ref().map(|cache| {
+        Ok::<_, Error>(cache.entry(&Key(&[
+            ("machine", format!("{:?}", platform.machine()?)),
+            // XLA splits loops for the number of threads that it expects.
+            ("threads", platform.threads().to_string()),
+            ("XLA_FLAGS", select::variable("XLA_FLAGS").unwrap_or_default()),
+            ("options", format!("{:032x}", xxh3_128(&options))),
+            ("program", format!("{:032x}", xxh3_128(essence))),
+        ])))
+    });
+    let entry = entry.transpose()?;
+    if let Some(bytes) = entry.as_ref().and_then(|entry| entry.read()) {
+        match RawExecutable::deserialize(&platform.client, &bytes) {
+            Ok(raw) => return Ok((raw, false)),
+            Err(error) => tracing::debug!("ignoring a cached executable: {error}"),
+        }
+    }
+    announce();
+    let raw = RawExecutable::compile(&platform.client, code, &options)?;
+    if let Some(Err(error)) = entry.map(|entry| entry.write(raw.serialize()?.into())) {
+        tracing::debug!("cannot cache the executable: {error}");
+    }
+    Ok((raw, true))
+}

@@ -1,0 +1,93 @@
+use std::{io, path::PathBuf};
+
+use zmlc_shape::Escaped;
+
+use crate::{Mismatch, Shape};
+
+/// A result whose error defaults to [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What can go wrong while loading or running a program.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error(transparent)]
+    Shape(#[from] zmlc_shape::Error),
+    #[error(transparent)]
+    Plugin(#[from] zmlc_pjrt_plugins::Error),
+    #[error(transparent)]
+    Weights(Box<zmlc_weights::Error>),
+    #[error("cannot {action} {}: {cause}", .path.display())]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+
+    /// A failure that XLA reported, with its status code, such as `INVALID_ARGUMENT`.
+    #[error("XLA could not {action}: {message}")]
+    Xla { action: &'static str, code: &'static str, message: String },
+    #[error("the {platform} platform is unavailable: {reason}")]
+    Unavailable { platform: crate::PlatformKind, reason: String },
+    #[error("{name} is `{}`, but must be {expected}", Escaped(.value))]
+    Setting { name: &'static str, value: String, expected: String },
+    #[error("unknown target `{}`; the targets are {}", Escaped(.0), crate::Target::NAMES.join(", "))]
+    UnknownTarget(String),
+    /// A valid program, or target, that zmlc cannot handle.
+    #[error("{0}")]
+    Unsupported(String),
+
+    /// The arguments of a call do not have the number or the names that the program takes.
+    #[error("{problem}\n  the program takes: {expected}")]
+    Arguments { problem: String, expected: String },
+    #[error("{role} `{}` must be {expected}, but is {got}", Escaped(.name))]
+    WrongShape { role: &'static str, name: String, expected: Shape, got: Shape },
+    #[error("{role} `{}` is on {got}, but the program runs on {expected}", Escaped(.name))]
+    WrongDevice { role: &'static str, name: String, expected: String, got: String },
+    #[error("argument `{}` is donated, so it must be moved into the call, not lent", Escaped(.name))]
+    LentDonation { name: String },
+    #[error("weight `{}` is not bound\n  help: call `bind` with the uploaded weights first", Escaped(.name))]
+    Unbound { name: String },
+    #[error("there is no {kind} `{}`\n  {hint}", Escaped(.name))]
+    NotFound { kind: &'static str, name: String, hint: String },
+    /// A [`Value`](crate::Value) was used as if it had another structure.
+    #[error("expected {expected}, but the value holds {got}")]
+    Structure { expected: String, got: String },
+    #[error("invalid signature: {0}")]
+    Signature(String),
+
+    #[error("{origin} is not a zmlc {kind}")]
+    WrongFormat { origin: String, kind: &'static str },
+    #[error(
+        "{origin} has format version {found}, and this zmlc reads up to version {supported}\n  help: upgrade zmlc"
+    )]
+    NewerFormat { origin: String, found: u32, supported: u32 },
+    #[error("{origin} is damaged: {problem}")]
+    Damaged { origin: String, problem: String },
+    #[error("{origin} has no executable for this machine\n{mismatch}\n  help: {help}")]
+    Incompatible { origin: String, mismatch: Box<Mismatch>, help: &'static str },
+}
+
+impl From<zmlc_weights::Error> for Error {
+    fn from(error: zmlc_weights::Error) -> Error {
+        Error::Weights(Box::new(error))
+    }
+}
+
+impl Error {
+    /// Lists the choices if there are few, and otherwise the nearest.
+    pub(crate) fn not_found<'a>(
+        kind: &'static str,
+        name: &str,
+        among: impl IntoIterator<Item = &'a str>,
+    ) -> Error {
+        let among: Vec<&str> = among.into_iter().collect();
+        let hint = match among.len() {
+            0 => "there are none".to_owned(),
+            1..=8 => format!("there are: {}", quoted(among)),
+            _ => format!("nearest names: {}", quoted(zmlc_weights::nearest(name, among))),
+        };
+        Error::NotFound { kind, name: name.to_owned(), hint }
+    }
+}
+
+pub(crate) fn quoted<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    names.into_iter().map(|name| format!("`{}`", Escaped(name))).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,136 @@
+//! Reads a signature out of the `HloModuleProtoWithConfig` of a compiled program.
+
+use prost::Message;
+
+use crate::{DType, Error, Output, Parameter, Result, Role, Shape, Signature};
+
+#[derive(Message)]
+struct ModuleWithConfig {
+    #[prost(message, required, tag = "1")]
+    module: Module,
+}
+
+#[derive(Message)]
+struct Module {
+    #[prost(message, required, tag = "4")]
+    shape: ProgramShape,
+    #[prost(message, required, tag = "8")]
+    aliases: Aliases,
+    #[prost(message, required, tag = "18")]
+    donors: Donors,
+}
+
+#[derive(Message)]
+struct ProgramShape {
+    #[prost(message, repeated, tag = "1")]
+    parameters: Vec<ShapeProto>,
+    #[prost(message, required, tag = "2")]
+    result: ShapeProto,
+}
+
+#[derive(Message)]
+struct ShapeProto {
+    #[prost(uint32, tag = "2")]
+    element_type: u32,
+    #[prost(int64, repeated, tag = "3")]
+    dims: Vec<i64>,
+    #[prost(message, repeated, tag = "4")]
+    tuple: Vec<ShapeProto>,
+    #[prost(message, optional, tag = "5")]
+    layout: Option<LayoutProto>,
+    #[prost(bool, repeated, tag = "6")]
+    dynamic: Vec<bool>,
+}
+
+#[derive(Message)]
+struct LayoutProto {
+    #[prost(int64, repeated, tag = "1")]
+    minor_to_major: Vec<i64>,
+}
+
+#[derive(Message)]
+struct Aliases {
+    #[prost(message, repeated, tag = "1")]
+    entries: Vec<Alias>,
+}
+
+#[derive(Message)]
+struct Alias {
+    #[prost(uint64, tag = "2")]
+    parameter: u64,
+}
+
+#[derive(Message)]
+struct Donors {
+    #[prost(message, repeated, tag = "1")]
+    entries: Vec<Donor>,
+}
+
+#[derive(Message)]
+struct Donor {
+    #[prost(uint64, tag = "1")]
+    parameter: u64,
+}
+
+const TUPLE: u32 = 13;
+const TOKEN: u32 = 17;
+
+/// Names the parameters `arg0`, ... and the outputs `result0`, ...
+pub(crate) fn signature(proto: &[u8]) -> Result<Signature> {
+    let decoded = ModuleWithConfig::decode(proto);
+    let Module { shape: program, aliases, donors } = decoded
+        .map_err(|error| {
+            Error::Unsupported(format!(
+                "cannot read the plugin's description of the program: {error}"
+            ))
+        })?
+        .module;
+    let donated: Vec<u64> = aliases
+        .entries
+        .iter()
+        .map(|alias| alias.parameter)
+        .chain(donors.entries.iter().map(|donor| donor.parameter))
+        .collect();
+
+    let mut parameters = Vec::new();
+    for (i, proto) in program.parameters.iter().enumerate() {
+        let role = if donated.contains(&(i as u64)) { Role::Donated } else { Role::Input };
+        let name = format!("arg{i}");
+        parameters.push(Parameter::new(&name, shape(&name, proto)?, role));
+    }
+    let results = match program.result.element_type {
+        TUPLE => &program.result.tuple[..],
+        _ => std::slice::from_ref(&program.result),
+    };
+    let mut outputs = Vec::new();
+    for (i, proto) in results.iter().enumerate() {
+        let name = format!("result{i}");
+        outputs.push(Output::new(&name, shape(&name, proto)?));
+    }
+    Signature::new(parameters, outputs)
+}
+
+fn shape(name: &str, proto: &ShapeProto) -> Result<Shape> {
+    let refuse = |problem: &str| Error::Unsupported(format!("the program's {name} {problem}"));
+    let dtype = match proto.element_type {
+        TUPLE => {
+            return Err(refuse("is a tuple\n  help: export it with flat arguments and results"));
+        }
+        TOKEN => {
+            return Err(refuse(
+                "is a token\n  help: export it without ordered effects, such as printing",
+            ));
+        }
+        code => DType::from_xla_primitive(code)
+            .ok_or_else(|| refuse("has a dtype that zmlc does not support"))?,
+    };
+    if proto.dynamic.contains(&true) || proto.dims.iter().any(|&size| size < 0) {
+        return Err(refuse("has a dynamic shape\n  help: export it again with concrete shapes"));
+    }
+    if proto.layout.as_ref().is_some_and(|layout| !layout.minor_to_major.iter().rev().is_sorted()) {
+        return Err(refuse("is not row-major\n  help: export it again without custom layouts"));
+    }
+    let shape = Shape::new(dtype, proto.dims.iter().map(|&size| size as usize));
+    shape.validate()?;
+    Ok(shape)
+}

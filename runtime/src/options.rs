@@ -1,0 +1,120 @@
+//! XLA's compile options, and their encoding as a `CompileOptionsProto`.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use crate::PlatformKind;
+
+/// The value of an XLA flag. Converts from `bool`, `i64` and strings.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum XlaFlag {
+    Bool(bool),
+    Int(i64),
+    Text(String),
+}
+
+impl From<bool> for XlaFlag {
+    fn from(value: bool) -> XlaFlag {
+        XlaFlag::Bool(value)
+    }
+}
+
+impl From<i64> for XlaFlag {
+    fn from(value: i64) -> XlaFlag {
+        XlaFlag::Int(value)
+    }
+}
+
+impl From<&str> for XlaFlag {
+    fn from(value: &str) -> XlaFlag {
+        XlaFlag::Text(value.to_owned())
+    }
+}
+
+/// How XLA compiles a program. An artifact records these, and compiles with them again if it must.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CompileOptions {
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    xla_flags: BTreeMap<String, XlaFlag>,
+}
+
+impl CompileOptions {
+    /// Sets one of XLA's flags, overriding zmlc's own choice. An unknown name fails the compile.
+    pub fn xla_flag(mut self, name: impl Into<String>, value: impl Into<XlaFlag>) -> Self {
+        self.xla_flags.insert(name.into(), value.into());
+        self
+    }
+
+    /// `level` limits CPU code to an x86-64 level.
+    pub(crate) fn encode(&self, platform: PlatformKind, level: Option<u8>) -> Vec<u8> {
+        let mut flags = defaults(platform);
+        flags.xla_flags.extend(self.xla_flags.clone());
+        if let Some(level) = level {
+            flags = flags.xla_flag("xla_cpu_max_isa", if level >= 3 { "AVX2" } else { "SSE4_2" });
+        }
+        let encode = |flag| match flag {
+            XlaFlag::Text(text) => OverrideProto { text: Some(text), ..OverrideProto::default() },
+            XlaFlag::Bool(flag) => OverrideProto { flag: Some(flag), ..OverrideProto::default() },
+            XlaFlag::Int(int) => OverrideProto { int: Some(int), ..OverrideProto::default() },
+        };
+        let proto = OptionsProto {
+            build: Some(BuildProto { device_ordinal: -1, replicas: 1, partitions: 1 }),
+            any_device: true,
+            overrides: flags
+                .xla_flags
+                .into_iter()
+                .map(|(name, flag)| (name, encode(flag)))
+                .collect(),
+        };
+        proto.encode_to_vec()
+    }
+}
+
+fn defaults(platform: PlatformKind) -> CompileOptions {
+    match platform {
+        PlatformKind::Cpu => CompileOptions::default()
+            // The CPU plugin folds some gathers to wrong values.
+            .xla_flag("xla_disable_hlo_passes", "constant_folding")
+            // Otherwise `max` and `min` drop NaN.
+            .xla_flag("xla_cpu_enable_fast_min_max", false)
+            // Otherwise a donated buffer that is both updated and read is copied whole.
+            .xla_flag("xla_cpu_copy_insertion_use_region_analysis", true),
+        _ => CompileOptions::default(),
+    }
+}
+
+#[derive(Message)]
+struct OptionsProto {
+    #[prost(message, optional, tag = "3")]
+    build: Option<BuildProto>,
+    /// `compile_portable_executable`: the device is chosen at each call.
+    #[prost(bool, tag = "4")]
+    any_device: bool,
+    #[prost(btree_map = "string, message", tag = "7")]
+    overrides: BTreeMap<String, OverrideProto>,
+}
+
+#[derive(Message)]
+struct BuildProto {
+    #[prost(int64, tag = "1")]
+    device_ordinal: i64,
+    #[prost(int64, tag = "4")]
+    replicas: i64,
+    #[prost(int64, tag = "5")]
+    partitions: i64,
+}
+
+#[derive(PartialEq, Message)]
+struct OverrideProto {
+    #[prost(string, optional, tag = "1")]
+    text: Option<String>,
+    #[prost(bool, optional, tag = "2")]
+    flag: Option<bool>,
+    #[prost(int64, optional, tag = "3")]
+    int: Option<i64>,
+}

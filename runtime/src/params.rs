@@ -1,0 +1,50 @@
+use std::{collections::BTreeMap, sync::Arc};
+
+use crate::{Buffer, Error, Result};
+
+/// Weights on a device, by full name. Executables that are bound to them share the buffers.
+///
+/// [`Platform::upload`](crate::Platform::upload) makes these. They also collect from names and buffers.
+#[derive(Debug, Clone, Default)]
+pub struct Params {
+    buffers: BTreeMap<String, Arc<Buffer>>,
+}
+
+impl Params {
+    /// The buffer with this name.
+    pub fn get(&self, name: &str) -> Option<&Buffer> {
+        self.buffers.get(name).map(Arc::as_ref)
+    }
+
+    /// Each name and buffer, sorted by name.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Buffer)> {
+        self.buffers.iter().map(|(name, buffer)| (name.as_str(), buffer.as_ref()))
+    }
+
+    /// Adds a buffer, replacing any of the same name.
+    pub fn insert(&mut self, name: impl Into<String>, buffer: Buffer) {
+        self.buffers.insert(name.into(), Arc::new(buffer));
+    }
+
+    /// Adds the buffers of `other`, replacing any of the same names.
+    pub fn merge(&mut self, other: &Params) {
+        self.buffers.extend(other.buffers.clone());
+    }
+
+    pub(crate) fn share(&self, name: &str) -> Result<Arc<Buffer>> {
+        let missing =
+            || Error::not_found("uploaded weight", name, self.buffers.keys().map(String::as_str));
+        self.buffers.get(name).cloned().ok_or_else(missing)
+    }
+}
+
+impl<N: Into<String>> FromIterator<(N, Buffer)> for Params {
+    fn from_iter<I: IntoIterator<Item = (N, Buffer)>>(buffers: I) -> Params {
+        Params {
+            buffers: buffers
+                .into_iter()
+                .map(|(name, buffer)| (name.into(), Arc::new(buffer)))
+                .collect(),
+        }
+    }
+}

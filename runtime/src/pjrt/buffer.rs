@@ -1,0 +1,172 @@
+use std::sync::{Arc, Mutex, PoisonError};
+
+use smallvec::SmallVec;
+use zmlc_pjrt_sys::pjrt as sys;
+use zmlc_shape::AlignedBytes;
+
+use super::{Client, Event, Handle};
+use crate::{Array, DType, Error, Pending, Result, Shape};
+
+/// An array on one device.
+pub(crate) struct RawBuffer {
+    pub client: Arc<Client>,
+    /// An index into the client's devices.
+    pub device: usize,
+    pub(super) handle: Handle<sys::PJRT_Buffer>,
+}
+
+/// Up to this many bytes, copying costs less than arranging to share.
+const SMALL: usize = 4096;
+
+impl RawBuffer {
+    /// Starts an upload. The CPU client uses 64-byte-aligned data in place.
+    pub fn upload(client: &Arc<Client>, device: usize, array: &Array) -> Result<RawBuffer> {
+        let dims: SmallVec<[i64; 8]> = array.shape().sizes().map(|size| size as i64).collect();
+        let (type_, copy) = (buffer_type(array.dtype())?, array.bytes().len() <= SMALL);
+        // SAFETY: `Array` holds as many bytes as its shape says. They are copied during the call, or
+        // kept until the plugin is done with them, and it never writes to an immutable buffer.
+        let (args, done) = unsafe {
+            let args = call!(
+                client.plugin,
+                "upload an array",
+                PJRT_Client_BufferFromHostBuffer(PJRT_Client_BufferFromHostBuffer_Args {
+                    client: client.handle.0,
+                    data: array.bytes().as_ptr().cast(),
+                    type_,
+                    dims: dims.as_ptr(),
+                    num_dims: dims.len(),
+                    host_buffer_semantics: match copy {
+                        true => sys::PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+                        false => sys::PJRT_HostBufferSemantics_kImmutableZeroCopy,
+                    },
+                    device: client.devices[device].handle.0,
+                })
+            )?;
+            (args, Event::new(client, args.done_with_host_buffer, "upload an array"))
+        };
+        let buffer = RawBuffer { client: client.clone(), device, handle: Handle(args.buffer) };
+        if !copy {
+            let bytes = array.bytes().clone();
+            done.on_ready(move || drop(bytes))?;
+        }
+        Ok(buffer)
+    }
+
+    /// The event for the transfer or execution that fills this buffer.
+    pub fn ready(&self) -> Result<Event> {
+        // SAFETY: the buffer is live, and the event is ours.
+        unsafe {
+            let args = call!(
+                self.client.plugin,
+                "watch a buffer",
+                PJRT_Buffer_ReadyEvent(PJRT_Buffer_ReadyEvent_Args { buffer: self.handle.0 })
+            )?;
+            Ok(Event::new(&self.client, args.event, "fill a buffer"))
+        }
+    }
+
+    /// Starts a download. `shape` is the buffer's own; the plugin refuses a destination that is too small.
+    pub fn download(&self, shape: &Shape) -> Result<Pending<Array>> {
+        let mut bytes = AlignedBytes::zeroed(shape.byte_size())?;
+        // Without this, a device that stores the array transposed would deliver it so.
+        let minor_to_major: SmallVec<[i64; 8]> = (0..shape.rank() as i64).rev().collect();
+        let tiled = sys::PJRT_Buffer_MemoryLayout_Tiled {
+            struct_size: size_of::<sys::PJRT_Buffer_MemoryLayout_Tiled>(),
+            minor_to_major: minor_to_major.as_ptr(),
+            minor_to_major_size: minor_to_major.len(),
+            ..Default::default()
+        };
+        let mut row_major = sys::PJRT_Buffer_MemoryLayout {
+            struct_size: size_of::<sys::PJRT_Buffer_MemoryLayout>(),
+            __bindgen_anon_1: sys::PJRT_Buffer_MemoryLayout__bindgen_ty_1 { tiled },
+            type_: sys::PJRT_Buffer_MemoryLayout_Type_Tiled,
+            ..Default::default()
+        };
+        // SAFETY: the destination is on the heap, and `Pending` keeps it, unread, until the event is ready.
+        let event = unsafe {
+            let args = call!(
+                self.client.plugin,
+                "download a buffer",
+                PJRT_Buffer_ToHostBuffer(PJRT_Buffer_ToHostBuffer_Args {
+                    src: self.handle.0,
+                    host_layout: &raw mut row_major,
+                    dst: bytes.as_mut_ptr().cast(),
+                    dst_size: bytes.len(),
+                })
+            )?;
+            Event::new(&self.client, args.event, "download a buffer")
+        };
+        let (destination, shape) = (Arc::new(Mutex::new(Some(bytes))), shape.clone());
+        Ok(Pending::new(event, destination.clone(), move || {
+            let bytes = destination.lock().unwrap_or_else(PoisonError::into_inner).take();
+            Ok(Array::from_bytes(shape, bytes.map(crate::Bytes::from).unwrap_or_default())?)
+        }))
+    }
+
+    /// Starts a copy to another device of the same client.
+    pub fn copy_to(&self, device: usize) -> Result<RawBuffer> {
+        // SAFETY: the buffer and the device are live, and the copy is ours.
+        let args = unsafe {
+            call!(
+                self.client.plugin,
+                "copy a buffer",
+                PJRT_Buffer_CopyToDevice(PJRT_Buffer_CopyToDevice_Args {
+                    buffer: self.handle.0,
+                    dst_device: self.client.devices[device].handle.0,
+                })
+            )?
+        };
+        Ok(RawBuffer { client: self.client.clone(), device, handle: Handle(args.dst_buffer) })
+    }
+
+    /// Where the data lies in the device's address space.
+    pub fn address(&self) -> Result<usize> {
+        // SAFETY: the buffer is live.
+        let args = unsafe {
+            call!(
+                self.client.plugin,
+                "locate a buffer",
+                PJRT_Buffer_UnsafePointer(PJRT_Buffer_UnsafePointer_Args { buffer: self.handle.0 })
+            )?
+        };
+        Ok(args.buffer_pointer)
+    }
+}
+
+impl Drop for RawBuffer {
+    fn drop(&mut self) {
+        // SAFETY: we own the handle. PJRT keeps the memory for work that is still using it.
+        let _ = unsafe {
+            call!(
+                self.client.plugin,
+                "destroy a buffer",
+                PJRT_Buffer_Destroy(PJRT_Buffer_Destroy_Args { buffer: self.handle.0 })
+            )
+        };
+    }
+}
+
+fn buffer_type(dtype: DType) -> Result<sys::PJRT_Buffer_Type> {
+    Ok(match dtype {
+        DType::Bool => sys::PJRT_Buffer_Type_PRED,
+        DType::I4 => sys::PJRT_Buffer_Type_S4,
+        DType::I8 => sys::PJRT_Buffer_Type_S8,
+        DType::I16 => sys::PJRT_Buffer_Type_S16,
+        DType::I32 => sys::PJRT_Buffer_Type_S32,
+        DType::I64 => sys::PJRT_Buffer_Type_S64,
+        DType::U4 => sys::PJRT_Buffer_Type_U4,
+        DType::U8 => sys::PJRT_Buffer_Type_U8,
+        DType::U16 => sys::PJRT_Buffer_Type_U16,
+        DType::U32 => sys::PJRT_Buffer_Type_U32,
+        DType::U64 => sys::PJRT_Buffer_Type_U64,
+        DType::F8E4M3FN => sys::PJRT_Buffer_Type_F8E4M3FN,
+        DType::F8E5M2 => sys::PJRT_Buffer_Type_F8E5M2,
+        DType::F16 => sys::PJRT_Buffer_Type_F16,
+        DType::BF16 => sys::PJRT_Buffer_Type_BF16,
+        DType::F32 => sys::PJRT_Buffer_Type_F32,
+        DType::F64 => sys::PJRT_Buffer_Type_F64,
+        DType::Complex64 => sys::PJRT_Buffer_Type_C64,
+        DType::Complex128 => sys::PJRT_Buffer_Type_C128,
+        other => return Err(Error::Unsupported(format!("PJRT has no type for {other}"))),
+    })
+}

@@ -1,0 +1,56 @@
+//! Owning wrappers around PJRT handles: the only unsafe code in this crate.
+//!
+//! Every handle holds its client, because PJRT objects must not outlive theirs. PJRT's API is
+//! thread-safe, which is why the handles are `Send + Sync`.
+
+/// Calls a PJRT function with sized, zeroed arguments. Gives the arguments back, since they hold the results.
+macro_rules! call {
+    ($plugin:expr, $action:literal, $function:ident($args:ident { $($fields:tt)* })) => {{
+        let plugin: &'static zmlc_pjrt_plugins::Plugin = $plugin;
+        #[allow(clippy::needless_update)]
+        let mut args = sys::$args { struct_size: size_of::<sys::$args>(), $($fields)* ..Default::default() };
+        match plugin.api().$function {
+            Some(function) => $crate::pjrt::status::check(plugin, $action, function(&mut args)).map(|()| args),
+            None => Err($crate::pjrt::status::lacking(plugin, stringify!($function))),
+        }
+    }};
+}
+
+mod buffer;
+mod client;
+mod event;
+mod executable;
+mod status;
+mod threads;
+
+pub(crate) use buffer::RawBuffer;
+pub(crate) use client::Client;
+pub(crate) use event::Event;
+pub(crate) use executable::RawExecutable;
+
+/// A pointer to a PJRT object.
+#[repr(transparent)]
+struct Handle<T>(*mut T);
+
+// SAFETY: PJRT objects may be used and destroyed from any thread.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: PJRT objects synchronize themselves.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// Borrows an array that the plugin owns.
+///
+/// # Safety
+/// Unless `len` is 0, `data` must point at `len` values that live for `'a`.
+unsafe fn borrowed<'a, T>(data: *const T, len: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } }
+}
+
+/// Copies a string that the plugin owns.
+///
+/// # Safety
+/// As for [`borrowed`].
+unsafe fn string(data: *const std::ffi::c_char, len: usize) -> String {
+    // SAFETY: the caller's promise.
+    String::from_utf8_lossy(unsafe { borrowed(data.cast(), len) }).into_owned()
+}

@@ -1,0 +1,174 @@
+use std::{fmt, path::PathBuf, sync::Arc};
+
+use crate::{
+    Device, Error, PlatformKind, Result, Upload,
+    cache::Cache,
+    machine::Machine,
+    pjrt::Client,
+    plugins::{self, Plugin},
+    select,
+};
+
+/// How to build a [`Platform`].
+///
+/// ```
+/// use zmlc_runtime::{Platform, PlatformKind, PlatformOptions};
+///
+/// let options = PlatformOptions::default().kind(PlatformKind::Cpu).cpu_devices(2).threads(2);
+/// assert_eq!(Platform::new(&options)?.devices().len(), 2);
+/// # Ok::<(), zmlc_runtime::Error>(())
+/// ```
+#[derive(Debug, Clone, Default)]
+pub struct PlatformOptions {
+    pub(crate) kind: Option<PlatformKind>,
+    threads: Option<usize>,
+    cpu_devices: Option<usize>,
+    no_cache: bool,
+    cache_dir: Option<PathBuf>,
+}
+
+impl PlatformOptions {
+    /// Uses this platform. The default is `ZMLC_PLATFORM`, else an accelerator that works, else the CPU.
+    pub fn kind(mut self, kind: PlatformKind) -> Self {
+        self.kind = Some(kind);
+        self
+    }
+
+    /// Sizes the CPU's thread pool. The default is `ZMLC_THREADS`, else the available parallelism.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Presents the CPU as this many devices, each with at least one thread. The default is 1.
+    pub fn cpu_devices(mut self, count: usize) -> Self {
+        self.cpu_devices = Some(count);
+        self
+    }
+
+    /// Whether compiled programs are kept on disk and reused. The default is true.
+    pub fn cache(mut self, enabled: bool) -> Self {
+        self.no_cache = !enabled;
+        self
+    }
+
+    /// Keeps the compile cache here, instead of in `cache` under [`plugins::home`].
+    pub fn cache_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.cache_dir = Some(dir.into());
+        self
+    }
+
+    fn thread_count(&self) -> Result<usize> {
+        match (self.threads, select::variable("ZMLC_THREADS")) {
+            (Some(threads), _) => count("the thread count", &threads.to_string()),
+            (None, Some(text)) => count("ZMLC_THREADS", &text),
+            (None, None) => Ok(std::thread::available_parallelism().map_or(1, usize::from)),
+        }
+    }
+}
+
+/// XLA aborts when it cannot start a thread, so absurd counts stop here.
+fn count(name: &'static str, text: &str) -> Result<usize> {
+    const MAX: usize = 1024;
+    let invalid = || Error::Setting {
+        name,
+        value: text.to_owned(),
+        expected: format!("a number from 1 to {MAX}"),
+    };
+    text.trim().parse().ok().filter(|count| (1..=MAX).contains(count)).ok_or_else(invalid)
+}
+
+/// A PJRT client: the devices of one kind, and the compiler for them. Clones share it.
+#[derive(Clone)]
+pub struct Platform {
+    pub(crate) client: Arc<Client>,
+    pub(crate) cache: Option<Cache>,
+    threads: usize,
+}
+
+impl Platform {
+    /// The platform that `ZMLC_PLATFORM` names, else an accelerator that works, else the CPU.
+    pub fn auto() -> Result<Platform> {
+        Self::new(&PlatformOptions::default())
+    }
+
+    /// The CPU, with default options.
+    pub fn cpu() -> Result<Platform> {
+        Self::new(&PlatformOptions::default().kind(PlatformKind::Cpu))
+    }
+
+    /// A platform built from `options`. It never downloads a plugin.
+    pub fn new(options: &PlatformOptions) -> Result<Platform> {
+        select::select(options)
+    }
+
+    pub(crate) fn open(kind: PlatformKind, options: &PlatformOptions) -> Result<Platform> {
+        let unavailable = |reason: String| Error::Unavailable { platform: kind, reason };
+        let threads = options.thread_count()?;
+        let cpu_devices =
+            count("the CPU device count", &options.cpu_devices.unwrap_or(1).to_string())?;
+        // A vendor's plugin may hang or reach for the network when its hardware is absent.
+        kind.probe_hardware().map_err(|reason| unavailable(reason.into()))?;
+        let plugin = Plugin::load(&plugins::locate(kind)?)?;
+        let client = Client::new(plugin, kind, cpu_devices, threads)?;
+        let name = client.platform_name()?;
+        if name.parse().is_ok_and(|actual: PlatformKind| actual != kind) {
+            return Err(unavailable(format!("{} is a plugin for {name}", plugin.path().display())));
+        }
+        if client.devices.is_empty() {
+            return Err(unavailable("its plugin found no device".into()));
+        }
+        let cache_dir =
+            options.cache_dir.clone().or_else(|| Some(plugins::home().ok()?.join("cache")));
+        Ok(Platform {
+            client,
+            cache: cache_dir.filter(|_| !options.no_cache).map(Cache::new),
+            threads,
+        })
+    }
+
+    /// Which kind of devices it has.
+    pub fn kind(&self) -> PlatformKind {
+        self.client.kind
+    }
+
+    /// The plugin that serves it.
+    pub fn plugin(&self) -> &'static Plugin {
+        self.client.plugin
+    }
+
+    /// The number of threads that CPU programs may use.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Its devices; there is at least one.
+    pub fn devices(&self) -> Vec<Device> {
+        (0..self.client.devices.len())
+            .map(|index| Device { client: self.client.clone(), index })
+            .collect()
+    }
+
+    /// The first device, where uploads go and programs run unless told otherwise.
+    pub fn default_device(&self) -> Device {
+        Device { client: self.client.clone(), index: 0 }
+    }
+
+    /// [`Device::upload`] on the default device.
+    pub fn upload<T: Upload + ?Sized>(&self, source: &T) -> Result<T::Output> {
+        self.default_device().upload(source)
+    }
+
+    pub(crate) fn machine(&self) -> Result<Machine> {
+        Machine::of(&self.client)
+    }
+}
+
+impl fmt::Debug for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Platform")
+            .field("devices", &self.devices())
+            .field("plugin", self.plugin())
+            .finish()
+    }
+}

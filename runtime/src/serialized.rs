@@ -1,0 +1,52 @@
+//! One executable as bytes, with what is needed to load it safely.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Bytes, Error, Executable, Platform, Result, Signature,
+    container::{Container, Kind, SectionId, Writer},
+    machine::Machine,
+    pjrt::RawExecutable,
+};
+
+const EXECUTABLE: Kind = Kind { magic: *b"\x89ZMLX\r\n\x1a", name: "executable", version: 1 };
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    signature: Signature,
+    needs: Machine,
+    executable: SectionId,
+}
+
+impl Executable {
+    /// The native code and its signature, without weights, for [`Platform::deserialize`].
+    ///
+    /// It loads only with the same plugin on the same kind of machine. To ship a program, write an artifact.
+    pub fn serialize(&self) -> Result<Vec<u8>> {
+        let (raw, mut writer) = (&self.program.raw, Writer::default());
+        let manifest = Manifest {
+            signature: self.signature().clone(),
+            needs: Machine { devices: self.devices().len(), ..Machine::of(&raw.client)? },
+            executable: writer.add("executable".into(), raw.serialize()?.into()),
+        };
+        Ok(writer.to_bytes(&EXECUTABLE, &manifest)?.into())
+    }
+}
+
+impl Platform {
+    /// Loads what [`Executable::serialize`] wrote, after checking its checksums, plugin and machine.
+    pub fn deserialize(&self, bytes: impl Into<Bytes>) -> Result<Executable> {
+        let origin = "the serialized executable";
+        let (container, manifest) =
+            Container::parse::<Manifest>(&EXECUTABLE, bytes.into(), origin.into())?;
+        manifest.needs.check(&self.machine()?).map_err(|mismatch| Error::Incompatible {
+            origin: origin.into(),
+            mismatch: Box::new(mismatch),
+            help: "compile the program again here",
+        })?;
+        Executable::new(
+            RawExecutable::deserialize(&self.client, &container.section(manifest.executable)?)?,
+            manifest.signature,
+        )
+    }
+}

@@ -1,0 +1,136 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use zmlc_shape::Escaped;
+
+use crate::{Error, Result, Shape, layout::Layout};
+
+/// How a program's parameter gets its value.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    /// Given at each call.
+    Input,
+    /// Given at each call and consumed by it, so that a result can reuse its memory.
+    Donated,
+    /// Bound once, by name.
+    Weight,
+}
+
+/// One array that a program takes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Parameter {
+    /// A weight's full name, or an input's dotted path such as `arg1.keys`.
+    pub name: String,
+    /// Its dtype and axes.
+    #[serde(flatten)]
+    pub shape: Shape,
+    /// How it gets its value.
+    pub role: Role,
+}
+
+impl Parameter {
+    /// A parameter with these fields.
+    pub fn new(name: impl Into<String>, shape: Shape, role: Role) -> Parameter {
+        Parameter { name: name.into(), shape, role }
+    }
+}
+
+/// One array that a program returns.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Output {
+    /// Its dotted path, such as `result0` or `cache.keys`.
+    pub name: String,
+    /// Its dtype and axes.
+    #[serde(flatten)]
+    pub shape: Shape,
+}
+
+impl Output {
+    /// An output with these fields.
+    pub fn new(name: impl Into<String>, shape: Shape) -> Output {
+        Output { name: name.into(), shape }
+    }
+}
+
+/// The names and shapes of what a program takes and returns, in the program's own order.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signature {
+    parameters: Vec<Parameter>,
+    outputs: Vec<Output>,
+}
+
+impl Signature {
+    /// Checks that the inputs' names form a tree, and the outputs' names another.
+    pub fn new(parameters: Vec<Parameter>, outputs: Vec<Output>) -> Result<Signature> {
+        let signature = Signature { parameters, outputs };
+        signature.layouts()?;
+        Ok(signature)
+    }
+
+    /// Inputs and weights.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// The parameters that each call gives, donated ones included.
+    pub fn inputs(&self) -> impl Iterator<Item = &Parameter> + Clone {
+        self.parameters.iter().filter(|parameter| parameter.role != Role::Weight)
+    }
+
+    /// The parameters that are bound by name.
+    pub fn weights(&self) -> impl Iterator<Item = &Parameter> + Clone {
+        self.parameters.iter().filter(|parameter| parameter.role == Role::Weight)
+    }
+
+    /// What the program returns.
+    pub fn outputs(&self) -> &[Output] {
+        &self.outputs
+    }
+
+    /// The trees of inputs and of outputs, whose leaves index `parameters` and `outputs`.
+    pub(crate) fn layouts(&self) -> Result<(Layout, Layout)> {
+        let inputs = self
+            .parameters
+            .iter()
+            .enumerate()
+            .filter(|(_, parameter)| parameter.role != Role::Weight);
+        let inputs = Layout::new(inputs.map(|(i, parameter)| (parameter.name.as_str(), i)));
+        let outputs = Layout::new(
+            self.outputs.iter().enumerate().map(|(i, output)| (output.name.as_str(), i)),
+        );
+        Ok((inputs.map_err(Error::Signature)?, outputs.map_err(Error::Signature)?))
+    }
+
+    pub(crate) fn describe_inputs(&self) -> String {
+        let describe = |input: &Parameter| {
+            let donated = if input.role == Role::Donated { "donated " } else { "" };
+            format!("{}: {donated}{}", Escaped(&input.name), input.shape)
+        };
+        list(self.inputs().map(describe))
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    const SHOWN: usize = 12;
+    let mut items: Vec<String> = items.collect();
+    if items.len() > SHOWN {
+        let more = format!("and {} more", items.len() - SHOWN);
+        items.splice(SHOWN.., [more]);
+    }
+    format!("({})", items.join(", "))
+}
+
+/// `(arg0: u8[h=28, w=28]) -> (result0: u8[])`, without the weights.
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let outputs = self
+            .outputs
+            .iter()
+            .map(|output| format!("{}: {}", Escaped(&output.name), output.shape));
+        write!(f, "{} -> {}", self.describe_inputs(), list(outputs))
+    }
+}

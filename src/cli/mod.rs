@@ -1,0 +1,58 @@
+//! The command line. Results go to stdout and everything else to stderr.
+
+mod arg_names;
+mod compile;
+mod console;
+mod devices;
+pub(crate) mod export;
+mod inspect;
+mod package;
+pub(crate) mod plugin;
+mod run;
+mod verify;
+mod worker;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Compiles models ahead of time into one file, and runs such files.
+#[derive(Parser)]
+#[command(name = "zmlc", version = env!("ZMLC_VERSION"), after_help = ENVIRONMENT)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const ENVIRONMENT: &str = "\
+Environment:
+  ZMLC_HOME               where plugins and the compile cache live
+  ZMLC_PLATFORM           cpu, cuda, rocm or tpu, instead of auto-selection
+  ZMLC_<PLATFORM>_PLUGIN  the path of another build of a plugin
+  ZMLC_THREADS            the number of CPU threads
+  ZMLC_LOG                error, warn, info (the default) or debug";
+
+#[derive(Subcommand)]
+enum Command {
+    Compile(compile::Args),
+    Run(run::Args),
+    Inspect(inspect::Args),
+    Verify(verify::Args),
+    Devices(devices::Args),
+    /// Install and list PJRT plugins
+    #[command(subcommand)]
+    Plugin(plugin::Command),
+}
+
+/// Exits with 0 when done, 1 on failure and 2 on wrong usage.
+pub fn main() -> ExitCode {
+    let Cli { command } = Cli::parse();
+    console::run(|| match command {
+        Command::Compile(args) => compile::run(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Verify(args) => verify::run(&args),
+        Command::Devices(args) => devices::run(&args),
+        Command::Plugin(command) => plugin::run(&command),
+    })
+}

@@ -1,0 +1,39 @@
+//! Compiling in a child process. XLA aborts on some malformed programs, and that should be an error.
+
+use std::{os::unix::process::ExitStatusExt, path::Path, process::Command};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::console::Reported;
+
+const MARK: &str = "ZMLC_COMPILE_WORKER";
+
+/// In the child, this also arranges for it to end with its parent.
+pub(super) fn is_worker() -> bool {
+    std::env::var_os(MARK).is_some() && {
+        let _ = set_parent_process_death_signal(Some(Signal::KILL));
+        true
+    }
+}
+
+/// Runs this same command again as a child.
+pub(super) fn rerun(source: &Path) -> Result<()> {
+    let mut child = Command::new(std::env::current_exe().context("cannot find the zmlc program")?);
+    let status = child
+        .args(std::env::args_os().skip(1))
+        .env(MARK, "1")
+        .status()
+        .context("cannot start the compiler")?;
+    match status.signal() {
+        None if status.success() => Ok(()),
+        None => Err(Reported.into()),
+        Some(signal) if signal == Signal::KILL.as_raw() => {
+            bail!("compiling {} was killed, perhaps for lack of memory", source.display())
+        }
+        Some(_) => bail!(
+            "XLA crashed while compiling {} ({status}); the file may be damaged or invalid",
+            source.display()
+        ),
+    }
+}

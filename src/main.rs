@@ -1,0 +1,5 @@
+//! The `zmlc` program.
+
+fn main() -> std::process::ExitCode {
+    zmlc::cli::main()
+}
