@@ -2,6 +2,8 @@
 //!
 //! Nothing here uses the network except `install`, which needs the `install` feature.
 
+#[allow(unsafe_code)]
+mod environment;
 mod error;
 mod home;
 mod identity;
@@ -13,6 +15,8 @@ mod load;
 mod locate;
 mod pins;
 
+#[doc(hidden)]
+pub use environment::with_variable;
 pub use error::Error;
 pub use home::home;
 #[cfg(feature = "install")]

@@ -9,7 +9,9 @@ use std::{
 
 use zmlc_pjrt_sys::pjrt as sys;
 
-use crate::{Error, PluginFile};
+use crate::{Error, PluginFile, with_variable};
+
+const LOG_LEVEL: &str = "TF_CPP_MIN_LOG_LEVEL";
 
 /// A loaded and initialized plugin. It stays for the life of the process: unloading one crashes.
 pub struct Plugin {
@@ -34,7 +36,10 @@ impl Plugin {
         if let Some(plugin) = loaded.iter().find(|plugin| plugin.path == path) {
             return Ok(plugin);
         }
-        let api = open(&path).map_err(|reason| Error::Load { path: path.clone(), reason })?;
+        // XLA reads this as it loads, and by default writes notes of no interest to stderr.
+        let log_level = std::env::var(LOG_LEVEL).unwrap_or_else(|_| "1".into());
+        let api = with_variable(LOG_LEVEL, &log_level, || open(&path))
+            .map_err(|reason| Error::Load { path: path.clone(), reason })?;
         let plugin = Box::leak(Box::new(Plugin { path, api, id: OnceLock::new() }));
         loaded.push(plugin);
         Ok(plugin)

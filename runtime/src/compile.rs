@@ -110,7 +110,7 @@ fn cached(
     });
     let entry = entry.transpose()?;
     if let Some(bytes) = entry.as_ref().and_then(|entry| entry.read()) {
-        match RawExecutable::deserialize(&platform.client, &bytes) {
+        match RawExecutable::deserialize(&platform.client, bytes) {
             Ok(raw) => return Ok((raw, false)),
             Err(error) => tracing::debug!("ignoring a cached executable: {error}"),
         }

@@ -45,7 +45,7 @@ impl Platform {
             help: "compile the program again here",
         })?;
         Executable::new(
-            RawExecutable::deserialize(&self.client, &container.section(manifest.executable)?)?,
+            RawExecutable::deserialize(&self.client, container.section(manifest.executable)?)?,
             manifest.signature,
         )
     }

@@ -44,7 +44,7 @@ pub(super) fn run(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
     if !error.is::<Reported>() {
         let _ = writeln!(io::stderr(), "error: {error:#}");
     }
-    ExitCode::FAILURE
+    if super::worker::is_worker() { super::worker::EXPLAINED.into() } else { ExitCode::FAILURE }
 }
 
 /// Log lines as a compiler prints them: no time, and a level only if it is unusual.

@@ -9,6 +9,9 @@ use super::console::Reported;
 
 const MARK: &str = "ZMLC_COMPILE_WORKER";
 
+/// The child's exit code once it has printed an error. XLA exits with 1 when it gives up.
+pub(super) const EXPLAINED: u8 = 3;
+
 /// In the child, this also arranges for it to end with its parent.
 pub(super) fn is_worker() -> bool {
     std::env::var_os(MARK).is_some() && {
@@ -27,12 +30,12 @@ pub(super) fn rerun(source: &Path) -> Result<()> {
         .context("cannot start the compiler")?;
     match status.signal() {
         None if status.success() => Ok(()),
-        None => Err(Reported.into()),
+        None if status.code() == Some(EXPLAINED.into()) => Err(Reported.into()),
         Some(signal) if signal == Signal::KILL.as_raw() => {
             bail!("compiling {} was killed, perhaps for lack of memory", source.display())
         }
-        Some(_) => bail!(
-            "XLA crashed while compiling {} ({status}); the file may be damaged or invalid",
+        _ => bail!(
+            "XLA gave up while compiling {} ({status}); the program may be damaged or invalid",
             source.display()
         ),
     }

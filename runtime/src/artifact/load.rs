@@ -125,7 +125,7 @@ impl LoadedArtifact {
             Ok(native) => {
                 let raw = RawExecutable::deserialize(
                     &platform.client,
-                    &artifact.section(native.section)?,
+                    artifact.section(native.section)?,
                 )?;
                 let mut executable = Executable::new(raw, record.signature.clone())?;
                 executable.form = Some(Form::Native);

@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
-use zmlc_pjrt_plugins::Plugin;
+use zmlc_pjrt_plugins::{Plugin, with_variable};
 use zmlc_pjrt_sys::pjrt as sys;
 
-use super::{Handle, borrowed, string, threads::with_pool_size};
+use super::{Handle, borrowed, string};
 use crate::{PlatformKind, Result};
 
 pub(crate) struct Client {
@@ -30,7 +30,8 @@ impl Client {
         let handle = match kind {
             PlatformKind::Cpu => {
                 let options = [integer_option("cpu_device_count", cpu_devices as i64)];
-                with_pool_size(threads, || create(plugin, &options))?
+                // XLA has no option for the size of its thread pool.
+                with_variable("PJRT_NPROC", &threads.to_string(), || create(plugin, &options))?
             }
             _ => create(plugin, &[])?,
         };

@@ -4,7 +4,7 @@ use smallvec::{SmallVec, smallvec};
 use zmlc_pjrt_sys::pjrt as sys;
 
 use super::{Client, Event, Handle, RawBuffer, borrowed};
-use crate::{MemoryNeeds, Result};
+use crate::{Bytes, MemoryNeeds, Result};
 
 /// A compiled program, loaded on a client.
 pub(crate) struct RawExecutable {
@@ -13,6 +13,8 @@ pub(crate) struct RawExecutable {
     loaded: Handle<sys::PJRT_LoadedExecutable>,
     /// The device-independent view of the same program.
     program: Handle<sys::PJRT_Executable>,
+    /// What it was loaded from. Serializing a deserialized CPU executable silently drops its machine code.
+    serialized: Option<Bytes>,
 }
 
 impl RawExecutable {
@@ -38,13 +40,13 @@ impl RawExecutable {
                     compile_options_size: options.len(),
                 })
             )?;
-            Self::adopt(client, args.executable)
+            Self::adopt(client, args.executable, None)
         }
     }
 
     /// Loads what [`Self::serialize`] wrote. PJRT checks almost nothing, so the caller must have
     /// matched the checksum, the plugin and the machine.
-    pub fn deserialize(client: &Arc<Client>, bytes: &[u8]) -> Result<RawExecutable> {
+    pub fn deserialize(client: &Arc<Client>, bytes: Bytes) -> Result<RawExecutable> {
         // SAFETY: the plugin only reads the bytes, during the call.
         unsafe {
             let args = call!(
@@ -56,7 +58,7 @@ impl RawExecutable {
                     serialized_executable_size: bytes.len(),
                 })
             )?;
-            Self::adopt(client, args.loaded_executable)
+            Self::adopt(client, args.loaded_executable, Some(bytes))
         }
     }
 
@@ -65,12 +67,14 @@ impl RawExecutable {
     unsafe fn adopt(
         client: &Arc<Client>,
         loaded: *mut sys::PJRT_LoadedExecutable,
+        serialized: Option<Bytes>,
     ) -> Result<RawExecutable> {
         let mut this = RawExecutable {
             client: client.clone(),
             outputs: 0,
             loaded: Handle(loaded),
             program: Handle(ptr::null_mut()),
+            serialized,
         };
         // SAFETY: the caller's promise; the program handle is ours to destroy.
         unsafe {
@@ -95,6 +99,9 @@ impl RawExecutable {
     }
 
     pub fn serialize(&self) -> Result<Vec<u8>> {
+        if let Some(bytes) = &self.serialized {
+            return Ok(bytes.to_vec());
+        }
         // SAFETY: the bytes live until their deleter runs.
         unsafe {
             let args = call!(

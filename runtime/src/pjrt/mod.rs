@@ -5,10 +5,10 @@
 
 /// Calls a PJRT function with sized, zeroed arguments. Gives the arguments back, since they hold the results.
 macro_rules! call {
-    ($plugin:expr, $action:literal, $function:ident($args:ident { $($fields:tt)* })) => {{
+    ($plugin:expr, $action:literal, $function:ident($args:ident { $($field:ident $(: $value:expr)?),* $(,)? })) => {{
         let plugin: &'static zmlc_pjrt_plugins::Plugin = $plugin;
         #[allow(clippy::needless_update)]
-        let mut args = sys::$args { struct_size: size_of::<sys::$args>(), $($fields)* ..Default::default() };
+        let mut args = sys::$args { struct_size: size_of::<sys::$args>(), $($field $(: $value)?,)* ..Default::default() };
         match plugin.api().$function {
             Some(function) => $crate::pjrt::status::check(plugin, $action, function(&mut args)).map(|()| args),
             None => Err($crate::pjrt::status::lacking(plugin, stringify!($function))),
@@ -21,7 +21,6 @@ mod client;
 mod event;
 mod executable;
 mod status;
-mod threads;
 
 pub(crate) use buffer::RawBuffer;
 pub(crate) use client::Client;

@@ -1,0 +1,57 @@
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+# Everything is built as one workspace, so that no crate is compiled twice with different features.
+BUILD := cargo build --locked --workspace --bins --examples
+
+.PHONY: setup demo test test-data lint bench bindings
+
+# System packages, a debug build and the CPU plugin.
+setup:
+	scripts/system-packages.sh
+	$(BUILD)
+	$(TARGET)/debug/zmlc plugin install cpu
+
+demo: setup
+	@echo "== trace the MNIST model and write an artifact"
+	$(TARGET)/debug/examples/mnist --export $(TARGET)/demo.zmlc
+	@echo "== load the artifact in a second process"
+	$(TARGET)/debug/examples/mnist $(TARGET)/demo.zmlc
+
+test: setup
+	scripts/system-packages.sh qemu-user
+	cargo test --locked --workspace
+ifdef ZMLC_TEST_DATA
+	$(MAKE) test-data
+endif
+
+# The tests that need the data set in ZMLC_TEST_DATA.
+test-data: setup
+	cargo test --locked --workspace --test suite -- --ignored data::
+
+lint: $(TARGET)/venv/lint
+	scripts/system-packages.sh
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --package zmlc-runtime -- --deny warnings
+	RUSTDOCFLAGS="--deny warnings" cargo doc --locked --workspace --no-deps
+	scripts/bindings.sh --check
+	$</bin/ruff format --check .
+	$</bin/ruff check .
+	$</bin/mypy bench
+
+bench: $(TARGET)/venv/bench
+	scripts/system-packages.sh
+	$(BUILD) --release
+	$(TARGET)/release/zmlc plugin install cpu
+	$</bin/python bench/run.py $(TARGET)/release $(TARGET)/bench
+
+bindings:
+	scripts/system-packages.sh
+	scripts/bindings.sh
+
+$(TARGET)/venv/lint: scripts/lint-requirements.txt
+$(TARGET)/venv/bench: bench/requirements.txt
+$(TARGET)/venv/lint $(TARGET)/venv/bench:
+	scripts/system-packages.sh
+	python3 -m venv --clear $@
+	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; exit 1; }
+	touch $@

@@ -1,0 +1,54 @@
+"""JAX's side of the benchmarks. It speaks the same protocol as src/main.rs.
+
+With --first-result it classifies one image and exits, as `zmlc run` does.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import load_file
+
+WINDOW = 0.25
+
+
+def mnist(weights: dict[str, jax.Array], image: jax.Array) -> jax.Array:
+    x = image.reshape(*image.shape[:-2], 784).astype(jnp.float32)
+    for layer in ("fc1", "fc2"):
+        x = jnp.einsum("...d,od->...o", x, weights[f"{layer}.weight"])
+        x = jnp.maximum(x + weights[f"{layer}.bias"], 0)
+    return x.argmax(-1).astype(jnp.uint8)
+
+
+def measure(function: Callable[..., jax.Array], *args: object) -> float:
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < WINDOW:
+        batch = 1 + calls // 8
+        for _ in range(batch):
+            function(*args).block_until_ready()
+        calls += batch
+    return (time.perf_counter() - start) / calls
+
+
+def main() -> None:
+    weights = jax.device_put(load_file("weights.safetensors"))
+    classify = jax.jit(mnist)
+    if "--first-result" in sys.argv:
+        print(classify(weights, load_file("image.safetensors")["arg0"]), flush=True)
+        return
+    inputs = jax.device_put(load_file("inputs.safetensors"))
+    tiny = jax.jit(lambda x: x + 1)
+    for line in sys.stdin:
+        case = line.strip()
+        function = tiny if case == "tiny" else classify
+        args = (inputs[case],) if case == "tiny" else (weights, inputs[case])
+        result = np.asarray(function(*args), dtype=np.float64).ravel().tolist()
+        print(json.dumps({"seconds": measure(function, *args), "result": result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Measures zmlc beside its peers, alternating the sides, and writes a table and JSON.
+
+Usage: run.py RELEASE_DIR OUT_DIR. It exits with 1 if the sides disagree or a goal is missed.
+"""
+
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from safetensors.numpy import save_file
+
+HERE = pathlib.Path(__file__).resolve().parent
+ROUNDS = 15
+
+# Seconds, and what was computed.
+Sample = tuple[float, list[float]]
+
+
+@dataclass
+class Row:
+    work: str
+    peer: str
+    seconds: float
+    peer_seconds: float
+    ratio: float
+    goal: float
+
+
+class Server:
+    """A process that runs a named case for each line that it reads."""
+
+    def __init__(self, *command: str | pathlib.Path) -> None:
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+
+    def case(self, name: str) -> Callable[[], Sample]:
+        def sample() -> Sample:
+            assert self.process.stdin and self.process.stdout
+            print(name, file=self.process.stdin, flush=True)
+            answer = json.loads(self.process.stdout.readline())
+            return answer["seconds"], answer["result"]
+
+        return sample
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def first_line(*command: str | pathlib.Path) -> Callable[[], Sample]:
+    """From starting a process to the number that ends its first line of output."""
+
+    def sample() -> Sample:
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout
+            line = process.stdout.readline()
+            return time.perf_counter() - start, [float(line.split()[-1])]
+
+    return sample
+
+
+def compare(
+    work: str, peer: str, goal: float, ours: Callable[[], Sample], theirs: Callable[[], Sample]
+) -> Row:
+    if ours()[1] != theirs()[1]:
+        sys.exit(f"{work}: zmlc and {peer} give different results")
+    pairs = [(ours()[0], theirs()[0]) for _ in range(ROUNDS)]
+    seconds, peer_seconds = (statistics.median(side) for side in zip(*pairs, strict=True))
+    return Row(work, peer, seconds, peer_seconds, peer_seconds / seconds, goal)
+
+
+def write_inputs() -> None:
+    rng = np.random.default_rng(0)
+    shapes = {
+        "fc1.weight": (500, 784),
+        "fc1.bias": (500,),
+        "fc2.weight": (10, 500),
+        "fc2.bias": (10,),
+    }
+    weights = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    images = rng.integers(0, 256, (1000, 28, 28), np.uint8)
+    tiny = np.arange(4, dtype=np.float32)
+    save_file(weights, "weights.safetensors")
+    save_file({"tiny": tiny, "one": images[0], "batch": images}, "inputs.safetensors")
+    save_file({"arg0": images[0]}, "image.safetensors")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+
+
+def table(rows: list[Row]) -> str:
+    lines = ["| Work | zmlc | Peer | Its time | Speed ratio | Goal |", "|---|---|---|---|---|---|"]
+    for row in rows:
+        goal = f"{row.goal:.2f}x" + ("" if row.ratio >= row.goal else " (missed)")
+        times = f"{duration(row.seconds)} | {row.peer} | {duration(row.peer_seconds)}"
+        lines.append(f"| {row.work} | {times} | {row.ratio:.2f}x | {goal} |")
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    release, out = (pathlib.Path(arg).resolve() for arg in sys.argv[1:])
+    out.mkdir(parents=True, exist_ok=True)
+    os.chdir(out)
+    threads = os.environ.get("ZMLC_THREADS") or str(len(os.sched_getaffinity(0)))
+    os.environ.update(ZMLC_THREADS=threads, PJRT_NPROC=threads)
+    os.environ.update(ZMLC_PLATFORM="cpu", JAX_PLATFORMS="cpu")
+    write_inputs()
+
+    zmlc, jax = Server(release / "zmlc-bench"), Server(sys.executable, HERE / "jax_peer.py")
+    calls = [
+        ("tiny", "Call that adds 1 to 4 floats", 3.0),
+        ("one", "MNIST, batch 1", 1.0),
+        ("batch", "MNIST, batch 1,000", 1 / 1.1),
+    ]
+    rows = [compare(work, "JAX", goal, zmlc.case(c), jax.case(c)) for c, work, goal in calls]
+    zmlc.close()
+    jax.close()
+
+    run = ("run", "bench.zmlc", "--entry", "one", "--input", "image.safetensors", "--strict")
+    ours = first_line(release / "zmlc", *run)
+    theirs = first_line(sys.executable, HERE / "jax_peer.py", "--first-result")
+    rows.append(compare("Process start to first MNIST result", "JAX", 10.0, ours, theirs))
+
+    report = {"threads": int(threads), "rounds": ROUNDS, "rows": [asdict(row) for row in rows]}
+    pathlib.Path("results.json").write_text(json.dumps(report, indent=2) + "\n")
+    pathlib.Path("results.md").write_text(table(rows))
+    print(table(rows), end="")
+    sys.exit(any(row.ratio < row.goal for row in rows))
+
+
+if __name__ == "__main__":
+    main()

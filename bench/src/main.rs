@@ -1,0 +1,57 @@
+//! zmlc's side of the benchmarks. `run.py` starts it in a folder of inputs and names a case on each
+//! line of stdin; it answers with the seconds that one call takes and the call's result.
+
+#[path = "../../examples/mnist/model.rs"]
+mod model;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use model::Mnist;
+use zmlc::prelude::*;
+
+/// Equal to `WINDOW` in `jax_peer.py`.
+const WINDOW: Duration = Duration::from_millis(250);
+
+/// The mean over one window, reading the clock rarely enough that it does not count.
+fn measure(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    let (start, mut calls) = (Instant::now(), 0);
+    while start.elapsed() < WINDOW {
+        let batch = 1 + calls / 8;
+        (0..batch).try_for_each(|_| work())?;
+        calls += batch;
+    }
+    Ok(start.elapsed().as_secs_f64() / f64::from(calls))
+}
+
+/// Times calls that wait for their result, on an input that is already on the device.
+fn calls(executable: &Executable, input: &Buffer) -> Result<(f64, Vec<f64>)> {
+    let result =
+        executable.call(input)?.to_array()?.scalars().map(|value| value.to_f64()).collect();
+    Ok((measure(|| Ok(executable.call(input).map(drop)?))?, result))
+}
+
+fn main() -> Result<()> {
+    let (weights, inputs) =
+        (Weights::open("weights.safetensors")?, Weights::open("inputs.safetensors")?);
+    let model = Mnist::from_weights(&weights)?;
+    Artifact::builder()
+        .entry("tiny", &trace_fn(|x| x + 1, shape![4; f32])?)
+        .entry("one", &trace(&model, Mnist::forward, shape![h = 28, w = 28; u8])?)
+        .entry("batch", &trace(&model, Mnist::forward, shape![b = 1000, h = 28, w = 28; u8])?)
+        .weights(&weights)
+        .write("bench.zmlc")?;
+
+    let platform = Platform::cpu()?;
+    let loaded = Artifact::open("bench.zmlc")?.load(&platform);
+    for line in std::io::stdin().lines() {
+        let (seconds, result) = match line?.as_str() {
+            case @ ("tiny" | "one" | "batch") => {
+                calls(&loaded.entry(case)?, &platform.upload(&inputs.read(case)?)?)?
+            }
+            other => bail!("unknown case {other}"),
+        };
+        println!("{}", serde_json::json!({ "seconds": seconds, "result": result }));
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use zmlc::runtime::{PlatformKind, plugins::Pin};
+
+use super::sandbox;
+use crate::support::*;
+
+/// The real wheel, downloaded once into the target folder.
+fn wheel() -> &'static Path {
+    static WHEEL: LazyLock<PathBuf> = LazyLock::new(|| {
+        let Pin { package, version, .. } = Pin::of(PlatformKind::Cpu).unwrap();
+        let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{package}-{version}"));
+        let find = || Some(std::fs::read_dir(&dir).ok()?.next()?.ok()?.path());
+        find().unwrap_or_else(|| {
+            Command::new("python3")
+                .args([
+                    "-m",
+                    "pip",
+                    "download",
+                    "--no-deps",
+                    &format!("{package}=={version}"),
+                    "--dest",
+                ])
+                .arg(&dir)
+                .succeeds();
+            find().unwrap()
+        })
+    });
+    &WHEEL
+}
+
+/// `zmlc` with no plugin, and with pip confined to a folder.
+fn bare(sandbox: &Sandbox, args: &str, wheels: &Path) -> Command {
+    let mut command = sandbox.zmlc(args);
+    command.env_remove("ZMLC_CPU_PLUGIN").env("PIP_NO_INDEX", "1").env("PIP_FIND_LINKS", wheels);
+    command
+}
+
+#[test]
+fn the_plugin_is_installed_on_first_need_once_even_by_several_processes() {
+    let (sandbox, wheels) = (sandbox(), wheel().parent().unwrap());
+    let installed = || bare(&sandbox, "plugin list --json", wheels).succeeds().json()[0].clone();
+    assert_eq!(installed()["installed"], false);
+
+    let logs = std::thread::scope(|scope| {
+        let commands = ["devices", "compile double.mlir -o f.zmlc", "plugin install cpu"];
+        commands
+            .map(|args| scope.spawn(|| bare(&sandbox, args, wheels).succeeds().err))
+            .map(|thread| thread.join().unwrap())
+            .concat()
+    });
+    assert!(logs.contains("the cpu plugin is not installed; installing it now"), "{logs}");
+    assert_eq!(logs.matches("unpacking xla-cpu-pjrt").count(), 1, "{logs}");
+    assert_eq!(installed()["id"], cpu().plugin().id().unwrap());
+
+    // A library that was cut short is an error to load, and installing again mends it.
+    let library = PathBuf::from(installed()["path"].as_str().unwrap());
+    std::fs::File::options().write(true).open(&library).unwrap().set_len(1 << 20).unwrap();
+    bare(&sandbox, "run f.zmlc --input in", wheels).fails(&["truncated"]);
+    bare(&sandbox, "plugin install cpu --from", wheels).arg(wheel()).env("PATH", "").succeeds();
+    bare(&sandbox, "run f.zmlc --input in --strict", wheels).succeeds();
+}
+
+#[test]
+fn a_missing_or_wrong_plugin_is_explained() {
+    let (sandbox, nowhere) = (sandbox(), Path::new("/nonexistent"));
+    bare(&sandbox, "plugin install cpu --from double.mlir", nowhere)
+        .fails(&["not the pinned wheel", "expected sha256"]);
+    bare(&sandbox, "compile double.mlir -o f.zmlc", nowhere)
+        .fails(&["cannot download xla-cpu-pjrt", "--from WHEEL"]);
+    bare(&sandbox, "devices", nowhere).env("PATH", "").fails(&["python3 does not run"]);
+    assert_eq!(
+        bare(&sandbox, "plugin list --json", nowhere).succeeds().json()[0]["installed"],
+        false
+    );
+
+    let with_plugin = |path: &str| {
+        sandbox
+            .zmlc("compile double.mlir -o f.zmlc")
+            .env("ZMLC_CPU_PLUGIN", path)
+            .fails(&[path])
+            .err
+    };
+    assert!(with_plugin("absent.so").contains("ZMLC_CPU_PLUGIN"));
+    assert!(with_plugin("double.mlir").contains("cannot load the plugin"));
+}
+
+#[test]
+fn devices_marks_the_selected_platform_and_explains_the_rest() {
+    let sandbox = sandbox();
+    let json = sandbox.zmlc("devices --json").env("ZMLC_THREADS", "3").succeeds().json();
+    assert_eq!(json["selected"], "cpu");
+    for platform in json["platforms"].as_array().unwrap() {
+        assert_eq!(platform["available"] == true, platform["reason"].is_null(), "{platform}");
+        assert_eq!(platform["name"] == "cpu", platform["threads"] == 3, "{platform}");
+    }
+    assert!(sandbox.zmlc("devices").succeeds().out.contains("* cpu   selected\n        cpu:0"));
+}

@@ -1,0 +1,139 @@
+use std::process::Stdio;
+
+use zmlc::prelude::*;
+
+use super::{DOUBLED, sandbox};
+use crate::support::*;
+
+#[test]
+fn results_are_printed_and_wrong_inputs_named() {
+    let sandbox = sandbox();
+    sandbox.zmlc("compile double.mlir -o f.zmlc").succeeds();
+    let printed = sandbox.zmlc("run f.zmlc --input in").succeeds();
+    assert_eq!((printed.out.as_str(), printed.err.as_str()), (DOUBLED, ""));
+    assert_eq!(
+        sandbox.zmlc("run f.zmlc --input in --json").succeeds().json()["result0"]["values"],
+        serde_json::json!([2.0, 5.0, -6.0])
+    );
+
+    let run = |name: &str, array: Array| {
+        Weights::from_arrays([(name, array)]).save(sandbox.path("bad")).unwrap();
+        sandbox.zmlc("run f.zmlc --input bad")
+    };
+    run("x", vector(&[0f32; 3])).fails(&["no input `arg0`", "(x: f32[3])"]);
+    run("arg0", vector(&[0i32; 3])).fails(&["`arg0` must be f32[3], but is i32[3]"]);
+    run("arg0", vector(&[0f32; 4])).fails(&["`arg0` must be f32[3], but is f32[4]"]);
+    sandbox.zmlc("run f.zmlc").fails(&["arg0: f32[3]", "--input"]);
+    sandbox.zmlc("run f.zmlc --input double.mlir").fails(&["double.mlir", "not a safetensors"]);
+    sandbox.zmlc("run f.zmlc --input in --entry g").fails(&["no entry `g`", "`main`"]);
+    sandbox.zmlc("run f.zmlc --input in --output f.zmlc").fails(&["would replace the model"]);
+    sandbox
+        .zmlc("run f.zmlc --input in")
+        .env("ZMLC_THREADS", "many")
+        .fails(&["ZMLC_THREADS is `many`"]);
+    sandbox
+        .zmlc("run f.zmlc --input in")
+        .env("ZMLC_PLATFORM", "gpu")
+        .fails(&["ZMLC_PLATFORM is `gpu`"]);
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert_eq!(
+        sandbox.zmlc("run f.zmlc --input in").stdout(Stdio::from(writer)).succeeds().err,
+        ""
+    );
+}
+
+#[test]
+fn damaged_artifacts_are_refused_by_every_command() {
+    let sandbox = sandbox();
+    sandbox.zmlc("compile double.mlir -o f.zmlc").succeeds();
+    let mut bytes = sandbox.read("f.zmlc");
+    sandbox.write("half.zmlc", &bytes[..bytes.len() / 2]);
+    *bytes.last_mut().unwrap() ^= 1;
+    sandbox.write("flipped.zmlc", bytes);
+    for command in ["run --input in", "verify", "inspect", "compile -o out.zmlc"] {
+        sandbox.zmlc(&format!("{command} half.zmlc")).fails(&["half.zmlc", "truncated"]);
+    }
+    for command in ["run --input in", "verify"] {
+        sandbox
+            .zmlc(&format!("{command} flipped.zmlc"))
+            .fails(&["checksum", "entries/main/0/native/cpu"]);
+        sandbox
+            .zmlc(&format!("{command} double.mlir"))
+            .fails(&["double.mlir is not a zmlc artifact"]);
+    }
+}
+
+#[test]
+fn a_portable_artifact_compiles_once_with_one_warning() {
+    let sandbox = sandbox();
+    sandbox.zmlc("compile double.mlir -o f.zmlc --target portable").succeeds();
+    assert!(sandbox.zmlc("verify f.zmlc").succeeds().out.contains("main: must be compiled here"));
+    sandbox.zmlc("verify f.zmlc --strict").fails(&["would not load natively"]);
+    sandbox.zmlc("run f.zmlc --input in --strict").fails(&[
+        "no executable for this machine",
+        "it needs:",
+        "this host:",
+    ]);
+    for warnings in [1, 0] {
+        let printed = sandbox.zmlc("run f.zmlc --input in").succeeds();
+        assert_eq!(
+            (printed.out.as_str(), printed.err.matches("warning:").count()),
+            (DOUBLED, warnings)
+        );
+    }
+}
+
+#[test]
+fn inspect_describes_weights_and_escapes_their_names() {
+    let sandbox = sandbox();
+    Weights::from_arrays([("a\x1b[2J", vector(&[0u8; 5]))]).save(sandbox.path("w")).unwrap();
+    assert_eq!(
+        sandbox.zmlc("inspect w").succeeds().out,
+        "safetensors: 1 tensors, 5 elements, 5 B\n  a\\u{1b}[2J  u8[5]\n"
+    );
+    assert_eq!(
+        sandbox.zmlc("inspect w --json").succeeds().json()["tensors"][0]["dims"],
+        serde_json::json!([5])
+    );
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the CPU levels are those of x86-64")]
+fn cpu_levels_hold_on_an_older_processor() {
+    let sandbox = sandbox();
+    let on_nehalem = |args: &str| {
+        sandbox
+            .command("qemu-x86_64", &format!("-cpu Nehalem {} {args}", env!("CARGO_BIN_EXE_zmlc")))
+    };
+    sandbox.zmlc("compile double.mlir -o v2.zmlc --target cpu:x86-64-v2").succeeds();
+    let printed = on_nehalem("run v2.zmlc --input in --strict").succeeds();
+    assert_eq!(printed.out, DOUBLED);
+    assert!(!printed.err.contains("SIGILL"), "{}", printed.err);
+    assert_eq!(
+        sandbox.zmlc("verify v2.zmlc --target cpu:x86-64-v2 --json").succeeds().json()["native"],
+        true
+    );
+
+    sandbox.zmlc("compile double.mlir -o v3.zmlc --target cpu:x86-64-v3").succeeds();
+    on_nehalem("run v3.zmlc --input in --strict").fails(&["with avx", "without avx"]);
+    assert_eq!(on_nehalem("run v3.zmlc --input in").succeeds().out, DOUBLED);
+    assert_eq!(
+        sandbox.zmlc("verify v3.zmlc --target cpu:x86-64-v2 --json").succeeds().json()["native"],
+        false
+    );
+
+    // XLA emits LZCNT here whatever the level, and an older processor runs it as BSR: a wrong number, not a fault.
+    let program = trace_fn(|x| x.leading_zeros(), shape![; u64]).unwrap();
+    Artifact::builder()
+        .entry("f", &program)
+        .target("cpu:x86-64-v2")
+        .unwrap()
+        .platform(cpu())
+        .write(sandbox.path("clz.zmlc"))
+        .unwrap();
+    Weights::from_arrays([("arg0", Array::scalar(1u64))]).save(sandbox.path("one")).unwrap();
+    on_nehalem("run clz.zmlc --input one --strict").fails(&["without lzcnt"]);
+    assert_eq!(on_nehalem("run clz.zmlc --input one").succeeds().out, "result0: u64[] = 63\n");
+}

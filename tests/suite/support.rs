@@ -1,0 +1,127 @@
+//! What the tests share.
+
+use std::{
+    ffi::OsStr,
+    fmt::Display,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use zmlc::{PlatformKind, PlatformOptions, prelude::*, runtime::Element};
+
+/// Without the cache, so that every test really compiles.
+pub fn options() -> PlatformOptions {
+    zmlc::ensure_plugin(PlatformKind::Cpu).unwrap();
+    PlatformOptions::default().kind(PlatformKind::Cpu).cache(false)
+}
+
+pub fn cpu() -> &'static Platform {
+    static CPU: LazyLock<Platform> = LazyLock::new(|| Platform::new(&options()).unwrap());
+    &CPU
+}
+
+pub fn vector<T: Element>(values: &[T]) -> Array {
+    Array::new(shape![values.len(); T::DTYPE], values).unwrap()
+}
+
+/// 0, 1, 2, ... in the given shape.
+pub fn ramp(shape: Shape) -> Array {
+    Array::from_scalars(shape.clone(), 0..shape.len()).unwrap()
+}
+
+#[track_caller]
+pub fn assert_error<T>(result: Result<T, impl Display>, expected: &str) {
+    let Err(error) = result else { panic!("it succeeded, but should have said: {expected}") };
+    let message = error.to_string();
+    assert!(message.contains(expected), "the error lacks {expected:?}:\n{message}");
+}
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A scratch folder in which programs run, with a compile cache of its own and the real plugin.
+pub struct Sandbox(tempfile::TempDir);
+
+impl Sandbox {
+    pub fn new() -> Sandbox {
+        Sandbox(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>, args: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(args.split_whitespace()).current_dir(self.0.path());
+        command.env("ZMLC_HOME", self.path("home")).env("ZMLC_CPU_PLUGIN", cpu().plugin().path());
+        command.env("ZMLC_PLATFORM", "cpu").env_remove("ZMLC_THREADS").env_remove("ZMLC_LOG");
+        command
+    }
+
+    pub fn zmlc(&self, args: &str) -> Command {
+        self.command(env!("CARGO_BIN_EXE_zmlc"), args)
+    }
+
+    pub fn example(&self, name: &str, args: &str) -> Command {
+        let path = Path::new(env!("CARGO_BIN_EXE_zmlc")).with_file_name("examples").join(name);
+        assert!(
+            path.is_file(),
+            "{} is not built: run `make test`, or `cargo build --examples` first",
+            path.display()
+        );
+        self.command(path, args)
+    }
+}
+
+pub struct Printed {
+    pub out: String,
+    pub err: String,
+}
+
+impl Printed {
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.out).unwrap()
+    }
+}
+
+pub trait Expect {
+    fn exits(&mut self, code: i32) -> Printed;
+
+    #[track_caller]
+    fn succeeds(&mut self) -> Printed {
+        self.exits(0)
+    }
+
+    /// Exit code 1, and every one of `causes` on stderr.
+    #[track_caller]
+    fn fails(&mut self, causes: &[&str]) -> Printed {
+        let printed = self.exits(1);
+        for cause in causes.iter().chain(&["error: "]) {
+            assert!(printed.err.contains(cause), "stderr lacks {cause:?}:\n{}", printed.err);
+        }
+        assert!(!printed.err.contains("panicked"), "{}", printed.err);
+        printed
+    }
+}
+
+impl Expect for Command {
+    #[track_caller]
+    fn exits(&mut self, code: i32) -> Printed {
+        let output = self.output().unwrap_or_else(|error| panic!("cannot run {self:?}: {error}"));
+        let [out, err] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        assert_eq!(output.status.code(), Some(code), "{self:?}\nstdout:\n{out}\nstderr:\n{err}");
+        Printed { out, err }
+    }
+}
