@@ -17,3 +17,12 @@ pub use zmlc_runtime::{
     Arg, Array, Artifact, Buffer, CompileOptions, DType, Device, Executable, LoadOptions,
     LoadedArtifact, Params, Platform, PlatformKind, PlatformOptions, Shape, Value, shape,
 };
+
+/// Compiles and runs the snippets of the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/models.md")]
+    struct Models;
+    #[doc = include_str!("../docs/runtime.md")]
+    struct Runtime;
+}

@@ -62,17 +62,18 @@ impl CompileOptions {
             XlaFlag::Bool(flag) => OverrideProto { flag: Some(flag), ..OverrideProto::default() },
             XlaFlag::Int(int) => OverrideProto { int: Some(int), ..OverrideProto::default() },
         };
-        let proto = OptionsProto {
-            build: Some(BuildProto { device_ordinal: -1, replicas: 1, partitions: 1 }),
-            any_device: true,
-            overrides: flags
-                .xla_flags
-                .into_iter()
-                .map(|(name, flag)| (name, encode(flag)))
-                .collect(),
-        };
-        proto.encode_to_vec()
+        encode_with(flags.xla_flags.into_iter().map(|(name, flag)| (name, encode(flag))).collect())
     }
+}
+
+/// Only what running a program needs.
+pub(crate) fn encode_for_loading() -> Vec<u8> {
+    encode_with(BTreeMap::new())
+}
+
+fn encode_with(overrides: BTreeMap<String, OverrideProto>) -> Vec<u8> {
+    let build = Some(BuildProto { device_ordinal: -1, replicas: 1, partitions: 1 });
+    OptionsProto { build, any_device: true, overrides }.encode_to_vec()
 }
 
 fn defaults(platform: PlatformKind) -> CompileOptions {

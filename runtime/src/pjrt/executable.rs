@@ -47,6 +47,8 @@ impl RawExecutable {
     /// Loads what [`Self::serialize`] wrote. PJRT checks almost nothing, so the caller must have
     /// matched the checksum, the plugin and the machine.
     pub fn deserialize(client: &Arc<Client>, bytes: Bytes) -> Result<RawExecutable> {
+        // XLA copies an executable's options at every call, and its flags have done their work.
+        let options = crate::options::encode_for_loading();
         // SAFETY: the plugin only reads the bytes, during the call.
         unsafe {
             let args = call!(
@@ -56,6 +58,8 @@ impl RawExecutable {
                     client: client.handle.0,
                     serialized_executable: bytes.as_ptr().cast(),
                     serialized_executable_size: bytes.len(),
+                overridden_serialized_compile_options: options.as_ptr().cast(),
+                overridden_serialized_compile_options_size: options.len(),
                 })
             )?;
             Self::adopt(client, args.loaded_executable, Some(bytes))
