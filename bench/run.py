@@ -99,9 +99,9 @@ def duration(seconds: float) -> str:
 def table(rows: list[Row]) -> str:
     lines = ["| Work | zmlc | Peer | Its time | Speed ratio | Goal |", "|---|---|---|---|---|---|"]
     for row in rows:
-        goal = f"{row.goal:.2f}x" + ("" if row.ratio >= row.goal else " (missed)")
+        goal = f"{row.goal:.3g}x" + ("" if row.ratio >= row.goal else " (missed)")
         times = f"{duration(row.seconds)} | {row.peer} | {duration(row.peer_seconds)}"
-        lines.append(f"| {row.work} | {times} | {row.ratio:.2f}x | {goal} |")
+        lines.append(f"| {row.work} | {times} | {row.ratio:.3g}x | {goal} |")
     return "\n".join(lines) + "\n"
 
 
@@ -121,6 +121,8 @@ def main() -> None:
         ("batch", "MNIST, batch 1,000", 1 / 1.1),
     ]
     rows = [compare(work, "JAX", goal, zmlc.case(c), jax.case(c)) for c, work, goal in calls]
+    large, small = zmlc.case("trace_large"), zmlc.case("trace_small")
+    scaling = compare("Trace and lower 10,000 ops", "zmlc, 1,000 ops", 1 / 12, large, small)
     zmlc.close()
     jax.close()
 
@@ -128,6 +130,7 @@ def main() -> None:
     ours = first_line(release / "zmlc", *run)
     theirs = first_line(sys.executable, HERE / "jax_peer.py", "--first-result")
     rows.append(compare("Process start to first MNIST result", "JAX", 10.0, ours, theirs))
+    rows.append(scaling)
 
     report = {"threads": int(threads), "rounds": ROUNDS, "rows": [asdict(row) for row in rows]}
     pathlib.Path("results.json").write_text(json.dumps(report, indent=2) + "\n")

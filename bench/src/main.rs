@@ -31,6 +31,15 @@ fn calls(executable: &Executable, input: &Buffer) -> Result<(f64, Vec<f64>)> {
     Ok((measure(|| Ok(executable.call(input).map(drop)?))?, result))
 }
 
+/// Times tracing and lowering a chain of about `count` ops.
+fn tracing(count: usize) -> Result<(f64, Vec<f64>)> {
+    let chain = |x: Tensor| (0..count / 5).fold(x, |y, i| (y * i + x).tanh());
+    Ok((
+        measure(|| Ok(trace_fn(chain, shape![b = 8, d = 64; f32])?.stablehlo().map(drop)?))?,
+        Vec::new(),
+    ))
+}
+
 fn main() -> Result<()> {
     let (weights, inputs) =
         (Weights::open("weights.safetensors")?, Weights::open("inputs.safetensors")?);
@@ -49,6 +58,8 @@ fn main() -> Result<()> {
             case @ ("tiny" | "one" | "batch") => {
                 calls(&loaded.entry(case)?, &platform.upload(&inputs.read(case)?)?)?
             }
+            "trace_small" => tracing(1_000)?,
+            "trace_large" => tracing(10_000)?,
             other => bail!("unknown case {other}"),
         };
         println!("{}", serde_json::json!({ "seconds": seconds, "result": result }));

@@ -65,7 +65,12 @@ pub(crate) enum Attribute {
     I64(i64),
     I64s(Vec<i64>),
     Dense(Array),
+    U64(u64),
+    /// The bits of an `f64`.
+    F64(u64),
+    Text(String),
     List(Vec<Attribute>),
+    Dictionary(Vec<(String, Attribute)>),
     /// An attribute of the StableHLO dialect, which this MLIR can only parse from text.
     /// It never holds a name that came from a user or a file.
     Dialect(String),

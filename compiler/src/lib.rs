@@ -13,6 +13,7 @@ mod graph;
 mod intern;
 mod lower;
 mod module;
+pub mod nn;
 pub mod ops;
 mod program;
 mod spec;
@@ -23,13 +24,14 @@ mod tree;
 pub use build::{ArtifactBuilder, BuildArtifact, BuildReport};
 pub use error::{Error, Result, TraceError};
 pub use module::{FromWeights, Module};
+pub use ops::{Apply, cond, einsum, scan, switch, while_loop};
 pub use program::Program;
 pub use spec::{Donated, Spec, donated};
 pub use tensor::Tensor;
-pub use trace::{eval, trace, trace_fn};
+pub use trace::{eval, trace, trace_fn, trace_with_taps};
 pub use tree::{Tree, Walk};
 pub use zmlc_derive::{Module, Tree};
-pub use zmlc_runtime::{self as runtime, Weights};
+pub use zmlc_runtime::{self as runtime, Weights, custom};
 
 /// What nearly every model needs: `use zmlc::prelude::*`.
 pub mod prelude {
@@ -38,7 +40,8 @@ pub mod prelude {
     };
 
     pub use crate::{
-        BuildArtifact, FromWeights, Module, Program, Tensor, Tree, donated, eval, trace, trace_fn,
+        Apply, BuildArtifact, FromWeights, Module, Program, Tensor, Tree, cond, donated, einsum,
+        eval, nn, scan, switch, trace, trace_fn, trace_with_taps, while_loop,
     };
 }
 

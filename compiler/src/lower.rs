@@ -11,8 +11,8 @@ use melior::{
         self, BlockLike, Identifier, Location, RegionLike, Type, Value,
         attribute::{
             ArrayAttribute, BoolAttribute, DenseElementsAttribute, DenseI64ArrayAttribute,
-            DictionaryAttribute, FlatSymbolRefAttribute, IntegerAttribute, StringAttribute,
-            TypeAttribute,
+            DictionaryAttribute, FlatSymbolRefAttribute, FloatAttribute, IntegerAttribute,
+            StringAttribute, TypeAttribute,
         },
         operation::{OperationBuilder, OperationLike, OperationPrintingFlags},
         r#type::{FunctionType, IntegerType, RankedTensorType},
@@ -229,6 +229,21 @@ impl<'c> Lowering<'c> {
             Attribute::Bool(value) => BoolAttribute::new(context, *value).into(),
             Attribute::I32(value) => integer(32, i64::from(*value)),
             Attribute::I64(value) => integer(64, *value),
+            Attribute::U64(value) => IntegerAttribute::new(
+                IntegerType::unsigned(context, 64).into(),
+                value.cast_signed(),
+            )
+            .into(),
+            Attribute::F64(bits) => {
+                FloatAttribute::new(context, Type::float64(context), f64::from_bits(*bits)).into()
+            }
+            Attribute::Text(text) => StringAttribute::new(context, text).into(),
+            Attribute::Dictionary(entries) => {
+                let entries = entries
+                    .iter()
+                    .map(|(name, value)| Ok(self.named(name, self.attribute(value)?)));
+                DictionaryAttribute::new(context, &entries.collect::<Result<Vec<_>>>()?).into()
+            }
             Attribute::I64s(values) => DenseI64ArrayAttribute::new(context, values).into(),
             Attribute::Dense(array) => {
                 DenseElementsAttribute::raw_buffer(self.tensor_type(array.shape())?, array.bytes())

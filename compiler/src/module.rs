@@ -4,7 +4,10 @@ use std::collections::HashSet;
 
 use zmlc_runtime::{Dim, Shape, Weights};
 
-use crate::{Error, Result, Tensor, Tree, trace::call};
+use crate::{
+    Error, Result, Tensor, Tree,
+    trace::{call, taps},
+};
 
 /// A model or a part of one: a struct of weights and sub-modules. Derive it.
 ///
@@ -75,6 +78,14 @@ pub trait Module: Tree {
     #[track_caller]
     fn call<A: Tree, R: Tree>(&self, forward: impl FnOnce(&Self, A) -> R, args: A) -> R {
         call::call(self, forward, args)
+    }
+
+    /// Like [`Tensor::tap`], under this module's own path however it was reached. An empty `name`
+    /// gives the path alone, which is how a PyTorch hook names a module's output.
+    #[track_caller]
+    fn tap(&self, name: &str, value: Tensor) -> Tensor {
+        let _scope = taps::enter(self);
+        value.tap(name)
     }
 }
 

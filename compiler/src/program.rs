@@ -52,19 +52,18 @@ impl Program {
 
     /// Renames the top-level inputs, in order. The fields below them keep their names.
     pub fn with_input_names(
-        mut self,
+        self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Program> {
         let mut parameters = self.signature.parameters().to_vec();
         let inputs = parameters.iter_mut().filter(|parameter| parameter.role != Role::Weight);
         rename_heads("inputs", inputs.map(|input| &mut input.name).collect(), names)?;
-        self.signature = Signature::new(parameters, self.signature.outputs().to_vec())?;
-        Ok(self)
+        self.resigned(parameters, self.signature.outputs().to_vec())
     }
 
     /// Renames the top-level outputs, in order. The fields below them keep their names.
     pub fn with_output_names(
-        mut self,
+        self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Program> {
         let mut outputs: Vec<Output> = self.signature.outputs().to_vec();
@@ -73,14 +72,13 @@ impl Program {
             outputs.iter_mut().map(|output| &mut output.name).collect(),
             names,
         )?;
-        self.signature = Signature::new(self.signature.parameters().to_vec(), outputs)?;
-        Ok(self)
+        self.resigned(self.signature.parameters().to_vec(), outputs)
     }
 
     /// Turns inputs into weights, each given as its input's name and the weight's name. This is how
     /// an imported module's parameters come to be stored in an artifact.
     pub fn with_weights(
-        mut self,
+        self,
         names: impl IntoIterator<Item = (impl AsRef<str>, impl Into<String>)>,
     ) -> Result<Program> {
         let mut parameters: Vec<Parameter> = self.signature.parameters().to_vec();
@@ -107,8 +105,13 @@ impl Program {
                 }
             }
         }
-        self.signature = Signature::new(parameters, self.signature.outputs().to_vec())?;
-        Ok(self)
+        self.resigned(parameters, self.signature.outputs().to_vec())
+    }
+
+    fn resigned(&self, parameters: Vec<Parameter>, outputs: Vec<Output>) -> Result<Program> {
+        let signature = Signature::new(parameters, outputs)?
+            .with_custom_ops(self.signature.custom_ops().to_vec());
+        Ok(Program { signature, ..self.clone() })
     }
 
     /// Sets the options with which XLA compiles it, here and wherever its artifact is loaded.

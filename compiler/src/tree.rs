@@ -43,11 +43,31 @@ pub trait Tree: Sized {
 pub struct Walk<'a> {
     path: String,
     leaf: &'a mut dyn FnMut(&str, Tensor) -> Tensor,
+    parts: Option<&'a mut Vec<(Place, String)>>,
+}
+
+/// Tells one part of a model from the others while the model is borrowed. A struct and its first
+/// field may share an address, but not a type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Place(usize, &'static str);
+
+impl Place {
+    pub fn of<T>(value: &T) -> Place {
+        Place(std::ptr::from_ref(value).addr(), std::any::type_name::<T>())
+    }
+}
+
+/// Where `tree` and each of its parts lie, with their paths below `path`.
+pub(crate) fn places<T: Tree>(tree: &T, path: &str) -> Vec<(Place, String)> {
+    let mut parts = Vec::new();
+    Walk { path: String::new(), leaf: &mut |_, tensor| tensor, parts: Some(&mut parts) }
+        .field(path, tree);
+    parts
 }
 
 impl Walk<'_> {
     pub(crate) fn run<T: Tree>(tree: &T, leaf: &mut dyn FnMut(&str, Tensor) -> Tensor) -> T {
-        tree.map_tensors(&mut Walk { path: String::new(), leaf })
+        tree.map_tensors(&mut Walk { path: String::new(), leaf, parts: None })
     }
 
     /// Visits a part called `name`. An empty name adds nothing to the path.
@@ -57,6 +77,9 @@ impl Walk<'_> {
             self.path.push('.');
         }
         self.path.push_str(name);
+        if let Some(parts) = &mut self.parts {
+            parts.push((Place::of(value), self.path.clone()));
+        }
         let mapped = value.map_tensors(self);
         self.path.truncate(outer);
         mapped

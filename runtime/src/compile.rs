@@ -4,7 +4,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
     Bytes, CompileOptions, Error, Executable, MemoryNeeds, Platform, Result, Signature, Target,
-    cache::Key, hlo, machine::Machine, pjrt::RawExecutable, select,
+    cache::Key, custom, hlo, machine::Machine, pjrt::RawExecutable, select,
 };
 
 /// A StableHLO module, and what the runtime must know about it.
@@ -32,6 +32,7 @@ pub(crate) fn compile_announcing(
     level: Option<u8>,
     announce: impl FnOnce(),
 ) -> Result<Executable> {
+    custom::check_supported(&platform.client, &source.signature)?;
     let (raw, compiled) =
         cached(platform, &source.code, &source.essence, &source.options, level, announce)?;
     let mut executable = Executable::new(raw, source.signature.clone())?;
@@ -60,7 +61,7 @@ pub fn learn_signature(platform: &Platform, code: &[u8]) -> Result<Signature> {
     // With the default target's options, building an artifact next finds this in the cache.
     let (raw, _) =
         cached(platform, code, code, &CompileOptions::default(), Target::default().level(), || {})?;
-    hlo::signature(&raw.optimized_program()?)
+    hlo::signature(&raw)
 }
 
 impl Platform {
@@ -81,7 +82,7 @@ impl Platform {
         options: &CompileOptions,
     ) -> Result<Executable> {
         let (raw, compiled) = cached(self, code.as_ref(), code.as_ref(), options, None, || {})?;
-        let signature = hlo::signature(&raw.optimized_program()?)?;
+        let signature = hlo::signature(&raw)?;
         let mut executable = Executable::new(raw, signature)?;
         executable.compiled = compiled;
         Ok(executable)

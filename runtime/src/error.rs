@@ -45,6 +45,13 @@ pub enum Error {
     LentDonation { name: String },
     #[error("weight `{}` is not bound\n  help: call `bind` with the uploaded weights first", Escaped(.name))]
     Unbound { name: String },
+    #[error("custom op `{}` {problem}", Escaped(.name))]
+    UnboundOp { name: String, problem: String },
+    /// A custom op returned an error or panicked. The message names it.
+    #[error("{0}")]
+    Callback(String),
+    #[error("tap `{}` differs from the reference: {problem}", Escaped(.name))]
+    TapMismatch { name: String, problem: String },
     #[error("there is no {kind} `{}`\n  {hint}", Escaped(.name))]
     NotFound { kind: &'static str, name: String, hint: String },
     /// A [`Value`](crate::Value) was used as if it had another structure.

@@ -2,14 +2,16 @@ use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+use zmlc_ffi::internal::Bindings;
 use zmlc_shape::Escaped;
 
 use crate::{
     Arg, Array, Buffer, Device, Error, Form, Parameter, Params, Pending, Result, Role, Signature,
     Value,
     arg::Given,
+    custom::{self, CustomOp},
     layout::Layout,
-    pjrt::{Event, RawExecutable},
+    pjrt::{Context, Event, RawExecutable},
 };
 
 /// A compiled program, ready to call from any number of threads. Clones share it.
@@ -20,6 +22,7 @@ pub struct Executable {
     devices: SmallVec<[Device; 1]>,
     /// One for each weight of the signature, once bound.
     weights: Arc<[Arc<Buffer>]>,
+    context: Arc<Context>,
     pub(crate) form: Option<Form>,
     pub(crate) compiled: bool,
 }
@@ -56,8 +59,16 @@ impl Executable {
         }
         let (inputs, outputs) = signature.layouts()?;
         let devices = SmallVec::from_buf([Device { client: raw.client.clone(), index: 0 }]);
+        let context = Arc::new(Context::new(&raw.client, custom::built_in())?);
         let program = Arc::new(Program { raw, signature, inputs, outputs });
-        Ok(Executable { program, devices, weights: Arc::default(), form: None, compiled: false })
+        Ok(Executable {
+            program,
+            devices,
+            weights: Arc::default(),
+            context,
+            form: None,
+            compiled: false,
+        })
     }
 
     /// What it takes and returns.
@@ -112,6 +123,22 @@ impl Executable {
         })
     }
 
+    /// The same program with `op` as the state of that custom op. Bind an `Arc` to keep a handle to it.
+    pub fn bind_op(&self, op: impl CustomOp) -> Result<Executable> {
+        let mut bindings = Bindings::default();
+        bindings.insert(op);
+        self.bind_ops(&bindings)
+    }
+
+    pub(crate) fn bind_ops(&self, more: &Bindings) -> Result<Executable> {
+        let mut bindings = self.context.bindings().clone();
+        bindings.merge(more);
+        Ok(Executable {
+            context: Arc::new(Context::new(&self.program.raw.client, bindings)?),
+            ..self.clone()
+        })
+    }
+
     /// Zeros on the device for the input, or group of inputs, at a dotted path: a fresh cache, say.
     pub fn zeros(&self, input: &str) -> Result<Value> {
         let inputs = &self.program.inputs;
@@ -150,7 +177,7 @@ impl Executable {
         }
 
         let shards = slots.iter().flatten().filter_map(|given| given.buffer()?.shard_on(device));
-        let (shards, event) = raw.execute(device.index, shards)?;
+        let (shards, event) = raw.execute(device.index, &self.context, shards)?;
         let named = shards
             .zip(signature.outputs())
             .map(|(shard, output)| Some(Buffer::new(output.shape.clone(), shard)));
@@ -166,6 +193,16 @@ impl Executable {
         let wrong =
             |problem| Error::Arguments { problem, expected: self.signature().describe_inputs() };
         args.place(&self.program.inputs, "", slots).map_err(wrong)?;
+        for op in self.signature().custom_ops() {
+            self.context.bindings().check(&op.name, op.version).map_err(|problem| {
+                Error::UnboundOp {
+                    name: op.name.clone(),
+                    problem: format!(
+                        "{problem}\n  help: give it to `bind_op`, in a program that has its code"
+                    ),
+                }
+            })?;
+        }
         let mut weights = self.weights.iter();
         for (slot, parameter) in slots.iter_mut().zip(self.signature().parameters()) {
             match (parameter.role, &slot) {

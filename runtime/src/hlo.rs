@@ -1,8 +1,14 @@
 //! Reads a signature out of the `HloModuleProtoWithConfig` of a compiled program.
 
-use prost::Message;
+use std::collections::BTreeSet;
 
-use crate::{DType, Error, Output, Parameter, Result, Role, Shape, Signature};
+use prost::Message;
+use zmlc_ffi::internal::TARGET;
+
+use crate::{
+    DType, Error, Output, Parameter, Result, Role, Shape, Signature, custom::RequiredOp,
+    pjrt::RawExecutable,
+};
 
 #[derive(Message)]
 struct ModuleWithConfig {
@@ -12,12 +18,26 @@ struct ModuleWithConfig {
 
 #[derive(Message)]
 struct Module {
+    #[prost(message, repeated, tag = "3")]
+    computations: Vec<Computation>,
     #[prost(message, required, tag = "4")]
     shape: ProgramShape,
     #[prost(message, required, tag = "8")]
     aliases: Aliases,
     #[prost(message, required, tag = "18")]
     donors: Donors,
+}
+
+#[derive(Message)]
+struct Computation {
+    #[prost(message, repeated, tag = "2")]
+    instructions: Vec<Instruction>,
+}
+
+#[derive(Message)]
+struct Instruction {
+    #[prost(string, tag = "28")]
+    custom_call_target: String,
 }
 
 #[derive(Message)]
@@ -76,9 +96,9 @@ const TUPLE: u32 = 13;
 const TOKEN: u32 = 17;
 
 /// Names the parameters `arg0`, ... and the outputs `result0`, ...
-pub(crate) fn signature(proto: &[u8]) -> Result<Signature> {
-    let decoded = ModuleWithConfig::decode(proto);
-    let Module { shape: program, aliases, donors } = decoded
+pub(crate) fn signature(compiled: &RawExecutable) -> Result<Signature> {
+    let decoded = ModuleWithConfig::decode(&compiled.optimized_program()?[..]);
+    let Module { computations, shape: program, aliases, donors } = decoded
         .map_err(|error| {
             Error::Unsupported(format!(
                 "cannot read the plugin's description of the program: {error}"
@@ -107,7 +127,14 @@ pub(crate) fn signature(proto: &[u8]) -> Result<Signature> {
         let name = format!("result{i}");
         outputs.push(Output::new(&name, shape(&name, proto)?));
     }
-    Signature::new(parameters, outputs)
+    let instructions = computations.into_iter().flat_map(|computation| computation.instructions);
+    let targets: BTreeSet<String> =
+        instructions.map(|instruction| instruction.custom_call_target).collect();
+    // XLA has targets of its own, and which ops stand behind the shared one shows only when they run.
+    let ours =
+        targets.into_iter().filter(|name| name != TARGET && compiled.client.is_registered(name));
+    let ops = ours.map(|name| RequiredOp { name, version: None, platforms: Vec::new() }).collect();
+    Ok(Signature::new(parameters, outputs)?.with_custom_ops(ops))
 }
 
 fn shape(name: &str, proto: &ShapeProto) -> Result<Shape> {

@@ -19,6 +19,7 @@ mod cache;
 mod compile;
 mod container;
 mod cpu;
+pub mod custom;
 mod device;
 mod error;
 mod executable;
@@ -62,6 +63,8 @@ pub use zmlc_weights::{self as weights, Weights};
 /// What `zmlc-compiler` needs from this crate. Not public API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use zmlc_ffi::internal as ffi;
+
     pub use crate::{
         artifact::manifest::*,
         compile::{Source, compile, compile_native, learn_signature},

@@ -118,6 +118,9 @@ impl Platform {
         if client.devices.is_empty() {
             return Err(unavailable("its plugin found no device".into()));
         }
+        if let Err(error) = crate::custom::register_shared(&client) {
+            tracing::debug!("custom ops are unavailable: {error}");
+        }
         let cache_dir =
             options.cache_dir.clone().or_else(|| Some(plugins::home().ok()?.join("cache")));
         Ok(Platform {

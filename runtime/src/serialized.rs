@@ -44,6 +44,7 @@ impl Platform {
             mismatch: Box::new(mismatch),
             help: "compile the program again here",
         })?;
+        crate::custom::check_supported(&self.client, &manifest.signature)?;
         Executable::new(
             RawExecutable::deserialize(&self.client, container.section(manifest.executable)?)?,
             manifest.signature,

@@ -3,7 +3,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zmlc_shape::Escaped;
 
-use crate::{Error, Result, Shape, layout::Layout};
+use crate::{Error, Result, Shape, custom::RequiredOp, layout::Layout};
 
 /// How a program's parameter gets its value.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -61,14 +61,26 @@ impl Output {
 pub struct Signature {
     parameters: Vec<Parameter>,
     outputs: Vec<Output>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    custom_ops: Vec<RequiredOp>,
 }
 
 impl Signature {
     /// Checks that the inputs' names form a tree, and the outputs' names another.
     pub fn new(parameters: Vec<Parameter>, outputs: Vec<Output>) -> Result<Signature> {
-        let signature = Signature { parameters, outputs };
+        let signature = Signature { parameters, outputs, custom_ops: Vec::new() };
         signature.layouts()?;
         Ok(signature)
+    }
+
+    /// The same signature, for a program that calls these ops.
+    pub fn with_custom_ops(self, custom_ops: Vec<RequiredOp>) -> Signature {
+        Signature { custom_ops, ..self }
+    }
+
+    /// The custom ops that must be bound before the program can run.
+    pub fn custom_ops(&self) -> &[RequiredOp] {
+        &self.custom_ops
     }
 
     /// Inputs and weights.

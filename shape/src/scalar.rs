@@ -35,7 +35,8 @@ impl Scalar {
     }
 
     /// Reads one element; `bytes` is `dtype.size()` long.
-    pub(crate) fn decode(dtype: DType, bytes: &[u8]) -> Scalar {
+    #[doc(hidden)]
+    pub fn decode(dtype: DType, bytes: &[u8]) -> Scalar {
         match dtype {
             DType::Bool => (bytes[0] != 0).into(),
             DType::I4 => read::<I4>(bytes).into(),

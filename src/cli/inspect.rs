@@ -94,6 +94,7 @@ fn artifact_json(artifact: &Artifact) -> Value {
             "inputs": signature.inputs().collect::<Vec<_>>(),
             "outputs": signature.outputs(),
             "weights": signature.weights().collect::<Vec<_>>(),
+            "custom_ops": signature.custom_ops(),
             "native": native.collect::<Vec<_>>(),
         })
     };
@@ -119,6 +120,11 @@ fn describe_artifact(artifact: &Artifact) -> Result<()> {
         artifact.entries().flat_map(|entry| entry.buckets().map(move |bucket| (entry, bucket)))
     {
         say!("  {}{}", Escaped(entry.name()), bucket.signature())?;
+        for op in bucket.signature().custom_ops() {
+            let version =
+                op.version.map(|version| format!(", version {version}")).unwrap_or_default();
+            say!("    needs the custom op {}{version}", Escaped(&op.name))?;
+        }
         for code in bucket.native_code() {
             let memory = code.memory_needs();
             let [arguments, results, temporaries] =

@@ -2,9 +2,13 @@
 
 mod artifacts;
 mod cli;
+mod custom_calls;
 mod data;
 mod examples;
 mod modules;
+mod ops;
 mod runtime;
+mod snapshots;
 mod support;
+mod taps;
 mod tracing;

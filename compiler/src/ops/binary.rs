@@ -144,7 +144,14 @@ fn compare(name: &'static str, direction: &str, kind: Kind, operands: [Operand; 
     op(name, &tensors(&operands), || {
         let [a, b] = unify(operands)?;
         kind.check(a.dtype())?;
+        // The type is optional, but without it the plugin folds signed constants as unsigned.
+        let compare_type = match a.dtype() {
+            dtype if dtype.is_signed_integer() => "SIGNED",
+            dtype if dtype.real().is_float() => "FLOAT",
+            _ => "UNSIGNED",
+        };
         emit("stablehlo.compare", &[a, b])
+            .attribute("compare_type", Attribute::case("comparison_type", compare_type))
             .attribute("comparison_direction", Attribute::case("comparison_direction", direction))
             .result(a.shape.with_dtype(DType::Bool))
     })

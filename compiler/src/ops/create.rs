@@ -170,8 +170,12 @@ impl Tensor {
             let bytes = Array::from_bytes(shape.with_dtype(DType::I8), array.bytes().clone())?;
             return Ok(Tensor::dense(&bytes)?.convert(shape.dtype()));
         }
-        emit("stablehlo.constant", &[])
+        let constant = emit("stablehlo.constant", &[])
             .attribute("value", Attribute::Dense(array.clone()))
-            .result(shape.clone())
+            .result(shape.clone())?;
+        // The plugin folds `maximum` and `minimum` of two constants as it imports them, and loses NaN.
+        let may_fold_to_nan = shape.dtype().is_float()
+            && (shape.len() > 1 || array.scalars().any(|value| value.to_f64().is_nan()));
+        Ok(if may_fold_to_nan { Tensor::barrier(constant) } else { constant })
     }
 }

@@ -57,6 +57,11 @@ pub(crate) fn same_dtype(tensors: &[Tensor]) -> Result<(), Fault> {
 }
 
 impl Tensor {
+    /// Whether devices hold two elements in a byte.
+    pub(crate) fn is_packed(self) -> bool {
+        self.dtype().is_integer() && self.dtype().bits() < 8
+    }
+
     /// Runs `f` in f32 if this is a narrower float, whose sums would lose most of their digits.
     pub(crate) fn widened(
         self,

@@ -1,6 +1,6 @@
 //! Naming, reshaping, reordering and broadcasting axes.
 
-use zmlc_runtime::{Axis, Dim, Shape};
+use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 use super::{
     Axes,
@@ -177,6 +177,12 @@ impl Tensor {
         ensure!(order.len() == self.rank(), "{} axes were expected", order.len());
         if order.is_sorted() {
             return Ok(self);
+        }
+        // The CPU plugin aborts when it has to copy packed elements into another layout.
+        if self.is_packed() {
+            return Ok(
+                Tensor::barrier(self.convert(DType::I8).permuted(order)?).convert(self.dtype())
+            );
         }
         emit("stablehlo.transpose", &[self])
             .attribute("permutation", Attribute::sizes(order.iter().copied()))

@@ -27,21 +27,50 @@ macro_rules! example {
     };
 }
 
-mod align;
-mod axes;
+pub(crate) use example;
+
+mod activation;
+pub(crate) mod align;
+pub(crate) mod axes;
+mod batch_norm;
 mod binary;
+mod control;
+mod conv;
 mod convert;
 mod create;
+mod custom;
 mod dot;
-mod kinds;
+mod einsum;
+mod fft;
+mod gather;
+mod join;
+pub(crate) mod kinds;
 mod layout;
+mod linalg;
+mod mask;
+mod random;
 mod reduce;
+mod resize;
+mod slice;
+mod sort;
+mod statistics;
 mod unary;
+mod window;
 
 pub use align::Operand;
 pub use axes::Axes;
+pub use control::{cond, scan, switch, while_loop};
+pub use conv::{Convolution, PerAxis};
 pub use create::Literal;
+pub use custom::Apply;
 pub use dot::{Dot, Precision};
+pub use einsum::einsum;
+pub use gather::Indexing;
+pub use linalg::Triangle;
+pub use random::Rng;
+pub use resize::Interpolation;
+pub use slice::{PadMode, Span};
+pub use window::Window;
 pub use zmlc_runtime::{Axis, Complex, Dim};
 
 #[cfg(doc)]

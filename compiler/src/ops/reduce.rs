@@ -25,26 +25,29 @@ pub(crate) fn extremes(dtype: DType) -> (Scalar, Scalar) {
     }
 }
 
-/// Records a function of scalars, which XLA applies to elements.
+/// Records a function of scalars, which XLA applies to elements. Also gives its results' dtypes,
+/// which must be the `expected` ones if there are any.
 pub(crate) fn scalar_region(
     dtypes: impl IntoIterator<Item = DType>,
-    results: &[DType],
+    expected: Option<&[DType]>,
     body: impl FnOnce(Vec<Tensor>) -> Vec<Tensor>,
-) -> Result<Region, Fault> {
-    let (region, ()) = state::region(dtypes.into_iter().map(Shape::scalar), |arguments| {
+) -> Result<(Region, Vec<DType>), Fault> {
+    let (region, results) = state::region(dtypes.into_iter().map(Shape::scalar), |arguments| {
         let got = body(arguments);
-        let wanted: Vec<Shape> = results.iter().copied().map(Shape::scalar).collect();
+        let results: Vec<DType> = got.iter().map(|tensor| tensor.dtype()).collect();
+        let wanted: Vec<Shape> =
+            expected.unwrap_or(&results).iter().copied().map(Shape::scalar).collect();
         ensure!(
             got.iter().map(|tensor| tensor.shape).eq(&wanted),
             "the body must return {wanted:?}, but returns {got:?}"
         );
-        Ok((got, ()))
+        Ok((got, results))
     })?;
     ensure!(
         region.captured.is_empty(),
         "the body uses a tensor from outside\nit may use only its arguments and Rust scalars"
     );
-    Ok(region)
+    Ok((region, results))
 }
 
 /// The region that combines two groups of scalars, each with the structure of `like`.
@@ -53,10 +56,11 @@ pub(crate) fn combiner<T: Tree>(
     combine: impl FnOnce(T, T) -> T,
 ) -> Result<Region, Fault> {
     let dtypes: Vec<DType> = like.tensors().into_iter().map(Tensor::dtype).collect();
-    scalar_region(dtypes.repeat(2), &dtypes, |mut first| {
+    let (region, _) = scalar_region(dtypes.repeat(2), Some(&dtypes), |mut first| {
         let second = first.split_off(dtypes.len());
         combine(rebuild(like, first), rebuild(like, second)).tensors()
-    })
+    })?;
+    Ok(region)
 }
 
 /// The operands of `reduce` and `reduce_window`: the inputs with common axes, then their starting values.

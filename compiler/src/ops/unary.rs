@@ -2,6 +2,8 @@
 
 use std::ops::{Neg, Not};
 
+use zmlc_runtime::DType;
+
 use super::kinds::Kind;
 use crate::{
     Tensor,
@@ -14,6 +16,11 @@ impl Tensor {
         op(name, &[self], || {
             kind.check(self.dtype())?;
             let apply = |x: Tensor| emit(mlir, &[x]).result(x.shape.clone());
+            // XLA would count the bits of the sign-extended byte.
+            if self.is_packed() && matches!(kind, Kind::Integer) {
+                let spare = if name == "leading_zeros" { 4 } else { 0 };
+                return Ok((apply(self.convert(DType::I8) & 15)? - spare).convert(self.dtype()));
+            }
             // XLA expands these into approximations that need f32's precision.
             if mlir.starts_with("chlo.") { self.widened(apply) } else { apply(self) }
         })
@@ -170,8 +177,7 @@ impl Tensor {
     pub fn is_finite(self) -> Tensor {
         op("is_finite", &[self], || {
             Kind::Float.check(self.dtype())?;
-            emit("stablehlo.is_finite", &[self])
-                .result(self.shape.with_dtype(zmlc_runtime::DType::Bool))
+            emit("stablehlo.is_finite", &[self]).result(self.shape.with_dtype(DType::Bool))
         })
     }
 

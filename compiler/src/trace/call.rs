@@ -1,13 +1,86 @@
-//! Sub-module calls, and the sharing of one function among identical ones.
+//! Tracing user code as a function, and sharing one function among identical ones.
 
 use std::cell::Cell;
 
-use super::state::{self, Trace};
+use zmlc_runtime::Shape;
+
+use super::{
+    state::{self, Trace},
+    taps,
+};
 use crate::{
-    Tree,
+    Tensor, Tree,
+    error::Fault,
     graph::{Block, Function, Kind},
     tree::rebuild,
 };
+
+/// A user's closure whose result an op must return. Only the closure can make an `R`, so it runs
+/// exactly once, even if the trace has already failed.
+pub(crate) struct Once<F, R> {
+    closure: Cell<Option<F>>,
+    result: Cell<Option<R>>,
+}
+
+impl<F, R: Tree> Once<F, R> {
+    pub fn new(closure: F) -> Self {
+        Once { closure: Cell::new(Some(closure)), result: Cell::new(None) }
+    }
+
+    /// Keeps the result, and gives its tensors.
+    pub fn run(&self, invoke: impl FnOnce(F) -> R) -> Vec<Tensor> {
+        let result = self.closure.take().map(|closure| state::as_user(|| invoke(closure)));
+        let tensors = result.tensors();
+        self.result.set(result);
+        tensors
+    }
+
+    /// The kept result, with its tensors replaced by `tensors` as far as they go.
+    pub fn finish(self, invoke: impl FnOnce(F) -> R, tensors: Vec<Tensor>) -> R {
+        let result = self.result.take().or_else(|| self.closure.take().map(invoke));
+        rebuild(&result.expect("the closure either ran or is still here"), tensors)
+    }
+}
+
+/// A recorded function, with the outer values that it uses.
+pub(crate) struct Callee {
+    function: usize,
+    captured: Vec<Tensor>,
+    pub results: Vec<Shape>,
+}
+
+impl Callee {
+    /// `name` is a type's path, of which the function gets the last segment.
+    pub fn record(
+        name: &str,
+        arguments: Vec<Shape>,
+        body: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>, Fault>,
+    ) -> Result<Callee, Fault> {
+        let (region, results) = state::region(arguments, |arguments| {
+            let tensors = body(arguments)?;
+            let shapes = shapes(&tensors);
+            Ok((tensors, shapes))
+        })?;
+        state::with(|trace| {
+            Ok(Callee {
+                captured: trace.captured(&region)?,
+                function: trace.share(name, region.block),
+                results,
+            })
+        })
+    }
+
+    pub fn call(&self, arguments: &[Tensor]) -> Result<Vec<Tensor>, Fault> {
+        state::with(|trace| {
+            let operands = trace.resolve_all(&[arguments, &self.captured].concat())?;
+            trace.push(Kind::Call { function: self.function }, operands, self.results.clone())
+        })
+    }
+}
+
+pub(crate) fn shapes(tensors: &[Tensor]) -> Vec<Shape> {
+    tensors.iter().map(|tensor| tensor.shape.clone()).collect()
+}
 
 #[track_caller]
 pub(crate) fn call<M, A: Tree, R: Tree>(
@@ -15,30 +88,12 @@ pub(crate) fn call<M, A: Tree, R: Tree>(
     forward: impl FnOnce(&M, A) -> R,
     args: A,
 ) -> R {
-    // Only `forward` can make an `R`, so it runs exactly once even if the trace has failed.
-    let (forward, returned) = (Cell::new(Some(forward)), Cell::new(None));
-    let run = |args: A| forward.take().map(|forward| forward(module, args));
-    let inputs = args.tensors();
-    let record = || {
-        let (region, shapes) =
-            state::region(inputs.iter().map(|input| input.shape.clone()), |arguments| {
-                let result = state::as_user(|| run(rebuild(&args, arguments)));
-                let tensors = result.tensors();
-                returned.set(result);
-                let shapes = tensors.iter().map(|tensor| tensor.shape.clone()).collect();
-                Ok((tensors, shapes))
-            })?;
-        state::with(|trace| {
-            let mut operands = trace.resolve_all(&inputs)?;
-            operands.extend(region.captured);
-            let function = trace.share(std::any::type_name::<M>(), region.block);
-            trace.push(Kind::Call { function }, operands, shapes)
-        })
-    };
+    let (forward, inputs, _scope) = (Once::new(forward), args.tensors(), taps::enter(module));
+    let body = |arguments| Ok(forward.run(|forward| forward(module, rebuild(&args, arguments))));
+    let record =
+        || Callee::record(std::any::type_name::<M>(), shapes(&inputs), body)?.call(&inputs);
     let outputs = state::op_or("call", &inputs, |_| Vec::new(), record);
-    let result =
-        returned.take().or_else(|| run(args)).expect("`forward` ran in one of the two places");
-    rebuild(&result, outputs)
+    forward.finish(|forward| forward(module, args), outputs)
 }
 
 impl Trace {

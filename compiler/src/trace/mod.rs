@@ -2,11 +2,13 @@
 
 pub(crate) mod call;
 pub(crate) mod state;
+pub(crate) mod taps;
 
 use std::{panic::Location, sync::OnceLock};
 
 use zmlc_runtime::{Array, Output, Parameter, Platform, Role, Signature, shapes::Escaped};
 
+use self::taps::TapState;
 use crate::{
     Program, Result, Spec, Tensor, Tree,
     error::{Fault, refuse},
@@ -43,10 +45,30 @@ pub fn trace<M: Tree, S: Spec, R: Tree>(
     forward: impl FnOnce(&M, S::Traced) -> R,
     inputs: S,
 ) -> Result<Program> {
+    record(model, forward, inputs, None)
+}
+
+/// [`trace`] with [`Tensor::tap`] switched on. The program needs a [`Taps`](zmlc_runtime::custom::Taps) bound to it.
+#[track_caller]
+pub fn trace_with_taps<M: Tree, S: Spec, R: Tree>(
+    model: &M,
+    forward: impl FnOnce(&M, S::Traced) -> R,
+    inputs: S,
+) -> Result<Program> {
+    record(model, forward, inputs, Some(TapState::new(model)))
+}
+
+#[track_caller]
+fn record<M, S: Spec, R: Tree>(
+    model: &M,
+    forward: impl FnOnce(&M, S::Traced) -> R,
+    inputs: S,
+    taps: Option<TapState>,
+) -> Result<Program> {
     let location = Location::caller();
     let placeholders = inputs.placeholders();
     let inputs = named(&placeholders, "arg");
-    let record = || {
+    let body = || {
         let (main, outputs) =
             state::region(inputs.iter().map(|(_, input)| input.shape.clone()), |arguments| {
                 let outputs = named(
@@ -58,7 +80,7 @@ pub fn trace<M: Tree, S: Spec, R: Tree>(
         Ok(Some((main.block, pair_donations(&inputs, &outputs)?, outputs)))
     };
     let ((main, aliases, outputs), trace) =
-        state::record(|| state::op_at(location, "trace", &[], |_| None, record))?;
+        state::record(taps, || state::op_at(location, "trace", &[], |_| None, body))?;
 
     let role = |input: Tensor| if is_donated(input) { Role::Donated } else { Role::Input };
     let inputs = inputs
@@ -69,7 +91,8 @@ pub fn trace<M: Tree, S: Spec, R: Tree>(
         .iter()
         .map(|&(name, shape)| Parameter::new(name, shape.clone(), Role::Weight));
     let outputs = outputs.into_iter().map(|(name, output)| Output::new(name, output.shape.clone()));
-    let signature = Signature::new(inputs.chain(weights).collect(), outputs.collect())?;
+    let signature = Signature::new(inputs.chain(weights).collect(), outputs.collect())?
+        .with_custom_ops(trace.custom_ops);
     Ok(Program::traced(Graph { main, aliases, functions: trace.functions, location }, signature))
 }
 

@@ -9,8 +9,9 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use zmlc_runtime::{Shape, shapes::Escaped};
+use zmlc_runtime::{Shape, custom::RequiredOp, shapes::Escaped};
 
+use super::taps::TapState;
 use crate::{
     Tensor, TraceError,
     error::{Fault, ensure, refuse},
@@ -34,6 +35,9 @@ pub(crate) struct Trace {
     /// The captures of the outermost block, in order.
     pub weights: Vec<(&'static str, &'static Shape)>,
     weight_values: HashMap<&'static str, ValueId>,
+    pub custom_ops: Vec<RequiredOp>,
+    /// `None` unless taps are on.
+    pub taps: Option<TapState>,
     /// The op that the user called. Ops that it is made of report as it.
     site: Option<Site>,
     error: Option<TraceError>,
@@ -121,6 +125,16 @@ impl Trace {
         Ok(id)
     }
 
+    /// The values of the innermost block that `region` uses, as tensors that a deeper block can use too.
+    pub fn captured(&self, region: &Region) -> Result<Vec<Tensor>, Fault> {
+        let frame = self.frames.last().ok_or_else(no_trace)?;
+        let tensor = |&id: &ValueId| Tensor {
+            shape: frame.block.types[id],
+            origin: Origin::Value { frame: frame.serial, id },
+        };
+        Ok(region.captured.iter().map(tensor).collect())
+    }
+
     pub fn resolve_all(&mut self, tensors: &[Tensor]) -> Result<Vec<ValueId>, Fault> {
         tensors.iter().map(|&tensor| self.resolve(tensor)).collect()
     }
@@ -159,8 +173,11 @@ pub(crate) fn with<R>(f: impl FnOnce(&mut Trace) -> Result<R, Fault>) -> Result<
 
 /// Runs `body` with a fresh trace, setting aside any that is already being recorded. `body` gives
 /// `None` only after an op has failed.
-pub(crate) fn record<R>(body: impl FnOnce() -> Option<R>) -> Result<(R, Trace), TraceError> {
-    let outer = CURRENT.replace(Some(Trace::default()));
+pub(crate) fn record<R>(
+    taps: Option<TapState>,
+    body: impl FnOnce() -> Option<R>,
+) -> Result<(R, Trace), TraceError> {
+    let outer = CURRENT.replace(Some(Trace { taps, ..Trace::default() }));
     let outcome = catch_unwind(AssertUnwindSafe(body));
     let mut trace = CURRENT.replace(outer).unwrap_or_default();
     match (trace.error.take(), outcome) {

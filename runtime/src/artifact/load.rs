@@ -5,11 +5,14 @@ use std::{
     sync::{Arc, Mutex, Once, PoisonError},
 };
 
+use zmlc_ffi::internal::Bindings;
 use zmlc_shape::Escaped;
 
 use super::{Artifact, Bucket, Form};
 use crate::{
-    Device, Error, Executable, Params, Platform, Result, Shape, compile::compile_announcing,
+    Device, Error, Executable, Params, Platform, Result, Shape,
+    compile::compile_announcing,
+    custom::{self, CustomOp},
     pjrt::RawExecutable,
 };
 
@@ -18,12 +21,19 @@ use crate::{
 pub struct LoadOptions {
     strict: bool,
     device: Option<Device>,
+    ops: Bindings,
 }
 
 impl LoadOptions {
     /// Refuses an entry that has no native code for this machine, instead of compiling it.
     pub fn strict(mut self, strict: bool) -> Self {
         self.strict = strict;
+        self
+    }
+
+    /// Binds a custom op to every entry, which all share its state.
+    pub fn bind_op(mut self, op: impl CustomOp) -> Self {
+        self.ops.insert(op);
         self
     }
 
@@ -111,7 +121,7 @@ impl LoadedArtifact {
         if let Some(executable) = &*slot {
             return Ok(executable.clone());
         }
-        let mut executable = self.best_form(bucket)?;
+        let mut executable = self.best_form(bucket)?.bind_ops(&self.0.options.ops)?;
         if let Some(device) = &self.0.options.device {
             executable = executable.on(device)?;
         }
@@ -121,6 +131,7 @@ impl LoadedArtifact {
     fn best_form(&self, bucket: Bucket<'_>) -> Result<Executable> {
         let Shared { artifact, platform, options, warning, .. } = &*self.0;
         let (record, origin) = (bucket.record(), &artifact.0.container.origin);
+        custom::check_supported(&platform.client, &record.signature)?;
         let mismatch = match bucket.best_native(&platform.machine()?) {
             Ok(native) => {
                 let raw = RawExecutable::deserialize(

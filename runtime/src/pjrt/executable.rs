@@ -3,7 +3,7 @@ use std::{ptr, sync::Arc};
 use smallvec::{SmallVec, smallvec};
 use zmlc_pjrt_sys::pjrt as sys;
 
-use super::{Client, Event, Handle, RawBuffer, borrowed};
+use super::{Client, Context, Event, Handle, RawBuffer, borrowed};
 use crate::{Bytes, MemoryNeeds, Result};
 
 /// A compiled program, loaded on a client.
@@ -58,8 +58,8 @@ impl RawExecutable {
                     client: client.handle.0,
                     serialized_executable: bytes.as_ptr().cast(),
                     serialized_executable_size: bytes.len(),
-                overridden_serialized_compile_options: options.as_ptr().cast(),
-                overridden_serialized_compile_options_size: options.len(),
+                    overridden_serialized_compile_options: options.as_ptr().cast(),
+                    overridden_serialized_compile_options_size: options.len(),
                 })
             )?;
             Self::adopt(client, args.loaded_executable, Some(bytes))
@@ -169,10 +169,11 @@ impl RawExecutable {
     }
 
     /// Starts the program on one device. The caller must have checked the arguments against the
-    /// signature, and must keep `self` until the event is ready.
+    /// signature, and must keep `self` and `context` until the event is ready.
     pub fn execute<'a>(
         &self,
         device: usize,
+        context: &Context,
         arguments: impl Iterator<Item = &'a RawBuffer>,
     ) -> Result<(impl Iterator<Item = RawBuffer>, Event)> {
         let arguments: SmallVec<[_; 16]> = arguments.map(|buffer| buffer.handle.0).collect();
@@ -181,6 +182,7 @@ impl RawExecutable {
             (arguments.as_ptr(), outputs.as_mut_ptr(), ptr::null_mut());
         let mut options = sys::PJRT_ExecuteOptions {
             struct_size: size_of::<sys::PJRT_ExecuteOptions>(),
+            context: context.handle.0,
             ..Default::default()
         };
         // SAFETY: there is one list of live arguments and one with room for every output, and what

@@ -20,12 +20,14 @@ mod buffer;
 mod client;
 mod event;
 mod executable;
+mod ffi;
 mod status;
 
 pub(crate) use buffer::RawBuffer;
 pub(crate) use client::Client;
 pub(crate) use event::Event;
 pub(crate) use executable::RawExecutable;
+pub(crate) use ffi::Context;
 
 /// A pointer to a PJRT object.
 #[repr(transparent)]

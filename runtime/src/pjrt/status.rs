@@ -56,6 +56,9 @@ unsafe fn take(api: &sys::PJRT_Api, action: &'static str, error: *mut sys::PJRT_
             free(&mut destroy);
         }
     }
+    if let Some(at) = message.find(zmlc_ffi::internal::FAILURE) {
+        return Error::Callback(readable(&message[at..]));
+    }
     Error::Xla {
         action,
         code: CODES.get(code.code as usize).unwrap_or(&"UNKNOWN"),

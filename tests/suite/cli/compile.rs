@@ -118,8 +118,15 @@ fn bad_sources_are_explained_and_leave_the_output_alone() {
 
 #[test]
 fn an_abort_inside_xla_is_an_error() {
-    // An unknown flag makes XLA end the process that it is in.
+    // The pinned plugin throws an exception at this valid program, and exits at an unknown flag.
     let sandbox = sandbox();
+    let module = "func.func @main(%x: tensor<2x3x4xi4>) -> (tensor<4x2x3xi4>, tensor<8x3xi4>) {
+        %y = stablehlo.transpose %x, dims = [2, 0, 1] : (tensor<2x3x4xi4>) -> tensor<4x2x3xi4>
+        %z = stablehlo.reshape %y : (tensor<4x2x3xi4>) -> tensor<8x3xi4>
+        return %y, %z : tensor<4x2x3xi4>, tensor<8x3xi4>
+    }";
+    sandbox.write("packed.mlir", module);
+    sandbox.zmlc("compile packed.mlir -o out.zmlc").fails(&["XLA gave up", "packed.mlir"]);
     sandbox
         .zmlc("compile double.mlir -o out.zmlc")
         .env("XLA_FLAGS", "--xla_nonsense=1")

@@ -1,0 +1,187 @@
+use zmlc_runtime::{Axis, DType, Dim, Shape};
+
+use crate::{
+    Tensor,
+    error::{Fault, ensure},
+    ops::{
+        Axes, Dot, Operand,
+        axes::{others, pick},
+        example,
+        kinds::{Kind, same_dtype},
+    },
+    trace::state::op,
+};
+
+/// Scaled dot-product attention, with grouped heads.
+///
+/// Features are the last axis. The sequence is the axis `s`, or else the second to last. The heads
+/// are the axis `h`, or else the third to last if that has no name. All other axes are batch axes.
+#[doc = example!({
+    let (keys, values) = (Tensor::new([[0.0], [0.0]]), Tensor::new([[2.0], [4.0]]));
+    nn::Attention::new().causal().forward(keys, keys, values)
+} => "[[2], [3]]")]
+#[derive(Debug, Clone, Default)]
+pub struct Attention<'a> {
+    axes: Option<(Axis<'a>, Axis<'a>)>,
+    scale: Option<f64>,
+    masks: Vec<Tensor>,
+    causal: bool,
+    window: Option<usize>,
+    start: Option<Operand>,
+}
+
+impl<'a> Attention<'a> {
+    /// Every query sees every key, and scores are divided by the square root of the feature count.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Says where the sequence and the heads are.
+    pub fn axes(self, sequence: impl Into<Axis<'a>>, heads: impl Into<Axis<'a>>) -> Self {
+        Self { axes: Some((sequence.into(), heads.into())), ..self }
+    }
+
+    /// Multiplies the scores by this instead.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Adds a mask: bools that are true where a query may see a key, or floats to add to the scores.
+    ///
+    /// It broadcasts to `[batch..., h, q, k]`, by those names or by position. A query that sees no key gives zeros.
+    pub fn mask(mut self, mask: Tensor) -> Self {
+        self.masks.push(mask);
+        self
+    }
+
+    /// Hides the keys that come after each query.
+    pub fn causal(self) -> Self {
+        Self { causal: true, ..self }
+    }
+
+    /// Like [`causal`](Self::causal), and each query sees only the last `size` keys, its own included.
+    pub fn sliding_window(self, size: usize) -> Self {
+        Self { causal: true, window: Some(size), ..self }
+    }
+
+    /// The position among the keys of the first query, as a [`KvCache`](super::KvCache) needs. It is
+    /// an integer, or a tensor of them with batch axes. By default the last query stands at the last key.
+    pub fn start(self, position: impl Into<Operand>) -> Self {
+        Self { start: Some(position.into()), ..self }
+    }
+
+    /// The order that gives `[batch..., heads, sequence, features]`, and whether there are heads.
+    fn order(&self, shape: &Shape) -> Result<(Vec<usize>, bool), Fault> {
+        let unnamed = shape.axis(-3).ok().filter(|&axis| shape.dims()[axis].name().is_none());
+        let (sequence, heads) = match self.axes {
+            Some((sequence, heads)) => (shape.axis(sequence)?, Some(shape.axis(heads)?)),
+            None => (
+                shape.position("s").map_or_else(|| shape.axis(-2), Ok)?,
+                shape.position("h").or(unnamed),
+            ),
+        };
+        let inner =
+            Axes::from(heads.into_iter().chain([sequence, shape.rank() - 1]).collect::<Vec<_>>())
+                .resolve(shape)?;
+        Ok(([others(shape, &inner), inner].concat(), heads.is_some()))
+    }
+
+    /// `tensor` as `[batch..., heads, sequence, features]`, with one head if it has none.
+    fn arranged(&self, tensor: Tensor) -> Result<Tensor, Fault> {
+        let (order, has_heads) = self.order(tensor.shape)?;
+        let tensor = tensor.permuted(&order)?;
+        Ok(if has_heads { tensor } else { tensor.unsqueeze(-3) })
+    }
+
+    /// Attends. Keys and values may have fewer heads than the queries, each serving a run of them.
+    /// The result has the queries' axes, with the values' features.
+    #[track_caller]
+    pub fn forward(&self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor {
+        op("Attention", &[queries, keys, values], || {
+            same_dtype(&[queries, keys, values]).and(Kind::Float.check(queries.dtype()))?;
+            let q = self.arranged(queries)?;
+            let batch = &q.shape.dims()[..q.rank() - 3];
+            let with_batch = |dims: &[Dim]| Shape::new(q.dtype(), [batch, dims].concat());
+            let like_queries = |tensor: Tensor| {
+                let tensor = self.arranged(tensor)?;
+                let (own, inner) = tensor.shape.dims().split_at(tensor.rank() - 3);
+                let inner: Vec<Dim> = inner.iter().map(|dim| dim.with_name(None)).collect();
+                tensor.reshape([own, &inner].concat()).fit(&with_batch(&inner))
+            };
+            let (k, v) = (like_queries(keys)?, like_queries(values)?);
+            let ([heads, len, width], [shared, span]) =
+                ([-3, -2, -1].map(|axis| q.dim(axis)), [-3, -2].map(|axis| k.dim(axis)));
+            ensure!(
+                k.dim(-1) == width,
+                "queries have {width} features, but keys have {}",
+                k.dim(-1)
+            );
+            ensure!(
+                [v.dim(-3), v.dim(-2)] == [shared, span],
+                "keys and values must have the same heads and length"
+            );
+            ensure!(
+                shared > 0 && heads.is_multiple_of(shared),
+                "{heads} query heads cannot share {shared} key heads"
+            );
+
+            // The queries of one group become rows of one matrix, so keys and values are never repeated.
+            let (rows, paired) = (
+                heads / shared * len,
+                (0..=batch.len()).fold(Dot::new(), |dot, axis| dot.batch(axis, axis)),
+            );
+            let grouped = |tensor: Tensor, last: usize| {
+                tensor.reshape(batch.iter().map(Dim::size).chain([shared, rows, last]))
+            };
+            let wide = if q.dtype().bits() < 32 { DType::F32 } else { q.dtype() };
+            let scores = grouped(q, width)
+                .dot_general(k.unnamed(), paired.clone().contract(-1, -1).accumulate(wide));
+            let scores = scores.reshape(
+                with_batch(&[("h", heads).into(), ("q", len).into(), ("k", span).into()]).dims(),
+            );
+            let weights = self
+                .weights(scores * self.scale.unwrap_or((width as f64).powf(-0.5)))?
+                .convert(q.dtype());
+            let mixed = grouped(weights, span).dot_general(v.unnamed(), paired.contract(-1, -2));
+
+            let (order, _) = self.order(queries.shape)?;
+            let mut dims = pick(queries.shape, &order);
+            dims[order.len() - 1] = dims[order.len() - 1].with_size(v.dim(-1));
+            mixed.reshape(dims).unpermuted(&order)
+        })
+    }
+
+    /// Masks `[batch..., h, q, k]` and takes the softmax over `k`.
+    fn weights(&self, mut scores: Tensor) -> Result<Tensor, Fault> {
+        let mut masks = self.masks.clone();
+        if self.causal {
+            let start =
+                self.start.unwrap_or((scores.dim("k") as i64 - scores.dim("q") as i64).into());
+            let start = start.or_constant(DType::I32)?.signed_index()?.convert(DType::I32);
+            let batch = Shape::new(DType::I32, &scores.shape.dims()[..scores.rank() - 3]);
+            let start = start
+                .fit(&batch)?
+                .spread(&(0..batch.rank()).collect::<Vec<_>>(), scores.shape.dims())?;
+            let behind = scores.positions(scores.rank() - 2)? + start
+                - scores.positions(scores.rank() - 1)?;
+            masks.push(self.window.map_or(behind.ge(0), |size| {
+                behind.ge(0) & behind.lt(size.min(i32::MAX as usize))
+            }));
+        }
+        for mask in masks {
+            let mask = mask.fit(scores.shape)?;
+            ensure!(
+                mask.dtype() == DType::Bool || mask.dtype().is_float(),
+                "a mask must be bools or floats, not {}",
+                mask.dtype()
+            );
+            scores = if mask.dtype() == DType::Bool {
+                mask.select(scores, f64::NEG_INFINITY)
+            } else {
+                scores + mask.convert(scores.dtype())
+            };
+        }
+        let blind = scores.max("k").eq(f64::NEG_INFINITY).expand(-1, ("k", scores.dim("k")));
+        Ok(blind.select(0, scores.softmax("k")))
+    }
+}

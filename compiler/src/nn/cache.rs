@@ -1,0 +1,95 @@
+use zmlc_runtime::{Axis, DType, Shape};
+
+use crate::{
+    Tensor, Tree,
+    error::ensure,
+    ops::{align::line_up, axes::resized, example},
+    trace::state::op,
+};
+
+/// The keys and values of one attention layer, for every position of the context.
+///
+/// Give it to [`trace`](crate::trace()) inside [`donated`](crate::donated) and return the updated
+/// one, and each call writes in place. At run time, `Executable::zeros` makes an empty one.
+#[doc = example!({
+    let cache = nn::KvCache::zeros(shape![s = 3, hd = 1; f64]);
+    cache.update("s", Tensor::new(1), Tensor::new([[5.0]]), Tensor::new([[6.0]])).keys()
+} => "[[0], [5], [0]]")]
+#[derive(Debug, Clone, Tree)]
+pub struct KvCache {
+    keys: Tensor,
+    values: Tensor,
+    /// The arrays may hold this dtype's bits as integers.
+    #[tree(skip)]
+    dtype: DType,
+}
+
+/// The CPU plugin copies a donated bf16 or f8 array whole to update it, but not one of integers.
+fn storage(dtype: DType) -> DType {
+    match dtype {
+        DType::BF16 => DType::U16,
+        DType::F8E4M3FN | DType::F8E5M2 => DType::U8,
+        other => other,
+    }
+}
+
+fn cast(tensor: Tensor, dtype: DType) -> Tensor {
+    if tensor.dtype() == dtype { tensor } else { tensor.bitcast(dtype) }
+}
+
+impl KvCache {
+    /// Describes a cache as an input of a trace. Keys and values each have `shape`.
+    pub fn placeholder(shape: Shape) -> KvCache {
+        let stored = Tensor::placeholder(shape.with_dtype(storage(shape.dtype())));
+        KvCache { keys: stored, values: stored, dtype: shape.dtype() }
+    }
+
+    /// An empty cache, made inside a program.
+    #[track_caller]
+    pub fn zeros(shape: Shape) -> KvCache {
+        let stored = Tensor::zeros(shape.with_dtype(storage(shape.dtype())));
+        KvCache { keys: stored, values: stored, dtype: shape.dtype() }
+    }
+
+    /// Writes new keys and values from `position`, an integer scalar, along the sequence axis. They
+    /// are converted to the cache's dtype. The caller must keep them within the cache: a position
+    /// that would not fit is moved back to where it does.
+    #[track_caller]
+    pub fn update<'a>(
+        self,
+        sequence: impl Into<Axis<'a>>,
+        position: Tensor,
+        keys: Tensor,
+        values: Tensor,
+    ) -> KvCache {
+        let (sequence, dtype) = (sequence.into(), self.dtype);
+        let write = |old: Tensor, new: Tensor| {
+            let axis = old.shape.axis(sequence)?;
+            ensure!(new.rank() == old.rank(), "the update must have the cache's axes");
+            let new = new.permuted(&line_up(old.shape, new.shape)?)?;
+            ensure!(
+                resized(new.shape, axis, old.dim(axis)).sizes().eq(old.shape.sizes()),
+                "the update may differ from the cache only in its length"
+            );
+            Ok(old.dynamic_update(cast(new.convert(dtype), old.dtype()), [(axis, position)]))
+        };
+        let keys = op("KvCache", &[self.keys, keys], || write(self.keys, keys));
+        KvCache {
+            keys,
+            values: op("KvCache", &[self.values, values], || write(self.values, values)),
+            dtype,
+        }
+    }
+
+    /// The keys of all positions. Those not yet written are zeros, which [`Attention::start`](super::Attention::start) hides.
+    #[track_caller]
+    pub fn keys(&self) -> Tensor {
+        op("KvCache", &[self.keys], || Ok(cast(self.keys, self.dtype)))
+    }
+
+    /// The values of all positions.
+    #[track_caller]
+    pub fn values(&self) -> Tensor {
+        op("KvCache", &[self.values], || Ok(cast(self.values, self.dtype)))
+    }
+}

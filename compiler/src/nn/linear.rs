@@ -1,0 +1,97 @@
+use zmlc_runtime::Axis;
+
+use crate::{
+    Module, Tensor,
+    error::{Fault, ensure},
+    ops::{
+        Dot,
+        axes::{label, resized},
+        example,
+    },
+    trace::state::op,
+};
+
+/// `x` times the transpose of `weight`, plus `bias`.
+#[doc = example!(nn::Linear::new(Tensor::new([[1.0, 2.0]]), Some(Tensor::new([0.5]))).forward(Tensor::new([10.0, 1.0])) => "[12.5]")]
+#[derive(Debug, Clone, Module)]
+#[non_exhaustive]
+pub struct Linear {
+    /// Outputs by inputs.
+    #[axes(out, d)]
+    pub weight: Tensor,
+    /// One for each output.
+    #[axes(out)]
+    pub bias: Option<Tensor>,
+}
+
+impl Linear {
+    /// A layer with these weights.
+    pub fn new(weight: Tensor, bias: Option<Tensor>) -> Linear {
+        Linear { weight, bias }
+    }
+
+    /// Transforms the last axis, which keeps its name.
+    #[track_caller]
+    pub fn forward(&self, x: Tensor) -> Tensor {
+        self.forward_along(x, -1)
+    }
+
+    /// Transforms the given axis, which keeps its name and place.
+    #[track_caller]
+    pub fn forward_along<'a>(&self, x: Tensor, axis: impl Into<Axis<'a>>) -> Tensor {
+        op("Linear", &[x, self.weight], || {
+            let axis = x.shape.axis(axis)?;
+            let y = project(x, axis, self.weight)?;
+            self.bias.map_or(Ok(y), |bias| Ok(y + y.per_channel(axis, bias.convert(y.dtype()))?))
+        })
+    }
+}
+
+/// Contracts an axis of `x` with the columns of `weight`, whose rows take that axis's place.
+fn project(x: Tensor, axis: usize, weight: Tensor) -> Result<Tensor, Fault> {
+    ensure!(weight.rank() == 2, "the weight must have two axes");
+    ensure!(
+        x.dtype().is_float() || x.dtype() == weight.dtype(),
+        "the input must be floats, or have the weight's dtype"
+    );
+    ensure!(
+        x.dim(axis) == weight.dim(1),
+        "axis {} is {}, but the weight takes {}",
+        label(x.shape, axis),
+        x.dim(axis),
+        weight.dim(1)
+    );
+    let product = x.dot_general(weight.unnamed().convert(x.dtype()), Dot::new().contract(axis, 1));
+    product.move_axis(-1, axis).reshaped(resized(x.shape, axis, weight.dim(0)))
+}
+
+/// A table with one row for each token.
+#[doc = example!(nn::Embedding::new(Tensor::new([[1.0, 2.0], [3.0, 4.0]])).forward(Tensor::new([1])) => "[[3, 4]]")]
+#[derive(Debug, Clone, Module)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// Tokens by features.
+    #[axes(vocab, d)]
+    pub weight: Tensor,
+}
+
+impl Embedding {
+    /// A layer with this table.
+    pub fn new(weight: Tensor) -> Embedding {
+        Embedding { weight }
+    }
+
+    /// Looks up integer `ids`, adding a last axis `d` in the table's dtype. An id outside the table reads its nearest end.
+    #[track_caller]
+    pub fn forward(&self, ids: Tensor) -> Tensor {
+        op("Embedding", &[ids, self.weight], || Ok(self.weight.named(["_", "d"]).take(0, ids)))
+    }
+
+    /// Scores the last axis of `x` against every row, as a tied output layer does. That axis becomes `vocab`.
+    #[track_caller]
+    pub fn unembed(&self, x: Tensor) -> Tensor {
+        op("Embedding", &[x, self.weight], || {
+            Ok(project(x, x.shape.axis(-1)?, self.weight)?.rename(-1, "vocab"))
+        })
+    }
+}

@@ -1,0 +1,136 @@
+use std::f64::consts::TAU;
+
+use zmlc_runtime::{Array, Dim, Shape, shape};
+
+use crate::{
+    Tensor,
+    error::ensure,
+    ops::{align::line_up, example, kinds::Kind},
+    trace::state::op,
+};
+
+/// Which features of a head rotate together.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RopeLayout {
+    /// Feature `i` with feature `i + half`, as in transformers' Llama and GPT-NeoX.
+    #[default]
+    Halves,
+    /// Feature `2i` with feature `2i + 1`, as in GGUF's Llama and GPT-J.
+    Interleaved,
+}
+
+/// How the frequencies are lowered for a longer context.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub enum RopeScaling {
+    /// They are not.
+    #[default]
+    None,
+    /// All are divided by this factor.
+    Linear(f64),
+    /// Llama 3's: long wavelengths are divided by `factor`, short ones are kept, and those between are blended.
+    #[allow(missing_docs, reason = "these are the fields of transformers' `rope_scaling`")]
+    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_context: usize },
+    /// Each is divided by a factor of its own.
+    PerFrequency(Vec<f64>),
+}
+
+/// Rotary position embedding.
+#[doc = example!(nn::Rope::new(10_000.0).apply(Tensor::new([[1.0, 0.0], [1.0, 0.0]]), Tensor::new([0, 1])) => "[[1, 0], [0.5403, 0.8415]]")]
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rope {
+    base: f64,
+    layout: RopeLayout,
+    scaling: RopeScaling,
+    features: Option<usize>,
+}
+
+impl Rope {
+    /// Rotates every feature, in halves, with wavelengths from 2π up towards 2π times `base`.
+    pub fn new(base: f64) -> Rope {
+        Rope { base, layout: RopeLayout::Halves, scaling: RopeScaling::None, features: None }
+    }
+
+    /// Sets the layout.
+    pub fn layout(self, layout: RopeLayout) -> Rope {
+        Rope { layout, ..self }
+    }
+
+    /// Sets the scaling.
+    pub fn scaling(self, scaling: RopeScaling) -> Rope {
+        Rope { scaling, ..self }
+    }
+
+    /// Rotates only the first `features` of each head.
+    pub fn partial(self, features: usize) -> Rope {
+        Rope { features: Some(features), ..self }
+    }
+
+    /// The radians for each step of position, for pair `index` of `pairs`.
+    fn frequency(&self, index: usize, pairs: usize) -> f64 {
+        let frequency = self.base.powf(-(index as f64) / pairs as f64);
+        match self.scaling {
+            RopeScaling::None => frequency,
+            RopeScaling::Linear(factor) => frequency / factor,
+            RopeScaling::PerFrequency(ref factors) => frequency / factors[index],
+            RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_context } => {
+                let turns = original_context as f64 * frequency / TAU;
+                let kept = ((turns - low_freq_factor) / (high_freq_factor - low_freq_factor))
+                    .clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            }
+        }
+    }
+
+    /// Rotates the last axis of `x`. `positions` lines up with the other axes, by name or from the right.
+    #[track_caller]
+    pub fn apply(&self, x: Tensor, positions: Tensor) -> Tensor {
+        op("Rope", &[x, positions], || {
+            Kind::Float.check(x.dtype()).and(Kind::Real.check(positions.dtype()))?;
+            let width = x.shape.dim(-1)?;
+            let (rotated, last) = (self.features.unwrap_or(width), x.rank() - 1);
+            ensure!(
+                rotated.is_multiple_of(2) && rotated <= width,
+                "it cannot rotate {rotated} of {width} features in pairs"
+            );
+            let pairs = rotated / 2;
+            if let RopeScaling::PerFrequency(factors) = &self.scaling {
+                ensure!(
+                    factors.len() == pairs,
+                    "{} scaling factors were given for {pairs} frequencies",
+                    factors.len()
+                );
+            }
+            let outer = Shape::new(x.dtype(), &x.shape.dims()[..last]);
+            positions.fit(&outer)?;
+            let mapping = [line_up(positions.shape, &outer)?, vec![last]].concat();
+
+            x.widened(|wide| {
+                let frequencies = Array::from_scalars(
+                    shape![pairs; wide.dtype()],
+                    (0..pairs).map(|index| self.frequency(index, pairs)),
+                )?;
+                // The angles are computed before they are broadcast over heads.
+                let angles = positions.unnamed().convert(wide.dtype()).unsqueeze(-1)
+                    * Tensor::constant(&frequencies);
+                let half: Vec<Dim> = outer.sizes().chain([pairs]).map(Dim::from).collect();
+                let (cos, sin) =
+                    (angles.cos().spread(&mapping, &half)?, angles.sin().spread(&mapping, &half)?);
+
+                let [turning, still] = wide.unnamed().split(-1, [rotated, width - rotated]);
+                let (inner, pair_axis) = if self.layout == RopeLayout::Halves {
+                    ([2, pairs], -2)
+                } else {
+                    ([pairs, 2], -1)
+                };
+                let paired = turning.reshape(outer.sizes().chain(inner));
+                let (a, b) = (paired.at(pair_axis, 0), paired.at(pair_axis, 1));
+                let turned = Tensor::stack([a * cos - b * sin, b * cos + a * sin], pair_axis, "_")
+                    .reshape(turning.shape.dims());
+                Ok(if rotated == width { turned } else { Tensor::concat([turned, still], -1) }
+                    .reshape(x.shape.dims()))
+            })
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Seeded random numbers.
+
+use std::ops::Range;
+
+use zmlc_runtime::{Axis, DType, Shape, shape};
+
+use super::{Operand, kinds::Kind};
+use crate::{
+    Tensor, Tree,
+    error::{Fault, ensure},
+    graph::Attribute,
+    trace::state::{emit, op},
+};
+
+/// A ThreeFry generator inside a program. The same seed gives the same numbers on every run.
+///
+/// Each draw advances it. To go on across calls or loop steps, make it an input and a result.
+#[derive(Debug, Clone, Tree)]
+pub struct Rng {
+    /// `u64[2]`: the key, and a counter.
+    state: Tensor,
+}
+
+impl Rng {
+    /// A generator for a seed: a Rust integer, or an integer scalar that is known at run time.
+    #[doc = example!(Rng::new(7).bits(shape![4; u32]).eq(Rng::new(Tensor::new(7)).bits(shape![4; u32])).all(0) => "true")]
+    #[track_caller]
+    pub fn new(seed: impl Into<Operand>) -> Rng {
+        let state = op("Rng::new", &[], || {
+            let seed = seed.into().or_constant(DType::U64)?;
+            ensure!(
+                seed.rank() == 0 && seed.dtype().is_integer(),
+                "the seed must be an integer scalar, not {seed}"
+            );
+            Ok(Tensor::stack([seed.convert(DType::U64), Tensor::new(0u64)], 0, "_"))
+        });
+        Rng { state }
+    }
+
+    /// Describes a generator as an input of a trace. Its one array, `state`, is the seed and then 0.
+    pub fn placeholder() -> Rng {
+        Rng { state: Tensor::placeholder(shape![2; u64]) }
+    }
+
+    /// Integers whose bits are all uniform.
+    #[doc = example!(Rng::new(1).bits(shape![4096; u8]).count_ones().convert(DType::F32).mean(0).round() => "4")]
+    #[track_caller]
+    pub fn bits(&mut self, shape: Shape) -> Tensor {
+        op("bits", &[], || {
+            Kind::Integer.check(shape.dtype())?;
+            // The narrower types are not generated alike on all platforms.
+            let word =
+                shape.with_dtype(if shape.dtype().bits() == 64 { DType::U64 } else { DType::U32 });
+            let drawn = emit("stablehlo.rng_bit_generator", &[self.state])
+                .attribute("rng_algorithm", Attribute::case("rng_algorithm", "THREE_FRY"))
+                .results([self.state.shape.clone(), word])?;
+            self.state = drawn[0];
+            Ok(drawn[1].convert(shape.dtype()))
+        })
+    }
+
+    /// Multiples of 2^-`digits` below 1, in f64 if that is the dtype and otherwise in f32.
+    fn fraction(&mut self, shape: &Shape, digits: u32) -> Result<Tensor, Fault> {
+        Kind::Float.check(shape.dtype())?;
+        let (word, float) = if shape.dtype() == DType::F64 {
+            (DType::U64, DType::F64)
+        } else {
+            (DType::U32, DType::F32)
+        };
+        Ok((self.bits(shape.with_dtype(word)) >> (word.bits() as u32 - digits)).convert(float)
+            * 0.5f64.powi(digits as i32))
+    }
+
+    /// Strictly between 0 and 1, for functions that are infinite at the ends.
+    fn open_fraction(&mut self, shape: &Shape) -> Result<Tensor, Fault> {
+        let digits = if shape.dtype() == DType::F64 { 52 } else { 23 };
+        Ok(self.fraction(shape, digits)? + 0.5f64.powi(digits as i32 + 1))
+    }
+
+    /// Floats from 0 up to, but never reaching, 1.
+    #[doc = example!((Rng::new(1).uniform(shape![4096; f32]).mean(0) * 10).round() => "5")]
+    #[track_caller]
+    pub fn uniform(&mut self, shape: Shape) -> Tensor {
+        // With more digits than the dtype has, a value could round up to 1.
+        let digits = match shape.dtype() {
+            DType::F64 => 53,
+            DType::F32 => 24,
+            DType::F16 => 11,
+            DType::BF16 => 8,
+            DType::F8E4M3FN => 4,
+            _ => 3,
+        };
+        op("uniform", &[], || Ok(self.fraction(&shape, digits)?.convert(shape.dtype())))
+    }
+
+    /// Floats with mean 0 and variance 1.
+    #[doc = example!((Rng::new(1).normal(shape![4096; f32]).std(0, 0) * 10).round() => "10")]
+    #[track_caller]
+    pub fn normal(&mut self, shape: Shape) -> Tensor {
+        op("normal", &[], || {
+            Ok((std::f64::consts::SQRT_2 * (2.0 * self.open_fraction(&shape)? - 1).erf_inv())
+                .convert(shape.dtype()))
+        })
+    }
+
+    /// Integers in a range. Their bias is at most the range's length over 2^64.
+    #[doc = example!(Rng::new(1).integers(shape![4096; i8], -3..4).max(0) => "3")]
+    #[track_caller]
+    pub fn integers(&mut self, shape: Shape, range: Range<i64>) -> Tensor {
+        op("integers", &[], || {
+            let dtype = shape.dtype();
+            Kind::Integer.check(dtype)?;
+            let fits =
+                |value: i64| dtype.integer_range().is_some_and(|all| all.contains(&value.into()));
+            ensure!(
+                !range.is_empty() && fits(range.start) && fits(range.end - 1),
+                "{range:?} is empty or does not fit in {dtype}"
+            );
+            let offsets = self.bits(shape.with_dtype(DType::U64)) % range.end.abs_diff(range.start);
+            Ok((offsets.convert(DType::I64) + range.start).convert(dtype))
+        })
+    }
+
+    /// Bools that are true with the given probabilities.
+    #[doc = example!(Rng::new(1).bernoulli(Tensor::new([0.0, 1.0])) => "[false, true]")]
+    #[track_caller]
+    pub fn bernoulli(&mut self, probabilities: Tensor) -> Tensor {
+        op("bernoulli", &[probabilities], || {
+            let draws = self.open_fraction(probabilities.shape)?;
+            Ok(draws.lt(probabilities.convert(draws.dtype())))
+        })
+    }
+
+    /// An `i32` position along `axis`, drawn with the probabilities that the softmax of `logits` gives.
+    #[doc = example!(Rng::new(1).categorical(Tensor::new([-50.0, 50.0, 0.0]), 0) => "1")]
+    #[track_caller]
+    pub fn categorical<'a>(&mut self, logits: Tensor, axis: impl Into<Axis<'a>>) -> Tensor {
+        op("categorical", &[logits], || {
+            let gumbel = -(-self.open_fraction(logits.shape)?.log()).log();
+            Ok((logits.convert(gumbel.dtype()) + gumbel).argmax(axis))
+        })
+    }
+}

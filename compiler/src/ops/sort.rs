@@ -1,0 +1,127 @@
+//! Sorting. Every sort is stable, and NaN counts as larger than any number.
+
+use zmlc_runtime::{Axis, DType};
+
+use super::{
+    align::broadcast_together,
+    axes::{label, others, resized},
+    kinds::Kind,
+    reduce::scalar_region,
+};
+use crate::{
+    Tensor, Tree,
+    error::{Fault, ensure},
+    graph::Attribute,
+    trace::{
+        call::shapes,
+        state::{as_user, emit, op, op_or},
+    },
+    tree::rebuild,
+};
+
+fn sort_by<T: Tree>(
+    inputs: &T,
+    axis: Axis<'_>,
+    precedes: impl FnOnce(T, T) -> Tensor,
+) -> Result<T, Fault> {
+    let mut operands = inputs.tensors();
+    ensure!(!operands.is_empty(), "there is nothing to sort");
+    broadcast_together(&mut operands)?;
+    let axis = operands[0].shape.axis(axis)?;
+    // XLA interleaves the two sides: a0, b0, a1, b1, ...
+    let dtypes = operands.iter().flat_map(|operand| [operand.dtype(); 2]);
+    let (comparator, _) = scalar_region(dtypes, Some(&[DType::Bool]), |pairs| {
+        let side = |first| rebuild(inputs, pairs.iter().copied().skip(first).step_by(2));
+        vec![precedes(side(0), side(1))]
+    })?;
+    let sorted = emit("stablehlo.sort", &operands)
+        .attribute("dimension", Attribute::index(axis))
+        .attribute("is_stable", Attribute::Bool(true))
+        .region(comparator)
+        .results(shapes(&operands))?;
+    Ok(rebuild(inputs, sorted))
+}
+
+fn less(a: Tensor, b: Tensor) -> Tensor {
+    if a.dtype().is_float() { a.lt(b) | (b.is_nan() & !a.is_nan()) } else { a.lt(b) }
+}
+
+impl Tensor {
+    /// Sorts one tensor, or a tuple of them together. `precedes` compares scalars and must be a strict order.
+    #[doc = example!(Tensor::sort_by((Tensor::new([2, -3, 1]), Tensor::new([10, 20, 30])), 0, |a, b| a.0.abs().lt(b.0.abs())).1 => "[30, 10, 20]")]
+    #[track_caller]
+    pub fn sort_by<'a, T: Tree>(
+        inputs: T,
+        axis: impl Into<Axis<'a>>,
+        precedes: impl FnOnce(T, T) -> Tensor,
+    ) -> T {
+        let build = || sort_by(&inputs, axis.into(), |a, b| as_user(|| precedes(a, b)));
+        op_or("sort_by", &inputs.tensors(), |failed| inputs.map_each(|_| failed), build)
+    }
+
+    /// Smallest first, with NaN last.
+    #[doc = example!(Tensor::new([2.0, f64::NAN, 1.0]).sort(0) => "[1, 2, NaN]")]
+    #[track_caller]
+    pub fn sort<'a>(self, axis: impl Into<Axis<'a>>) -> Tensor {
+        op("sort", &[self], || sort_by(&self, axis.into(), less))
+    }
+
+    /// Largest first, with NaN before all.
+    #[doc = example!(Tensor::new([2, 3, 1]).sort_descending(0) => "[3, 2, 1]")]
+    #[track_caller]
+    pub fn sort_descending<'a>(self, axis: impl Into<Axis<'a>>) -> Tensor {
+        op("sort_descending", &[self], || sort_by(&self, axis.into(), |a, b| less(b, a)))
+    }
+
+    /// The `i32` positions that [`sort`](Tensor::sort) takes its elements from. Equals keep their order.
+    #[doc = example!(Tensor::new([5, 1, 5, 0]).argsort(0) => "[3, 1, 0, 2]")]
+    #[track_caller]
+    pub fn argsort<'a>(self, axis: impl Into<Axis<'a>>) -> Tensor {
+        op("argsort", &[self], || Ok(self.ranked(axis.into(), less)?.1))
+    }
+
+    /// The same for [`sort_descending`](Tensor::sort_descending).
+    #[doc = example!(Tensor::new([5, 1, 5, 0]).argsort_descending(0) => "[0, 2, 1, 3]")]
+    #[track_caller]
+    pub fn argsort_descending<'a>(self, axis: impl Into<Axis<'a>>) -> Tensor {
+        op("argsort_descending", &[self], || Ok(self.ranked(axis.into(), |a, b| less(b, a))?.1))
+    }
+
+    fn ranked(
+        self,
+        axis: Axis<'_>,
+        precedes: fn(Tensor, Tensor) -> Tensor,
+    ) -> Result<(Tensor, Tensor), Fault> {
+        sort_by(&(self, self.positions(self.shape.axis(axis)?)?), axis, |a, b| precedes(a.0, b.0))
+    }
+
+    /// The `k` largest elements, largest first, and their `i32` positions. The first of equals wins.
+    #[doc = example!(Tensor::new([1.0f32, 9.0, 4.0, 9.0]).top_k(0, 3).1 => "[1, 3, 2]")]
+    #[track_caller]
+    pub fn top_k<'a>(self, axis: impl Into<Axis<'a>>, k: usize) -> (Tensor, Tensor) {
+        let build = || {
+            Kind::Ordered.check(self.dtype())?;
+            let axis = self.shape.axis(axis)?;
+            ensure!(
+                k <= self.dim(axis),
+                "axis {} has fewer than {k} elements",
+                label(self.shape, axis)
+            );
+            if self.dtype() != DType::F32 || k == 0 || self.shape.is_empty() {
+                return Ok(self
+                    .ranked(axis.into(), |a, b| less(b, a))?
+                    .map_each(|part| part.slice(axis, ..k)));
+            }
+            // XLA's fast routine orders by bits, which tells -0 from 0 and puts a negative NaN last.
+            let order = [others(self.shape, &[axis]), vec![axis]].concat();
+            let keys =
+                self.is_nan().select(f32::NAN, self.eq(0).select(0, self)).permuted(&order)?;
+            let shape = resized(keys.shape, keys.rank() - 1, k);
+            let top = emit("chlo.top_k", &[keys])
+                .attribute("k", Attribute::index(k))
+                .results([shape.clone(), shape.with_dtype(DType::I32)])?;
+            Ok((top[0].unpermuted(&order)?, top[1].unpermuted(&order)?))
+        };
+        op_or("top_k", &[self], |failed| (failed, failed), build)
+    }
+}

@@ -1,0 +1,27 @@
+//! Custom ops: Rust code that a compiled program calls. Start at [`CustomOp`].
+
+mod attributes;
+mod bindings;
+mod buffers;
+#[allow(unsafe_code)]
+mod frame;
+#[allow(unsafe_code)]
+mod handler;
+mod op;
+
+pub use buffers::{AnyIn, AnyOut, In, InOut, Inputs, Out, Outputs};
+pub use op::{CustomOp, DeviceSlice, Gpu, GpuCall, OpError};
+
+/// What the runtime and the compiler need from this crate. Not public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        attributes::{Attribute, encode},
+        bindings::Bindings,
+        buffers::{Slot, Slots},
+        handler::{
+            ATTRIBUTES, BINDINGS_TYPE, FAILURE, Handler, NAME, TARGET, VERSION, named_handler,
+            shared_handler,
+        },
+    };
+}

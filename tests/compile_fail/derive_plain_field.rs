@@ -1,0 +1,10 @@
+use zmlc::prelude::*;
+
+struct Mode;
+
+#[derive(Module)]
+struct Layer {
+    mode: Mode,
+}
+
+fn main() {}
