@@ -25,4 +25,8 @@ mod manual {
     struct Models;
     #[doc = include_str!("../docs/runtime.md")]
     struct Runtime;
+    #[doc = include_str!("../docs/custom-calls.md")]
+    struct CustomCalls;
+    #[doc = include_str!("../docs/debugging.md")]
+    struct Debugging;
 }

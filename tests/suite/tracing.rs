@@ -10,12 +10,11 @@ use crate::support::*;
 fn a_shape_mistake_names_the_op_the_shapes_and_the_line() {
     let weight = Tensor::weight("fc1.weight", shape![out = 500, d = 784; f32]);
     let line = line!() + 1;
-    let error =
-        trace_fn(|x| (weight.dot(x, "d") + x).relu().argmax("nothing"), shape![d = 768; f32])
-            .unwrap_err();
+    let forward = |x| (weight.dot(x, "d") + x).relu().argmax("nothing");
+    let error = trace_fn(forward, shape![d = 768; f32]).unwrap_err();
     let expected = format!(
         "dot: axis `d` is 784 on the left but 768 on the right\n  left:  f32[out=500, d=784] (fc1.weight)\n  \
-         right: f32[d=768]\n  at {}:{line}:38",
+         right: f32[d=768]\n  at {}:{line}:31",
         file!()
     );
     assert_eq!(error.to_string(), expected);
