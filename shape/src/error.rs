@@ -1,4 +1,4 @@
-use crate::{DType, Escaped, Shape};
+use crate::{DType, Escaped, Quantization, Shape};
 
 /// What can go wrong with a shape or a host array.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -25,6 +25,16 @@ pub enum Error {
     NotScalar { shape: Shape },
     #[error("{value} is not a value of {dtype}")]
     Unrepresentable { value: String, dtype: DType },
+    #[error("unknown quantization `{}`", Escaped(.0))]
+    UnknownQuantization(String),
+    #[error("{quantization} needs a last axis that is a multiple of {}, which {shape} lacks", .quantization.block_len())]
+    PartialBlock { shape: Shape, quantization: Quantization },
+    #[error("{0} can be read but not produced; q4_0 and q8_0 can")]
+    DecodeOnly(Quantization),
+    #[error("only floats can be quantized, not {shape}")]
+    NotFloat { shape: Shape },
+    #[error("{value} cannot be stored as {quantization}")]
+    Unquantizable { value: String, quantization: Quantization },
     #[error("cannot allocate {bytes} bytes of host memory")]
     OutOfMemory { bytes: usize },
 }

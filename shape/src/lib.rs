@@ -14,10 +14,12 @@
 
 mod aligned;
 mod array;
+mod convert;
 mod dtype;
 mod element;
 mod error;
 mod print;
+mod quantization;
 mod scalar;
 mod shape;
 
@@ -30,5 +32,6 @@ pub use error::Error;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use print::Escaped;
+pub use quantization::Quantization;
 pub use scalar::Scalar;
 pub use shape::{Axis, Dim, Shape};

@@ -46,6 +46,10 @@ impl<E: std::error::Error> From<E> for Fault {
 }
 
 impl Fault {
+    pub fn of(self, origin: &str) -> Error {
+        Error::Invalid { origin: origin.to_owned(), reason: self.0 }
+    }
+
     pub fn in_tensor(self, name: &str) -> Fault {
         Fault(format!("tensor `{}`: {}", Escaped(name), self.0))
     }

@@ -1,12 +1,15 @@
-use std::fmt;
+use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
 
 use bytes::Bytes;
+use serde_json::{Map, Value};
 
 use crate::{
+    Error,
     archive::Archive,
     error::{Fault, fault},
-    numpy, safetensors,
+    file, gguf, numpy, safetensors,
     stored::Tensors,
+    tensor::Tensor,
     torch,
 };
 
@@ -20,6 +23,10 @@ pub enum Format {
     PyTorch,
     /// A `.npy` or `.npz` file.
     NumPy,
+    /// A GGUF file, as llama.cpp uses.
+    Gguf,
+    /// A JSON index of shards.
+    Index,
 }
 
 impl fmt::Display for Format {
@@ -28,12 +35,38 @@ impl fmt::Display for Format {
             Self::Safetensors => "safetensors",
             Self::PyTorch => "pytorch",
             Self::NumPy => "numpy",
+            Self::Gguf => "gguf",
+            Self::Index => "index",
         })
     }
 }
 
-/// Recognizes a file by its content and lists its tensors. A lone `.npy` array is called `stem`.
-pub(crate) fn read(bytes: Bytes, stem: &str) -> Result<(Format, Tensors), Fault> {
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub format: Option<Format>,
+    pub tensors: BTreeMap<String, Tensor>,
+    pub metadata: Arc<Map<String, Value>>,
+}
+
+pub(crate) fn map(path: &Path) -> Result<Bytes, Error> {
+    file::map(path).map_err(|cause| Error::Io { action: "open", path: path.into(), cause })
+}
+
+/// Recognizes a file by its content and lists its tensors. A lone `.npy` array is named after `path`.
+pub(crate) fn read(bytes: Bytes, path: &Path) -> Result<Contents, Fault> {
+    if bytes.starts_with(gguf::MAGIC) {
+        return gguf::read(bytes);
+    }
+    let (format, tensors) =
+        read_dense(bytes, &path.file_stem().unwrap_or_default().to_string_lossy())?;
+    let tensors = tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect();
+    Ok(Contents { format: Some(format), tensors, ..Contents::default() })
+}
+
+fn read_dense(bytes: Bytes, stem: &str) -> Result<(Format, Tensors), Fault> {
+    if torch::legacy::recognizes(&bytes) {
+        return Ok((Format::PyTorch, torch::legacy::read(bytes)?));
+    }
     if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06") {
         let archive = Archive::open(bytes)?;
         return match torch::root(&archive) {
@@ -62,9 +95,9 @@ fn explain_unknown(bytes: &[u8]) -> Fault {
         fault!("it is compressed with gzip\n  help: unpack it first")
     } else if let [0x80, 2..=5, ..] = bytes {
         fault!(
-            "it is a bare pickle, such as PyTorch wrote before 1.6\n  help: load it and save it again with torch.save"
+            "it is a bare pickle, not a PyTorch checkpoint\n  help: load it and save it again with torch.save"
         )
     } else {
-        fault!("it is not a safetensors, PyTorch or NumPy file")
+        fault!("it is not a safetensors, GGUF, PyTorch or NumPy file")
     }
 }

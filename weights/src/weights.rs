@@ -1,13 +1,18 @@
-use std::{fmt, io, ops::Bound, path::Path, sync::Arc};
+use std::{collections::BTreeMap, fmt, io, ops::Bound, path::Path, sync::Arc};
 
-use zmlc_shape::{Array, Escaped, Shape};
+use serde_json::{Map, Value};
+use zmlc_shape::{Array, Escaped, Quantization, Shape};
 
 use crate::{
-    Error, Format,
-    error::Fault,
-    file, format, nearest,
+    Error, Format, ModelFiles, Storage,
+    error::{Fault, fault},
+    file, folder,
+    format::{self, Contents},
+    index::{self, Locate},
+    model, nearest,
     safetensors::Plan,
-    stored::{Stored, Tensors},
+    stored::Stored,
+    tensor::Tensor,
 };
 
 /// Named tensors, from a file or from memory, seen through a prefix. Clones share everything.
@@ -33,33 +38,91 @@ pub struct Weights {
 struct Shared {
     origin: String,
     format: Option<Format>,
-    tensors: Tensors,
+    tensors: BTreeMap<String, Tensor>,
+    metadata: Arc<Map<String, Value>>,
 }
 
 impl Weights {
     /// Maps a file and reads its headers. Nothing may rewrite the file in place while it is in use.
+    ///
+    /// `path` may also be an index of shards, or a folder or address that [`ModelFiles`] opens.
     pub fn open(path: impl AsRef<Path>) -> Result<Weights, Error> {
         let path = path.as_ref();
-        let bytes = file::map(path).map_err(|cause| Error::Io {
-            action: "open",
-            path: path.into(),
-            cause,
-        })?;
-        let origin = path.display().to_string();
-        match format::read(bytes, &path.file_stem().unwrap_or_default().to_string_lossy()) {
-            Ok((format, tensors)) => Ok(Self::new(origin, Some(format), tensors)),
-            Err(Fault(reason)) => Err(Error::Invalid { origin, reason }),
+        if model::is_address(path) || path.is_dir() {
+            return ModelFiles::open(path)?.weights();
         }
+        let beside = |shard: &str| folder::file(path.parent().unwrap_or(path), shard);
+        Self::open_file(path, path.display().to_string(), &beside)
+    }
+
+    pub(crate) fn open_file(
+        path: &Path,
+        origin: String,
+        shards: Locate<'_>,
+    ) -> Result<Weights, Error> {
+        let bytes = format::map(path)?;
+        let contents = match index::recognizes(&bytes) {
+            true => index::read(bytes, &origin, shards)?,
+            false => format::read(bytes, path).map_err(|fault| fault.of(&origin))?,
+        };
+        Ok(Self::new(origin, contents))
     }
 
     /// Wraps arrays that are already in memory. Of two with one name, the later is kept.
     pub fn from_arrays(arrays: impl IntoIterator<Item = (impl Into<String>, Array)>) -> Weights {
-        let tensors = arrays.into_iter().map(|(name, array)| (name.into(), array.into())).collect();
-        Self::new("the given arrays".into(), None, tensors)
+        let tensors = arrays
+            .into_iter()
+            .map(|(name, array)| (name.into(), Stored::from(array).into()))
+            .collect();
+        Self::new("the given arrays".into(), Contents { tensors, ..Contents::default() })
     }
 
-    fn new(origin: String, format: Option<Format>, tensors: Tensors) -> Weights {
-        Weights { shared: Arc::new(Shared { origin, format, tensors }), prefix: String::new() }
+    fn new(origin: String, Contents { format, tensors, metadata }: Contents) -> Weights {
+        Weights {
+            shared: Arc::new(Shared { origin, format, tensors, metadata }),
+            prefix: String::new(),
+        }
+    }
+
+    fn with_tensors(&self, tensors: BTreeMap<String, Tensor>) -> Weights {
+        let (format, metadata) = (self.format(), self.shared.metadata.clone());
+        Self::new(self.origin().into(), Contents { format, tensors, metadata })
+    }
+
+    /// The tensors under the prefix as a new root, each under the name that `f` gives it.
+    ///
+    /// `None` drops a tensor. Giving two tensors one name is an error.
+    pub fn renamed(&self, mut f: impl FnMut(&str) -> Option<String>) -> Result<Weights, Error> {
+        let (mut tensors, mut old_names) = (BTreeMap::new(), BTreeMap::new());
+        for (old, _) in self.iter() {
+            let Some(new) = f(old) else { continue };
+            if let Some(other) = old_names.insert(new.clone(), old) {
+                let (other, new) = (self.full_name(other), Escaped(&new));
+                let fault = fault!("it and `{}` would both be renamed `{new}`", Escaped(&other));
+                return Err(self.blame(old, fault));
+            }
+            tensors.insert(new, self.tensor(old)?.clone());
+        }
+        Ok(self.with_tensors(tensors))
+    }
+
+    /// The same tensors and prefix, with those under the prefix kept in the storage that `f` picks.
+    ///
+    /// `None` leaves a tensor as it is. Conversion happens on each read, and so do errors that
+    /// depend on the values.
+    pub fn stored_as(
+        &self,
+        mut f: impl FnMut(&str, &Shape, Option<Quantization>) -> Option<Storage>,
+    ) -> Result<Weights, Error> {
+        let mut tensors = self.shared.tensors.clone();
+        for (name, shape) in self.iter() {
+            let tensor = self.tensor(name)?;
+            if let Some(storage) = f(name, shape, tensor.quantization) {
+                let tensor = tensor.stored_as(storage).map_err(|fault| self.blame(name, fault))?;
+                tensors.insert(self.full_name(name), tensor);
+            }
+        }
+        Ok(Weights { prefix: self.prefix.clone(), ..self.with_tensors(tensors) })
     }
 
     /// The tensors under a dotted `path`, which is added to the prefix.
@@ -96,12 +159,17 @@ impl Weights {
         self.shared.format
     }
 
+    /// A GGUF file's keys and values; empty for other formats.
+    pub fn metadata(&self) -> &Map<String, Value> {
+        &self.shared.metadata
+    }
+
     /// Each name and shape under the prefix, sorted by name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Shape)> {
         let tensors =
             self.shared.tensors.range::<str, _>((Bound::Included(&*self.prefix), Bound::Unbounded));
         tensors
-            .map_while(|(name, stored)| Some((name.strip_prefix(&self.prefix)?, stored.shape())))
+            .map_while(|(name, tensor)| Some((name.strip_prefix(&self.prefix)?, &tensor.shape)))
             .filter_map(|(rest, shape)| match self.prefix.is_empty() || rest.is_empty() {
                 true => Some((rest, shape)),
                 false => Some((rest.strip_prefix('.')?, shape)),
@@ -123,17 +191,25 @@ impl Weights {
         self.shared.tensors.contains_key(&self.full_name(name))
     }
 
-    /// A tensor's shape, without reading its data.
+    /// A tensor's shape, without reading its data. A quantized tensor's dtype is f32.
     pub fn shape(&self, name: &str) -> Result<&Shape, Error> {
-        self.stored(name).map(Stored::shape)
+        Ok(&self.tensor(name)?.shape)
     }
 
     /// A tensor's data, dense and row-major. It shares the file's mapping where it can.
     pub fn read(&self, name: &str) -> Result<Array, Error> {
-        self.stored(name)?.read().map_err(|fault| Error::Invalid {
-            origin: self.shared.origin.clone(),
-            reason: fault.in_tensor(&self.full_name(name)).0,
-        })
+        self.tensor(name)?.read().map_err(|fault| self.blame(name, fault))
+    }
+
+    /// The block format in which a tensor is kept, if it is quantized.
+    pub fn quantization(&self, name: &str) -> Result<Option<Quantization>, Error> {
+        Ok(self.tensor(name)?.quantization)
+    }
+
+    /// Like [`read`](Self::read), but a quantized tensor stays in blocks, as bytes of its
+    /// [storage shape](Quantization::storage_shape).
+    pub fn read_stored(&self, name: &str) -> Result<Array, Error> {
+        self.tensor(name)?.read_stored().map_err(|fault| self.blame(name, fault))
     }
 
     /// The error for a tensor whose shape is not the `expected` one, with the nearest other names.
@@ -165,7 +241,11 @@ impl Weights {
             .map_err(|cause| Error::Io { action: "write", path: path.into(), cause })
     }
 
-    fn stored(&self, name: &str) -> Result<&Stored, Error> {
+    fn blame(&self, name: &str, fault: Fault) -> Error {
+        fault.in_tensor(&self.full_name(name)).of(self.origin())
+    }
+
+    fn tensor(&self, name: &str) -> Result<&Tensor, Error> {
         let name = self.full_name(name);
         self.shared.tensors.get(&name).ok_or_else(|| Error::Missing {
             nearest: self.nearest(&name),
@@ -176,7 +256,7 @@ impl Weights {
 
     fn nearest(&self, full_name: &str) -> Vec<String> {
         let tensors = &self.shared.tensors;
-        let describe = |name: &str| format!("`{}` ({})", Escaped(name), tensors[name].shape());
+        let describe = |name: &str| format!("`{}` ({})", Escaped(name), tensors[name].shape);
         nearest(full_name, tensors.keys().map(String::as_str)).into_iter().map(describe).collect()
     }
 }

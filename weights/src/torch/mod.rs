@@ -1,5 +1,6 @@
 //! PyTorch checkpoints: a pickle that describes tensors, and the storages that it points into.
 
+pub(crate) mod legacy;
 mod pickle;
 mod tensor;
 mod walk;
@@ -25,7 +26,7 @@ pub(crate) fn read(archive: &Archive, root: &str) -> Result<Tensors, Fault> {
         .map(|order| order.head(3))
         .transpose()?
         .is_some_and(|order| order == "big");
-    let pickle = pickle::parse(&bytes)?;
+    let pickle = pickle::parse_next(&mut &bytes[..])?;
     walk::tensors(&pickle, &|view| {
         let blob = member(&format!("data/{}", view.storage));
         let blob = blob.ok_or_else(|| fault!("its storage is missing from the archive"))?;

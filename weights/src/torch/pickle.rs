@@ -68,13 +68,16 @@ impl<'a> Pickle<'a> {
 /// Each opcode makes at most one object, so this bounds memory. Real checkpoints use about 20 a tensor.
 const MAX_OBJECTS: usize = 1 << 23;
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Pickle<'_>, Fault> {
+/// Parses the pickle at the start of `input`, and leaves `input` at whatever follows it.
+pub(super) fn parse_next<'a>(input: &mut &'a [u8]) -> Result<Pickle<'a>, Fault> {
+    let bytes = *input;
     let mut machine = Machine { rest: bytes, ..Machine::default() };
     loop {
         let at = bytes.len() - machine.rest.len();
         let damaged = || fault!("its pickle is damaged at byte {at}");
         match machine.take(1).ok_or_else(|| fault!("its pickle is truncated"))?[0] {
             b'.' => {
+                *input = machine.rest;
                 return Ok(Pickle {
                     root: machine.stack.pop().ok_or_else(damaged)?,
                     objects: machine.objects,

@@ -12,6 +12,8 @@ use crate::{
 /// A tensor as the pickle describes it. The offset and strides count elements.
 pub(super) struct View<'a> {
     pub storage: &'a str,
+    /// The start and length of the part of the storage in use, which only legacy files give.
+    pub window: Option<(usize, usize)>,
     shape: Shape,
     offset: usize,
     strides: Vec<usize>,
@@ -88,17 +90,23 @@ fn dense<'a>(
         let [storage, offset, dims, strides, ..] = *args else { return None };
         let Object::Persistent(storage) = pickle.objects[storage] else { return None };
         // The storage's device follows its key, and does not matter to us.
-        let [_, class, key, ..] = *pickle.seq(storage)? else { return None };
+        let storage = pickle.seq(storage)?;
+        let [_, class, key, ..] = *storage else { return None };
+        let window = match storage.get(5).and_then(|&view| pickle.seq(view)) {
+            Some(&[_, start, len]) => Some((pickle.size(start)?, pickle.size(len)?)),
+            Some(_) => return None,
+            None => None,
+        };
         let (_, dtype) = pickle.global(dtype.unwrap_or(class))?;
-        Some((pickle.str(key)?, dtype, pickle.size(offset)?, sizes(dims)?, sizes(strides)?))
+        Some((pickle.str(key)?, window, dtype, pickle.size(offset)?, sizes(dims)?, sizes(strides)?))
     };
-    let (storage, dtype, offset, dims, strides) =
+    let (storage, window, dtype, offset, dims, strides) =
         parts().ok_or_else(|| fault!("its description is damaged"))?;
-    Ok(View { storage, shape: Shape::new(named_dtype(dtype)?, dims), offset, strides })
+    Ok(View { storage, window, shape: Shape::new(named_dtype(dtype)?, dims), offset, strides })
 }
 
 /// Older dtypes are spelled as storage classes, newer ones by their own names.
-fn named_dtype(name: &str) -> Result<DType, Fault> {
+pub(super) fn named_dtype(name: &str) -> Result<DType, Fault> {
     Ok(match name {
         "BoolStorage" | "bool" => DType::Bool,
         "CharStorage" | "int8" => DType::I8,

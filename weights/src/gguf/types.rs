@@ -1,0 +1,57 @@
+//! GGML's numbering of tensor types.
+
+use zmlc_shape::{DType, Quantization};
+
+use crate::{
+    Storage,
+    error::{Fault, fault},
+};
+
+const UNSUPPORTED: &[(u32, &str)] = &[
+    (9, "Q8_1"),
+    (10, "Q2_K"),
+    (11, "Q3_K"),
+    (15, "Q8_K"),
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (20, "IQ4_NL"),
+    (21, "IQ3_S"),
+    (22, "IQ2_S"),
+    (23, "IQ4_XS"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (39, "MXFP4"),
+];
+
+pub(super) fn storage(code: u32) -> Result<Storage, Fault> {
+    Ok(match code {
+        0 => Storage::Dense(DType::F32),
+        1 => Storage::Dense(DType::F16),
+        2 => Storage::Blocks(Quantization::Q4_0),
+        3 => Storage::Blocks(Quantization::Q4_1),
+        6 => Storage::Blocks(Quantization::Q5_0),
+        7 => Storage::Blocks(Quantization::Q5_1),
+        8 => Storage::Blocks(Quantization::Q8_0),
+        12 => Storage::Blocks(Quantization::Q4K),
+        13 => Storage::Blocks(Quantization::Q5K),
+        14 => Storage::Blocks(Quantization::Q6K),
+        24 => Storage::Dense(DType::I8),
+        25 => Storage::Dense(DType::I16),
+        26 => Storage::Dense(DType::I32),
+        27 => Storage::Dense(DType::I64),
+        28 => Storage::Dense(DType::F64),
+        30 => Storage::Dense(DType::BF16),
+        _ => {
+            let known = UNSUPPORTED.iter().find(|(theirs, _)| *theirs == code);
+            let name = known.map_or_else(|| code.to_string(), |(_, name)| (*name).to_owned());
+            let ours: Vec<_> = Quantization::ALL.iter().map(Quantization::name).collect();
+            return Err(fault!(
+                "GGML type {name} is not supported\n  help: the supported block types are {}",
+                ours.join(", ")
+            ));
+        }
+    })
+}

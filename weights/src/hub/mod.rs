@@ -1,0 +1,201 @@
+//! Repositories on the Hugging Face Hub, kept in the cache that its own libraries use.
+//!
+//! Content lies in `blobs/ETAG`, `snapshots/COMMIT/NAME` links to it, `refs/REVISION` holds a
+//! commit, and `.no_exist/COMMIT/NAME` records that a commit lacks a file.
+
+mod client;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fmt, fs, io,
+    path::{Path, PathBuf},
+};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use zmlc_shape::Escaped;
+
+use self::client::{Client, Failure};
+pub(crate) use self::settings::Settings;
+use crate::{
+    error::{Fault, fault},
+    file, folder,
+};
+
+/// Nearly every repository has one of these, and any of them reveals the commit.
+const PROBES: [&str; 3] = ["config.json", "README.md", ".gitattributes"];
+
+/// One commit of a repository, so that files from two versions of a model are never mixed.
+pub(crate) struct Repo {
+    client: Client,
+    id: String,
+    folder: PathBuf,
+    commit: String,
+    /// Why only the cache is in use.
+    offline: Option<String>,
+}
+
+impl Repo {
+    /// `address` is `org/name[@revision]`.
+    pub fn open(address: &str, settings: Settings) -> Result<Repo, Fault> {
+        let (id, revision) = parse(address)
+            .ok_or_else(|| fault!("a hub address is hf://org/name or hf://org/name@revision"))?;
+        let folder = settings.cache.join(format!("models--{}", id.replace('/', "--")));
+        let reference = folder.join("refs").join(revision);
+        let offline = settings.offline.then(|| "HF_HUB_OFFLINE is set".to_owned());
+        let client = Client::new(settings, id, revision);
+        let is_commit = revision.len() == 40 && revision.bytes().all(|b| b.is_ascii_hexdigit());
+        let known = match is_commit {
+            true => folder.join("snapshots").join(revision).is_dir().then(|| revision.to_owned()),
+            false => fs::read_to_string(&reference).ok().and_then(|text| client::plain(&text)),
+        };
+        let resolved = match (offline, &known) {
+            (Some(why), _) => Err(Failure::Unreachable(why)),
+            (None, Some(commit)) if is_commit => Ok(commit.clone()),
+            (None, _) => resolve(&client),
+        };
+        let (commit, offline) = match resolved {
+            Ok(commit) => {
+                if !is_commit && known.as_ref() != Some(&commit) {
+                    write(&reference, |out| out.write_all(commit.as_bytes()))?;
+                }
+                (commit, None)
+            }
+            Err(Failure::Unreachable(why)) => {
+                (known.ok_or_else(|| fault!("it is not in the cache, and {why}"))?, Some(why))
+            }
+            Err(Failure::Refused(fault)) => return Err(fault),
+        };
+        Ok(Repo { client, id: id.into(), folder, commit, offline })
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.offline.is_some()
+    }
+
+    pub fn cached(&self, name: &str) -> Option<PathBuf> {
+        Some(self.path("snapshots", name)).filter(|path| path.is_file())
+    }
+
+    /// The files at the top of the repository, or failing that the cached ones.
+    pub fn names(&self) -> Vec<String> {
+        let listed = if self.is_offline() { None } else { self.client.list() };
+        listed.or_else(|| folder::names(&self.path("snapshots", "")).ok()).unwrap_or_default()
+    }
+
+    /// `name` has passed [`folder::inside`].
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Fault> {
+        if let Some(path) = self.cached(name) {
+            return Ok(Some(path));
+        }
+        let absent = self.path(".no_exist", name);
+        let answer = match &self.offline {
+            Some(why) => Err(Failure::Unreachable(why.clone())),
+            None => self.client.ask(name),
+        };
+        let answer = match answer {
+            Ok(answer) => answer,
+            Err(Failure::Refused(fault)) => return Err(fault),
+            Err(Failure::Unreachable(_)) if absent.is_file() => return Ok(None),
+            Err(Failure::Unreachable(why)) => {
+                return Err(fault!("`{}` is not in the cache, and {why}", Escaped(name)));
+            }
+        };
+        if answer.commit.is_some_and(|commit| commit != self.commit) {
+            return Err(fault!(
+                "the repository changed while it was being read\n  help: try again"
+            ));
+        }
+        let Some(etag) = answer.etag else {
+            // This only helps later offline runs, so a read-only cache is no reason to fail.
+            _ = write(&absent, |_| Ok(()));
+            return Ok(None);
+        };
+        let blob = self.folder.join("blobs").join(&etag);
+        if !blob.metadata().is_ok_and(|found| answer.size.is_none_or(|size| size == found.len())) {
+            self.download(name, &blob, answer.size).map_err(|Fault(why)| {
+                fault!("the download of `{}` did not finish: {why}", Escaped(name))
+            })?;
+        }
+        let path = self.path("snapshots", name);
+        let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
+        link(&target, &path).map_err(|error| unwritable(&path, error))?;
+        Ok(Some(path))
+    }
+
+    fn download(&self, name: &str, blob: &Path, size: Option<u64>) -> Result<(), Fault> {
+        tracing::info!("downloading {} from {}", Escaped(name), self.id);
+        let (body, length) = self.client.get(name)?;
+        let size = size.or(length).ok_or_else(|| fault!("the hub did not give its size"))?;
+        // The bar hides itself unless stderr is a terminal.
+        let bar = ProgressBar::new(size)
+            .with_style(ProgressStyle::with_template(
+                "{msg} {wide_bar} {bytes}/{total_bytes} {eta}",
+            )?)
+            .with_message(Escaped(name).to_string())
+            .with_finish(ProgressFinish::AndClear);
+        let mut body = bar.wrap_read(io::Read::take(body, size.saturating_add(1)));
+        create_parent(blob).map_err(|error| unwritable(blob, error))?;
+        Ok(file::replace(blob, |out| match io::copy(&mut body, out)? {
+            got if got == size => Ok(()),
+            got => Err(io::Error::other(format!("{got} bytes arrived instead of {size}"))),
+        })?)
+    }
+
+    fn path(&self, kind: &str, name: &str) -> PathBuf {
+        self.folder.join(kind).join(&self.commit).join(name)
+    }
+}
+
+// Written out so that the token is never printed.
+impl fmt::Debug for Repo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Repo").field("id", &self.id).field("commit", &self.commit).finish()
+    }
+}
+
+fn parse(address: &str) -> Option<(&str, &str)> {
+    let (id, revision) = address.split_once('@').unwrap_or((address, "main"));
+    let id = id.trim_end_matches('/');
+    let word = |part: &str| {
+        !matches!(part, "" | "." | "..")
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+".contains(&byte))
+    };
+    let (org, name) = id.split_once('/')?;
+    (word(org) && word(name) && revision.split('/').all(word)).then_some((id, revision))
+}
+
+fn resolve(client: &Client) -> Result<String, Failure> {
+    for name in PROBES {
+        if let Some(commit) = client.ask(name)?.commit {
+            return Ok(commit);
+        }
+    }
+    Err(Failure::Refused(client::no_repository()))
+}
+
+fn write(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn io::Write) -> io::Result<()>,
+) -> Result<(), Fault> {
+    create_parent(path).and_then(|()| file::replace(path, fill)).map_err(|e| unwritable(path, e))
+}
+
+fn link(target: &str, path: &Path) -> io::Result<()> {
+    create_parent(path)?;
+    if path.is_symlink() && !path.exists() {
+        fs::remove_file(path)?;
+    }
+    // Another process may have made the same link meanwhile.
+    std::os::unix::fs::symlink(target, path)
+        .or_else(|e| if path.is_file() { Ok(()) } else { Err(e) })
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+fn unwritable(path: &Path, error: io::Error) -> Fault {
+    fault!("cannot write {}: {error}", path.display())
+}

@@ -1,0 +1,49 @@
+//! The one place that reads the hub's environment variables.
+
+use std::{env, fs, path::PathBuf, time::Duration};
+
+use crate::error::{Fault, fault};
+
+pub(crate) struct Settings {
+    pub endpoint: String,
+    pub cache: PathBuf,
+    pub token: Option<String>,
+    pub offline: bool,
+    pub proxy: Option<ureq::Proxy>,
+    /// For questions about a file. A download may take as long as it needs.
+    pub timeout: Duration,
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Settings, Fault> {
+        let set = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let text = |name| set(name).map(|value| value.to_string_lossy().trim().to_owned());
+        let path = |name| {
+            let path = PathBuf::from(set(name)?);
+            let expanded = path.strip_prefix("~").ok().zip(env::home_dir());
+            Some(expanded.map(|(rest, home)| home.join(rest)).unwrap_or(path))
+        };
+        let home = path("HF_HOME").or_else(|| {
+            let caches = path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+            Some(caches?.join("huggingface"))
+        });
+        let in_home = |name| home.as_ref().map(|home| home.join(name));
+        let token = text("HF_TOKEN").or_else(|| {
+            let file = path("HF_TOKEN_PATH").or_else(|| in_home("token"))?;
+            Some(fs::read_to_string(file).ok()?.trim().to_owned())
+        });
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
+        let seconds = text("HF_HUB_ETAG_TIMEOUT").and_then(|text| text.parse::<u64>().ok());
+        Ok(Settings {
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            cache: path("HF_HUB_CACHE")
+                .or_else(|| in_home("hub"))
+                .ok_or_else(|| fault!("there is no folder to download to\n  help: set HF_HOME"))?,
+            token: token.filter(|token| !token.is_empty()),
+            offline: matches!(&*offline, "1" | "true" | "yes" | "on"),
+            proxy: ureq::Proxy::try_from_env(),
+            timeout: Duration::from_secs(seconds.unwrap_or(20).clamp(1, 3600)),
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! A model's files, in a folder or on the Hugging Face Hub.
+
+use std::path::{Path, PathBuf};
+
+use zmlc_shape::Escaped;
+
+use crate::{Error, Weights, error::fault, folder};
+
+const SCHEME: &str = "hf://";
+/// In order of preference.
+const STANDARD_NAMES: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+const EXTENSIONS: [&str; 4] = [".safetensors", ".gguf", ".pt", ".pth"];
+
+/// The files of one model: its weights, and whatever lies beside them, such as `config.json`.
+#[derive(Debug, Clone)]
+pub struct ModelFiles {
+    origin: String,
+    place: Place,
+}
+
+#[derive(Debug, Clone)]
+enum Place {
+    Folder(PathBuf),
+    #[cfg(feature = "hub")]
+    Hub(std::sync::Arc<crate::hub::Repo>),
+}
+
+pub(crate) fn is_address(source: &Path) -> bool {
+    source.as_os_str().as_encoded_bytes().starts_with(SCHEME.as_bytes())
+}
+
+impl ModelFiles {
+    /// Opens a folder, or with the `hub` feature an address like `hf://org/name[@revision]`.
+    ///
+    /// Downloads share the cache of Hugging Face's own libraries, and follow `HF_HOME`,
+    /// `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_TOKEN_PATH` and `HF_HUB_OFFLINE`.
+    pub fn open(source: impl AsRef<Path>) -> Result<ModelFiles, Error> {
+        let path = source.as_ref();
+        let origin = path.display().to_string();
+        if is_address(path) {
+            return Self::on_hub(origin);
+        }
+        match path.metadata() {
+            Ok(found) if found.is_dir() => Ok(Self { origin, place: Place::Folder(path.into()) }),
+            Ok(_) => Err(fault!("it is a file, not a model's folder").of(&origin)),
+            Err(cause) => Err(Error::Io { action: "open", path: path.into(), cause }),
+        }
+    }
+
+    #[cfg(feature = "hub")]
+    fn on_hub(origin: String) -> Result<ModelFiles, Error> {
+        use crate::hub::{Repo, Settings};
+        let repo = Settings::from_env()
+            .and_then(|settings| Repo::open(&origin[SCHEME.len()..], settings))
+            .map_err(|fault| fault.of(&origin))?;
+        Ok(Self { origin, place: Place::Hub(repo.into()) })
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn on_hub(origin: String) -> Result<ModelFiles, Error> {
+        Err(fault!("this build cannot download\n  help: enable the `hub` feature").of(&origin))
+    }
+
+    /// The folder or address, for messages.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// The path of a file, downloaded if need be; `None` if the model has no such file.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
+        let name = folder::inside(name).map_err(|fault| fault.of(&self.origin))?;
+        match &self.place {
+            Place::Folder(path) => folder::file(path, &name),
+            #[cfg(feature = "hub")]
+            Place::Hub(repo) => repo.file(&name).map_err(|fault| fault.of(&self.origin)),
+        }
+    }
+
+    /// Opens `model.safetensors`, `pytorch_model.bin` or the index of either; failing those, the
+    /// only `.safetensors`, `.gguf`, `.pt` or `.pth` file.
+    pub fn weights(&self) -> Result<Weights, Error> {
+        let path = self.weights_file()?;
+        let origin = match &self.place {
+            Place::Folder(_) => path.display().to_string(),
+            #[cfg(feature = "hub")]
+            Place::Hub(_) => self.origin.clone(),
+        };
+        Weights::open_file(&path, origin, &|shard| self.file(shard))
+    }
+
+    fn weights_file(&self) -> Result<PathBuf, Error> {
+        #[cfg(feature = "hub")]
+        if let Place::Hub(repo) = &self.place
+            && repo.is_offline()
+        {
+            // Whether the hub has a file that we would prefer cannot be known, so any will do.
+            let cached = STANDARD_NAMES.iter().find_map(|name| repo.cached(name));
+            if let Some(path) = cached.or_else(|| repo.cached(&self.only_candidate().ok()?)) {
+                return Ok(path);
+            }
+        }
+        for name in STANDARD_NAMES {
+            if let Some(path) = self.file(name)? {
+                return Ok(path);
+            }
+        }
+        let name = self.only_candidate()?;
+        self.file(&name)?.ok_or_else(|| fault!("`{}` is missing", Escaped(&name)).of(&self.origin))
+    }
+
+    fn only_candidate(&self) -> Result<String, Error> {
+        let mut names = match &self.place {
+            Place::Folder(path) => folder::names(path)?,
+            #[cfg(feature = "hub")]
+            Place::Hub(repo) => repo.names(),
+        };
+        // macOS leaves a hidden `._` twin beside each file that it copies.
+        names.retain(|name| !name.starts_with('.') && EXTENSIONS.iter().any(|e| name.ends_with(e)));
+        names.sort();
+        let fault = match &names[..] {
+            [name] => return Ok(name.clone()),
+            [] => fault!(
+                "it holds no weights: looked for {}, *{}",
+                STANDARD_NAMES.join(", "),
+                EXTENSIONS.join(", *")
+            ),
+            _ => fault!(
+                "it holds several weight files: {}\n  help: give the path of the one to use",
+                Escaped(&names.join(", "))
+            ),
+        };
+        Err(fault.of(&self.origin))
+    }
+}

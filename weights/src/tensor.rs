@@ -1,0 +1,78 @@
+//! A tensor as callers see it: dense, in blocks, or converted when it is read.
+
+use std::sync::Arc;
+
+use zmlc_shape::{Array, DType, Quantization, Shape};
+
+use crate::{error::Fault, stored::Stored};
+
+/// How a tensor's elements are kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Storage {
+    /// One element of this dtype after another.
+    Dense(DType),
+    /// Quantized blocks that stand for f32 values.
+    Blocks(Quantization),
+}
+
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    pub shape: Shape,
+    pub quantization: Option<Quantization>,
+    source: Source,
+}
+
+#[derive(Clone)]
+enum Source {
+    Stored(Stored),
+    Converted(Arc<Tensor>),
+}
+
+impl Tensor {
+    /// `blocks` has the storage shape of `shape`.
+    pub fn blocks(shape: Shape, quantization: Quantization, blocks: Stored) -> Tensor {
+        Tensor { shape, quantization: Some(quantization), source: Source::Stored(blocks) }
+    }
+
+    /// Checks now whatever the shape can tell, and leaves the values until they are read.
+    pub fn stored_as(&self, storage: Storage) -> Result<Tensor, Fault> {
+        let (dtype, quantization) = match storage {
+            Storage::Dense(dtype) => (dtype, None),
+            Storage::Blocks(quantization) => (DType::F32, Some(quantization)),
+        };
+        if (dtype, quantization) == (self.shape.dtype(), self.quantization) {
+            return Ok(self.clone());
+        }
+        if let Some(quantization) = quantization {
+            quantization.check_encodable(&self.shape)?;
+        }
+        let shape = self.shape.with_dtype(dtype);
+        shape.validate()?;
+        Ok(Tensor { shape, quantization, source: Source::Converted(Arc::new(self.clone())) })
+    }
+
+    pub fn read(&self) -> Result<Array, Fault> {
+        let stored = self.read_stored()?;
+        match self.quantization {
+            Some(quantization) => Ok(quantization.decode(&self.shape, stored.bytes())?),
+            None => Ok(stored),
+        }
+    }
+
+    pub fn read_stored(&self) -> Result<Array, Fault> {
+        match (&self.source, self.quantization) {
+            (Source::Stored(stored), _) => stored.read(),
+            (Source::Converted(from), Some(quantization)) => {
+                Ok(quantization.encode(&from.read()?)?)
+            }
+            (Source::Converted(from), None) => Ok(from.read()?.convert(self.shape.dtype())?),
+        }
+    }
+}
+
+impl From<Stored> for Tensor {
+    fn from(stored: Stored) -> Tensor {
+        Tensor { shape: stored.shape().clone(), quantization: None, source: Source::Stored(stored) }
+    }
+}
