@@ -63,12 +63,12 @@ impl Client {
             let commit = header("x-repo-commit").and_then(plain);
             let refusal = match (status, code, header("location")) {
                 // Renamed repositories and small files redirect within the hub.
-                (300..400, _, Some(path)) if path.starts_with('/') => {
+                (300..=399, _, Some(path)) if path.starts_with('/') => {
                     let host: Vec<_> = endpoint.split('/').take(3).collect();
                     url = format!("{}{path}", host.join("/"));
                     continue;
                 }
-                (200..400, ..) => {
+                (200..=399, ..) => {
                     match header("x-linked-etag").or(header("etag")).and_then(plain) {
                         Some(etag) if commit.is_some() => {
                             let length = header("content-length").filter(|_| status == 200);

@@ -1,5 +1,8 @@
 //! Files written by PyTorch and NumPy (see `fixtures/generate.py`), whole and damaged.
 
+mod folders;
+mod gguf;
+
 use std::{fs, path::PathBuf};
 
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -11,6 +14,9 @@ const READABLE: &[&str] = &[
     "views.protocol5.pt",
     "views.deflated.pt",
     "views.expected",
+    "legacy.pt",
+    "legacy.protocol4.pt",
+    "window.pt",
     "module.pt",
     "nested.pt",
     "arrays.npz",
@@ -98,15 +104,26 @@ fn refusals_name_their_cause() {
     }
 }
 
+#[test]
+fn every_truncation_of_a_sequential_format_is_refused() {
+    for bytes in [gguf::sample(3, 8), fs::read(fixture("legacy.pt")).unwrap()] {
+        assert!((0..bytes.len()).all(|len| open_bytes(&bytes[..len]).is_err()));
+    }
+}
+
+fn samples() -> Vec<Vec<u8>> {
+    let files = READABLE.iter().map(|name| fs::read(fixture(name)).unwrap());
+    files.chain([gguf::sample(3, 8)]).collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn damage_gives_an_error_or_tensors_of_the_listed_shape(
-        name in prop::sample::select(READABLE),
+        mut bytes in prop::sample::select(samples()),
         edits in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
-        let mut bytes = fs::read(fixture(name)).unwrap();
         for (at, byte) in edits {
             *at.get_mut(&mut bytes) = byte;
         }
