@@ -24,8 +24,9 @@ ifdef ZMLC_TEST_DATA
 endif
 
 # The tests that need the data set in ZMLC_TEST_DATA.
-test-data: setup
-	cargo test --locked --workspace --test suite -- --ignored data::
+test-data: setup $(TARGET)/venv/data
+	ZMLC_TEST_PYTHON=$(abspath $(TARGET))/venv/data/bin/python \
+		cargo test --locked --workspace --test suite -- --ignored data::
 
 lint: $(TARGET)/venv/lint
 	scripts/system-packages.sh
@@ -50,7 +51,8 @@ bindings:
 
 $(TARGET)/venv/lint: scripts/lint-requirements.txt
 $(TARGET)/venv/bench: bench/requirements.txt
-$(TARGET)/venv/lint $(TARGET)/venv/bench:
+$(TARGET)/venv/data: tests/requirements.txt
+$(TARGET)/venv/lint $(TARGET)/venv/bench $(TARGET)/venv/data:
 	scripts/system-packages.sh
 	python3 -m venv --clear $@
 	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; exit 1; }

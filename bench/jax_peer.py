@@ -1,9 +1,11 @@
 """JAX's side of the benchmarks. It speaks the same protocol as src/main.rs.
 
-With --first-result it classifies one image and exits, as `zmlc run` does.
+With --first-result it classifies one image and exits, as `zmlc run` does. With --load INDEX it
+times loading a sharded checkpoint and exits.
 """
 
 import json
+import pathlib
 import sys
 import time
 from collections.abc import Callable
@@ -34,7 +36,20 @@ def measure(function: Callable[..., jax.Array], *args: object) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def load(index: pathlib.Path) -> None:
+    jax.device_put(0).block_until_ready()
+    start, params = time.perf_counter(), {}
+    for shard in sorted(set(json.loads(index.read_text())["weight_map"].values())):
+        params.update(jax.device_put(load_file(index.parent / shard)))
+    jax.block_until_ready(params)
+    seconds = time.perf_counter() - start
+    result = [float(np.asarray(params[name]).flat[-1]) for name in sorted(params)]
+    print(json.dumps({"seconds": seconds, "result": result}))
+
+
 def main() -> None:
+    if sys.argv[1:2] == ["--load"]:
+        return load(pathlib.Path(sys.argv[2]))
     weights = jax.device_put(load_file("weights.safetensors"))
     classify = jax.jit(mnist)
     if "--first-result" in sys.argv:

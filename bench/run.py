@@ -9,6 +9,7 @@ import pathlib
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from safetensors.numpy import save_file
 
 HERE = pathlib.Path(__file__).resolve().parent
 ROUNDS = 15
+MEMORY_GOAL = 1.1
 
 # Seconds, and what was computed.
 Sample = tuple[float, list[float]]
@@ -67,11 +69,16 @@ def first_line(*command: str | pathlib.Path) -> Callable[[], Sample]:
 
 
 def compare(
-    work: str, peer: str, goal: float, ours: Callable[[], Sample], theirs: Callable[[], Sample]
+    work: str,
+    peer: str,
+    goal: float,
+    ours: Callable[[], Sample],
+    theirs: Callable[[], Sample],
+    rounds: int = ROUNDS,
 ) -> Row:
     if ours()[1] != theirs()[1]:
         sys.exit(f"{work}: zmlc and {peer} give different results")
-    pairs = [(ours()[0], theirs()[0]) for _ in range(ROUNDS)]
+    pairs = [(ours()[0], theirs()[0]) for _ in range(rounds)]
     seconds, peer_seconds = (statistics.median(side) for side in zip(*pairs, strict=True))
     return Row(work, peer, seconds, peer_seconds, peer_seconds / seconds, goal)
 
@@ -90,6 +97,40 @@ def write_inputs() -> None:
     save_file(weights, "weights.safetensors")
     save_file({"tiny": tiny, "one": images[0], "batch": images}, "inputs.safetensors")
     save_file({"arg0": images[0]}, "image.safetensors")
+
+
+def checkpoint_rows(release: pathlib.Path) -> tuple[Row, float]:
+    """Loads 2 GiB in four shards. Also gives zmlc's peak private memory over the weights' size."""
+    peaks = []
+
+    def once(*command: str | pathlib.Path) -> Sample:
+        answer = json.loads(subprocess.check_output([*command, "--load", index]))
+        peaks.append(answer.get("private_bytes", 0))
+        return answer["seconds"], answer["result"]
+
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        index, shards = pathlib.Path(folder, "index.json"), {}
+        for shard in range(4):
+            numbers = range(16 * shard, 16 * shard + 16)
+            tensors = {f"layer{n:02}": np.full((4096, 2048), n, np.float32) for n in numbers}
+            path = index.with_name(f"{shard}.safetensors")
+            # Like most real files, these must not be aligned, or zmlc would have nothing to copy.
+            for padding in ("", "12345678"):
+                save_file(tensors, path, metadata={"padding": padding})
+                if path.stat().st_size % 64:
+                    break
+            shards |= dict.fromkeys(tensors, path.name)
+        index.write_text(json.dumps({"weight_map": shards}))
+        os.sync()
+        row = compare(
+            "Load a 2 GiB sharded checkpoint",
+            "safetensors and JAX",
+            1.0,
+            lambda: once(release / "zmlc-bench"),
+            lambda: once(sys.executable, HERE / "jax_peer.py"),
+            rounds=5,
+        )
+    return row, max(peaks) / 2**31
 
 
 def duration(seconds: float) -> str:
@@ -130,13 +171,16 @@ def main() -> None:
     ours = first_line(release / "zmlc", *run)
     theirs = first_line(sys.executable, HERE / "jax_peer.py", "--first-result")
     rows.append(compare("Process start to first MNIST result", "JAX", 10.0, ours, theirs))
-    rows.append(scaling)
+    loading, memory = checkpoint_rows(release)
+    rows += [loading, scaling]
 
-    report = {"threads": int(threads), "rounds": ROUNDS, "rows": [asdict(row) for row in rows]}
+    report = {"threads": int(threads), "load_memory": memory, "rows": [asdict(r) for r in rows]}
+    text = f"{table(rows)}\nPrivate memory while loading peaks at {memory:.3f} times the weights"
+    text += f" (goal: below {MEMORY_GOAL}).\n"
     pathlib.Path("results.json").write_text(json.dumps(report, indent=2) + "\n")
-    pathlib.Path("results.md").write_text(table(rows))
-    print(table(rows), end="")
-    sys.exit(any(row.ratio < row.goal for row in rows))
+    pathlib.Path("results.md").write_text(text)
+    print(text, end="")
+    sys.exit(memory >= MEMORY_GOAL or any(row.ratio < row.goal for row in rows))
 
 
 if __name__ == "__main__":

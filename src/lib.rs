@@ -13,10 +13,12 @@ pub use cli::{
     plugin::ensure_plugin,
 };
 pub use zmlc_compiler::*;
+pub use zmlc_models as models;
 pub use zmlc_runtime::{
     Arg, Array, Artifact, Buffer, CompileOptions, DType, Device, Executable, LoadOptions,
     LoadedArtifact, Params, Platform, PlatformKind, PlatformOptions, Shape, Value, shape,
 };
+pub use zmlc_text as text;
 
 /// Compiles and runs the snippets of the manual.
 #[cfg(doctest)]

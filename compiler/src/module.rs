@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 
-use zmlc_runtime::{Dim, Shape, Weights};
+use zmlc_runtime::{Dim, Shape, Weights, internal};
 
 use crate::{
     Error, Result, Tensor, Tree,
+    tensor::Origin,
     trace::{call, taps},
 };
 
@@ -113,7 +114,13 @@ pub trait FromWeights<C = ()>: Sized {
 
 impl<C> FromWeights<C> for Tensor {
     fn load(weights: &Weights, _: &C) -> Result<Tensor> {
-        Ok(Tensor::weight(weights.prefix(), weights.shape("")?.unnamed()))
+        let plain = Tensor::weight(weights.prefix(), weights.shape("")?.unnamed());
+        Ok(match (plain.origin, internal::device_blocks(weights, "")?) {
+            (Origin::Weight(name), Some(blocks)) => {
+                Tensor { origin: Origin::Blocks(name, blocks), ..plain }
+            }
+            _ => plain,
+        })
     }
 }
 

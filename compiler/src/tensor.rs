@@ -1,6 +1,9 @@
 use std::fmt;
 
-use zmlc_runtime::{Axis, DType, Shape, shapes::Escaped};
+use zmlc_runtime::{
+    Axis, DType, Shape,
+    shapes::{Escaped, Quantization},
+};
 
 use crate::{graph::ValueId, intern, trace::state};
 
@@ -25,6 +28,8 @@ pub(crate) enum Origin {
     },
     /// Valid in every trace, on every thread.
     Weight(&'static str),
+    /// A weight that the program takes as blocks of bytes, and decodes wherever it is used.
+    Blocks(&'static str, Quantization),
     Placeholder {
         donated: bool,
     },
@@ -85,7 +90,7 @@ impl Tensor {
     /// The full name of the weight, if this is one.
     pub fn weight_name(self) -> Option<&'static str> {
         match self.origin {
-            Origin::Weight(name) => Some(name),
+            Origin::Weight(name) | Origin::Blocks(name, _) => Some(name),
             _ => None,
         }
     }
@@ -96,6 +101,9 @@ impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.origin {
             Origin::Weight(name) => write!(f, "{} ({})", self.shape, Escaped(name)),
+            Origin::Blocks(name, blocks) => {
+                write!(f, "{} ({}, as {blocks})", self.shape, Escaped(name))
+            }
             Origin::Failed(_) => f.write_str("(the result of a failed op)"),
             _ => write!(f, "{}", self.shape),
         }

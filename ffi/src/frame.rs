@@ -262,9 +262,10 @@ impl<'a> Dictionary<'a> {
     }
 
     pub fn whole(self) -> Result<Attribute, String> {
-        // SAFETY: each kind and value come from one entry.
         let entry = |(key, kind, value)| {
-            Ok((String::from_utf8_lossy(key).into_owned(), unsafe { read(kind, value) }?))
+            // SAFETY: the kind and the value come from one entry.
+            let attribute = unsafe { read(kind, value) }?;
+            Ok((String::from_utf8_lossy(key).into_owned(), attribute))
         };
         self.entries().map(entry).collect::<Result<_, _>>().map(Attribute::Dictionary)
     }

@@ -2,6 +2,7 @@ use std::{fmt, sync::Arc};
 
 use crate::{
     Array, Buffer, Params, Pending, PlatformKind, Result, Weights,
+    blocks::device_array,
     pjrt::{Client, RawBuffer},
 };
 
@@ -90,12 +91,13 @@ impl Upload for Array {
     }
 }
 
-/// Uploads every tensor under the prefix, under its full name.
+/// Uploads every tensor under the prefix, under its full name. Q4_0 and Q8_0 tensors stay blocks of bytes.
 impl Upload for Weights {
     type Output = Params;
 
     fn upload_to(&self, device: &Device) -> Result<Params> {
-        let start = |(name, _)| Ok((self.full_name(name), device.enqueue(&self.read(name)?)?));
+        let start =
+            |(name, _)| Ok((self.full_name(name), device.enqueue(&device_array(self, name)?)?));
         let params: Params = self.iter().map(start).collect::<Result<_>>()?;
         params.iter().try_for_each(|(_, buffer)| buffer.wait())?;
         Ok(params)

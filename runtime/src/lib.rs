@@ -14,6 +14,7 @@
 
 mod arg;
 pub mod artifact;
+mod blocks;
 mod buffer;
 mod cache;
 mod compile;
@@ -40,6 +41,7 @@ mod value;
 
 pub use arg::Arg;
 pub use artifact::{Artifact, Form, LoadOptions, LoadedArtifact};
+pub use blocks::runs_as_blocks;
 pub use buffer::Buffer;
 pub use device::{Device, Upload};
 pub use error::{Error, Result};
@@ -67,6 +69,7 @@ pub mod internal {
 
     pub use crate::{
         artifact::manifest::*,
+        blocks::{device_array, device_blocks},
         compile::{Source, compile, compile_native, learn_signature},
         container::{SectionId, Writer},
         cpu::host_features,

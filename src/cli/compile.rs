@@ -6,25 +6,33 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use zmlc_runtime::{Artifact, Bytes, Target, Weights, weights::file};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use zmlc_models::{ModelOptions, add_model};
+use zmlc_runtime::{Artifact, Bytes, DType, Target, Weights, shapes::Quantization, weights::file};
 
 use super::{arg_names, console::bytes, package, plugin, worker};
 use crate::{ArtifactBuilder, Program};
 
-/// Compile a StableHLO file or a Cargo package into an artifact, or add targets to one
+/// Compile a model into an artifact, or add targets to one
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json"
+    after_help = "Examples:\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json"
 )]
 pub(super) struct Args {
-    /// A StableHLO file (text or bytecode), a .zmlc file, or a Cargo package that uses `export_main`
+    /// hf://org/name, a model folder, a GGUF file, a StableHLO file, a .zmlc file, or a Cargo package that uses `export_main`
     source: PathBuf,
     #[command(flatten)]
     flags: Flags,
     /// A JSON array with a name for each argument of a StableHLO file; names in --weights are stored
     #[arg(long, value_name = "NAMES.json")]
     arg_names: Option<PathBuf>,
+    /// Token counts to compile for: a generator's prompt chunks, or an embedding model's padded lengths
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    lengths: Option<Vec<usize>>,
+    /// Batch sizes to compile an embedding or image model for
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    batches: Option<Vec<usize>>,
 }
 
 /// The flags that a package's `export_main` takes too.
@@ -39,6 +47,15 @@ pub(super) struct Flags {
     /// Weights to store in the artifact
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
+    /// Store float weights in this dtype
+    #[arg(long, value_parser = PossibleValuesParser::new(["f32", "f16", "bf16"]).try_map(|name| name.parse::<DType>()))]
+    pub dtype: Option<DType>,
+    /// Store matrices as quantized blocks
+    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(["q8_0", "q4_0"]).try_map(|name| name.parse::<Quantization>()))]
+    pub quantize: Option<Quantization>,
+    /// The most tokens that the model takes; a generator's default is 2048
+    #[arg(long, value_name = "N")]
+    pub context: Option<usize>,
 }
 
 impl Flags {
@@ -55,6 +72,12 @@ impl Flags {
         );
         self.refuse_to_overwrite(self.weights.as_deref())?;
         Ok(builder)
+    }
+
+    pub fn model_options(&self) -> ModelOptions {
+        let options = self.dtype.into_iter().fold(ModelOptions::default(), ModelOptions::dtype);
+        let options = self.quantize.into_iter().fold(options, ModelOptions::quantize);
+        self.context.into_iter().fold(options, ModelOptions::context)
     }
 
     fn refuse_to_overwrite(&self, input: Option<&Path>) -> Result<()> {
@@ -90,26 +113,100 @@ pub(super) fn same_file(a: &Path, b: &Path) -> bool {
     identity(a).is_some() && identity(a) == identity(b)
 }
 
-pub(super) fn run(args: &Args) -> Result<()> {
-    let Args { source, flags, arg_names } = args;
-    let mut builder = flags.builder()?;
-    flags.refuse_to_overwrite(arg_names.as_deref())?;
-    if source.is_dir() || source.ends_with("Cargo.toml") {
-        ensure!(arg_names.is_none(), "--arg-names applies only to StableHLO files");
-        return package::compile(source, flags);
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Package,
+    Model,
+    Artifact,
+    StableHlo,
+}
+
+impl Source {
+    fn of(path: &Path) -> Result<Source> {
+        if path.as_os_str().as_encoded_bytes().starts_with(b"hf:") {
+            return Ok(Source::Model);
+        }
+        let like_a_hub_name = path.components().count() == 2 && !folder_of(path).exists();
+        let hint =
+            if like_a_hub_name { "\n  help: a hub model is written hf://org/name" } else { "" };
+        fs::metadata(path)
+            .map_err(|error| anyhow!("cannot open {}: {error}{hint}", path.display()))?;
+        Ok(if path.ends_with("Cargo.toml") || path.join("Cargo.toml").is_file() {
+            Source::Package
+        } else if path.is_dir() || peek(path).starts_with(b"GGUF") {
+            Source::Model
+        } else if Artifact::recognizes(&peek(path)) {
+            Source::Artifact
+        } else {
+            Source::StableHlo
+        })
     }
-    if !worker::is_worker() {
+}
+
+/// A regular file's content. Anything else gives nothing, since looking would eat the start of a pipe.
+pub(super) fn peek(path: &Path) -> Bytes {
+    path.is_file().then(|| file::map(path).ok()).flatten().unwrap_or_default()
+}
+
+impl Args {
+    /// A flag that would do nothing is an error, so that nobody believes it did something.
+    fn check_flags(&self, kind: Source) -> Result<()> {
+        let (model, package) = (kind == Source::Model, kind == Source::Package);
+        let flags = [
+            ("--arg-names", self.arg_names.is_some(), kind == Source::StableHlo),
+            ("--weights", self.flags.weights.is_some(), !model),
+            ("--dtype", self.flags.dtype.is_some(), model || package),
+            ("--quantize", self.flags.quantize.is_some(), model || package),
+            ("--context", self.flags.context.is_some(), model || package),
+            ("--lengths", self.lengths.is_some(), model),
+            ("--batches", self.batches.is_some(), model),
+        ];
+        let what = match kind {
+            Source::Package => "a Cargo package",
+            Source::Model => "a model folder, hub model or GGUF file",
+            Source::Artifact => "an artifact",
+            Source::StableHlo => "a StableHLO file",
+        };
+        match flags.into_iter().find(|&(_, given, applies)| given && !applies) {
+            Some((flag, ..)) => bail!("{flag} does not apply to {what}"),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn run(args: &Args) -> Result<()> {
+    let Args { source, flags, arg_names, lengths, batches } = args;
+    let (kind, mut builder) = (Source::of(source)?, flags.builder()?);
+    args.check_flags(kind)?;
+    flags.refuse_to_overwrite(arg_names.as_deref())?;
+    flags.refuse_to_overwrite(Some(source.as_path()).filter(|_| kind != Source::Artifact))?;
+    if kind != Source::Package && !worker::is_worker() {
         return worker::rerun(source);
     }
 
-    let content = file::map(source).with_context(|| format!("cannot open {}", source.display()))?;
-    let weights = flags.weights.as_ref().map(Weights::open).transpose()?;
-    if Artifact::recognizes(&content) {
-        ensure!(arg_names.is_none(), "--arg-names applies only to StableHLO files");
-        builder.include(&Artifact::open(source)?);
-    } else {
-        flags.refuse_to_overwrite(Some(source))?;
-        import(args, content, weights.as_ref(), &mut builder)?;
+    let weights = flags
+        .weights
+        .as_ref()
+        .filter(|_| kind != Source::Package)
+        .map(Weights::open)
+        .transpose()?;
+    match kind {
+        Source::Package => return package::compile(source, flags),
+        Source::Model => {
+            let options =
+                lengths.clone().into_iter().fold(flags.model_options(), ModelOptions::lengths);
+            add_model(
+                &mut builder,
+                source,
+                &batches.clone().into_iter().fold(options, ModelOptions::batches),
+            )?;
+        }
+        Source::Artifact => _ = builder.include(&Artifact::open(source)?),
+        Source::StableHlo => {
+            let content =
+                file::map(source).with_context(|| format!("cannot open {}", source.display()))?;
+            import(args, content, weights.as_ref(), &mut builder)?;
+        }
     }
     if let Some(weights) = &weights {
         builder.weights(weights);
@@ -129,7 +226,7 @@ fn import(
     }
     if args.source.is_file() && Weights::open(&args.source).is_ok() {
         bail!(
-            "{source} holds weights, not a program\n  help: give it to --weights, with a StableHLO file or a Cargo package as the source"
+            "{source} holds weights, not a program\n  help: give the model's folder, or give this to --weights with a program as the source"
         );
     }
     let names = args.arg_names.as_deref().map(arg_names::read).transpose()?;

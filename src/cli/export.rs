@@ -23,10 +23,17 @@ struct Cli {
 pub struct Export {
     builder: ArtifactBuilder,
     weights: Option<Weights>,
+    context: Option<usize>,
 }
 
 impl Export {
-    /// The file given with `--weights`, which the builder already stores. It is an error if there is none.
+    /// The number given with `--context`.
+    pub fn given_context(&self) -> Option<usize> {
+        self.context
+    }
+
+    /// The file given with `--weights`, in the storage that `--dtype` and `--quantize` ask for.
+    /// The builder already stores it. It is an error if there is none.
     pub fn given_weights(&self) -> crate::Result<Weights> {
         self.weights.clone().ok_or_else(|| {
             Error::Invalid("this model needs weights\n  help: add --weights FILE".into())
@@ -48,8 +55,8 @@ impl DerefMut for Export {
     }
 }
 
-/// The `main` of a package that `zmlc compile PACKAGE` can build. It parses `--output`, `--target`
-/// and `--weights`, lets `add_entries` fill the builder, and writes the artifact.
+/// The `main` of a package that `zmlc compile PACKAGE` can build. It parses that command's flags,
+/// lets `add_entries` fill the builder, and writes the artifact.
 ///
 /// ```no_run
 /// use zmlc::prelude::*;
@@ -66,9 +73,17 @@ pub fn export_main(
 ) -> ExitCode {
     let Cli { flags } = Cli::parse();
     console::run(|| {
+        let converts = flags.dtype.is_some() || flags.quantize.is_some();
+        anyhow::ensure!(
+            !converts || flags.weights.is_some(),
+            "--dtype and --quantize need --weights"
+        );
+        let weights =
+            flags.weights.as_ref().map(|path| flags.model_options().store(&Weights::open(path)?));
         let mut export = Export {
             builder: flags.builder()?,
-            weights: flags.weights.as_ref().map(Weights::open).transpose()?,
+            weights: weights.transpose()?,
+            context: flags.context,
         };
         if let Some(weights) = &export.weights {
             export.builder.weights(weights);

@@ -5,16 +5,18 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use zmlc_runtime::{
     Artifact, Shape, Weights,
     artifact::{Bucket, Entry},
-    shapes::Escaped,
-    weights::file,
+    shapes::{Escaped, Quantization},
 };
 
-use super::console::{bytes, say, say_json};
+use super::{
+    compile::peek,
+    console::{bytes, say, say_json},
+};
 
 /// Describe an artifact or a weights file
 #[derive(clap::Args)]
@@ -35,8 +37,7 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<()> {
     let path = &args.file;
-    let content = file::map(path).with_context(|| format!("cannot open {}", path.display()))?;
-    if !Artifact::recognizes(&content)
+    if !Artifact::recognizes(&peek(path))
         && !args.stablehlo
         && path.extension().is_none_or(|extension| extension != "zmlc")
     {
@@ -76,8 +77,29 @@ fn print_stablehlo(artifact: &Artifact, only: Option<&str>) -> Result<()> {
     Ok(io::stdout().flush()?)
 }
 
-fn tensor_json((name, shape): (&str, &Shape)) -> Value {
-    json!({ "name": name, "dtype": shape.dtype(), "dims": shape.sizes().collect::<Vec<_>>(), "bytes": shape.byte_size() })
+/// A tensor's name, its logical shape, and its block format if it is quantized.
+struct Listed<'a>(&'a str, &'a Shape, Option<Quantization>);
+
+impl Listed<'_> {
+    fn bytes(&self) -> usize {
+        self.2
+            .and_then(|blocks| blocks.storage_shape(self.1).ok())
+            .as_ref()
+            .unwrap_or(self.1)
+            .byte_size()
+    }
+
+    fn json(&self) -> Value {
+        let (Listed(name, shape, blocks), dims) = (self, self.1.sizes().collect::<Vec<_>>());
+        json!({ "name": name, "dtype": shape.dtype(), "dims": dims, "quantization": blocks.map(Quantization::name), "bytes": self.bytes() })
+    }
+}
+
+fn stored_weights(artifact: &Artifact) -> Vec<Listed<'_>> {
+    artifact
+        .weights()
+        .map(|(name, shape)| Listed(name, shape, artifact.quantization(name)))
+        .collect()
 }
 
 fn artifact_json(artifact: &Artifact) -> Value {
@@ -106,7 +128,7 @@ fn artifact_json(artifact: &Artifact) -> Value {
         "bytes": artifact.size(),
         "entries": artifact.entries().map(entry).collect::<Vec<_>>(),
         "targets": artifact.targets().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
-        "weights": artifact.weights().map(tensor_json).collect::<Vec<_>>(),
+        "weights": stored_weights(artifact).iter().map(Listed::json).collect::<Vec<_>>(),
         "assets": artifact.assets().map(|(name, size)| json!({ "name": name, "bytes": size })).collect::<Vec<_>>(),
     })
 }
@@ -136,7 +158,7 @@ fn describe_artifact(artifact: &Artifact) -> Result<()> {
         }
     }
     if artifact.weights().len() > 0 {
-        print_tensors("weights", artifact.weights().collect())?;
+        print_tensors("weights", &stored_weights(artifact))?;
     } else if artifact
         .entries()
         .flat_map(Entry::buckets)
@@ -152,27 +174,39 @@ fn describe_artifact(artifact: &Artifact) -> Result<()> {
 
 fn describe_weights(weights: &Weights, json: bool) -> Result<()> {
     let format = weights.format().map(|format| format.to_string()).unwrap_or_default();
+    let tensors: Vec<Listed<'_>> = weights
+        .iter()
+        .map(|(name, shape)| Ok(Listed(name, shape, weights.quantization(name)?)))
+        .collect::<Result<_>>()?;
     if json {
+        let tensors: Vec<Value> = tensors.iter().map(Listed::json).collect();
         return say_json(
-            &json!({ "format": format, "tensors": weights.iter().map(tensor_json).collect::<Vec<_>>() }),
+            &json!({ "format": format, "metadata": weights.metadata(), "tensors": tensors }),
         );
     }
-    print_tensors(&format, weights.iter().collect())
+    for (key, value) in weights.metadata() {
+        let text = value
+            .as_array()
+            .filter(|items| items.len() > 8)
+            .map_or_else(|| value.to_string(), |items| format!("({} items)", items.len()));
+        say!("{} = {}", Escaped(key), Escaped(&text[..text.floor_char_boundary(100)]))?;
+    }
+    print_tensors(&format, &tensors)
 }
 
-fn print_tensors(title: &str, tensors: Vec<(&str, &Shape)>) -> Result<()> {
-    let total = |measure: fn(&Shape) -> usize| {
-        tensors.iter().map(|(_, shape)| measure(shape) as u64).fold(0, u64::saturating_add)
+fn print_tensors(title: &str, tensors: &[Listed<'_>]) -> Result<()> {
+    let total = |measure: fn(&Listed<'_>) -> usize| {
+        tensors.iter().map(|tensor| measure(tensor) as u64).fold(0, u64::saturating_add)
     };
-    say!(
-        "{title}: {} tensors, {} elements, {}",
-        tensors.len(),
-        total(Shape::len),
-        bytes(total(Shape::byte_size))
-    )?;
-    let width = tensors.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(80);
-    for (name, shape) in tensors {
-        say!("  {:width$}  {shape}", Escaped(name))?;
+    let (elements, size) = (total(|tensor| tensor.1.len()), bytes(total(|tensor| tensor.bytes())));
+    say!("{title}: {} tensors, {elements} elements, {size}", tensors.len())?;
+    let width = tensors.iter().map(|tensor| tensor.0.chars().count()).max().unwrap_or(0).min(80);
+    for Listed(name, shape, blocks) in tensors {
+        say!(
+            "  {:width$}  {shape}{}",
+            Escaped(name),
+            blocks.map(|blocks| format!(" as {blocks}")).unwrap_or_default()
+        )?;
     }
     Ok(())
 }

@@ -3,12 +3,14 @@
 mod arg_names;
 mod compile;
 mod console;
+mod convert;
 mod devices;
 pub(crate) mod export;
 mod inspect;
 mod package;
 pub(crate) mod plugin;
 mod run;
+mod text;
 mod verify;
 mod worker;
 
@@ -36,8 +38,11 @@ Environment:
 enum Command {
     Compile(compile::Args),
     Run(run::Args),
+    Generate(text::GenerateArgs),
+    Embed(text::EmbedArgs),
     Inspect(inspect::Args),
     Verify(verify::Args),
+    Convert(convert::Args),
     Devices(devices::Args),
     /// Install and list PJRT plugins
     #[command(subcommand)]
@@ -50,6 +55,9 @@ pub fn main() -> ExitCode {
     console::run(|| match command {
         Command::Compile(args) => compile::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::Generate(args) => text::generate(&args),
+        Command::Embed(args) => text::embed(&args),
+        Command::Convert(args) => convert::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Devices(args) => devices::run(&args),

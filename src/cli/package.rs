@@ -8,12 +8,6 @@ use super::compile::Flags;
 
 pub(super) fn compile(source: &Path, flags: &Flags) -> Result<()> {
     let manifest = if source.is_dir() { source.join("Cargo.toml") } else { source.to_owned() };
-    ensure!(
-        manifest.is_file(),
-        "{} is not a Cargo package: there is no {}",
-        source.display(),
-        manifest.display()
-    );
 
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo
@@ -25,6 +19,9 @@ pub(super) fn compile(source: &Path, flags: &Flags) -> Result<()> {
     if let Some(weights) = &flags.weights {
         cargo.arg("--weights").arg(weights);
     }
+    cargo.args(flags.dtype.map(|dtype| format!("--dtype={dtype}")));
+    cargo.args(flags.quantize.map(|blocks| format!("--quantize={blocks}")));
+    cargo.args(flags.context.map(|tokens| format!("--context={tokens}")));
     point_at_llvm(&mut cargo);
 
     // Artifacts arrive by rename, so a new one is a new file.

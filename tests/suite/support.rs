@@ -37,6 +37,27 @@ pub fn assert_error<T>(result: Result<T, impl Display>, expected: &str) {
     assert!(message.contains(expected), "the error lacks {expected:?}:\n{message}");
 }
 
+/// Every number in a JSON value, however deep.
+pub fn numbers(json: &serde_json::Value) -> Vec<f32> {
+    match json.as_array() {
+        Some(items) => items.iter().flat_map(numbers).collect(),
+        None => vec![json.as_f64().unwrap() as f32],
+    }
+}
+
+#[track_caller]
+pub fn assert_close(got: &[f32], expected: &[f32], tolerance: f32) {
+    assert!(
+        got.len() == expected.len() && !got.is_empty(),
+        "{} values instead of {}",
+        got.len(),
+        expected.len()
+    );
+    for (at, (got, expected)) in got.iter().zip(expected).enumerate() {
+        assert!((got - expected).abs() <= tolerance, "value {at} is {got} instead of {expected}");
+    }
+}
+
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

@@ -127,9 +127,12 @@ impl Assembly {
         };
         let mut sources = self.sources.iter();
         for entry in &mut self.manifest.entries {
+            let count = entry.buckets.len();
             for ((index, bucket), source) in entry.buckets.iter_mut().enumerate().zip(&mut sources)
             {
-                tracing::info!("compiling `{}` for {target}", Escaped(&entry.name));
+                let part =
+                    if count > 1 { format!(" ({} of {count})", index + 1) } else { String::new() };
+                tracing::info!("compiling `{}`{part} for {target}", Escaped(&entry.name));
                 let (mut code, mut needs, memory) =
                     internal::compile_native(platform, source, target)?;
                 if needs.device == "x86_64" {

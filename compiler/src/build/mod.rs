@@ -3,12 +3,12 @@
 mod assembly;
 mod machine_code;
 
-use std::{collections::HashSet, path::Path};
+use std::{collections::HashMap, path::Path};
 
 use zmlc_runtime::{
-    Array, Artifact, Bytes, Platform, Target, Weights,
+    Array, Artifact, Bytes, Platform, Shape, Target, Weights,
     internal::{self, Manifest, WeightRecord, Writer},
-    shapes::Escaped,
+    shapes::{Escaped, Quantization},
 };
 
 use self::assembly::Assembly;
@@ -150,51 +150,67 @@ impl ArtifactBuilder {
         if self.weights.is_empty() && self.bases.iter().all(|base| base.weights().len() == 0) {
             return Ok(());
         }
-        let mut stored = HashSet::new();
+        let mut stored: HashMap<&str, Shape> = HashMap::new();
         for weight in assembly.sources.iter().flat_map(|source| source.signature.weights()) {
-            let (name, origin) = (&weight.name, self.find_weight(&weight.name)?);
-            let shape = origin.shape(name)?;
-            if !shape.same_type(&weight.shape) {
-                return Err(origin.misshapen(name, &weight.shape).into());
-            }
-            if stored.insert(name) {
-                let section = assembly
-                    .writer
-                    .add(format!("weights/{name}"), origin.read(name)?.bytes().clone());
-                let (name, encoding) = (name.clone(), internal::PLAIN.to_owned());
+            let name = weight.name.as_str();
+            if !stored.contains_key(name) {
+                let (shape, blocks, array) = self.find_weight(name)?;
+                let section = assembly.writer.add(format!("weights/{name}"), array.bytes().clone());
+                let encoding = blocks.map_or(internal::PLAIN, Quantization::name).to_owned();
                 assembly.manifest.weights.push(WeightRecord {
-                    name,
-                    shape: shape.unnamed(),
+                    name: name.to_owned(),
+                    shape,
                     encoding,
                     section,
                 });
+                stored.insert(name, array.shape().clone());
+            }
+            if !stored[name].same_type(&weight.shape) {
+                let origin =
+                    self.weights.iter().map(Weights::root).find(|root| root.contains(name));
+                let plain = || {
+                    Error::Invalid(format!(
+                        "weight `{}` is {}, but must be {}",
+                        Escaped(name),
+                        stored[name],
+                        weight.shape
+                    ))
+                };
+                return Err(origin
+                    .map_or_else(plain, |origin| origin.misshapen(name, &weight.shape).into()));
             }
         }
         Ok(())
     }
 
-    /// The weights that hold `name`, or the first ones, whose own error will say that they do not.
-    fn find_weight(&self, name: &str) -> Result<Weights> {
-        let mut holders: Vec<Weights> =
-            self.weights.iter().map(Weights::root).filter(|root| root.contains(name)).collect();
-        for base in
-            self.bases.iter().filter(|base| base.weights().any(|(stored, _)| stored == name))
-        {
-            holders.push(Weights::from_arrays([(name, base.weight(name)?)]));
+    /// A weight's logical shape, its block format and its stored data. Sources that have it must agree.
+    fn find_weight(&self, name: &str) -> Result<(Shape, Option<Quantization>, Array)> {
+        let mut found = Vec::new();
+        for root in self.weights.iter().map(Weights::root).filter(|root| root.contains(name)) {
+            found.push((
+                root.shape(name)?.unnamed(),
+                internal::device_blocks(&root, name)?,
+                internal::device_array(&root, name)?,
+            ));
         }
-        for pair in holders.windows(2) {
-            if pair[0].read(name)?.bytes() != pair[1].read(name)?.bytes() {
-                let (name, a, b) = (Escaped(name), pair[0].origin(), pair[1].origin());
-                return Err(Error::Invalid(format!(
-                    "weight `{name}` has different values in {a} and in {b}"
-                )));
+        for base in &self.bases {
+            for (_, shape) in base.weights().filter(|(stored, _)| *stored == name) {
+                found.push((shape.clone(), base.quantization(name), base.weight(name)?));
             }
         }
-        let nothing = || Weights::from_arrays(Vec::<(String, Array)>::new());
-        Ok(holders
-            .pop()
-            .or_else(|| self.weights.first().map(Weights::root))
-            .unwrap_or_else(nothing))
+        if found.windows(2).any(|pair| pair[0].2.bytes() != pair[1].2.bytes()) {
+            return Err(Error::Invalid(format!(
+                "weight `{}` is given twice, with different values",
+                Escaped(name)
+            )));
+        }
+        found.pop().ok_or_else(|| {
+            let missing = self.weights.first().and_then(|weights| weights.root().shape(name).err());
+            missing.map_or_else(
+                || Error::Invalid(format!("no weight `{}` was given", Escaped(name))),
+                Into::into,
+            )
+        })
     }
 
     fn report_unused(&self, manifest: &Manifest) -> Vec<String> {

@@ -84,7 +84,9 @@ impl Embedding {
     /// Looks up integer `ids`, adding a last axis `d` in the table's dtype. An id outside the table reads its nearest end.
     #[track_caller]
     pub fn forward(&self, ids: Tensor) -> Tensor {
-        op("Embedding", &[ids, self.weight], || Ok(self.weight.named(["_", "d"]).take(0, ids)))
+        op("Embedding", &[ids, self.weight], || {
+            self.weight.named(["_", "d"]).through_blocks(|table| Ok(table.take(0, ids)))
+        })
     }
 
     /// Scores the last axis of `x` against every row, as a tied output layer does. That axis becomes `vocab`.

@@ -34,6 +34,7 @@ pub(crate) mod align;
 pub(crate) mod axes;
 mod batch_norm;
 mod binary;
+pub(crate) mod blocks;
 mod control;
 mod conv;
 mod convert;

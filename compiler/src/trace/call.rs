@@ -12,6 +12,7 @@ use crate::{
     Tensor, Tree,
     error::Fault,
     graph::{Block, Function, Kind},
+    ops::blocks::decoded,
     tree::rebuild,
 };
 
@@ -71,8 +72,9 @@ impl Callee {
     }
 
     pub fn call(&self, arguments: &[Tensor]) -> Result<Vec<Tensor>, Fault> {
+        let operands = [&decoded(arguments), &self.captured[..]].concat();
         state::with(|trace| {
-            let operands = trace.resolve_all(&[arguments, &self.captured].concat())?;
+            let operands = trace.resolve_all(&operands)?;
             trace.push(Kind::Call { function: self.function }, operands, self.results.clone())
         })
     }

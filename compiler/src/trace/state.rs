@@ -17,6 +17,7 @@ use crate::{
     error::{Fault, ensure, refuse},
     graph::{Attribute, Block, Function, Kind, Node, Region, ValueId},
     intern,
+    ops::blocks::decoded,
     tensor::Origin,
 };
 
@@ -95,6 +96,7 @@ impl Trace {
                 "a placeholder has no value\nuse the input that the traced function receives"
             ),
             Origin::Failed(reason) => refuse!("an operand has no value: {reason}"),
+            Origin::Blocks(name, _) => refuse!("weight `{}` was not decoded", Escaped(name)),
         };
         for frame in &mut self.frames[depth + 1..] {
             id = frame.imported.get(&id).copied().unwrap_or_else(|| {
@@ -289,7 +291,7 @@ pub(crate) fn region<X>(
         trace.frames.push(frame);
         Ok(())
     })?;
-    let outcome = body(tensors);
+    let outcome = body(tensors).map(|(results, extra)| (decoded(&results), extra));
     with(|trace| {
         let resolved =
             outcome.and_then(|(results, extra)| Ok((trace.resolve_all(&results)?, extra)));
@@ -329,9 +331,9 @@ impl Emit<'_> {
 
     pub fn results(self, shapes: impl IntoIterator<Item = Shape>) -> Result<Vec<Tensor>, Fault> {
         let Emit { name, operands, attributes, regions } = self;
-        let shapes = shapes.into_iter().collect();
+        let (shapes, operands) = (shapes.into_iter().collect(), decoded(operands));
         with(|trace| {
-            let operands = trace.resolve_all(operands)?;
+            let operands = trace.resolve_all(&operands)?;
             trace.push(Kind::Op { name, attributes, regions }, operands, shapes)
         })
     }

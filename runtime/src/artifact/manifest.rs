@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 use serde::{Deserialize, Serialize};
+use zmlc_shape::Quantization;
 
 use crate::{
     Bytes, CompileOptions, MemoryNeeds, Shape, Signature,
@@ -86,6 +87,20 @@ pub struct WeightRecord {
     pub shape: Shape,
     pub encoding: String,
     pub section: SectionId,
+}
+
+impl WeightRecord {
+    /// `None` for plain weights, and for an encoding that this version does not know.
+    pub fn blocks(&self) -> Option<Quantization> {
+        self.encoding.parse().ok().filter(|&blocks| crate::runs_as_blocks(blocks))
+    }
+
+    /// The shape of the array that programs take.
+    pub fn stored_shape(&self) -> crate::Result<Shape> {
+        Ok(self
+            .blocks()
+            .map_or_else(|| Ok(self.shape.clone()), |blocks| blocks.storage_shape(&self.shape))?)
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

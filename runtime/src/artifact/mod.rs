@@ -59,9 +59,10 @@ impl Artifact {
         let encodings = manifest
             .weights
             .iter()
-            .map(|weight| &weight.encoding)
-            .filter(|encoding| *encoding != PLAIN);
-        if let Some(unknown) = manifest.requires.iter().chain(encodings).next() {
+            .filter(|weight| weight.encoding != PLAIN && weight.blocks().is_none());
+        if let Some(unknown) =
+            manifest.requires.iter().chain(encodings.map(|weight| &weight.encoding)).next()
+        {
             let (origin, unknown) = (&container.origin, Escaped(unknown));
             return Err(Error::Unsupported(format!(
                 "{origin} uses `{unknown}`, which this zmlc does not know\n  help: upgrade zmlc"
@@ -81,7 +82,7 @@ impl Artifact {
     fn check_references(&self) -> Result<()> {
         let Shared { container, manifest, .. } = &*self.0;
         for weight in &manifest.weights {
-            if container.section_size(weight.section)? != weight.shape.byte_size() {
+            if container.section_size(weight.section)? != weight.stored_shape()?.byte_size() {
                 return Err(container.damaged(format!(
                     "weight `{}` does not have its shape's size",
                     Escaped(&weight.name)
@@ -143,17 +144,22 @@ impl Artifact {
         })
     }
 
-    /// The name and shape of each stored weight.
+    /// The name and logical shape of each stored weight.
     pub fn weights(&self) -> impl ExactSizeIterator<Item = (&str, &Shape)> {
         self.0.manifest.weights.iter().map(|weight| (weight.name.as_str(), &weight.shape))
     }
 
-    /// A stored weight's data, which shares the file's mapping.
+    /// The block format of a stored weight, if it is quantized.
+    pub fn quantization(&self, name: &str) -> Option<zmlc_shape::Quantization> {
+        self.weight_record(name)?.blocks()
+    }
+
+    /// A stored weight's data, which shares the file's mapping. A quantized one is its blocks, as `u8`.
     pub fn weight(&self, name: &str) -> Result<Array> {
         let missing =
             || Error::not_found("stored weight", name, self.weights().map(|(name, _)| name));
         let weight = self.weight_record(name).ok_or_else(missing)?;
-        Ok(Array::from_bytes(weight.shape.clone(), self.section(weight.section)?)?)
+        Ok(Array::from_bytes(weight.stored_shape()?, self.section(weight.section)?)?)
     }
 
     fn weight_record(&self, name: &str) -> Option<&WeightRecord> {

@@ -56,27 +56,27 @@ impl Quantization {
     }
 
     /// The name in lower case, such as `q4_k`.
-    pub const fn name(&self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         self.layout().0
     }
 
     /// The elements in a block.
-    pub const fn block_len(&self) -> usize {
+    pub const fn block_len(self) -> usize {
         self.layout().1
     }
 
     /// The bytes in a block.
-    pub const fn block_size(&self) -> usize {
+    pub const fn block_size(self) -> usize {
         self.layout().2
     }
 
     /// The shape of the bytes that hold `logical`: `u8[leading sizes..., blocks, block_size]`.
-    pub fn storage_shape(&self, logical: &Shape) -> Result<Shape, Error> {
+    pub fn storage_shape(self, logical: &Shape) -> Result<Shape, Error> {
         logical.validate()?;
         let mut sizes = logical.sizes();
         let last = sizes.next_back().filter(|last| last.is_multiple_of(self.block_len()));
-        let last = last
-            .ok_or_else(|| Error::PartialBlock { shape: logical.clone(), quantization: *self })?;
+        let last =
+            last.ok_or_else(|| Error::PartialBlock { shape: logical.clone(), quantization: self })?;
         let shape =
             Shape::new(DType::U8, sizes.chain([last / self.block_len(), self.block_size()]));
         shape.validate()?;
@@ -84,7 +84,7 @@ impl Quantization {
     }
 
     /// Expands `blocks` into an f32 array with the axes of `logical`.
-    pub fn decode(&self, logical: &Shape, blocks: &[u8]) -> Result<Array, Error> {
+    pub fn decode(self, logical: &Shape, blocks: &[u8]) -> Result<Array, Error> {
         let shape = logical.with_dtype(DType::F32);
         let storage = self.storage_shape(&shape)?;
         if blocks.len() != storage.byte_size() {
@@ -93,7 +93,7 @@ impl Quantization {
         let mut out = AlignedBytes::zeroed(shape.byte_size())?;
         let values = bytemuck::cast_slice_mut(&mut out).chunks_exact_mut(self.block_len());
         for (block, values) in blocks.chunks_exact(self.block_size()).zip(values) {
-            decode::block(*self, block, values);
+            decode::block(self, block, values);
         }
         Array::from_bytes(shape, out)
     }
@@ -102,7 +102,7 @@ impl Quantization {
     ///
     /// Only `Q4_0` and `Q8_0` can be produced. A value that is not finite, or so large that its
     /// block's f16 scale overflows, is an error.
-    pub fn encode(&self, array: &Array) -> Result<Array, Error> {
+    pub fn encode(self, array: &Array) -> Result<Array, Error> {
         let encode = self.encoder(array.shape())?;
         let shape = self.storage_shape(array.shape())?;
         let mut out = AlignedBytes::zeroed(shape.byte_size())?;
@@ -111,7 +111,7 @@ impl Quantization {
             for (values, block) in chunk.as_chunks().0.iter().zip(&mut blocks) {
                 encode(values, block).map_err(|value| Error::Unquantizable {
                     value: value.to_string(),
-                    quantization: *self,
+                    quantization: self,
                 })?;
             }
             Ok(())
@@ -120,17 +120,17 @@ impl Quantization {
     }
 
     /// Whether [`encode`](Self::encode) accepts arrays of this shape, without needing their values.
-    pub fn check_encodable(&self, shape: &Shape) -> Result<(), Error> {
+    pub fn check_encodable(self, shape: &Shape) -> Result<(), Error> {
         self.encoder(shape)?;
         self.storage_shape(shape).map(drop)
     }
 
-    fn encoder(&self, shape: &Shape) -> Result<encode::Encoder, Error> {
+    fn encoder(self, shape: &Shape) -> Result<encode::Encoder, Error> {
         match self {
             _ if !shape.dtype().is_float() => Err(Error::NotFloat { shape: shape.clone() }),
             Self::Q4_0 => Ok(encode::q4_0),
             Self::Q8_0 => Ok(encode::q8_0),
-            _ => Err(Error::DecodeOnly(*self)),
+            _ => Err(Error::DecodeOnly(self)),
         }
     }
 }

@@ -98,7 +98,7 @@ fn bad_sources_are_explained_and_leave_the_output_alone() {
         ("truncated", &["truncated"]),
         ("tuple", &["tuple"]),
         ("in", &["holds weights"]),
-        ("jax", &["Cargo.toml"]),
+        ("jax", &["jax has no config.json"]),
         ("jax/symbolic.mlir", &["symbolic shapes", "export it again"]),
         ("jax/symbolic.mlirbc", &["symbolic shapes", "export it again"]),
         ("jax/multi.mlir", &["multi-platform", "platforms=[\"cpu\"]"]),

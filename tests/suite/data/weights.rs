@@ -3,42 +3,37 @@ use zmlc::Weights;
 use super::data;
 use crate::support::*;
 
-/// The cases in the formats that zmlc reads.
-const CASES: &[&str] = &[
-    "burn_mixed_types",
-    "burn_nested_dict",
-    "burn_special_values",
-    "candle_fortran",
-    "safetensors_lfs_pointer",
-    "safetensors_truncated",
-    "safetensors_unaligned",
-    "torch_checkpoint",
-    "torch_protocol",
-    "torch_truncated",
-    "torch_views",
-    "torch_zip",
-];
-
 #[test]
 #[ignore = "needs ZMLC_TEST_DATA"]
-fn each_case_loads_as_expected_or_is_refused_as_stated() {
-    for case in CASES {
-        let folder = data("weights").join(case);
-        let mut files = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
-        let input = files
+fn each_case_converts_as_expected_or_is_refused_as_stated() {
+    let list = |folder: &std::path::Path| {
+        std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>()
+    };
+    let (sandbox, cases) = (Sandbox::new(), list(&data("weights")));
+    assert!(cases.len() >= 21);
+    for folder in cases {
+        let input = list(&folder)
+            .into_iter()
             .find(|path| path.file_name().unwrap().to_string_lossy().starts_with("input."))
             .unwrap();
+        let commands = ["inspect", "convert -o out"].map(|args| sandbox.zmlc(args));
         if let Ok(word) = std::fs::read_to_string(folder.join("refuse.txt")) {
-            assert_error(Weights::open(input), word.trim());
+            for mut command in commands {
+                command.arg(&input).fails(&[word.trim()]);
+            }
             continue;
         }
-        let [got, expected] = [input, folder.join("expected.safetensors")].map(|path| {
-            let weights = Weights::open(path).unwrap();
-            weights
-                .iter()
-                .map(|(name, _)| (name.to_owned(), weights.read(name).unwrap()))
-                .collect::<Vec<_>>()
-        });
-        assert_eq!(got, expected, "{case}");
+        for mut command in commands {
+            command.arg(&input).succeeds();
+        }
+        let [got, expected] =
+            [sandbox.path("out"), folder.join("expected.safetensors")].map(|path| {
+                let weights = Weights::open(path).unwrap();
+                weights
+                    .iter()
+                    .map(|(name, _)| (name.to_owned(), weights.read(name).unwrap()))
+                    .collect::<Vec<_>>()
+            });
+        assert_eq!(got, expected, "{}", folder.display());
     }
 }

@@ -47,7 +47,7 @@ pub(super) fn storage(code: u32) -> Result<Storage, Fault> {
         _ => {
             let known = UNSUPPORTED.iter().find(|(theirs, _)| *theirs == code);
             let name = known.map_or_else(|| code.to_string(), |(_, name)| (*name).to_owned());
-            let ours: Vec<_> = Quantization::ALL.iter().map(Quantization::name).collect();
+            let ours: Vec<_> = Quantization::ALL.iter().copied().map(Quantization::name).collect();
             return Err(fault!(
                 "GGML type {name} is not supported\n  help: the supported block types are {}",
                 ours.join(", ")

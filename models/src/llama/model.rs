@@ -1,0 +1,130 @@
+use zmlc_compiler::{
+    nn::{Attention, Embedding, KvCache, Linear, RmsNorm},
+    prelude::*,
+};
+
+use super::Config;
+
+/// A decoder of the Llama family, with transformers' weight names.
+#[derive(Debug, Module)]
+#[module(config = Config)]
+pub struct Llama {
+    #[module(rename = "model.embed_tokens")]
+    embedding: Embedding,
+    #[module(rename = "model.layers", len = config.windows.len())]
+    layers: Vec<Layer>,
+    #[module(rename = "model.norm", map = |norm| norm.with_eps(config.eps))]
+    norm: RmsNorm,
+    #[module(rename = if config.tied { "model.embed_tokens" } else { "lm_head" })]
+    lm_head: Linear,
+    #[module(value = config.clone())]
+    config: Config,
+}
+
+#[derive(Debug, Module)]
+#[module(config = Config)]
+struct Layer {
+    #[module(map = |norm| norm.with_eps(config.eps))]
+    input_layernorm: RmsNorm,
+    self_attn: SelfAttention,
+    #[module(map = |norm| norm.with_eps(config.eps))]
+    post_attention_layernorm: RmsNorm,
+    mlp: Mlp,
+}
+
+#[derive(Debug, Module)]
+#[module(config = Config)]
+struct SelfAttention {
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    o_proj: Linear,
+    /// Qwen3 normalizes each head.
+    #[module(map = |norm| norm.map(|norm| norm.with_eps(config.eps)))]
+    q_norm: Option<RmsNorm>,
+    #[module(map = |norm| norm.map(|norm| norm.with_eps(config.eps)))]
+    k_norm: Option<RmsNorm>,
+    #[module(value = config.clone())]
+    config: Config,
+}
+
+#[derive(Debug, Module)]
+struct Mlp {
+    gate_proj: Linear,
+    up_proj: Linear,
+    down_proj: Linear,
+}
+
+impl Llama {
+    /// Describes the cache of every layer for `context` positions, as an input of [`forward`](Self::forward).
+    pub fn cache(&self, context: usize) -> Vec<KvCache> {
+        let shape = shape![h = self.config.kv_heads, s = context, hd = self.config.head_dim; f32];
+        vec![KvCache::placeholder(shape); self.layers.len()]
+    }
+
+    /// Reads `ids`, along `s`, from position `start`. Gives the logits after the first `len` of
+    /// them, the rest being padding, and the updated cache.
+    pub fn forward(
+        &self,
+        (ids, start, len, caches): (Tensor, Tensor, Tensor, Vec<KvCache>),
+    ) -> (Tensor, Vec<KvCache>) {
+        let mut x = self.embedding.forward(ids).convert(DType::F32);
+        let mut updated = Vec::new();
+        for ((layer, cache), &window) in self.layers.iter().zip(caches).zip(&self.config.windows) {
+            let (y, cache) =
+                layer.call(|layer, (x, cache)| layer.forward(x, start, window, cache), (x, cache));
+            x = y;
+            updated.push(cache);
+        }
+        let last = x.dynamic_slice("s", len - 1, 1).squeeze("s");
+        (self.lm_head.forward(self.norm.forward(last)).rename("d", "vocab"), updated)
+    }
+}
+
+impl Layer {
+    fn forward(
+        &self,
+        x: Tensor,
+        start: Tensor,
+        window: Option<usize>,
+        cache: KvCache,
+    ) -> (Tensor, KvCache) {
+        let (attended, cache) =
+            self.self_attn.forward(self.input_layernorm.forward(x), start, window, cache);
+        let x = x + attended.tap("self_attn");
+        let x = x + self.mlp.forward(self.post_attention_layernorm.forward(x)).tap("mlp");
+        (x.tap(""), cache)
+    }
+}
+
+impl SelfAttention {
+    fn forward(
+        &self,
+        x: Tensor,
+        start: Tensor,
+        window: Option<usize>,
+        cache: KvCache,
+    ) -> (Tensor, KvCache) {
+        let Config { heads, kv_heads, head_dim, ref rope, .. } = self.config;
+        let positions = start + Tensor::arange(("s", x.dim("s")), DType::I32);
+        let project = |linear: &Linear, heads| {
+            linear.forward(x).split_axis("d", [("h", heads), ("hd", head_dim)])
+        };
+        let rotate = |x, norm: &Option<RmsNorm>| {
+            rope.apply(norm.as_ref().map_or(x, |norm| norm.forward(x)), positions)
+        };
+
+        let queries = rotate(project(&self.q_proj, heads), &self.q_norm);
+        let keys = rotate(project(&self.k_proj, kv_heads), &self.k_norm);
+        let cache = cache.update("s", start, keys, project(&self.v_proj, kv_heads));
+        let attention = Attention::new().sliding_window(window.unwrap_or(usize::MAX)).start(start);
+        let mixed = attention.forward(queries, cache.keys(), cache.values());
+        (self.o_proj.forward(mixed.merge(["h", "hd"], "d")), cache)
+    }
+}
+
+impl Mlp {
+    fn forward(&self, x: Tensor) -> Tensor {
+        self.down_proj.forward(self.gate_proj.forward(x).silu() * self.up_proj.forward(x))
+    }
+}

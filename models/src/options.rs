@@ -1,0 +1,129 @@
+use zmlc_compiler::{
+    Error, Result, Weights,
+    prelude::{DType, Shape},
+    runtime::{shapes::Quantization, weights::Storage},
+};
+
+/// How [`add_model`](crate::add_model) stores a model, and which shapes it compiles.
+///
+/// Activations are always `f32`. An option that does not apply to the model is an error.
+#[derive(Debug, Clone, Default)]
+pub struct ModelOptions {
+    dtype: Option<DType>,
+    quantization: Option<Quantization>,
+    pub(crate) context: Option<usize>,
+    pub(crate) lengths: Option<Vec<usize>>,
+    pub(crate) batches: Option<Vec<usize>>,
+}
+
+impl ModelOptions {
+    /// Stores float weights as `f32`, `f16` or `bf16`. By default they stay as the file has them.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    /// Stores matrices whose rows are a multiple of 32 long as Q8_0 or Q4_0 blocks.
+    pub fn quantize(self, quantization: Quantization) -> Self {
+        Self { quantization: Some(quantization), ..self }
+    }
+
+    /// The most tokens that the model takes. A generator's default is 2,048 or its own limit if
+    /// that is lower; an embedding model's is the length that its folder states.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// The token counts to compile for: a generator's prompt chunks, or an embedding model's padded lengths.
+    pub fn lengths(self, lengths: impl IntoIterator<Item = usize>) -> Self {
+        Self { lengths: Some(lengths.into_iter().collect()), ..self }
+    }
+
+    /// The batch sizes to compile an embedding or image model for.
+    pub fn batches(self, batches: impl IntoIterator<Item = usize>) -> Self {
+        Self { batches: Some(batches.into_iter().collect()), ..self }
+    }
+
+    /// `weights` in the storage that [`dtype`](Self::dtype) and [`quantize`](Self::quantize) ask for.
+    /// Blocks that programs cannot read directly widen to Q8_0, with a notice.
+    pub fn store(&self, weights: &Weights) -> Result<Weights> {
+        if let Some(dtype) =
+            self.dtype.filter(|dtype| ![DType::F32, DType::F16, DType::BF16].contains(dtype))
+        {
+            return Err(Error::Invalid(format!(
+                "weights cannot be stored as {dtype}; choose f32, f16 or bf16"
+            )));
+        }
+        if let Some(blocks) =
+            self.quantization.filter(|&blocks| !zmlc_compiler::runtime::runs_as_blocks(blocks))
+        {
+            return Err(Error::Invalid(format!(
+                "weights cannot be quantized to {blocks}; choose q8_0 or q4_0"
+            )));
+        }
+        let (mut widened, mut quantized) = (0, 0);
+        let stored = weights.stored_as(|_, shape: &Shape, now| {
+            let fits =
+                |blocks: &Quantization| shape.rank() == 2 && blocks.storage_shape(shape).is_ok();
+            match (self.quantization.filter(fits), self.dtype, now) {
+                _ if !shape.dtype().is_float() => None,
+                (Some(blocks), ..) => {
+                    quantized += 1;
+                    Some(Storage::Blocks(blocks))
+                }
+                (None, Some(dtype), _) => Some(Storage::Dense(dtype)),
+                (None, None, Some(blocks)) if !zmlc_compiler::runtime::runs_as_blocks(blocks) => {
+                    widened += 1;
+                    Some(Storage::Blocks(Quantization::Q8_0))
+                }
+                (None, None, _) => None,
+            }
+        })?;
+        if widened > 0 {
+            tracing::warn!(
+                "{widened} tensors are in block formats that programs cannot read, and are widened to q8_0"
+            );
+        }
+        if self.quantization.is_some() && quantized == 0 {
+            tracing::warn!(
+                "nothing was quantized: no matrix has rows that are a multiple of 32 long"
+            );
+        }
+        Ok(stored)
+    }
+}
+
+/// Sorted and distinct. Sizes that were given must lie within `limit`; default ones are dropped if they do not.
+pub(crate) fn bucket_sizes(
+    what: &str,
+    given: Option<&[usize]>,
+    default: &[usize],
+    limit: usize,
+) -> Result<Vec<usize>> {
+    if let Some(given) = given
+        .filter(|given| given.is_empty() || given.iter().any(|size| !(1..=limit).contains(size)))
+    {
+        return Err(Error::Invalid(format!(
+            "the {what} are {given:?}, but each must be from 1 to {limit}"
+        )));
+    }
+    let mut sizes: Vec<usize> =
+        given.unwrap_or(default).iter().copied().filter(|&size| size <= limit).collect();
+    sizes.sort_unstable();
+    sizes.dedup();
+    Ok(sizes)
+}
+
+pub(crate) fn context_within(given: Option<usize>, default: usize, limit: usize) -> Result<usize> {
+    match given.unwrap_or(default.min(limit)) {
+        context if (2..=limit).contains(&context) => Ok(context),
+        context => Err(Error::Invalid(format!(
+            "the context is {context}, but this model takes from 2 to {limit} tokens"
+        ))),
+    }
+}
+
+pub(crate) fn not_for<T>(option: &Option<T>, name: &str, model: &str) -> Result<()> {
+    option
+        .as_ref()
+        .map_or(Ok(()), |_| Err(Error::Invalid(format!("{name} does not apply to {model}"))))
+}

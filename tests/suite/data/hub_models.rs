@@ -1,0 +1,107 @@
+//! The real hub models against transformers' results. The first run downloads about 460 MB.
+
+use serde_json::{Value as Json, json};
+use zmlc::{
+    prelude::*,
+    text::{GenerateOptions, Generator},
+};
+
+use super::data;
+use crate::support::*;
+
+const SMOL: &str = "hf://HuggingFaceTB/SmolLM2-135M-Instruct";
+
+fn reference(name: &str) -> Vec<Json> {
+    serde_json::from_slice(&std::fs::read(data(&format!("reference/{name}"))).unwrap()).unwrap()
+}
+
+fn assert_greedy(generator: &Generator, case: &Json) {
+    let prompt = generator.encode(case["prompt"].as_str().unwrap()).unwrap();
+    assert_eq!(json!(prompt), case["prompt_ids"]);
+    let mut generation =
+        generator.generate(&prompt, &GenerateOptions::default().max_tokens(32)).unwrap();
+    let text: String = generation.by_ref().map(Result::unwrap).collect();
+    assert_eq!((&json!(generation.ids()), &json!(text)), (&case["ids"], &case["text"]));
+}
+
+fn generator(sandbox: &Sandbox, source: &str, flags: &str) -> Generator {
+    sandbox.zmlc(&format!("compile {source} -o m.zmlc {flags}")).succeeds();
+    Generator::new(&Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu())).unwrap()
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA and the hub"]
+fn smollm2_gives_the_reference_logits_and_tokens() {
+    let sandbox = Sandbox::new();
+    let generator = generator(&sandbox, SMOL, "--dtype f32");
+    let (logits, cases) = (
+        Weights::open(data("reference/smollm2_logits.safetensors")).unwrap(),
+        reference("smollm2_greedy.json"),
+    );
+    assert_eq!(cases.len(), 3);
+    for (index, case) in cases.iter().enumerate() {
+        let got =
+            generator.logits(&generator.encode(case["prompt"].as_str().unwrap()).unwrap()).unwrap();
+        assert_close(
+            &got,
+            logits.read(&format!("first_logits.{index}")).unwrap().as_slice().unwrap(),
+            1e-3,
+        );
+        assert_greedy(&generator, case);
+    }
+    let answer = sandbox
+        .zmlc("generate m.zmlc --chat --json --max-tokens 60 --prompt")
+        .arg("What is the capital of France?")
+        .succeeds()
+        .json();
+    assert!(
+        answer["text"].as_str().unwrap().contains("Paris") && answer["finish"] == "stop_token",
+        "{answer}"
+    );
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA, the hub, and ZMLC_TEST_PYTHON with the gguf package"]
+fn smollm2_as_an_f16_gguf_gives_the_reference_text() {
+    let (sandbox, files) =
+        (Sandbox::new(), zmlc::runtime::weights::ModelFiles::open(SMOL).unwrap());
+    let paths = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+        .map(|name| files.file(name).unwrap().unwrap());
+    let python =
+        std::env::var_os("ZMLC_TEST_PYTHON").expect("`make test-data` sets ZMLC_TEST_PYTHON");
+    sandbox
+        .command(python, "")
+        .arg(data("../tools/llama_to_gguf.py"))
+        .arg(paths[0].parent().unwrap())
+        .arg("smol.gguf")
+        .succeeds();
+    let generator = generator(&sandbox, "smol.gguf", "--context 128 --lengths 16");
+    reference("smollm2_greedy.json")[..2].iter().for_each(|case| assert_greedy(&generator, case));
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA and the hub"]
+fn minilm_gives_the_reference_embeddings() {
+    let (sandbox, cases) = (Sandbox::new(), reference("minilm.json"));
+    sandbox.zmlc("compile hf://sentence-transformers/all-MiniLM-L6-v2 -o m.zmlc").succeeds();
+    let printed = sandbox
+        .zmlc("embed m.zmlc --json")
+        .args(cases.iter().map(|case| case["text"].as_str().unwrap()))
+        .succeeds();
+    assert_close(
+        &numbers(&printed.json()),
+        &numbers(&cases.iter().map(|case| case["embedding"].clone()).collect()),
+        1e-4,
+    );
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA and the hub"]
+fn resnet50_gives_the_reference_logits() {
+    let (sandbox, reference) = (Sandbox::new(), data("reference/resnet50.safetensors"));
+    sandbox.zmlc("compile hf://microsoft/resnet-50 -o m.zmlc").succeeds();
+    sandbox.zmlc("run m.zmlc --output out --input").arg(&reference).succeeds();
+    let [got, expected] = [sandbox.path("out"), reference]
+        .map(|path| Weights::open(path).unwrap().read("logits").unwrap().to_vec().unwrap());
+    assert_close(&got, &expected, 1e-3);
+}

@@ -1,0 +1,97 @@
+use serde_json::json;
+use zmlc::{models::ModelOptions, prelude::*, text::Embedder};
+
+use super::{edit, expected, load, with_model};
+use crate::support::*;
+
+#[test]
+fn bert_matches_transformers_in_any_buckets() {
+    let (sandbox, expected) = (with_model("bert"), &expected()["bert"]);
+    let texts: Vec<&str> =
+        expected["texts"].as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect();
+    for options in [ModelOptions::default(), ModelOptions::default().lengths([4]).batches([2])] {
+        let embedder = Embedder::new(&load(&sandbox, options).unwrap()).unwrap();
+        embedder.warm_up().unwrap();
+        assert_eq!(
+            (embedder.dimension(), embedder.max_length(), embedder.embed([""; 0]).unwrap().len()),
+            (80, 20, 0)
+        );
+        // More texts than any batch holds, from two threads.
+        let many = || embedder.embed(texts.repeat(3)).unwrap().concat();
+        for embeddings in std::thread::scope(|scope| {
+            [scope.spawn(many), scope.spawn(many)].map(|thread| thread.join().unwrap())
+        }) {
+            assert_close(&embeddings, &numbers(&expected["embeddings"]).repeat(3), 1e-4);
+        }
+    }
+
+    edit(&sandbox, "pool/config.json", json!({"pooling_mode": "cls"}));
+    sandbox.zmlc("compile model -o m.zmlc --batches 1").succeeds();
+    let printed = sandbox.zmlc("embed m.zmlc --json hats of").succeeds().json();
+    assert_close(&numbers(&printed[1]), &numbers(&expected["embeddings"][5])[..16], 1e-4);
+    sandbox.zmlc("generate m.zmlc --prompt hi").fails(&["not a text generator"]);
+}
+
+#[test]
+fn resnets_match_transformers() {
+    let pixels =
+        Array::from_scalars(shape![1, 3, 16, 16; f32], (0..768).map(|i| f64::from(i).sin()))
+            .unwrap();
+    for name in ["resnet_basic", "resnet_bottleneck"] {
+        let classify =
+            load(&with_model(name), ModelOptions::default()).unwrap().entry("classify").unwrap();
+        assert_close(
+            &classify.call(&pixels).unwrap().to_vec().unwrap(),
+            &numbers(&expected()[name]),
+            1e-4,
+        );
+    }
+}
+
+#[test]
+fn the_resnet_example_reads_png_and_jpeg_by_content() {
+    let sandbox = with_model("resnet_basic");
+    let picture = image::RgbImage::from_pixel(40, 30, image::Rgb([200, 30, 90]));
+    picture.save_with_format(sandbox.path("png.jpg"), image::ImageFormat::Png).unwrap();
+    picture.save_with_format(sandbox.path("jpeg"), image::ImageFormat::Jpeg).unwrap();
+    let planes = [(200.0, 0.485, 0.229), (30.0, 0.456, 0.224), (90.0, 0.406, 0.225)]
+        .map(|(value, mean, std): (f32, f32, f32)| [(value / 255.0 - mean) / std; 256]);
+    let classify = load(&sandbox, ModelOptions::default()).unwrap().entry("classify").unwrap();
+    let logits: Vec<f32> = classify
+        .call(Array::new(shape![1, 3, 16, 16; f32], planes.as_flattened()).unwrap())
+        .unwrap()
+        .to_vec()
+        .unwrap();
+    let best = (0..6).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
+    let share = 100.0 / logits.iter().map(|logit| (logit - logits[best]).exp()).sum::<f32>();
+
+    assert!(
+        sandbox
+            .example("resnet", "png.jpg model")
+            .succeeds()
+            .out
+            .starts_with(&format!("{share:5.1}%  LABEL_{best}\n"))
+    );
+    assert!(
+        sandbox
+            .example("resnet", "jpeg model")
+            .succeeds()
+            .out
+            .lines()
+            .next()
+            .unwrap()
+            .ends_with(&format!("LABEL_{best}"))
+    );
+    sandbox.example("resnet", "model/config.json model").fails(&["cannot read the image"]);
+}
+
+#[test]
+fn the_load_weights_example_counts_and_times() {
+    let printed = with_model("qwen3.gguf").example("load_weights", "model").succeeds().out;
+    assert!(
+        ["cpu:0", "[1/25] ", "[25/25] token_embd.weight bf16[304, 32]", " MB/s\n"]
+            .iter()
+            .all(|part| printed.contains(part)),
+        "{printed}"
+    );
+}

@@ -1,0 +1,120 @@
+//! The built-in models, on tiny random-weight ones. `tests/fixtures/models/generate.py` has transformers' side.
+
+mod decoders;
+mod encoders;
+
+use std::path::Path;
+
+use serde_json::Value as Json;
+use zmlc::{
+    LoadedArtifact,
+    models::{ModelOptions, add_model},
+    prelude::*,
+};
+
+use crate::support::*;
+
+fn expected() -> Json {
+    serde_json::from_slice(
+        &std::fs::read(repository("tests/fixtures/models/expected.json")).unwrap(),
+    )
+    .unwrap()
+}
+
+/// A sandbox with a copy of a fixture as `model`. The decoders share one tokenizer.
+fn with_model(name: &str) -> Sandbox {
+    let (sandbox, fixtures) = (Sandbox::new(), repository("tests/fixtures/models"));
+    let copy = |from: &Path| {
+        std::process::Command::new("cp").arg("-rT").arg(from).arg(sandbox.path("model")).succeeds()
+    };
+    copy(&fixtures.join(name));
+    if fixtures.join(name).join("generation_config.json").exists() {
+        copy(&fixtures.join("tokenizer"));
+    }
+    sandbox
+}
+
+/// Sets keys of one of the model's JSON files.
+fn edit(sandbox: &Sandbox, file: &str, changes: Json) {
+    let mut json: Json = serde_json::from_slice(&sandbox.read(&format!("model/{file}"))).unwrap();
+    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    sandbox.write(&format!("model/{file}"), json.to_string());
+}
+
+fn load(sandbox: &Sandbox, options: ModelOptions) -> zmlc::Result<LoadedArtifact> {
+    let mut builder = Artifact::builder();
+    add_model(&mut builder, sandbox.path("model"), &options)?;
+    // Portable, so that only the buckets which a test uses are compiled.
+    Ok(builder.target("portable")?.build()?.load(cpu()))
+}
+
+#[test]
+fn what_is_not_implemented_is_refused_by_name() {
+    use serde_json::json;
+    let cases = [
+        ("llama3", "config.json", json!({"model_type": "mamba"}), "`model_type`: \"mamba\""),
+        (
+            "llama3",
+            "config.json",
+            json!({"architectures": ["LlamaForSequenceClassification"]}),
+            "LlamaForSequenceClassification",
+        ),
+        ("llama3", "config.json", json!({"hidden_act": "gelu"}), "`hidden_act`: \"gelu\""),
+        (
+            "llama3",
+            "config.json",
+            json!({"rope_scaling": {"type": "yarn", "factor": 4}}),
+            "\"yarn\"",
+        ),
+        (
+            "llama3",
+            "config.json",
+            json!({"rope_parameters": {"rope_type": "linear"}}),
+            "lacks `factor`",
+        ),
+        ("llama3", "config.json", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
+        ("llama3", "config.json", json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
+        ("llama3", "config.json", json!({"num_attention_heads": 0}), "`num_attention_heads`: 0"),
+        (
+            "llama3",
+            "config.json",
+            json!({"num_attention_heads": "four"}),
+            "`num_attention_heads` in config.json",
+        ),
+        ("llama3", "config.json", json!({"num_hidden_layers": 3}), "no weight `model.layers.2."),
+        (
+            "llama3",
+            "config.json",
+            json!({"tie_word_embeddings": false}),
+            "no weight `lm_head.weight`",
+        ),
+        ("llama3", "config.json", json!({"num_key_value_heads": 4}), "does not divide into"),
+        ("bert", "config.json", json!({"position_embedding_type": "relative_key"}), "relative_key"),
+        ("bert", "config.json", json!({"is_decoder": true}), "`is_decoder`"),
+        (
+            "bert",
+            "pool/config.json",
+            json!({"pooling_mode_weightedmean_tokens": true}),
+            "weightedmean",
+        ),
+        ("resnet_basic", "config.json", json!({"hidden_act": "silu"}), "`hidden_act`"),
+    ];
+    for (model, file, changes, cause) in cases {
+        let sandbox = with_model(model);
+        edit(&sandbox, file, changes);
+        assert_error(load(&sandbox, ModelOptions::default()), cause);
+    }
+    let bert = with_model("bert");
+    bert.write(
+        "model/modules.json",
+        r#"[{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]"#,
+    );
+    assert_error(load(&bert, ModelOptions::default()), "models.Dense");
+
+    let llama = with_model("llama3");
+    assert_error(load(&llama, ModelOptions::default().context(97)), "from 2 to 96 tokens");
+    assert_error(load(&llama, ModelOptions::default().lengths([0])), "each must be from 1 to 96");
+    assert_error(load(&llama, ModelOptions::default().batches([2])), "does not apply");
+    std::fs::remove_file(llama.path("model/tokenizer.json")).unwrap();
+    assert_error(load(&llama, ModelOptions::default()), "has no tokenizer.json");
+}

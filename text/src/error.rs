@@ -1,0 +1,37 @@
+/// A result whose error defaults to [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What can go wrong while generating or embedding.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error(transparent)]
+    Runtime(#[from] zmlc_runtime::Error),
+    #[error("the artifact is not {expected}: {reason}")]
+    WrongModel { expected: &'static str, reason: String },
+    #[error("the tokenizer failed: {0}")]
+    Tokenizer(String),
+    #[error("the model has no chat template\n  help: give it plain text, without --chat")]
+    NoChatTemplate,
+    #[error("the chat template failed: {0}")]
+    ChatTemplate(String),
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    #[error(
+        "the prompt has {tokens} tokens, but the context holds {context}\n  help: shorten it, or compile the model with a larger --context"
+    )]
+    PromptTooLong { tokens: usize, context: usize },
+    #[error("token {id} is outside the model's vocabulary of {vocabulary}")]
+    UnknownToken { id: u32, vocabulary: usize },
+    #[error("{name} is {value}, but must be {expected}")]
+    Option { name: &'static str, value: f64, expected: &'static str },
+    #[error("the model's scores are not finite, so its weights may be damaged")]
+    NotFinite,
+}
+
+impl From<zmlc_runtime::shapes::Error> for Error {
+    fn from(error: zmlc_runtime::shapes::Error) -> Error {
+        Error::Runtime(error.into())
+    }
+}
