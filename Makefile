@@ -32,7 +32,7 @@ lint: $(TARGET)/venv/lint
 	scripts/system-packages.sh
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	cargo clippy --locked --package zmlc-runtime -- --deny warnings
+	cargo clippy --locked --package zmlc --lib --no-default-features -- --deny warnings
 	RUSTDOCFLAGS="--deny warnings" cargo doc --locked --workspace --no-deps
 	scripts/bindings.sh --check
 	$</bin/ruff format --check .

@@ -31,4 +31,6 @@ mod manual {
     struct CustomCalls;
     #[doc = include_str!("../docs/debugging.md")]
     struct Debugging;
+    #[doc = include_str!("../docs/pretrained.md")]
+    struct Pretrained;
 }

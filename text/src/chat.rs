@@ -50,11 +50,13 @@ pub(crate) fn render(
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
     // These tags only mark spans for training.
-    let template = ["generation", "endgeneration"].iter().fold(template.to_owned(), |text, tag| {
-        let keep = if *tag == "generation" { "if true" } else { "endif" };
-        text.replace(&format!("% {tag} "), &format!("% {keep} "))
-            .replace(&format!("%- {tag} "), &format!("%- {keep} "))
-    });
+    let mut template = template.to_owned();
+    for (open, (tag, keep)) in ["%", "%-"]
+        .into_iter()
+        .flat_map(|open| [(open, ("generation", "if true")), (open, ("endgeneration", "endif"))])
+    {
+        template = template.replace(&format!("{{{open} {tag} "), &format!("{{{open} {keep} "));
+    }
     let variables = context! { messages, bos_token, eos_token, tools => (), documents => (), add_generation_prompt => true };
     environment
         .render_str(&template, variables)

@@ -1,4 +1,4 @@
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::{
     GenerateOptions, Generator, Result, generator::State, sampling::Sampler, tokenizer::Detokenizer,
@@ -32,7 +32,6 @@ pub struct Generation {
     max_tokens: Option<usize>,
     finish: Option<Finish>,
     prefill: Duration,
-    decode: Duration,
 }
 
 impl Generation {
@@ -51,7 +50,6 @@ impl Generation {
             max_tokens: options.max_tokens,
             finish: None,
             prefill: Duration::ZERO,
-            decode: Duration::ZERO,
         })
     }
 
@@ -65,14 +63,14 @@ impl Generation {
         self.finish
     }
 
-    /// How fast the prompt was read. Unless the generator was warmed up, this includes loading programs.
+    /// How fast the model read the prompt. Loading programs does not count.
     pub fn prefill_tokens_per_s(&self) -> f64 {
         rate(self.state.len.min(self.prompt_len), self.prefill)
     }
 
-    /// How fast the tokens after the first came, with the same caveat.
+    /// How fast it ran for the tokens after the first.
     pub fn decode_tokens_per_s(&self) -> f64 {
-        rate(self.state.len.saturating_sub(self.prompt_len), self.decode)
+        rate(self.state.len.saturating_sub(self.prompt_len), self.state.busy - self.prefill)
     }
 
     /// Adds one token, or finishes.
@@ -83,11 +81,12 @@ impl Generation {
         } else if self.ids.len() >= self.generator.context() {
             Some(Finish::ContextFull)
         } else {
-            let (start, unseen) = (Instant::now(), &self.ids[self.state.len..]);
-            let timer = if self.state.len == 0 { &mut self.prefill } else { &mut self.decode };
+            let unseen = &self.ids[self.state.len..];
             let id =
                 self.sampler.sample(self.generator.feed(&mut self.state, unseen)?.as_slice()?)?;
-            *timer += start.elapsed();
+            if self.state.len == self.prompt_len {
+                self.prefill = self.state.busy;
+            }
             if !shared.settings.stop_ids.contains(&id) {
                 self.ids.push(id);
                 return self.detokenizer.push(&shared.tokenizer, id);

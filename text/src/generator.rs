@@ -1,4 +1,7 @@
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use serde::Deserialize;
 use zmlc_runtime::{Array, LoadedArtifact, Value, shape};
@@ -37,6 +40,8 @@ pub(crate) struct Settings {
 pub(crate) struct State {
     cache: Option<Value>,
     pub len: usize,
+    /// The time spent in the model, without that of loading its programs.
+    pub busy: Duration,
 }
 
 impl Generator {
@@ -126,11 +131,16 @@ impl Generator {
                 shape![size; i32],
                 chunk.iter().copied().chain(std::iter::repeat(0)).take(size),
             )?;
+            let start = Instant::now();
             let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
             let [logits, cache] =
                 step.call((padded, state.len as i32, chunk.len() as i32, cache))?.unpack()?;
-            (*state, ids) =
-                (State { cache: Some(cache), len: state.len + chunk.len() }, &ids[chunk.len()..]);
+            *state = State {
+                cache: Some(cache),
+                len: state.len + chunk.len(),
+                busy: state.busy + start.elapsed(),
+            };
+            ids = &ids[chunk.len()..];
             if ids.is_empty() {
                 return Ok(logits.to_array()?);
             }

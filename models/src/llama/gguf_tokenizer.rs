@@ -65,7 +65,9 @@ fn byte_level(json: &Json) -> Result<(Value, bool)> {
         "llama-bpe" | "llama3" | "llama-v3" => (words(r"\p{N}{1,3}"), true),
         "qwen2" | "deepseek-r1-qwen" => (words(r"\p{N}"), false),
         _ => {
-            return Err(json.unsupported("tokenizer.ggml.pre", "gpt-2, smollm, llama-bpe and qwen2"));
+            return Err(
+                json.unsupported("tokenizer.ggml.pre", "gpt-2, smollm, llama-bpe and qwen2")
+            );
         }
     };
     let tokenizer = json!({

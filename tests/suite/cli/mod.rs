@@ -39,10 +39,10 @@ fn wrong_usage_exits_with_2() {
 }
 
 #[test]
-fn the_runtime_needs_no_llvm_and_no_http_client() {
+fn the_deployed_crates_need_no_llvm_and_no_http_client() {
     let mut cargo = std::process::Command::new(env!("CARGO"));
     let tree = cargo
-        .args(["tree", "--offline", "-p", "zmlc-runtime", "--prefix", "none"])
+        .args(["tree", "--offline", "-p", "zmlc-runtime", "-p", "zmlc-text", "--prefix", "none"])
         .current_dir(repository(""))
         .succeeds()
         .out;
@@ -60,6 +60,6 @@ fn the_runtime_needs_no_llvm_and_no_http_client() {
         "curl",
         "hf-hub",
     ] {
-        assert!(!crates.contains(&banned), "zmlc-runtime depends on {banned}");
+        assert!(!crates.contains(&banned), "a deployed crate depends on {banned}");
     }
 }
