@@ -76,14 +76,16 @@ impl Tensor {
         self.shape.rank()
     }
 
-    /// The size of an axis. If there is no such axis, the trace fails and this gives 1.
-    ///
-    /// Outside a trace, use `shape().dim(axis)`, which returns a `Result`.
+    /// The size of an axis. If there is no such axis, this gives 1 and the trace fails; outside a
+    /// trace, the thread's next one does. `shape().dim(axis)` returns a `Result` instead.
     #[track_caller]
     pub fn dim<'a>(self, axis: impl Into<Axis<'a>>) -> usize {
         match self.shape.dim(axis) {
             Ok(size) => size,
-            Err(error) => state::op_or("dim", &[self], |_| 1, || Err(error.into())),
+            Err(error) => {
+                state::report("dim", self, error.into());
+                1
+            }
         }
     }
 

@@ -39,6 +39,13 @@ fn the_first_mistake_wins_over_the_panic_that_follows_it() {
 }
 
 #[test]
+fn a_wrong_axis_while_loading_fails_the_next_trace() {
+    let width = Tensor::weight("w", shape![d = 4; f32]).dim("width");
+    assert_error(trace_fn(|x| x, shape![width; f32]), "dim: f32[d=4] has no axis `width`");
+    trace_fn(|x| x, shape![width; f32]).unwrap();
+}
+
+#[test]
 fn operands_line_up_by_name() {
     let program = trace_fn(
         |(a, b, c)| a + b * 10 + c * 100,

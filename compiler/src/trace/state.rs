@@ -3,7 +3,7 @@
 //! No borrow of the state is held while user code runs.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::HashMap,
     panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind},
     sync::atomic::{AtomicU64, Ordering},
@@ -23,6 +23,8 @@ use crate::{
 
 thread_local! {
     static CURRENT: RefCell<Option<Trace>> = const { RefCell::new(None) };
+    /// A mistake made outside a trace that left no tensor to carry it. The next trace reports it.
+    static DEFERRED: Cell<Option<TraceError>> = const { Cell::new(None) };
 }
 
 const EARLIER_FAILURE: &str = "it is the result of an op that failed in another trace";
@@ -179,7 +181,7 @@ pub(crate) fn record<R>(
     taps: Option<TapState>,
     body: impl FnOnce() -> Option<R>,
 ) -> Result<(R, Trace), TraceError> {
-    let outer = CURRENT.replace(Some(Trace { taps, ..Trace::default() }));
+    let outer = CURRENT.replace(Some(Trace { taps, error: DEFERRED.take(), ..Trace::default() }));
     let outcome = catch_unwind(AssertUnwindSafe(body));
     let mut trace = CURRENT.replace(outer).unwrap_or_default();
     match (trace.error.take(), outcome) {
@@ -188,6 +190,21 @@ pub(crate) fn record<R>(
         (None, Err(panic)) => resume_unwind(panic),
         (None, Ok(result)) => Ok((result.expect("a failed op leaves an error"), trace)),
     }
+}
+
+/// Fails the current trace, or else this thread's next one.
+#[track_caller]
+pub(crate) fn report(name: &'static str, operand: Tensor, fault: Fault) {
+    if CURRENT.with_borrow(Option::is_some) {
+        return op_or(name, &[operand], drop, || Err(fault));
+    }
+    let error = TraceError {
+        op: name,
+        problem: fault.0,
+        operands: vec![operand.to_string()],
+        location: Location::caller(),
+    };
+    DEFERRED.set(DEFERRED.take().or(Some(error)));
 }
 
 /// Runs an op that gives one tensor. See [`op_or`].

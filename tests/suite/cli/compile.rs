@@ -175,6 +175,7 @@ fn a_cargo_package_is_built_and_run() {
         command
     };
     compile("").fails(&["add --weights"]);
+    compile("--weights weights --dtype f16").fails(&["dot: the dtypes f16 and f32 differ"]);
     compile("--weights weights --target cpu:native").succeeds();
     assert_eq!(
         sandbox.zmlc("run out.zmlc --input in --strict").succeeds().out,

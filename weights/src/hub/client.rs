@@ -83,7 +83,7 @@ impl Client {
                 (_, Some("RepoNotFound"), _) => no_repository(),
                 (404, ..) => return Ok(Answer { commit, etag: None, size: None }),
                 (401 | 403, ..) => fault!(
-                    "access is denied (HTTP {status}): the repository may be gated or private\n  help: accept its terms at {endpoint}/{} and set HF_TOKEN to a token that can read it",
+                    "access is denied (HTTP {status}): the repository may be gated, private or missing\n  help: accept its terms at {endpoint}/{} and set HF_TOKEN to a token that can read it",
                     self.id
                 ),
                 (429 | 500.., ..) => return Err(unreachable(format!("HTTP {status}"))),
