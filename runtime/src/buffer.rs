@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::{Array, Device, Element, Pending, Result, Shape, pjrt::RawBuffer};
 
@@ -15,7 +15,7 @@ pub struct Buffer {
 
 impl Buffer {
     pub(crate) fn new(shape: Shape, shard: RawBuffer) -> Buffer {
-        Buffer { shape, shards: smallvec![shard] }
+        Buffer { shape, shards: SmallVec::from_buf([shard]) }
     }
 
     /// The dtype and axes.

@@ -166,9 +166,11 @@ impl Executable {
     }
 
     /// Once there is an event, the caller must not return before it is ready or watched.
+    #[inline]
     fn enqueue(&self, args: Arg<'_>) -> Result<(Result<Value>, Event)> {
         let (Program { raw, signature, outputs, .. }, device) = (&*self.program, &self.devices[0]);
-        let mut slots: SmallVec<[_; 8]> = signature.parameters().iter().map(|_| None).collect();
+        let mut slots = SmallVec::<[_; 8]>::new();
+        signature.parameters().iter().for_each(|_| slots.push(None));
         self.gather(args, &mut slots)?;
         for slot in &mut slots {
             if let Some(Given::Host(array)) = slot {
@@ -177,15 +179,12 @@ impl Executable {
         }
 
         let shards = slots.iter().flatten().filter_map(|given| given.buffer()?.shard_on(device));
-        let (shards, event) = raw.execute(device.index, &self.context, shards)?;
-        let named = shards
-            .zip(signature.outputs())
-            .map(|(shard, output)| Some(Buffer::new(output.shape.clone(), shard)));
-        let mut buffers: SmallVec<[_; 4]> = named.collect();
-        let mut claim = |index: usize| {
-            buffers[index].take().ok_or_else(|| Error::Signature("an output is named twice".into()))
-        };
-        Ok((Value::from_layout(outputs, &mut claim), event))
+        raw.execute(device.index, &self.context, shards, |results| {
+            Value::from_layout(outputs, &mut |index| match results.take(index) {
+                Some(shard) => Ok(Buffer::new(signature.outputs()[index].shape.clone(), shard)),
+                None => Err(Error::Signature("an output is missing".into())),
+            })
+        })
     }
 
     /// Fills one slot for each parameter, or explains why not.

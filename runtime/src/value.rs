@@ -32,7 +32,12 @@ impl Value {
             Layout::Branch(children) => {
                 let mut fields = Vec::with_capacity(children.len());
                 for (name, child) in children {
-                    fields.push((name.clone(), Self::from_layout(child, leaf)?));
+                    let value = match child {
+                        // Most results are flat, and a call is short enough for recursion to show.
+                        Layout::Leaf(index) => leaf(*index)?.into(),
+                        Layout::Branch(_) => Self::from_layout(child, leaf)?,
+                    };
+                    fields.push((name.clone(), value));
                 }
                 Node::Branch(fields)
             }

@@ -168,18 +168,26 @@ impl RawExecutable {
         })
     }
 
-    /// Starts the program on one device. The caller must have checked the arguments against the
-    /// signature, and must keep `self` and `context` until the event is ready.
-    pub fn execute<'a>(
+    /// Starts the program on one device, and lets `collect` take each output by its index. The
+    /// caller must have checked the arguments against the signature, and must keep `self` and
+    /// `context` until the event is ready.
+    #[inline]
+    pub fn execute<'a, R>(
         &self,
         device: usize,
         context: &Context,
         arguments: impl Iterator<Item = &'a RawBuffer>,
-    ) -> Result<(impl Iterator<Item = RawBuffer>, Event)> {
-        let arguments: SmallVec<[_; 16]> = arguments.map(|buffer| buffer.handle.0).collect();
-        let mut outputs: SmallVec<[_; 8]> = smallvec![ptr::null_mut(); self.outputs];
+        collect: impl FnOnce(&mut Outputs<'_>) -> R,
+    ) -> Result<(R, Event)> {
+        let mut handles = SmallVec::<[_; 16]>::new();
+        arguments.for_each(|buffer| handles.push(buffer.handle.0));
+        let mut outputs = Outputs {
+            client: &self.client,
+            device,
+            handles: smallvec![ptr::null_mut(); self.outputs],
+        };
         let (argument_list, output_list, mut event) =
-            (arguments.as_ptr(), outputs.as_mut_ptr(), ptr::null_mut());
+            (handles.as_ptr(), outputs.handles.as_mut_ptr(), ptr::null_mut());
         let mut options = sys::PJRT_ExecuteOptions {
             struct_size: size_of::<sys::PJRT_ExecuteOptions>(),
             context: context.handle.0,
@@ -196,7 +204,7 @@ impl RawExecutable {
                     options: &raw mut options,
                     argument_lists: &raw const argument_list,
                     num_devices: 1,
-                    num_args: arguments.len(),
+                    num_args: handles.len(),
                     output_lists: &raw const output_list,
                     device_complete_events: &raw mut event,
                     execute_device: self.client.devices[device].handle.0,
@@ -204,9 +212,32 @@ impl RawExecutable {
             )?;
             Event::new(&self.client, event, "run the program")
         };
-        let own =
-            move |buffer| RawBuffer { client: self.client.clone(), device, handle: Handle(buffer) };
-        Ok((outputs.into_iter().map(own), event))
+        Ok((collect(&mut outputs), event))
+    }
+}
+
+/// The results of one execution. Those that nobody takes are freed.
+pub(crate) struct Outputs<'a> {
+    client: &'a Arc<Client>,
+    device: usize,
+    handles: SmallVec<[*mut sys::PJRT_Buffer; 8]>,
+}
+
+impl Outputs<'_> {
+    #[inline]
+    pub fn take(&mut self, index: usize) -> Option<RawBuffer> {
+        let handle = std::mem::replace(&mut self.handles[index], ptr::null_mut());
+        (!handle.is_null()).then(|| RawBuffer {
+            client: self.client.clone(),
+            device: self.device,
+            handle: Handle(handle),
+        })
+    }
+}
+
+impl Drop for Outputs<'_> {
+    fn drop(&mut self) {
+        (0..self.handles.len()).for_each(|index| drop(self.take(index)));
     }
 }
 
