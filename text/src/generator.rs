@@ -124,8 +124,7 @@ impl Generator {
             let fitting = sizes.iter().copied().filter(|size| state.len + size <= self.context());
             let too_long =
                 Error::PromptTooLong { tokens: state.len + ids.len(), context: self.context() };
-            let size = next_bucket(fitting, ids.len(), if ids.len() > 1 { 16 } else { 1 })
-                .ok_or(too_long)?;
+            let size = next_bucket(fitting, ids.len(), 3).ok_or(too_long)?;
             let (chunk, step) = (&ids[..size.min(ids.len())], self.0.task.executable(&[size])?);
             let padded = Array::from_scalars(
                 shape![size; i32],

@@ -32,7 +32,7 @@ fn every_variant_matches_transformers() {
     assert_eq!(variants.len(), 7);
     for (name, expected_here) in variants {
         println!("{name}");
-        // The prompt takes several chunks, the last of them padded.
+        // The prompt takes several chunks.
         let generator = generator(&with_model(name), ModelOptions::default().lengths([8]));
         let prompt = generator.encode(expected["prompt"].as_str().unwrap()).unwrap();
         assert_eq!(json!(prompt), expected_here["prompt_ids"]);
@@ -60,6 +60,16 @@ fn the_older_spelling_of_rope_gives_the_same_model() {
         &numbers(&expected["logits"]),
         1e-4,
     );
+}
+
+#[test]
+fn padding_a_chunk_changes_nothing() {
+    let (sandbox, prompt) = (with_model("mistral"), (50..61).collect::<Vec<u32>>());
+    let [padded, stepped] =
+        [16, 1].map(|chunk| generator(&sandbox, ModelOptions::default().lengths([chunk])));
+    assert_close(&padded.logits(&prompt).unwrap(), &stepped.logits(&prompt).unwrap(), 1e-4);
+    let options = GenerateOptions::default().max_tokens(8);
+    assert_eq!(run(&padded, &prompt, &options), run(&stepped, &prompt, &options));
 }
 
 #[test]
@@ -93,18 +103,18 @@ fn generation_ends_at_a_stop_token_and_at_the_contexts_end() {
     let sandbox = with_model("qwen3");
     let (roomy, tight) = (
         generator(&sandbox, ModelOptions::default()),
-        generator(&sandbox, ModelOptions::default().context(20).lengths([16])),
+        generator(&sandbox, ModelOptions::default().context(24).lengths([16])),
     );
-    let prompt: Vec<u32> = (40..58).collect();
+    let prompt: Vec<u32> = (40..62).collect();
     let (free, _, finish) = run(&roomy, &prompt, &GenerateOptions::default().max_tokens(6));
     assert_eq!((free.len(), finish), (6, Finish::MaxTokens));
     // The prompt's second chunk has no room for padding.
     let (ids, _, finish) = run(&tight, &prompt, &GenerateOptions::default());
     assert_eq!((&ids[..], finish), (&free[..2], Finish::ContextFull));
-    assert_eq!(run(&tight, &[7; 20], &GenerateOptions::default()).2, Finish::ContextFull);
+    assert_eq!(run(&tight, &[7; 24], &GenerateOptions::default()).2, Finish::ContextFull);
     assert_error(
-        tight.generate(&[7; 21], &GenerateOptions::default()),
-        "the prompt has 21 tokens, but the context holds 20",
+        tight.generate(&[7; 25], &GenerateOptions::default()),
+        "the prompt has 25 tokens, but the context holds 24",
     );
     assert_error(tight.generate(&[], &GenerateOptions::default()), "the prompt is empty");
     assert_error(
