@@ -101,7 +101,8 @@ def write_inputs() -> None:
 
 def checkpoint_rows(release: pathlib.Path) -> tuple[Row, float]:
     """Loads 2 GiB in four shards. Also gives zmlc's peak private memory over the weights' size."""
-    peaks = []
+    peaks: list[int] = []
+    shards: dict[str, str] = {}
 
     def once(*command: str | pathlib.Path) -> Sample:
         answer = json.loads(subprocess.check_output([*command, "--load", index]))
@@ -109,7 +110,7 @@ def checkpoint_rows(release: pathlib.Path) -> tuple[Row, float]:
         return answer["seconds"], answer["result"]
 
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        index, shards = pathlib.Path(folder, "index.json"), {}
+        index = pathlib.Path(folder, "index.json")
         for shard in range(4):
             numbers = range(16 * shard, 16 * shard + 16)
             tensors = {f"layer{n:02}": np.full((4096, 2048), n, np.float32) for n in numbers}

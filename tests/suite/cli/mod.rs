@@ -1,6 +1,7 @@
 //! The `zmlc` program.
 
 mod compile;
+mod hub;
 mod plugin;
 mod run;
 

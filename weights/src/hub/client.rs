@@ -9,7 +9,7 @@ use ureq::{
 };
 use zmlc_shape::Escaped;
 
-use super::Settings;
+use super::{Settings, watchdog::Watchdog};
 use crate::error::{Fault, fault};
 
 const MAX_REDIRECTS: usize = 10;
@@ -102,7 +102,7 @@ impl Client {
         }
         let body = response.into_body();
         let length = body.content_length();
-        Ok((body.into_reader(), length))
+        Ok((Watchdog::new(body.into_reader(), self.settings.patience)?, length))
     }
 
     /// Every file's name. Mirrors often do not offer this.

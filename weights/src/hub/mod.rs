@@ -7,6 +7,7 @@ mod client;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 
 use std::{
     fmt, fs, io,

@@ -10,8 +10,10 @@ pub(crate) struct Settings {
     pub token: Option<String>,
     pub offline: bool,
     pub proxy: Option<ureq::Proxy>,
-    /// For questions about a file. A download may take as long as it needs.
+    /// For questions about a file.
     pub timeout: Duration,
+    /// How long a download may go without data.
+    pub patience: Duration,
 }
 
 impl Settings {
@@ -34,7 +36,11 @@ impl Settings {
         });
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
-        let seconds = text("HF_HUB_ETAG_TIMEOUT").and_then(|text| text.parse::<u64>().ok());
+        let seconds = |name, default: u64| {
+            Duration::from_secs(
+                text(name).and_then(|text| text.parse().ok()).unwrap_or(default).clamp(1, 3600),
+            )
+        };
         Ok(Settings {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache: path("HF_HUB_CACHE")
@@ -43,7 +49,8 @@ impl Settings {
             token: token.filter(|token| !token.is_empty()),
             offline: matches!(&*offline, "1" | "true" | "yes" | "on"),
             proxy: ureq::Proxy::try_from_env(),
-            timeout: Duration::from_secs(seconds.unwrap_or(20).clamp(1, 3600)),
+            timeout: seconds("HF_HUB_ETAG_TIMEOUT", 20),
+            patience: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 60),
         })
     }
 }

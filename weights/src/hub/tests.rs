@@ -44,6 +44,7 @@ impl Hub {
             offline: false,
             proxy: None,
             timeout: Duration::from_secs(30),
+            patience: Duration::from_secs(30),
         }
     }
 

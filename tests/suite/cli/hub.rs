@@ -1,0 +1,92 @@
+//! `hf://` addresses, against a small hub on the loopback interface.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::TcpListener,
+    process::Command,
+};
+
+use zmlc::Weights;
+
+use crate::support::*;
+
+/// Serves `files` as every repository, except that some repositories' names say how they fail.
+fn serve(files: Vec<(&'static str, Vec<u8>)>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let mut silent = Vec::new();
+        for mut stream in listener.incoming().flatten() {
+            let lines: Vec<String> = BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let path: Vec<&str> = lines[0].split(' ').nth(1).unwrap().split('/').collect();
+            let (repository, name) = (path[2], path[path.len() - 1]);
+            let (status, body) = match (repository, files.iter().find(|file| file.0 == name)) {
+                ("gated", _) if !lines.iter().any(|line| line.ends_with("Bearer secret")) => {
+                    ("401 No\r\nx-error-code: GatedRepo", &[][..])
+                }
+                ("absent", _) => ("401 No\r\nx-error-code: RepoNotFound", &[][..]),
+                (_, Some((_, content))) => ("200 OK", &content[..]),
+                (_, None) => ("404 No", &[][..]),
+            };
+            let head = format!(
+                "x-repo-commit: c0\r\netag: {}\r\ncontent-length: {}",
+                name.replace('.', "-"),
+                body.len()
+            );
+            let sent = match repository {
+                _ if lines[0].starts_with("HEAD") => 0,
+                "dropped" | "stalled" => body.len() / 2,
+                _ => body.len(),
+            };
+            let _ = write!(stream, "HTTP/1.1 {status}\r\n{head}\r\nconnection: close\r\n\r\n")
+                .and_then(|()| stream.write_all(&body[..sent]));
+            silent.extend((repository == "stalled").then_some(stream));
+        }
+    });
+    endpoint
+}
+
+#[test]
+fn shards_download_into_the_cache_and_failures_are_explained() {
+    let sandbox = Sandbox::new();
+    let shard = |name: &str, value: i32| {
+        Weights::from_arrays([(name, vector(&[value; 100_000]))])
+            .save(sandbox.path("shard"))
+            .unwrap();
+        sandbox.read("shard")
+    };
+    let index = br#"{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}"#.to_vec();
+    let endpoint = serve(vec![
+        ("model.safetensors.index.json", index),
+        ("one.safetensors", shard("a", 1)),
+        ("two.safetensors", shard("b", 2)),
+    ]);
+    let convert = |repository: &str| -> Command {
+        let mut command = sandbox.zmlc(&format!("convert hf://org/{repository} -o out"));
+        command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", sandbox.path("hf"));
+        command
+    };
+
+    convert("absent").fails(&["hf://org/absent", "no such repository"]);
+    convert("gated").fails(&["gated", "HF_TOKEN"]);
+    convert("dropped").fails(&["did not finish"]);
+    convert("stalled")
+        .env("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+        .fails(&["did not finish", "nothing arrived for 1 s"]);
+    convert("dropped").env("HF_HUB_OFFLINE", "1").fails(&["not in the cache"]);
+    assert!(!sandbox.path("out").exists());
+
+    convert("gated").env("HF_TOKEN", "secret").succeeds();
+    std::fs::remove_file(sandbox.path("out")).unwrap();
+    convert("gated").env("HF_HUB_OFFLINE", "1").succeeds();
+    let weights = Weights::open(sandbox.path("out")).unwrap();
+    assert_eq!(
+        ["a", "b"].map(|name| weights.read(name).unwrap()),
+        [1, 2].map(|value| vector(&[value; 100_000]))
+    );
+    assert!(sandbox.path("hf/hub/models--org--gated/snapshots/c0/two.safetensors").is_file());
+}
