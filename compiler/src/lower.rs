@@ -18,7 +18,7 @@ use melior::{
         r#type::{FunctionType, IntegerType, RankedTensorType},
     },
 };
-use zmlc_runtime::{DType, Shape};
+use zmlc_runtime::{Bytes, DType, Shape};
 
 use crate::{
     Error, Result,
@@ -29,9 +29,9 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct Lowered {
     /// Wholly in generic form, with source locations. This is what is compiled and stored.
-    pub located: String,
+    pub located: Bytes,
     /// Without locations, for people and for cache keys.
-    pub plain: String,
+    pub plain: Bytes,
 }
 
 pub(crate) fn lower(graph: &Graph) -> Result<Lowered> {
@@ -54,7 +54,9 @@ pub(crate) fn lower(graph: &Graph) -> Result<Lowered> {
             &[private],
         )?);
     }
-    let print = |flags| module.as_operation().to_string_with_flags(flags).map_err(mlir_error);
+    let print = |flags| {
+        module.as_operation().to_string_with_flags(flags).map(Bytes::from).map_err(mlir_error)
+    };
     Ok(Lowered {
         located: print(
             OperationPrintingFlags::new()

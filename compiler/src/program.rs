@@ -148,7 +148,7 @@ impl Program {
                     Some(known) => known,
                     None => lower(graph).map(|fresh| lowered.get_or_init(|| fresh))?,
                 };
-                (located.clone().into(), plain.clone().into())
+                (located.clone(), plain.clone())
             }
         };
         Ok(Source {

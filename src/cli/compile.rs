@@ -67,7 +67,7 @@ impl Flags {
         }
         ensure!(!self.output.is_dir(), "cannot write {output}: it is a folder");
         ensure!(
-            folder_of(&self.output).is_dir(),
+            file::folder_of(&self.output).is_dir(),
             "cannot write {output}: its folder does not exist"
         );
         self.refuse_to_overwrite(self.weights.as_deref())?;
@@ -102,10 +102,6 @@ impl Flags {
     }
 }
 
-pub(super) fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
-}
-
 pub(super) fn same_file(a: &Path, b: &Path) -> bool {
     let identity = |path| {
         fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|file| (file.dev(), file.ino()))
@@ -126,7 +122,7 @@ impl Source {
         if path.as_os_str().as_encoded_bytes().starts_with(b"hf:") {
             return Ok(Source::Model);
         }
-        let like_a_hub_name = path.components().count() == 2 && !folder_of(path).exists();
+        let like_a_hub_name = path.components().count() == 2 && !file::folder_of(path).exists();
         let hint =
             if like_a_hub_name { "\n  help: a hub model is written hf://org/name" } else { "" };
         fs::metadata(path)

@@ -54,8 +54,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let artifact = Artifact::open(&args.file)?;
     let entry = pick_entry(&artifact, args.entry.as_deref())?;
     let file = args.input.as_ref().map(Weights::open).transpose()?;
-    let signature = pick_bucket(entry, file.as_ref())?;
-    let inputs = read_inputs(signature, file.as_ref())?;
+    let (signature, inputs) = pick_bucket(entry, file.as_ref())?;
 
     let platform = plugin::platform(&PlatformOptions::default())?;
     let shapes: Vec<Shape> = signature.inputs().map(|input| input.shape.clone()).collect();
@@ -88,7 +87,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn pick_entry<'a>(artifact: &'a Artifact, name: Option<&str>) -> Result<Entry<'a>> {
+fn pick_entry<'a>(artifact: &'a Artifact, name: Option<&str>) -> Result<Entry<'a>> {
     let entries: Vec<Entry<'_>> = artifact.entries().collect();
     match (name, &entries[..]) {
         (Some(name), _) => Ok(artifact.entry(name)?),
@@ -104,28 +103,31 @@ pub(super) fn pick_entry<'a>(artifact: &'a Artifact, name: Option<&str>) -> Resu
     }
 }
 
-/// With one bucket, a mismatch is left for the call to explain, input by input.
-fn pick_bucket<'a>(entry: Entry<'a>, file: Option<&Weights>) -> Result<&'a Signature> {
-    let mut failure = None;
-    for bucket in entry.buckets() {
+type Inputs = Vec<(String, Array)>;
+
+/// The bucket that the file's arrays fit, and those arrays. With one bucket, a mismatch is left for
+/// the call to explain, input by input.
+fn pick_bucket<'a>(entry: Entry<'a>, file: Option<&Weights>) -> Result<(&'a Signature, Inputs)> {
+    let attempt = |signature: &'a Signature| -> Result<_> {
+        let inputs = read_inputs(signature, file)?;
         if entry.buckets().len() == 1 {
-            return Ok(bucket.signature());
+            return Ok((signature, inputs));
         }
-        let shapes = |inputs: Vec<(String, Array)>| {
-            inputs.iter().map(|(_, array)| array.shape().clone()).collect::<Vec<_>>()
-        };
-        match read_inputs(bucket.signature(), file)
-            .and_then(|inputs| Ok(entry.bucket_for(&shapes(inputs))?))
-        {
-            Ok(found) => return Ok(found.signature()),
-            Err(error) => failure = Some(error),
-        }
+        let shapes: Vec<Shape> = inputs.iter().map(|(_, array)| array.shape().clone()).collect();
+        let found = entry.bucket_for(&shapes)?.signature();
+        let same_names =
+            found.inputs().map(|input| &input.name).eq(inputs.iter().map(|(name, _)| name));
+        Ok((found, if same_names { inputs } else { read_inputs(found, file)? }))
+    };
+    let mut outcome = Err(anyhow::anyhow!("the entry has no program"));
+    for bucket in entry.buckets() {
+        outcome = outcome.or_else(|_| attempt(bucket.signature()));
     }
-    Err(failure.unwrap_or_else(|| anyhow::anyhow!("the entry has no program")))
+    outcome
 }
 
 /// An input answers to its name, and to `argN` by its position among all parameters.
-fn read_inputs(signature: &Signature, file: Option<&Weights>) -> Result<Vec<(String, Array)>> {
+fn read_inputs(signature: &Signature, file: Option<&Weights>) -> Result<Inputs> {
     let (mut inputs, mut used) = (Vec::new(), Vec::new());
     for (position, input) in
         signature.parameters().iter().enumerate().filter(|(_, input)| input.role != Role::Weight)

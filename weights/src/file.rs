@@ -38,6 +38,11 @@ pub fn utf8(text: Bytes) -> Bytes {
     }
 }
 
+/// The folder that `path` lies in, which is `.` for a bare name.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
+}
+
 /// Writes `path` under a temporary name and renames it, so a failure leaves any old file whole.
 pub fn replace(
     path: &Path,
@@ -50,8 +55,7 @@ pub fn replace(
     }
     // A symbolic link keeps pointing at the new content.
     let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    let folder = folder_of(&path);
     if !folder.is_dir() {
         let message = format!("there is no folder {}", folder.display());
         return Err(io::Error::new(io::ErrorKind::NotFound, message));

@@ -45,6 +45,29 @@ fn results_are_printed_and_wrong_inputs_named() {
 }
 
 #[test]
+fn the_inputs_pick_a_bucket_and_are_read_once() {
+    let sandbox = sandbox();
+    let programs = [2, 3].map(|n| trace_fn(|x| x * 2, shape![n; f32]).unwrap());
+    Artifact::builder()
+        .buckets("f", &programs)
+        .platform(cpu())
+        .write(sandbox.path("f.zmlc"))
+        .unwrap();
+    let run = |values: &[f32]| {
+        Weights::from_arrays([("arg0", vector(values)), ("spare", vector(values))])
+            .save(sandbox.path("in"))
+            .unwrap();
+        sandbox.zmlc("run f.zmlc --input in")
+    };
+    let printed = run(&[1.0, 2.5, -3.0]).succeeds();
+    assert_eq!(
+        (printed.out.as_str(), printed.err.matches("no input `spare`").count()),
+        (DOUBLED, 1)
+    );
+    run(&[0.0; 4]).fails(&["no bucket of entry `f`"]);
+}
+
+#[test]
 fn damaged_artifacts_are_refused_by_every_command() {
     let sandbox = sandbox();
     sandbox.zmlc("compile double.mlir -o f.zmlc").succeeds();
