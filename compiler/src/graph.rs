@@ -2,11 +2,8 @@
 
 use std::panic::Location;
 
-use zmlc_runtime::{
-    Array, Shape,
-    internal::kernels::{Activation, RopeLayout},
-    shapes::Quantization,
-};
+use zmlc_kernel_abi::{Activation, RopeLayout};
+use zmlc_runtime::{Array, Shape, shapes::Quantization};
 
 /// A value of one block: an index into [`Block::types`].
 pub(crate) type ValueId = usize;

@@ -1,40 +1,39 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use serde::{Deserialize, Serialize};
+use crate::{Activation, simd::Simd};
 
-use crate::simd::Simd;
-
-/// A function that a product can apply to its results.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Activation {
-    /// `max(x, 0)`.
-    Relu,
-    /// `x * sigmoid(x)`.
-    Silu,
-    /// `x` times the normal distribution function at `x`.
-    Gelu,
-    /// GELU approximated through `tanh`.
-    GeluTanh,
-    /// `x * sigmoid(1.702 x)`.
-    QuickGelu,
+#[inline(always)]
+pub(crate) fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
+    let exponent = match activation {
+        Activation::Relu => return s.max(s.zero(), x),
+        Activation::Clamp(low, high) => return clamp(s, x, [low, high].map(f32::from_bits)),
+        Activation::LeakyRelu(slope) => {
+            return s.if_less(x, s.zero(), s.mul(x, s.splat(f32::from_bits(slope))), x);
+        }
+        Activation::HardSigmoid => return hard_sigmoid(s, x),
+        Activation::HardSwish => return s.mul(x, hard_sigmoid(s, x)),
+        Activation::Gelu => return s.mul(x, normal_distribution(s, x)),
+        Activation::Silu | Activation::Sigmoid => s.sub(s.zero(), x),
+        Activation::QuickGelu => s.mul(x, s.splat(-1.702)),
+        // (1 + tanh(u)) / 2 is sigmoid(2 u).
+        Activation::GeluTanh => {
+            const SLOPE: f32 = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            s.mul(x, s.fma(s.mul(x, x), s.splat(0.044715 * SLOPE), s.splat(SLOPE)))
+        }
+    };
+    let numerator = if activation == Activation::Sigmoid { s.splat(1.0) } else { x };
+    s.div(numerator, s.add(s.splat(1.0), s.exp(exponent)))
 }
 
-impl Activation {
-    #[inline(always)]
-    pub(crate) fn apply<S: Simd>(self, s: S, x: S::F) -> S::F {
-        let exponent = match self {
-            Self::Relu => return s.max(s.zero(), x),
-            Self::Gelu => return s.mul(x, normal_distribution(s, x)),
-            Self::Silu => s.sub(s.zero(), x),
-            Self::QuickGelu => s.mul(x, s.splat(-1.702)),
-            // (1 + tanh(u)) / 2 is sigmoid(2 u).
-            Self::GeluTanh => {
-                const SLOPE: f32 = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-                s.mul(x, s.fma(s.mul(x, x), s.splat(0.044715 * SLOPE), s.splat(SLOPE)))
-            }
-        };
-        s.div(x, s.add(s.splat(1.0), s.exp(exponent)))
-    }
+/// It keeps NaN.
+#[inline(always)]
+pub(crate) fn clamp<S: Simd>(s: S, x: S::F, [low, high]: [f32; 2]) -> S::F {
+    s.min(s.splat(high), s.max(s.splat(low), x))
+}
+
+#[inline(always)]
+fn hard_sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
+    s.mul(clamp(s, s.add(x, s.splat(3.0)), [0.0, 6.0]), s.splat(1.0 / 6.0))
 }
 
 /// Through formula 7.1.26 of Abramowitz and Stegun for `erfc`, which is within 1.5e-7.

@@ -1,25 +1,8 @@
 //! Slices of any of the three float types, read as f32.
 
 use half::{bf16, f16};
-use serde::{Deserialize, Serialize};
 
-use crate::{Misfit, simd::Simd};
-
-/// A float type that kernels read.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum Float {
-    F32,
-    F16,
-    BF16,
-}
-
-impl Float {
-    /// The bytes in one.
-    pub const fn size(self) -> usize {
-        if matches!(self, Float::F32) { 4 } else { 2 }
-    }
-}
+use crate::{Float, Misfit, simd::Simd};
 
 /// A slice of some [`Float`].
 #[derive(Debug, Clone, Copy)]

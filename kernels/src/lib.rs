@@ -23,15 +23,13 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
-pub use activation::Activation;
-pub use attention::{Attention, AttentionLayout, Causal, Mask, Strides};
+pub use attention::{Attention, Causal, Mask};
 pub use cpu::{Cpu, Isa};
-pub use floats::{Float, Floats};
-pub use matrix::{Encoding, Matrix};
+pub use floats::Floats;
+pub use matrix::Matrix;
 pub use norm::Norm;
 pub use product::{Affine, Branch};
-pub use rope::RopeLayout;
-pub use rows::WriteLayout;
+pub use zmlc_kernel_abi::{Activation, AttentionLayout, Encoding, Float, RopeLayout, WriteLayout};
 
 /// An operand does not have the size or the alignment that the others imply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

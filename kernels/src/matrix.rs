@@ -1,7 +1,6 @@
-use serde::{Deserialize, Serialize};
 use zmlc_shape::Quantization;
 
-use crate::{Float, Floats, Misfit, fits, volume};
+use crate::{Encoding, Floats, Misfit, fits, volume};
 
 /// The rows whose blocks are woven together.
 pub(crate) const GROUP: usize = Quantization::INTERLEAVED_ROWS;
@@ -11,28 +10,6 @@ pub(crate) const BLOCK: usize = 32;
 /// The bytes in the woven blocks of one group of rows.
 pub(crate) const fn woven_size(q8: bool) -> usize {
     GROUP * if q8 { Quantization::Q8_0 } else { Quantization::Q4_0 }.block_size()
-}
-
-/// How a [`Matrix`] is stored.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Encoding {
-    /// Row-major floats.
-    Dense(Float),
-    /// Q4_0 blocks, as `Quantization::interleave` lays them out.
-    Q4,
-    /// Q8_0 blocks, likewise.
-    Q8,
-}
-
-impl Encoding {
-    /// The bytes in a matrix of this many rows and columns.
-    #[inline]
-    pub fn size(self, [rows, columns]: [usize; 2]) -> usize {
-        match self {
-            Self::Dense(float) => volume([rows, columns, float.size()]),
-            _ => volume([rows.div_ceil(GROUP), columns / BLOCK, woven_size(self == Self::Q8)]),
-        }
-    }
 }
 
 /// Weights with one row for each output.
@@ -50,11 +27,24 @@ pub(crate) enum Values<'a> {
 }
 
 impl<'a> Matrix<'a> {
+    /// The bytes in a matrix of this many rows and columns.
+    #[inline]
+    pub fn size(encoding: Encoding, [rows, columns]: [usize; 2]) -> usize {
+        match encoding {
+            Encoding::Dense(float) => volume([rows, columns, float.size()]),
+            _ => volume([
+                rows.div_ceil(GROUP),
+                columns / BLOCK,
+                woven_size(encoding == Encoding::Q8),
+            ]),
+        }
+    }
+
     /// Views `bytes` as a matrix with at least one row and one column.
     #[inline]
     pub fn new(encoding: Encoding, sizes: [usize; 2], bytes: &'a [u8]) -> Result<Self, Misfit> {
         let [rows, columns] = sizes;
-        fits(!bytes.is_empty() && bytes.len() == encoding.size(sizes), "matrix")?;
+        fits(!bytes.is_empty() && bytes.len() == Self::size(encoding, sizes), "matrix")?;
         let values = match encoding {
             Encoding::Dense(float) => Values::Dense(Floats::new(float, bytes)?),
             _ => {

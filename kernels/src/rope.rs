@@ -1,22 +1,7 @@
-use serde::{Deserialize, Serialize};
-
 use crate::{
-    Cpu, Misfit, fits,
+    Cpu, Misfit, RopeLayout, fits,
     simd::{Simd, dispatch, vectorized},
 };
-
-/// How rows of features meet the rows of a table of angles.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct RopeLayout {
-    /// The features in a row.
-    pub width: usize,
-    /// The angles in a row of the table. Each turns two features, and later ones are copied.
-    pub pairs: usize,
-    /// Whether a pair is two neighbours, and not features `pairs` apart.
-    pub interleaved: bool,
-    /// How many rows in a run share a row of the table. The table repeats when it runs out.
-    pub run: usize,
-}
 
 impl Cpu {
     /// Rotary position embedding, from tables of cosines and sines.

@@ -1,29 +1,13 @@
 //! Kernels that only move rows: looking them up in a table, and writing them into a cache.
 
 use half::f16;
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cpu, Matrix, Misfit, fits,
+    Cpu, Matrix, Misfit, WriteLayout, fits,
     matrix::{BLOCK, GROUP, Values, woven_size},
     simd::{dispatch, vectorized},
     volume,
 };
-
-/// A cache of `[lanes, capacity, row]` bytes, and where the rows for it lie in their own array.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct WriteLayout {
-    /// The sizes of the two axes before the positions, such as batch and heads.
-    pub lanes: [usize; 2],
-    /// The positions in the cache.
-    pub capacity: usize,
-    /// The positions to write.
-    pub len: usize,
-    /// The bytes at each position.
-    pub row: usize,
-    /// The bytes between new rows, along the two axes of `lanes` and along the positions.
-    pub strides: [usize; 3],
-}
 
 impl Cpu {
     /// The rows of `table` with these numbers. A negative one counts from the back, and one that is

@@ -90,6 +90,7 @@ impl Stored {
             Encoding::Dense(Float::BF16) => dense(DType::BF16),
             Encoding::Q4 => woven(Quantization::Q4_0),
             Encoding::Q8 => woven(Quantization::Q8_0),
+            Encoding::Packed(_) => unreachable!("each processor packs for itself"),
         };
         let exact = exact.convert(DType::F32).unwrap().to_vec::<f32>().unwrap();
         Stored { encoding, sizes, array, exact: exact.into_iter().map(f64::from).collect() }
@@ -120,6 +121,15 @@ fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Relu if x < 0.0 => 0.0,
         Activation::Relu => x,
+        Activation::Clamp(low, high) => {
+            x.clamp(f32::from_bits(low).into(), f32::from_bits(high).into())
+        }
+        Activation::LeakyRelu(slope) => {
+            x * if x < 0.0 { f32::from_bits(slope).into() } else { 1.0 }
+        }
+        Activation::HardSigmoid => (x + 3.0).clamp(0.0, 6.0) / 6.0,
+        Activation::HardSwish => x * activate(Activation::HardSigmoid, x),
+        Activation::Sigmoid => sigmoid(x),
         Activation::Silu => x * sigmoid(x),
         Activation::QuickGelu => x * sigmoid(1.702 * x),
         Activation::GeluTanh => {

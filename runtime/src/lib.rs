@@ -85,7 +85,6 @@ pub mod internal {
         compile::{Compiled, Source, compile, compile_native, learn_signature},
         container::{SectionId, Writer},
         cpu::host_features,
-        kernels::call as kernels,
         machine::Machine,
         target::cross::{check_for, cross_compile},
     };

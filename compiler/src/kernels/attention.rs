@@ -1,11 +1,9 @@
 //! Attention, fused with the cache update and the rotations before it. Operands are read through strides.
 
-use zmlc_runtime::{
-    DType,
-    internal::kernels::{
-        AttentionCall, AttentionLayout, Call, MaskCall, RopeLayout, UpdateCall, WriteLayout,
-    },
+use zmlc_kernel_abi::{
+    AttentionCall, AttentionLayout, Call, MaskCall, RopeLayout, UpdateCall, WriteLayout,
 };
+use zmlc_runtime::DType;
 
 use super::{
     operands::{View, float},

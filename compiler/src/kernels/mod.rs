@@ -8,10 +8,8 @@ mod operands;
 mod product;
 mod rewrite;
 
-use zmlc_runtime::{
-    DType,
-    internal::kernels::{Call, MatrixCall},
-};
+use zmlc_kernel_abi::{Call, MatrixCall};
+use zmlc_runtime::DType;
 
 use self::{
     attention::Write,

@@ -2,11 +2,8 @@
 
 use std::ops::Range;
 
-use zmlc_runtime::{
-    DType, Shape,
-    internal::kernels::{Encoding, Float, MatrixCall, NormCall},
-    shapes::Quantization,
-};
+use zmlc_kernel_abi::{Encoding, Float, MatrixCall, NormCall};
+use zmlc_runtime::{DType, Shape, shapes::Quantization};
 
 use super::rewrite::Analysis;
 use crate::graph::{Composite, Node, ValueId};

@@ -3,10 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use zmlc_runtime::{
-    DType,
-    internal::kernels::{AffineCall, BRANCHES, BranchCall, Call, Encoding, Feeder, NormCall},
-};
+use zmlc_kernel_abi::{AffineCall, BRANCHES, BranchCall, Call, Encoding, Feeder, NormCall};
+use zmlc_runtime::DType;
 
 use super::rewrite::{Analysis, OPERANDS, Patch, Rewrite};
 use crate::graph::{Composite, Node, ValueId};

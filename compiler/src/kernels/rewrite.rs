@@ -2,14 +2,8 @@
 
 use std::{collections::HashMap, panic::Location};
 
-use zmlc_runtime::{
-    Array, DType, Shape,
-    internal::{
-        ffi,
-        kernels::{Call, Description, Feeder},
-    },
-    shape,
-};
+use zmlc_kernel_abi::{Call, Description, Feeder};
+use zmlc_runtime::{Array, DType, Shape, internal::ffi, shape};
 
 use super::flatten::liveness;
 use crate::{
@@ -258,7 +252,9 @@ impl Patch<'_> {
             u8::try_from(place).expect("no call has more than `OPERANDS` operands")
         };
         let places: Vec<u8> = operands.iter().map(&mut place).collect();
-        buffers[0] = self.description(Description { buffers: places, feeders, call }.encode());
+        buffers[0] = self.description(
+            Description { buffers: places, feeders, call, parts: Vec::new() }.encode(),
+        );
         let in_place = updated.iter().map(|&(result, _)| result).zip(buffers.len()..).collect();
         buffers.extend(updated.iter().map(|&(_, old)| old));
 

@@ -1,6 +1,6 @@
 use std::{f64::consts::TAU, ops::Range};
 
-use zmlc_runtime::{Array, DType, Dim, Shape, internal::kernels, shape};
+use zmlc_runtime::{Array, DType, Dim, Shape, shape};
 
 use crate::{
     Tensor,
@@ -139,7 +139,7 @@ impl Rope {
                     return Ok(y);
                 };
                 let interleaved = self.layout == RopeLayout::Interleaved;
-                let layout = kernels::RopeLayout { width, pairs, interleaved, run };
+                let layout = zmlc_kernel_abi::RopeLayout { width, pairs, interleaved, run };
                 y.stands_for(Composite::Rope(layout), &[wide, tables[0], tables[1]])
             })
         })

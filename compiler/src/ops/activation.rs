@@ -2,7 +2,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use zmlc_runtime::{Axis, DType, internal::kernels::Activation};
+use zmlc_kernel_abi::Activation;
+use zmlc_runtime::{Axis, DType};
 
 use super::{Operand, kinds::Kind};
 use crate::{Tensor, error::Fault, graph::Composite, trace::state::op};

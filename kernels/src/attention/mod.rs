@@ -5,10 +5,8 @@ mod single;
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
-    Cpu, Floats, Misfit, fits,
+    AttentionLayout, Cpu, Floats, Misfit, fits,
     pool::Disjoint,
     reach,
     simd::{Simd, dispatch},
@@ -17,24 +15,6 @@ use crate::{
 
 /// Up to this many queries are taken one at a time.
 const FEW: usize = 3;
-
-/// The elements between neighbours along the batch, the heads and the positions. Features are adjacent.
-pub type Strides = [usize; 3];
-
-/// The sizes and strides of an [`Attention`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct AttentionLayout {
-    /// The batch size, the heads and the positions of the queries.
-    pub queries: [usize; 3],
-    /// The heads and the positions of the keys. Each head serves a run of the queries' heads.
-    pub keys: [usize; 2],
-    /// The features of a query or a key, and those of a value.
-    pub widths: [usize; 2],
-    /// Those of the queries, the keys and the values.
-    pub strides: [Strides; 3],
-    /// Whether the output is `[batch, position, head, feature]`, and not `[batch, head, position, feature]`.
-    pub heads_inside: bool,
-}
 
 /// Hides the keys after each query.
 #[derive(Debug, Clone, Copy)]

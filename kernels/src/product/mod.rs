@@ -10,7 +10,9 @@ use std::ops::Range;
 
 use self::dense::{Packed, Rows, Sums};
 use crate::{
-    Activation, Cpu, Floats, Matrix, Misfit, Norm, fits,
+    Activation, Cpu, Floats, Matrix, Misfit, Norm,
+    activation::activate,
+    fits,
     floats::typed,
     foresight,
     matrix::{BLOCK, GROUP, Values, woven_size},
@@ -292,7 +294,7 @@ impl Slab<'_, '_> {
                     let (here, row) = (index * stride + at, rows.start + at);
                     let mut y = branch.affine.biased(s, s.read(&tile[here..]), row);
                     if let Some(activation) = branch.activation {
-                        y = activation.apply(s, y);
+                        y = activate(s, activation, y);
                     }
                     if let Some(factor) = &branch.factor {
                         y = s.mul(y, factor.biased(s, s.read(&factors[here..]), row));

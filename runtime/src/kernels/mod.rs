@@ -1,6 +1,5 @@
 //! Serving the kernel calls of CPU programs.
 
-pub mod call;
 mod operands;
 
 use std::{
@@ -10,12 +9,10 @@ use std::{
 
 use xxhash_rust::xxh3::xxh3_128;
 use zmlc_ffi::internal::KernelHost;
+use zmlc_kernel_abi::{AttentionCall, BranchCall, Call, Description, Feeder, NormCall, UpdateCall};
 use zmlc_kernels::{Attention, Branch, Causal, Cpu, Floats, Isa, Mask, Misfit, RopeLayout};
 
-use self::{
-    call::{AttentionCall, BranchCall, Call, Description, Feeder, NormCall, UpdateCall},
-    operands::{Operands, cast, floats},
-};
+use self::operands::{Operands, cast, floats};
 use crate::{Error, select};
 
 const OUTPUTS: Misfit = Misfit("list of outputs");
@@ -68,7 +65,7 @@ impl Kernels {
 
     fn serve(
         &self,
-        Description { buffers, feeders, call }: &Description,
+        Description { buffers, feeders, call, .. }: &Description,
         inputs: &[&[u8]],
         outputs: &mut [&mut [u8]],
     ) -> Result<(), Misfit> {

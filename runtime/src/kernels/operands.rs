@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use zmlc_kernels::{Affine, Branch, Float, Floats, Matrix, Misfit, Norm};
 
-use super::call::{AffineCall, BranchCall, MatrixCall, NormCall};
+use zmlc_kernel_abi::{AffineCall, BranchCall, MatrixCall, NormCall};
 
 #[inline]
 pub(super) fn cast<T: Pod>(bytes: &[u8]) -> Result<&[T], Misfit> {
@@ -63,7 +63,7 @@ impl<'a> Operands<'a> {
 
     #[inline(always)]
     pub fn matrix(&mut self, call: &MatrixCall) -> Result<Matrix<'a>, Misfit> {
-        let (stack, size) = (self.bytes()?, call.encoding.size(call.sizes));
+        let (stack, size) = (self.bytes()?, Matrix::size(call.encoding, call.sizes));
         let start = match call.layer {
             Some(layer) => layer.saturating_mul(size),
             None => {

@@ -1,0 +1,176 @@
+//! One custom call.
+//!
+//! Its first operand is a constant that holds a [`Description`]. Its other operands go in the order
+//! of the fields that announce them.
+
+#![allow(missing_docs)]
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Activation, AttentionLayout, ConvCall, DotLayout, Encoding, Float, PackCall, PoolLayout,
+    RopeLayout, WriteLayout,
+};
+
+/// The most outputs of one [`Call::Project`].
+pub const BRANCHES: usize = 3;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Description {
+    /// For each operand, its place among the custom call's own, where one that is used twice stands once.
+    pub buffers: Vec<u8>,
+    pub feeders: Vec<Feeder>,
+    pub call: Call,
+    /// Since version 2. Empty, or for each operand the bytes that it has of a buffer that it shares.
+    /// Unless it is empty, it is encoded after the rest.
+    #[serde(skip)]
+    pub parts: Vec<Option<Range<usize>>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Call {
+    /// Takes the input, then the operands of the norm and of each branch.
+    Project {
+        norm: Option<NormCall>,
+        branches: Vec<BranchCall>,
+    },
+    /// Takes the input, then the norm's operands.
+    Norm(NormCall),
+    /// Takes the queries, the keys and values or else the operands of `update`, the starts if it is
+    /// causal, and the mask if there is one.
+    Attention(Box<AttentionCall>),
+    /// Takes the input, the cosines and the sines.
+    Rope(RopeLayout),
+    /// Takes the ids, then the table's operands.
+    LookUp(MatrixCall),
+    /// Takes the start and the new rows. Its output is the cache.
+    Write(WriteLayout),
+    /// Since version 2, as are all below. Takes the left operand and the right.
+    Dot(Box<DotLayout>),
+    /// Lays out a filter or a matrix for this processor's kernels.
+    Pack(Box<PackCall>),
+    Conv(Box<ConvCall>),
+    /// Takes the input.
+    Pool(Box<PoolLayout>),
+}
+
+/// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
+/// the last. The custom call's last output is room for two such results.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Feeder {
+    pub norm: Option<NormCall>,
+    pub branch: BranchCall,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct NormCall {
+    pub centered: bool,
+    pub eps: f32,
+    pub weight: Float,
+    pub bias: Option<Float>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct BranchCall {
+    pub affine: AffineCall,
+    pub activation: Option<Activation>,
+    pub factor: Option<AffineCall>,
+    pub residual: bool,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct AffineCall {
+    pub matrix: MatrixCall,
+    pub bias: Option<Float>,
+}
+
+/// One matrix of an operand that holds one or more.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct MatrixCall {
+    pub encoding: Encoding,
+    pub sizes: [usize; 2],
+    /// Which of them. `None` means that the next operand says, and is moved to the nearest there is.
+    pub layer: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct AttentionCall {
+    pub layout: AttentionLayout,
+    pub keys: Float,
+    pub values: Float,
+    pub update: Option<UpdateCall>,
+    pub scale: f32,
+    pub window: Option<u32>,
+    pub mask: Option<MaskCall>,
+}
+
+/// What a decoder does before it attends. The two caches become the second and third outputs.
+///
+/// It takes the queries' cosines and sines, the start and new rows of the keys, their cosines and
+/// sines, and the start and new rows of the values. If anything rotates, a fourth output is room for it.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct UpdateCall {
+    /// Of the queries and of the new keys.
+    pub ropes: [Option<RopeLayout>; 2],
+    /// Of the keys and of the values.
+    pub writes: [WriteLayout; 2],
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct MaskCall {
+    /// Whether it holds f32 to add, and not bools.
+    pub added: bool,
+    pub strides: [usize; 4],
+}
+
+impl Description {
+    pub fn encode(&self) -> Vec<u8> {
+        let bytes = match self.parts.is_empty() {
+            true => postcard::to_allocvec(self),
+            false => postcard::to_allocvec(&(self, &self.parts)),
+        };
+        bytes.expect("a description is plain data of known lengths")
+    }
+
+    /// `None` unless `bytes` are those of a description.
+    pub fn decode(bytes: &[u8]) -> Option<Description> {
+        match postcard::take_from_bytes::<Description>(bytes).ok()? {
+            (description, []) => Some(description),
+            (description, rest) => {
+                Some(Description { parts: postcard::from_bytes(rest).ok()?, ..description })
+            }
+        }
+    }
+
+    /// The least version that serves it.
+    pub fn version(&self) -> u32 {
+        let call = match &self.call {
+            Call::Project { branches, .. } => {
+                branches.iter().map(BranchCall::version).fold(1, u32::max)
+            }
+            Call::LookUp(table) => table.version(),
+            Call::Norm(_) | Call::Attention(_) | Call::Rope(_) | Call::Write(_) => 1,
+            Call::Dot(_) | Call::Pack(_) | Call::Conv(_) | Call::Pool(_) => 2,
+        };
+        let parts = if self.parts.is_empty() { 1 } else { 2 };
+        self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)
+    }
+}
+
+impl BranchCall {
+    fn version(&self) -> u32 {
+        let matrices = [self.affine].into_iter().chain(self.factor).map(|it| it.matrix.version());
+        matrices.chain(self.activation.map(Activation::version)).fold(1, u32::max)
+    }
+}
+
+impl MatrixCall {
+    fn version(&self) -> u32 {
+        match self.encoding {
+            Encoding::Dense(_) | Encoding::Q4 | Encoding::Q8 => 1,
+            Encoding::Packed(_) => 2,
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! How operands are stored and laid out.
+
+use serde::{Deserialize, Serialize};
+
+/// A float type that kernels read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Float {
+    F32,
+    F16,
+    BF16,
+}
+
+impl Float {
+    /// The bytes in one.
+    pub const fn size(self) -> usize {
+        if matches!(self, Float::F32) { 4 } else { 2 }
+    }
+}
+
+/// How a matrix with one row for each output is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Encoding {
+    /// Row-major floats.
+    Dense(Float),
+    /// Q4_0 blocks, with 16 rows interleaved.
+    Q4,
+    /// Q8_0 blocks, likewise.
+    Q8,
+    /// Since version 2. What [`Call::Pack`](crate::Call::Pack) makes of these floats.
+    Packed(Float),
+}
+
+/// A function that a kernel can apply to its results. Numbers are the bits of an f32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Activation {
+    /// `max(x, 0)`.
+    Relu,
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `x` times the normal distribution function at `x`.
+    Gelu,
+    /// GELU approximated through `tanh`.
+    GeluTanh,
+    /// `x * sigmoid(1.702 x)`.
+    QuickGelu,
+    /// Since version 2, as are all below. `x` limited to the range between two numbers.
+    Clamp(u32, u32),
+    /// `x`, times this slope where it is negative.
+    LeakyRelu(u32),
+    /// `clamp(x + 3, 0, 6) / 6`.
+    HardSigmoid,
+    /// `x` times its hard sigmoid.
+    HardSwish,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+}
+
+impl Activation {
+    pub(crate) fn version(self) -> u32 {
+        use Activation::*;
+        if matches!(self, Relu | Silu | Gelu | GeluTanh | QuickGelu) { 1 } else { 2 }
+    }
+}
+
+/// How rows of features meet the rows of a table of angles.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RopeLayout {
+    /// The features in a row.
+    pub width: usize,
+    /// The angles in a row of the table. Each turns two features, and later ones are copied.
+    pub pairs: usize,
+    /// Whether a pair is two neighbours, and not features `pairs` apart.
+    pub interleaved: bool,
+    /// How many rows in a run share a row of the table. The table repeats when it runs out.
+    pub run: usize,
+}
+
+/// A cache of `[lanes, capacity, row]` bytes, and where the rows for it lie in their own array.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct WriteLayout {
+    /// The sizes of the two axes before the positions, such as batch and heads.
+    pub lanes: [usize; 2],
+    /// The positions in the cache.
+    pub capacity: usize,
+    /// The positions to write.
+    pub len: usize,
+    /// The bytes at each position.
+    pub row: usize,
+    /// The bytes between new rows, along the two axes of `lanes` and along the positions.
+    pub strides: [usize; 3],
+}
+
+/// The elements between neighbours along the batch, the heads and the positions. Features are adjacent.
+pub type Strides = [usize; 3];
+
+/// The sizes and strides of attention.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AttentionLayout {
+    /// The batch size, the heads and the positions of the queries.
+    pub queries: [usize; 3],
+    /// The heads and the positions of the keys. Each head serves a run of the queries' heads.
+    pub keys: [usize; 2],
+    /// The features of a query or a key, and those of a value.
+    pub widths: [usize; 2],
+    /// Those of the queries, the keys and the values.
+    pub strides: [Strides; 3],
+    /// Whether the output is `[batch, position, head, feature]`, and not `[batch, head, position, feature]`.
+    pub heads_inside: bool,
+}
+
+/// Products of matrices that lie at any strides, into a dense f32 `[batch..., rows, columns]`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DotLayout {
+    /// For each batch axis, its size, and its strides on the left and on the right.
+    pub batch: Vec<[usize; 3]>,
+    /// The rows of the result, its columns, and the products in each sum.
+    pub sizes: [usize; 3],
+    /// The types of the left operand and of the right.
+    pub floats: [Float; 2],
+    /// The left's strides along the rows and the sum, and the right's along the columns and the sum.
+    pub strides: [[usize; 2]; 2],
+}

@@ -1,0 +1,133 @@
+//! What profiles and errors call a kernel. The wording may change.
+
+use std::fmt;
+
+use crate::*;
+
+/// The name in a profile, such as `rms_norm, matmul q4_0[1536, 576] silu * q4_0[1536, 576]`.
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(&Feeder { norm, branch }) = self.feeders.first() else { return self.call.fmt(f) };
+        let first = Call::Project { norm, branches: vec![branch] };
+        match self.feeders.len() {
+            1 => write!(f, "{first}, {}", self.call),
+            more => write!(f, "{first}, and a chain of {more} more"),
+        }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Call::Project { norm, branches } => {
+                norm.map_or(Ok(()), |norm| write!(f, "{norm}, "))?;
+                let branches: Vec<String> = branches.iter().map(BranchCall::to_string).collect();
+                write!(f, "matmul {}", branches.join(" and "))
+            }
+            Call::Norm(norm) => norm.fmt(f),
+            Call::Attention(call) => {
+                let AttentionCall { layout, update, .. } = &**call;
+                if let Some(UpdateCall { ropes, .. }) = update {
+                    let rope = if ropes.iter().any(Option::is_some) { "rope, " } else { "" };
+                    write!(f, "{rope}cache update, ")?;
+                }
+                let AttentionLayout { queries: [_, heads, len], keys: [_, span], .. } = layout;
+                write!(f, "attention, {heads} heads, {len} by {span}")
+            }
+            Call::Rope(_) => f.write_str("rope"),
+            Call::LookUp(table) => write!(f, "embedding {table}"),
+            Call::Write(_) => f.write_str("cache update"),
+            Call::Dot(layout) => {
+                let ([rows, columns, depth], [left, right]) = (layout.sizes, layout.floats);
+                let batch: usize =
+                    layout.batch.iter().map(|axis| axis[0]).fold(1, usize::saturating_mul);
+                write!(f, "dot {left}[{rows}, {depth}] by {right}[{depth}, {columns}]")?;
+                if batch > 1 { write!(f, ", batch of {batch}") } else { Ok(()) }
+            }
+            Call::Pack(call) => write!(f, "pack {}{:?}", call.float, call.filter.sizes),
+            Call::Conv(call) => call.fmt(f),
+            Call::Pool(layout) => {
+                let kind = if layout.pooling == Pooling::Max { "max" } else { "sum" };
+                let [down, across] = layout.slides.map(|slide| slide.taps);
+                write!(f, "{kind} pool {down}x{across}, {} channels", layout.channels)?;
+                motion(f, &layout.slides)
+            }
+        }
+    }
+}
+
+impl fmt::Display for NormCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.centered { "layer_norm" } else { "rms_norm" })
+    }
+}
+
+impl fmt::Display for BranchCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bias = |affine: &AffineCall| if affine.bias.is_some() { " + bias" } else { "" };
+        write!(f, "{}{}", self.affine.matrix, bias(&self.affine))?;
+        self.activation.map_or(Ok(()), |activation| write!(f, " {activation}"))?;
+        self.factor.map_or(Ok(()), |factor| write!(f, " * {}{}", factor.matrix, bias(&factor)))?;
+        f.write_str(if self.residual { " + residual" } else { "" })
+    }
+}
+
+impl fmt::Display for MatrixCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.encoding {
+            Encoding::Dense(float) | Encoding::Packed(float) => float.fmt(f)?,
+            Encoding::Q4 => f.write_str("q4_0")?,
+            Encoding::Q8 => f.write_str("q8_0")?,
+        }
+        write!(f, "{:?}", self.sizes)
+    }
+}
+
+impl fmt::Display for ConvCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Filter { sizes, groups, method } = self.layout.filter;
+        match method {
+            Method::Direct if groups > 1 => write!(f, "conv {sizes:?} in {groups} groups"),
+            Method::Direct => write!(f, "conv {sizes:?}"),
+            Method::Depthwise => write!(f, "depthwise conv {sizes:?}"),
+            Method::Winograd2 | Method::Winograd4 => write!(f, "winograd conv {sizes:?}"),
+        }?;
+        motion(f, &self.layout.slides)?;
+        let residual = |place| if self.residual == Some(place) { " + residual" } else { "" };
+        let bias = if self.bias { " + bias" } else { "" };
+        write!(f, "{bias}{}", residual(Residual::BeforeActivation))?;
+        self.activation.map_or(Ok(()), |activation| write!(f, " {activation}"))?;
+        f.write_str(residual(Residual::AfterActivation))
+    }
+}
+
+fn motion(f: &mut fmt::Formatter<'_>, [down, across]: &[Slide; 2]) -> fmt::Result {
+    write!(f, ", {}x{} to {}x{}", down.inputs, across.inputs, down.outputs, across.outputs)
+}
+
+impl fmt::Display for Float {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Float::F32 => "f32",
+            Float::F16 => "f16",
+            Float::BF16 => "bf16",
+        })
+    }
+}
+
+impl fmt::Display for Activation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Activation::Relu => "relu",
+            Activation::Silu => "silu",
+            Activation::Gelu => "gelu",
+            Activation::GeluTanh => "gelu_tanh",
+            Activation::QuickGelu => "quick_gelu",
+            Activation::Clamp(..) => "clamp",
+            Activation::LeakyRelu(_) => "leaky_relu",
+            Activation::HardSigmoid => "hard_sigmoid",
+            Activation::HardSwish => "hard_swish",
+            Activation::Sigmoid => "sigmoid",
+        })
+    }
+}

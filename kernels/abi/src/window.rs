@@ -1,0 +1,137 @@
+//! Windows that slide over images: convolutions and pooling. All are since version 2.
+//!
+//! A result is dense f32 `[images, height, width, channels]`. A signal is an image one pixel high.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Activation, Float};
+
+/// A packed filter's output channels are padded to a multiple of this.
+pub const PACKED_CHANNELS: usize = 16;
+
+/// How a window moves along one axis. Tap `t` of output `o` reads position
+/// `o * stride + t * dilation - pad` of the input, whose pixels lie `spread` apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Slide {
+    pub inputs: usize,
+    pub outputs: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    /// Above 1 in a transposed convolution, whose stride is then 1.
+    pub spread: usize,
+    pub pad: i64,
+}
+
+impl Slide {
+    /// Along an axis that the window does not reach across.
+    pub const fn pointwise(size: usize) -> Slide {
+        Slide { inputs: size, outputs: size, taps: 1, stride: 1, dilation: 1, spread: 1, pad: 0 }
+    }
+}
+
+/// How a convolution is computed, which decides how its filter is packed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Method {
+    /// As a matrix product.
+    Direct,
+    /// Each channel is a group of its own, with one output.
+    Depthwise,
+    /// Winograd's F(2x2, 3x3), for one group and no stride, dilation or spread.
+    Winograd2,
+    /// F(4x4, 3x3), likewise.
+    Winograd4,
+}
+
+/// The sizes of a filter, and the method that it is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Filter {
+    /// The outputs of all groups, the inputs of each, and the taps down and across.
+    pub sizes: [usize; 4],
+    /// How many groups the channels form.
+    pub groups: usize,
+    /// Its method.
+    pub method: Method,
+}
+
+impl Filter {
+    /// A matrix with one row for each output.
+    pub const fn matrix([rows, columns]: [usize; 2]) -> Filter {
+        Filter { sizes: [rows, columns, 1, 1], groups: 1, method: Method::Direct }
+    }
+
+    /// The f32 values in its packed form. Their order is each runtime's own, so they are never stored.
+    pub fn packed_len(&self) -> usize {
+        let ([outputs, inputs, down, across], groups) = (self.sizes, self.groups.max(1));
+        let padded = |count: usize| count.div_ceil(PACKED_CHANNELS).saturating_mul(PACKED_CHANNELS);
+        let factors = match self.method {
+            Method::Direct => [groups, padded(outputs / groups), inputs, down, across],
+            Method::Depthwise => [1, padded(outputs), 1, down, across],
+            Method::Winograd2 => [1, padded(outputs), inputs, 4, 4],
+            Method::Winograd4 => [1, padded(outputs), inputs, 6, 6],
+        };
+        factors.into_iter().fold(1, usize::saturating_mul)
+    }
+}
+
+/// Takes the filter, and an f32 factor for each output if it is `scaled`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct PackCall {
+    pub filter: Filter,
+    pub float: Float,
+    /// Along each of the filter's sizes.
+    pub strides: [usize; 4],
+    pub scaled: bool,
+}
+
+/// The shapes of a convolution.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ConvLayout {
+    /// The batch size.
+    pub images: usize,
+    /// Down and across.
+    pub slides: [Slide; 2],
+    /// Its taps are those of the slides.
+    pub filter: Filter,
+    /// The input's, along the images, down, across and along the channels. Only [`Method::Direct`]
+    /// takes any but the dense ones.
+    pub strides: [usize; 4],
+}
+
+/// Where an array of the result's size is added.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Residual {
+    BeforeActivation,
+    AfterActivation,
+}
+
+/// Takes the input, the packed filter, then the bias and the residual if it has them. All are f32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct ConvCall {
+    pub layout: ConvLayout,
+    pub bias: bool,
+    pub residual: Option<Residual>,
+    pub activation: Option<Activation>,
+}
+
+/// What pooling makes of a window. Padding counts as minus infinity, or as zero.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Pooling {
+    Max,
+    Sum,
+}
+
+/// Pooling of dense f32 `[images, height, width, channels]`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct PoolLayout {
+    pub images: usize,
+    pub slides: [Slide; 2],
+    pub channels: usize,
+    pub pooling: Pooling,
+}
