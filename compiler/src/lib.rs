@@ -6,24 +6,24 @@
 
 extern crate self as zmlc_compiler;
 
-mod build;
+mod artifact;
+mod cpu;
+mod emit;
 mod error;
-mod foreign;
-mod graph;
 mod intern;
-mod kernels;
-mod lower;
+mod ir;
 mod module;
 pub mod nn;
 pub mod ops;
 mod program;
 mod sharding;
 mod spec;
+mod stablehlo;
 mod tensor;
 mod trace;
 mod tree;
 
-pub use build::{ArtifactBuilder, BuildArtifact, BuildReport};
+pub use artifact::{ArtifactBuilder, BuildArtifact, BuildReport};
 pub use error::{Error, Result, TraceError};
 pub use module::{FromWeights, Module};
 pub use ops::{Apply, cond, einsum, scan, switch, while_loop};

@@ -10,11 +10,10 @@ use zmlc_runtime::{
 };
 
 use crate::{
-    Error, Result, Sharding, foreign,
-    graph::Graph,
-    kernels,
-    lower::{Lowered, lower},
-    module,
+    Error, Result, Sharding, cpu,
+    emit::{Lowered, lower},
+    ir::Graph,
+    module, stablehlo,
 };
 
 /// A function with fixed shapes, ready to compile or to put in an artifact. Clones share it.
@@ -54,7 +53,7 @@ impl Program {
     /// Takes a StableHLO module, as text or bytecode, from JAX or elsewhere. It is compiled once on
     /// `platform` to learn its signature, whose inputs are `arg0`, ... and outputs `result0`, ...
     pub fn from_stablehlo(code: impl Into<Bytes>, platform: &Platform) -> Result<Program> {
-        let (code, signature) = foreign::import(code.into(), platform)?;
+        let (code, signature) = stablehlo::import(code.into(), platform)?;
         Ok(Program { body: Body::Foreign(code), signature, options: CompileOptions::default() })
     }
 
@@ -155,7 +154,7 @@ impl Program {
     /// The portable module as text, without source locations. An import from bytecode has no text.
     pub fn stablehlo(&self) -> Result<String> {
         let essence = self.source()?.essence;
-        match foreign::is_bytecode(&essence) {
+        match stablehlo::is_bytecode(&essence) {
             true => Err(Error::Invalid(
                 "the program was imported as bytecode, which zmlc cannot print".into(),
             )),
@@ -188,9 +187,8 @@ impl Program {
         else {
             return Ok(None);
         };
-        let select = || {
-            kernels::select(&traced.graph).map(|graph| lower(&graph, &self.signature)).transpose()
-        };
+        let select =
+            || cpu::select(&traced.graph).map(|graph| lower(&graph, &self.signature)).transpose();
         Ok(kept(&traced.with_kernels, select)?.as_ref().map(|lowered| self.sourced(lowered)))
     }
 

@@ -5,7 +5,7 @@ use zmlc_runtime::{
     shapes::{Escaped, Quantization},
 };
 
-use crate::{graph::ValueId, intern, trace::state};
+use crate::{intern, ir::ValueId, trace::state};
 
 /// A value in a traced program, or a weight that such a program can use.
 ///

@@ -3,7 +3,7 @@ use zmlc_runtime::{Axis, DType, Dim, Shape};
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    graph::Composite,
+    ir::Composite,
     ops::{
         Axes, Dot, Operand,
         axes::{others, pick},

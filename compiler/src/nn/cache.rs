@@ -3,7 +3,7 @@ use zmlc_runtime::{Axis, DType, Shape};
 use crate::{
     Tensor, Tree,
     error::ensure,
-    graph::Composite,
+    ir::Composite,
     ops::{align::line_up, axes::resized, example},
     trace::state::op,
 };

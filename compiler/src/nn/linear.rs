@@ -3,7 +3,7 @@ use zmlc_runtime::{Axis, DType};
 use crate::{
     Module, Tensor,
     error::{Fault, ensure},
-    graph::Composite,
+    ir::Composite,
     ops::{
         Dot,
         axes::{label, resized},

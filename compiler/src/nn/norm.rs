@@ -5,7 +5,7 @@ use zmlc_runtime::{Axis, DType, Dim};
 use crate::{
     Module, Tensor,
     error::{Fault, ensure},
-    graph::Composite,
+    ir::Composite,
     ops::{
         Axes,
         axes::{label, spliced},

@@ -5,7 +5,7 @@ use zmlc_runtime::{Array, DType, Dim, Shape, shape};
 use crate::{
     Tensor,
     error::ensure,
-    graph::Composite,
+    ir::Composite,
     ops::{align::line_up, example, kinds::Kind},
     trace::state::op,
 };

@@ -6,7 +6,7 @@ use super::{axes::label, kinds::same_dtype};
 use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
-    graph::Attribute,
+    ir::Attribute,
     trace::state::emit,
 };
 

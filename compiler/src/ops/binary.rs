@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Tensor,
-    graph::Attribute,
+    ir::Attribute,
     trace::state::{emit, op},
 };
 

@@ -5,7 +5,7 @@ use zmlc_runtime::{DType, Dim, Shape, shapes::Quantization};
 use crate::{
     Tensor,
     error::{Fault, refuse},
-    graph::Composite,
+    ir::Composite,
     tensor::Origin,
     trace::state::{self, op},
 };

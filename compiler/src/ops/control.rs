@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    graph::{Attribute, Region},
+    ir::{Attribute, Region},
     trace::{
         call::{Callee, Once, shapes},
         state::{self, as_user, emit, op, op_or},

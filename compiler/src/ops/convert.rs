@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Tensor,
     error::{ensure, refuse},
-    graph::Attribute,
+    ir::Attribute,
     trace::state::{emit, op},
 };
 

@@ -8,7 +8,7 @@ use super::kinds::Kind;
 use crate::{
     Tensor,
     error::Fault,
-    graph::Attribute,
+    ir::Attribute,
     trace::state::{emit, op},
 };
 

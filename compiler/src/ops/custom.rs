@@ -10,7 +10,7 @@ use zmlc_runtime::{
 use crate::{
     Spec, Tensor, Tree,
     error::{Fault, ensure},
-    graph::Attribute,
+    ir::Attribute,
     tensor::Origin,
     trace::{
         call::shapes,

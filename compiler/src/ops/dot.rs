@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    graph::{Attribute, Composite},
+    ir::{Attribute, Composite},
     trace::state::{emit, op},
 };
 

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    graph::Attribute,
+    ir::Attribute,
     trace::state::{as_user, emit, op},
 };
 

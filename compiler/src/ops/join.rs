@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    graph::Attribute,
+    ir::Attribute,
     trace::state::{emit, op, op_or},
 };
 

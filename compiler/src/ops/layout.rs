@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    graph::Attribute,
+    ir::Attribute,
     trace::state::{emit, op},
 };
 

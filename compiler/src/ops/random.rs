@@ -8,7 +8,7 @@ use super::{Operand, kinds::Kind};
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    graph::Attribute,
+    ir::Attribute,
     trace::state::{emit, op},
 };
 

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    graph::{Attribute, Region},
+    ir::{Attribute, Region},
     trace::state::{self, emit, op, op_or},
     tree::rebuild,
 };

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    graph::Attribute,
+    ir::Attribute,
     trace::{
         call::shapes,
         state::{as_user, emit, op, op_or},

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::Fault,
-    graph::{Block, Function, Kind},
+    ir::{Block, Function, Kind},
     ops::blocks::decoded,
     tree::rebuild,
 };

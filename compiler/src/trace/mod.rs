@@ -12,7 +12,7 @@ use self::taps::TapState;
 use crate::{
     Program, Result, Spec, Tensor, Tree,
     error::{Fault, refuse},
-    graph::Graph,
+    ir::Graph,
     tensor::Origin,
     tree::rebuild,
 };

@@ -15,8 +15,8 @@ use super::taps::TapState;
 use crate::{
     Tensor, TraceError,
     error::{Fault, ensure, refuse},
-    graph::{Attribute, Block, Composite, Function, Kind, Node, Region, ValueId},
     intern,
+    ir::{Attribute, Block, Composite, Function, Kind, Node, Region, ValueId},
     ops::blocks::decoded,
     tensor::Origin,
 };

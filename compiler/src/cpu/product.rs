@@ -7,7 +7,7 @@ use zmlc_kernel_abi::{AffineCall, BRANCHES, BranchCall, Call, Encoding, Feeder, 
 use zmlc_runtime::DType;
 
 use super::rewrite::{Analysis, OPERANDS, Patch, Rewrite};
-use crate::graph::{Composite, Node, ValueId};
+use crate::ir::{Composite, Node, ValueId};
 
 /// XLA's own loops do as well on float rows shorter than this.
 const SHORTEST: usize = 16;

@@ -6,7 +6,7 @@ use zmlc_kernel_abi::{Encoding, Float, MatrixCall, NormCall};
 use zmlc_runtime::{DType, Shape, shapes::Quantization};
 
 use super::rewrite::Analysis;
-use crate::graph::{Composite, Node, ValueId};
+use crate::ir::{Composite, Node, ValueId};
 
 pub(super) fn float(dtype: DType) -> Option<Float> {
     match dtype {

@@ -1,6 +1,6 @@
 //! Inlining calls, so that fusion sees across them, and dropping what a rewrite left unused.
 
-use crate::graph::{Attribute, Block, Function, Kind, Node, Region, ValueId};
+use crate::ir::{Attribute, Block, Function, Kind, Node, Region, ValueId};
 
 pub(super) fn inline(block: &Block, functions: &[Function]) -> Block {
     let mut flat = Block::default();

@@ -7,8 +7,8 @@ use zmlc_runtime::{Array, DType, Shape, internal::ffi, shape};
 
 use super::flatten::liveness;
 use crate::{
-    graph::{Attribute, Block, Kind, Node, ValueId},
     intern,
+    ir::{Attribute, Block, Kind, Node, ValueId},
     ops::{axes::pick, custom::CustomCall},
 };
 

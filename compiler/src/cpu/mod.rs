@@ -16,7 +16,7 @@ use self::{
     flatten::{inline, prune},
     rewrite::{Analysis, Patch, Rewrite},
 };
-use crate::graph::{Block, Composite, Graph, Kind, Node};
+use crate::ir::{Block, Composite, Graph, Kind, Node};
 
 /// The graph with kernels, or `None` if it has no use for any.
 pub(crate) fn select(graph: &Graph) -> Option<Graph> {

@@ -9,7 +9,7 @@ use super::{
     operands::{View, float},
     rewrite::{Analysis, Patch},
 };
-use crate::graph::{Composite, Node, ValueId};
+use crate::ir::{Composite, Node, ValueId};
 
 /// `value` where it lies if `strides` can describe that, and else as XLA will lay it out.
 fn strided<T>(

@@ -22,7 +22,7 @@ use zmlc_runtime::{Bytes, DType, Mesh, Shape, Signature};
 
 use crate::{
     Error, Result,
-    graph::{Attribute, Block, Graph, Kind, Node, ValueId},
+    ir::{Attribute, Block, Graph, Kind, Node, ValueId},
 };
 
 /// One module, printed twice.
