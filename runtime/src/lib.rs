@@ -12,61 +12,45 @@
 //!
 //! Every handle is `Send + Sync`, keeps alive what it needs, and may be dropped in any order.
 
-mod arg;
 pub mod artifact;
-mod blocks;
-mod buffer;
-mod cache;
+mod call;
 mod compile;
-mod container;
-mod cpu;
 pub mod custom;
-mod device;
-mod device_trace;
+mod data;
 mod error;
-mod executable;
-mod gpu;
-mod hlo;
 mod kernels;
-mod layout;
-mod machine;
-mod memory;
-mod options;
-mod overlap;
-mod params;
-mod pending;
 #[allow(unsafe_code)]
 mod pjrt;
 mod platform;
 mod profile;
-mod select;
-mod serialized;
-mod sharded;
-mod signature;
-mod target;
-mod value;
 
-pub use arg::Arg;
 pub use artifact::{Artifact, Form, LoadOptions, LoadedArtifact};
-pub use blocks::runs_as_blocks;
-pub use buffer::Buffer;
-pub use cache::{CacheUsage, CompileCache};
-pub use device::{Device, Upload};
-pub use device_trace::DeviceTrace;
+pub use call::{
+    arg::Arg,
+    executable::{Executable, MemoryNeeds},
+    sharded::Mesh,
+    signature::{Output, Parameter, Role, Signature},
+};
+pub use compile::{
+    cache::{CacheUsage, CompileCache},
+    options::{CompileOptions, XlaFlag},
+};
+pub use data::{
+    blocks::runs_as_blocks, buffer::Buffer, params::Params, pending::Pending, value::Value,
+};
 pub use error::{Error, Result};
-pub use executable::{Executable, MemoryNeeds};
-pub use machine::Mismatch;
-pub use memory::{AllocatorStats, MemoryStats};
-pub use options::{CompileOptions, XlaFlag};
-pub use params::Params;
-pub use pending::Pending;
-pub use platform::{Platform, PlatformOptions};
-pub use profile::{OpTime, Profiler};
-pub use select::{Availability, Survey};
-pub use sharded::Mesh;
-pub use signature::{Output, Parameter, Role, Signature};
-pub use target::Target;
-pub use value::Value;
+pub use platform::{
+    Platform, PlatformOptions,
+    device::{Device, Upload},
+    machine::Mismatch,
+    memory::{AllocatorStats, MemoryStats},
+    select::{Availability, Survey},
+    target::Target,
+};
+pub use profile::{
+    device_trace::DeviceTrace,
+    profiler::{OpTime, Profiler},
+};
 pub use zmlc_pjrt_plugins::{self as plugins, PlatformKind};
 pub use zmlc_shape::{
     self as shapes, Array, Axis, Bytes, Complex, DType, Dim, Element, F8E4M3FN, F8E5M2, I4, Scalar,
@@ -81,11 +65,17 @@ pub mod internal {
 
     pub use crate::{
         artifact::manifest::*,
-        blocks::{device_array, device_blocks},
-        compile::{Compiled, Source, compile, compile_native, learn_signature},
-        container::{SectionId, Writer},
-        cpu::host_features,
-        machine::Machine,
-        target::cross::{check_for, cross_compile},
+        compile::{
+            compile, compile_native,
+            compiled::{Compiled, Contents},
+            cross::{check_for, cross_compile},
+            learn_signature,
+            source::Source,
+        },
+        data::{
+            blocks::{device_array, device_blocks},
+            container::{SectionId, Writer},
+        },
+        platform::{cpu::host_features, machine::Machine},
     };
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Bytes, Error, MemoryNeeds, Mismatch, Platform, Result, Shape, Signature, Target,
-    container::SectionId, machine::Machine, plugins,
+    data::container::SectionId, platform::machine::Machine, plugins,
 };
 
 /// One of the ways in which an artifact stores a program, in the order that loading tries them.

@@ -2,16 +2,14 @@
 
 #![allow(missing_docs)]
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 use zmlc_shape::Quantization;
 
 use crate::{
     Bytes, CompileOptions, MemoryNeeds, Platform, Shape, Signature,
-    compile::Source,
-    container::{Kind, SectionId},
-    machine::Machine,
+    compile::{compiled::Contents, source::Source},
+    data::container::{Kind, SectionId},
+    platform::machine::Machine,
 };
 
 pub const ARTIFACT: Kind = Kind { magic: *b"\x89ZMLC\r\n\x1a", name: "artifact", version: 1 };
@@ -130,15 +128,6 @@ pub struct NativeRecord {
     #[serde(flatten)]
     pub contents: Contents,
     pub section: SectionId,
-}
-
-/// How many of some ops the optimized program holds, by name.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Contents {
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub collectives: BTreeMap<String, usize>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub custom_calls: BTreeMap<String, usize>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

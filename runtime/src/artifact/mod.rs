@@ -19,7 +19,7 @@ use zmlc_shape::Escaped;
 
 use crate::{
     Array, Bytes, Error, Result, Shape,
-    container::{Container, SectionId},
+    data::container::{Container, SectionId},
 };
 
 /// An opened `.zmlc` file. Clones share it.

@@ -13,7 +13,7 @@ use zmlc_kernel_abi::{AttentionCall, BranchCall, Call, Description, Feeder, Norm
 use zmlc_kernels::{Attention, Branch, Causal, Cpu, Floats, Isa, Mask, Misfit, RopeLayout};
 
 use self::operands::{Operands, cast, floats};
-use crate::{Error, select};
+use crate::{Error, platform::select};
 
 const OUTPUTS: Misfit = Misfit("list of outputs");
 

@@ -4,7 +4,10 @@ use zmlc_pjrt_plugins::{Plugin, with_variable};
 use zmlc_pjrt_sys::pjrt as sys;
 
 use super::{Handle, borrowed, string};
-use crate::{AllocatorStats, PlatformKind, Result, gpu::GpuOptions, kernels, memory::Ledger};
+use crate::{
+    AllocatorStats, PlatformKind, Result, kernels,
+    platform::{gpu::GpuOptions, memory::Ledger},
+};
 
 pub(crate) struct Client {
     pub plugin: &'static Plugin,

@@ -48,7 +48,7 @@ impl RawExecutable {
         devices: usize,
     ) -> Result<RawExecutable> {
         // XLA copies an executable's options at every call, and its flags have done their work.
-        let options = crate::options::encode_for_loading(&client.mesh_ids(devices)?);
+        let options = crate::compile::options::encode_for_loading(&client.mesh_ids(devices)?);
         // SAFETY: the plugin only reads the bytes, during the call.
         unsafe {
             let args = call!(

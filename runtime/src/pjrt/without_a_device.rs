@@ -9,7 +9,9 @@ use super::{
     client::{Setting, create, gpu_settings},
     is_registered,
 };
-use crate::{PlatformKind::Cuda, custom::register_shared, device_trace, gpu::GpuOptions};
+use crate::{
+    PlatformKind::Cuda, custom::register_shared, platform::gpu::GpuOptions, profile::device_trace,
+};
 
 fn plugin() -> &'static Plugin {
     Plugin::load(&locate(Cuda).unwrap()).unwrap()

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use crate::{
     Device, Error, MemoryNeeds, Parameter, Result, Role, Shape, Signature,
-    layout::Layout,
-    memory::device_bytes,
+    call::sharded::{Placement, Spread},
+    data::layout::Layout,
     pjrt::{ArgumentList, RawExecutable},
-    sharded::{Placement, Spread},
+    platform::memory::device_bytes,
 };
 
 pub(crate) struct Program {

@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use crate::{Array, Buffer, Element, Error, Result, error::quoted, layout::Layout};
+use crate::{Array, Buffer, Element, Error, Result, data::layout::Layout, error::quoted};
 
 /// A named tree of buffers: what a call returns, and something that another call can take.
 ///

@@ -3,7 +3,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zmlc_shape::Escaped;
 
-use crate::{Error, Mesh, Result, Shape, custom::RequiredOp, layout::Layout, sharded::Spread};
+use crate::{
+    Error, Mesh, Result, Shape, call::sharded::Spread, custom::RequiredOp, data::layout::Layout,
+};
 
 /// How a program's parameter gets its value.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,25 +1,20 @@
 //! Compiling StableHLO through the cache.
 
+pub(crate) mod cache;
+pub(crate) mod compiled;
+pub(crate) mod cross;
+mod hlo;
+pub(crate) mod options;
+mod serialized;
+pub(crate) mod source;
+
 use xxhash_rust::xxh3::xxh3_128;
 
+use self::{cache::Key, compiled::Compiled, source::Source};
 use crate::{
-    Bytes, CompileOptions, Error, Executable, MemoryNeeds, Platform, Result, Signature, Target,
-    artifact::manifest::Contents, cache::Key, custom, hlo, machine::Machine, pjrt::RawExecutable,
-    select,
+    CompileOptions, Error, Executable, Platform, Result, Signature, Target, custom,
+    pjrt::RawExecutable, platform::select,
 };
-
-/// A StableHLO module, and what the runtime must know about it.
-#[derive(Debug, Clone)]
-pub struct Source {
-    /// Text or bytecode.
-    pub code: Bytes,
-    /// Stands for `code` in cache keys: the same module without its debug locations, where that is known.
-    pub essence: Bytes,
-    /// Must describe the module's `main` exactly.
-    pub signature: Signature,
-    /// XLA's options.
-    pub options: CompileOptions,
-}
 
 /// Compiles for this machine.
 pub fn compile(platform: &Platform, source: &Source) -> Result<Executable> {
@@ -45,18 +40,6 @@ pub(crate) fn compile_announcing(
     let mut executable = Executable::new(raw, source.signature.clone())?;
     executable.compiled = compiled;
     Ok(executable)
-}
-
-/// Native code for an artifact.
-#[allow(missing_docs)]
-pub struct Compiled {
-    /// The serialized executable.
-    pub code: Vec<u8>,
-    pub needs: Machine,
-    pub memory: MemoryNeeds,
-    pub contents: Contents,
-    /// XLA's `DebugOptions` message.
-    pub debug_options: Vec<u8>,
 }
 
 /// Compiles for one of the CPU's targets.

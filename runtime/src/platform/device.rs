@@ -2,10 +2,12 @@ use std::{fmt, sync::Arc};
 
 use crate::{
     AllocatorStats, Array, Buffer, MemoryStats, Params, Pending, PlatformKind, Result, Weights,
-    blocks::{device_array, device_blocks},
-    memory::{Ledger, Reservation, device_bytes},
-    overlap::{WINDOW, overlapped},
+    data::{
+        blocks::{device_array, device_blocks},
+        overlap::{WINDOW, overlapped},
+    },
     pjrt::{Client, RawBuffer},
+    platform::memory::{Ledger, Reservation, device_bytes},
 };
 
 /// One processor or accelerator of a [`Platform`](crate::Platform). Displays as `cpu:0`.

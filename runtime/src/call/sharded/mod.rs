@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use zmlc_shape::Escaped;
 
 pub(crate) use self::{call::Spread, transfer::Reservations};
-use crate::{Error, Result, Shape, Signature, memory};
+use crate::{Error, Result, Shape, Signature, platform::memory};
 
 /// Devices in a grid with named axes. A platform's first devices fill it, the last axis fastest.
 ///

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use prost::Message;
 use zmlc_ffi::internal::TARGET;
 
+use super::compiled::Contents;
 use crate::{
     DType, Error, Output, Parameter, Result, Role, Shape, Signature,
-    artifact::manifest::Contents,
     custom::RequiredOp,
     pjrt::{RawExecutable, RawProgram},
 };

@@ -2,15 +2,14 @@
 
 use memchr::memmem;
 
-use super::{Target, accelerators::Accelerator};
+use super::{compiled::Compiled, hlo, source::Source};
 use crate::{
-    Error, MemoryNeeds, PlatformKind, Result, Role, Signature,
-    compile::{Compiled, Source},
-    custom, hlo,
-    machine::Machine,
+    Error, MemoryNeeds, PlatformKind, Result, Role, Signature, Target,
+    call::sharded::Placement,
+    custom,
     pjrt::Topology,
+    platform::{machine::Machine, target::accelerators::Accelerator},
     plugins::{self, Plugin},
-    sharded::Placement,
 };
 
 /// Refuses what can be refused without the plugin.

@@ -4,12 +4,13 @@ use zmlc_shape::Escaped;
 
 use crate::{
     Array, Buffer, Error, Executable, Parameter, Params, Result, Role, Value, Weights,
-    arg::Given,
-    blocks::device_array,
-    layout::Layout,
-    overlap::{WINDOW, overlapped},
+    call::{arg::Given, sharded::Reservations},
+    data::{
+        blocks::device_array,
+        layout::Layout,
+        overlap::{WINDOW, overlapped},
+    },
     pjrt::RawBuffer,
-    sharded::Reservations,
 };
 
 impl Executable {

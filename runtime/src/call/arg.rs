@@ -6,8 +6,10 @@ use zmlc_shape::Escaped;
 
 use crate::{
     Array, Buffer, Shape, Value,
-    layout::{Layout, is_positional},
-    value::Node,
+    data::{
+        layout::{Layout, is_positional},
+        value::Node,
+    },
 };
 
 /// Whatever [`Executable::call`](crate::Executable::call) accepts. It is rarely named.

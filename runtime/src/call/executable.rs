@@ -1,6 +1,3 @@
-mod program;
-mod uploads;
-
 use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
@@ -8,14 +5,13 @@ use smallvec::SmallVec;
 use zmlc_ffi::internal::Bindings;
 use zmlc_shape::Escaped;
 
-use self::program::Program;
+use super::program::Program;
 use crate::{
     Arg, Buffer, Device, Error, Form, Parameter, Params, Pending, Result, Role, Signature, Value,
-    arg::Given,
+    call::{arg::Given, sharded::Placement},
     custom::{self, CustomOp},
-    memory::Reservation,
     pjrt::{ArgumentList, Context, Event, RawExecutable},
-    sharded::Placement,
+    platform::memory::Reservation,
 };
 
 /// A compiled program, ready to call from any number of threads. Clones share it.
@@ -258,7 +254,7 @@ impl Executable {
     }
 
     /// XLA would silently reinterpret an argument that has the right byte size.
-    fn check(&self, position: usize, given: &Given<'_>) -> Result<()> {
+    pub(super) fn check(&self, position: usize, given: &Given<'_>) -> Result<()> {
         let parameter = &self.signature().parameters()[position];
         let role = if parameter.role == Role::Weight { "weight" } else { "input" };
         let name = || parameter.name.clone();

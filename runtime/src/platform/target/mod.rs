@@ -1,10 +1,12 @@
-mod accelerators;
-pub(crate) mod cross;
+pub(crate) mod accelerators;
 
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use self::accelerators::{ACCELERATORS, Accelerator};
-use crate::{Error, PlatformKind, Result, cpu, machine::Machine};
+use crate::{
+    Error, PlatformKind, Result,
+    platform::{cpu, machine::Machine},
+};
 
 /// What an artifact is compiled for, parsed from the spelling that `--target` takes.
 ///
@@ -83,7 +85,7 @@ impl Target {
         self.accelerator().map(|(accelerator, _)| accelerator.memory)
     }
 
-    fn accelerator(&self) -> Option<(&'static Accelerator, &'static str)> {
+    pub(crate) fn accelerator(&self) -> Option<(&'static Accelerator, &'static str)> {
         if let Kind::Accelerator(it, topology) = self.kind { Some((it, topology)) } else { None }
     }
 
@@ -94,7 +96,7 @@ impl Target {
         Some([(); 3].map(|()| sizes.next().unwrap_or(1)))
     }
 
-    fn chips(&self) -> Option<usize> {
+    pub(crate) fn chips(&self) -> Option<usize> {
         self.extent().map(|sizes| sizes.iter().product())
     }
 

@@ -1,6 +1,6 @@
 //! The settings of a CUDA or ROCm client.
 
-use crate::{Error, Result, select::variable};
+use crate::{Error, Result, platform::select::variable};
 
 /// `None` leaves a setting to the plugin.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use crate::{
     Array, Device, Element, Pending, Result, Shape,
-    memory::{Reservation, device_bytes},
+    call::sharded::Placement,
     pjrt::RawBuffer,
-    sharded::Placement,
+    platform::memory::{Reservation, device_bytes},
 };
 
 /// An immutable array in device memory.

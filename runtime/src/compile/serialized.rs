@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Bytes, Error, Executable, Platform, Result, Signature,
-    container::{Container, Kind, SectionId, Writer},
-    machine::Machine,
+    data::container::{Container, Kind, SectionId, Writer},
     pjrt::RawExecutable,
+    platform::machine::Machine,
 };
 
 const EXECUTABLE: Kind = Kind { magic: *b"\x89ZMLX\r\n\x1a", name: "executable", version: 1 };

@@ -13,8 +13,9 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
     Bytes, Error, PlatformOptions, Result,
-    container::{Container, Kind, SectionId, Writer},
-    plugins, select,
+    data::container::{Container, Kind, SectionId, Writer},
+    platform::select,
+    plugins,
 };
 
 const ENTRY: Kind = Kind { magic: *b"\x89ZMLK\r\n\x1a", name: "cache entry", version: 1 };

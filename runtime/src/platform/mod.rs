@@ -1,12 +1,20 @@
+//! Platforms, their devices and memory, and the machines that code is compiled for.
+
+pub(crate) mod cpu;
+pub(crate) mod device;
+pub(crate) mod gpu;
+pub(crate) mod machine;
+pub(crate) mod memory;
+pub(crate) mod select;
+pub(crate) mod target;
+
 use std::{fmt, path::PathBuf, sync::Arc};
 
+use self::{gpu::GpuOptions, machine::Machine};
 use crate::{
     CompileCache, Device, Error, PlatformKind, Result, Upload,
-    gpu::GpuOptions,
-    machine::Machine,
     pjrt::Client,
     plugins::{self, Plugin},
-    select,
 };
 
 /// How to build a [`Platform`].

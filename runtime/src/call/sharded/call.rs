@@ -7,9 +7,9 @@ use zmlc_shape::Escaped;
 use super::{Placement, Reservations};
 use crate::{
     Error, Executable, Result, Shape, Signature, Value,
-    arg::Given,
-    memory::Reservation,
+    call::arg::Given,
     pjrt::{ArgumentList, Event},
+    platform::memory::Reservation,
 };
 
 /// Where each array of a sharded program lies.

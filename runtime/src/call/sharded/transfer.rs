@@ -5,7 +5,9 @@ use std::{fmt, ops::Range, sync::Arc};
 use zmlc_shape::AlignedBytes;
 
 use super::Placement;
-use crate::{Array, Buffer, Device, Pending, Result, Shape, memory::Reservation, pjrt::RawBuffer};
+use crate::{
+    Array, Buffer, Device, Pending, Result, Shape, pjrt::RawBuffer, platform::memory::Reservation,
+};
 
 /// The same number of bytes on each of some devices.
 pub(crate) struct Reservations<'a> {
