@@ -189,12 +189,23 @@ impl Program {
         };
         let select =
             || cpu::select(&traced.graph).map(|graph| lower(&graph, &self.signature)).transpose();
-        Ok(kept(&traced.with_kernels, select)?.as_ref().map(|lowered| self.sourced(lowered)))
+        Ok(kept(&traced.with_kernels, select)?.as_ref().map(|lowered| Source {
+            kernels: 1,
+            plan: None,
+            ..self.sourced(lowered)
+        }))
     }
 
     fn sourced(&self, Lowered { located, plain }: &Lowered) -> Source {
         let (signature, options) = (self.signature.clone(), self.options.clone());
-        Source { code: located.clone(), essence: plain.clone(), signature, options }
+        Source {
+            code: located.clone(),
+            essence: plain.clone(),
+            signature,
+            options,
+            kernels: 0,
+            plan: None,
+        }
     }
 }
 

@@ -17,6 +17,7 @@ mod call;
 mod compile;
 pub mod custom;
 mod data;
+mod derive;
 mod error;
 mod kernels;
 #[allow(unsafe_code)]

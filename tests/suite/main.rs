@@ -7,6 +7,7 @@ mod cli;
 mod custom_calls;
 mod data;
 mod deployment;
+mod derived;
 mod examples;
 mod hardship;
 mod kernels;

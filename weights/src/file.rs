@@ -5,23 +5,80 @@ use std::{
     io::{self, BufWriter, Read, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
+    sync::Arc,
 };
 
 use bytes::Bytes;
+use memmap2::{Mmap, UncheckedAdvice};
 use zmlc_shape::AlignedBytes;
 
 /// Maps a file read-only. A pipe is read into aligned memory instead.
-#[allow(unsafe_code)]
 pub fn map(path: &Path) -> io::Result<Bytes> {
+    Ok(map_releasable(path)?.0)
+}
+
+/// Like [`map`], and also gives the mapping if there is one.
+#[allow(unsafe_code)]
+pub fn map_releasable(path: &Path) -> io::Result<(Bytes, Option<Mapping>)> {
     let mut file = File::open(path)?;
     if !file.metadata()?.is_file() {
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
-        return Ok(AlignedBytes::copy_of(&bytes).map_err(io::Error::other)?.into());
+        return Ok((AlignedBytes::copy_of(&bytes).map_err(io::Error::other)?.into(), None));
     }
     // SAFETY: sound while nothing rewrites the file in place, which the docs ask of callers.
     // zmlc itself only ever replaces files by renaming, which leaves a mapping intact.
-    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
+    let mapping = Mapping(Arc::new(unsafe { Mmap::map(&file)? }));
+    Ok((Bytes::from_owner(mapping.clone()), Some(mapping)))
+}
+
+/// A read-only mapping of a file.
+#[derive(Clone)]
+pub struct Mapping(Arc<Mmap>);
+
+impl AsRef<[u8]> for Mapping {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Mapping {
+    /// The same bytes, whose pages stop being resident when the last clone is dropped. They stay
+    /// readable through the mapping.
+    pub fn released_after_use(&self, part: Bytes) -> Bytes {
+        Bytes::from_owner(Lease { mapping: self.clone(), part })
+    }
+}
+
+struct Lease {
+    mapping: Mapping,
+    part: Bytes,
+}
+
+impl AsRef<[u8]> for Lease {
+    fn as_ref(&self) -> &[u8] {
+        &self.part
+    }
+}
+
+impl Drop for Lease {
+    #[allow(unsafe_code)]
+    fn drop(&mut self) {
+        /// A fault also maps neighbouring pages, up to a huge one, which may have been released before.
+        const AROUND: usize = 2 << 20;
+
+        let map = &self.mapping.0;
+        let start = self.part.as_ptr().addr().wrapping_sub(map.as_ptr().addr());
+        if start < map.len() {
+            let end = (start + self.part.len()).next_multiple_of(AROUND).min(map.len());
+            let start = start - start % AROUND;
+            // SAFETY: the range is within a shared, read-only mapping of a file, so the next read
+            // of a dropped page finds the same bytes.
+            let _ = unsafe {
+                map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start)
+            };
+        }
+    }
 }
 
 /// Text as UTF-8 without a byte-order mark. Windows editors add one, and PowerShell's `>` writes UTF-16.

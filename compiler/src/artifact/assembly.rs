@@ -1,11 +1,12 @@
 //! Filling in an artifact's manifest and sections.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
+use zmlc_kernel_abi::{Argument, Plan};
 use zmlc_runtime::{
     Artifact, Bytes, Platform, PlatformKind, PlatformOptions, Signature, Target,
     internal::{
-        self, AssetRecord, BucketRecord, Compiled, EntryRecord, KERNELS, LoweredRecord, Manifest,
+        self, AssetRecord, BucketRecord, Compiled, EntryRecord, LoweredRecord, Manifest,
         NativeRecord, Source, Writer,
     },
     shapes::Escaped,
@@ -25,40 +26,41 @@ pub(super) struct Assembly {
 /// The StableHLO forms of one bucket.
 pub(super) struct Sources {
     pub portable: Source,
-    /// One for each of the bucket's lowered records.
-    lowered: Vec<Source>,
+    /// The form that is lowered for the CPU, if there is one that this release can serve.
+    cpu: Option<Source>,
 }
 
 impl Assembly {
     pub fn add_entry(&mut self, name: &str, programs: &[Program], kernels: bool) -> Result<()> {
         let mut buckets = Vec::new();
         for (index, program) in programs.iter().enumerate() {
-            let lowered = if kernels { program.cpu_source()? } else { None };
-            let lowered = lowered.map(|source| (PlatformKind::Cpu.name(), KERNELS, source));
+            let cpu = if kernels { program.cpu_source()? } else { None };
             let path = format!("entries/{name}/{index}");
-            buckets.push(self.add_bucket(&path, program.source()?, lowered));
+            let mut bucket =
+                self.add_bucket(&path, Sources { portable: program.source()?, cpu: cpu.clone() });
+            if let Some(source) = cpu {
+                let (platform, kernels) = (PlatformKind::Cpu.name().to_owned(), source.version());
+                if kernels >= Plan::VERSION {
+                    let section =
+                        self.writer.add(format!("{path}/plan/{platform}"), encoded_plan(&source));
+                    bucket.plans.insert(platform.clone(), section);
+                }
+                let section = self.writer.add(format!("{path}/lowered/{platform}"), source.code);
+                bucket.lowered.push(LoweredRecord { platform, kernels, section });
+            }
+            buckets.push(bucket);
         }
         self.manifest.entries.push(EntryRecord { name: name.to_owned(), buckets });
         Ok(())
     }
 
-    /// Each lowered form comes with its platform and its version of the kernels.
-    fn add_bucket<'a>(
-        &mut self,
-        path: &str,
-        portable: Source,
-        lowered: impl IntoIterator<Item = (&'a str, u32, Source)>,
-    ) -> BucketRecord {
-        let (signature, options) = (portable.signature.clone(), portable.options.clone());
-        let section = self.writer.add(format!("{path}/portable"), portable.code.clone());
-        let store = |(platform, kernels, source): (&str, u32, Source)| {
-            let section =
-                self.writer.add(format!("{path}/lowered/{platform}"), source.code.clone());
-            (LoweredRecord { platform: platform.to_owned(), kernels, section }, source)
-        };
-        let (records, lowered) = lowered.into_iter().map(store).unzip();
-        self.sources.push(Sources { portable, lowered });
-        BucketRecord { signature, options, portable: section, lowered: records, native: Vec::new() }
+    /// Gives a record with only the portable form.
+    fn add_bucket(&mut self, path: &str, sources: Sources) -> BucketRecord {
+        let Source { code, signature, options, .. } = sources.portable.clone();
+        let portable = self.writer.add(format!("{path}/portable"), code);
+        self.sources.push(sources);
+        let (lowered, native, plans) = (Vec::new(), Vec::new(), BTreeMap::new());
+        BucketRecord { signature, options, portable, lowered, native, plans }
     }
 
     pub fn add_asset(&mut self, name: &str, content: Bytes) {
@@ -78,24 +80,27 @@ impl Assembly {
             let mut buckets = Vec::new();
             for (index, old) in entry.buckets.iter().enumerate() {
                 let path = format!("entries/{}/{index}", entry.name);
-                let mut lowered = Vec::new();
-                for form in &old.lowered {
-                    lowered.push((
-                        &*form.platform,
-                        form.kernels,
-                        old.source(base.section(form.section)?),
-                    ));
+                let cpu =
+                    old.lowered_for(PlatformKind::Cpu).map(|form| old.source(base, Some(form)));
+                let sources = Sources { portable: old.source(base, None)?, cpu: cpu.transpose()? };
+                let mut new = self.add_bucket(&path, sources);
+                let mut copy = |kind: &str, name: &str, section| {
+                    let content = base.section(section);
+                    content.map(|content| self.writer.add(format!("{path}/{kind}/{name}"), content))
+                };
+                for (platform, &section) in &old.plans {
+                    new.plans.insert(platform.clone(), copy("plan", platform, section)?);
                 }
-                let mut new =
-                    self.add_bucket(&path, old.source(base.section(old.portable)?), lowered);
+                for form in &old.lowered {
+                    let section = copy("lowered", &form.platform, form.section)?;
+                    new.lowered.push(LoweredRecord { section, ..form.clone() });
+                }
                 for form in old
                     .native
                     .iter()
                     .filter(|form| replaced.iter().all(|target| target.as_ref() != form.target))
                 {
-                    let section = self
-                        .writer
-                        .add(format!("{path}/native/{}", form.target), base.section(form.section)?);
+                    let section = copy("native", &form.target, form.section)?;
                     new.native.push(NativeRecord { section, ..form.clone() });
                 }
                 buckets.push(new);
@@ -176,10 +181,10 @@ impl Assembly {
                     .filter(|_| kind == PlatformKind::Cpu)
                 {
                     Some(cpu) => {
-                        let (source, kernels) = (bucket.lowered.iter().zip(&forms.lowered))
-                            .find(|(form, _)| form.runs_on(cpu))
-                            .map_or((&forms.portable, 0), |(form, source)| (source, form.kernels));
-                        (confine::compile(cpu, source, target)?, kernels)
+                        let callable =
+                            |source: &&Source| source.version() == 0 || cpu.kernel_isa().is_some();
+                        let source = forms.cpu.as_ref().filter(callable).unwrap_or(&forms.portable);
+                        (confine::compile(cpu, source, target)?, source.version())
                     }
                     None => ((internal::cross_compile(target, &forms.portable)?, Vec::new()), 0),
                 };
@@ -204,4 +209,11 @@ impl Assembly {
         }
         Ok(())
     }
+}
+
+/// A source without a plan gets the one that passes every parameter as it is.
+fn encoded_plan(source: &Source) -> Bytes {
+    let arguments = (0..source.signature.parameters().len()).map(Argument::Parameter);
+    let plain = || Plan { steps: Vec::new(), arguments: arguments.collect() }.encode();
+    source.plan.as_deref().map_or_else(plain, Plan::encode).into()
 }

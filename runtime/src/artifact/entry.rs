@@ -1,16 +1,20 @@
 //! Views of an artifact's entries, and the choice among their forms.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
+use zmlc_kernel_abi::Plan;
 use zmlc_shape::Escaped;
 
 use super::{
     Artifact,
-    manifest::{BucketRecord, KERNELS, NativeRecord},
+    manifest::{BucketRecord, LoweredRecord, NativeRecord},
 };
 use crate::{
     Bytes, Error, MemoryNeeds, Mismatch, Platform, Result, Shape, Signature, Target,
-    data::container::SectionId, platform::machine::Machine, plugins,
+    compile::source::Source,
+    derive,
+    platform::machine::{Machine, check_kernels},
+    plugins,
 };
 
 /// One of the ways in which an artifact stores a program, in the order that loading tries them.
@@ -130,12 +134,15 @@ impl<'a> Bucket<'a> {
             has: format!("the {} platform", host.platform),
         };
         for form in forms {
-            match form.needs.check(host) {
-                Ok(()) if kernels_match(form.kernels) => return Ok(form),
-                Ok(()) => {
-                    let describe = |version| format!("version {version} of zmlc's kernels");
-                    miss = Mismatch { needs: describe(form.kernels), has: describe(KERNELS) };
+            match form.needs.check(host).and_then(|()| check_kernels(form.kernels)) {
+                Ok(()) if self.record().lacks_plan(&form.needs.platform, form.kernels) => {
+                    miss = Mismatch {
+                        needs: "compiling: an older zmlc rewrote it without its derived weights"
+                            .into(),
+                        has: format!("the {} platform", host.platform),
+                    };
                 }
+                Ok(()) => return Ok(form),
                 Err(mismatch) => miss = mismatch,
             }
         }
@@ -143,15 +150,39 @@ impl<'a> Bucket<'a> {
     }
 
     /// The StableHLO to compile when there is no native code.
-    pub(super) fn best_source(self, platform: &Platform) -> (Form, SectionId) {
-        let record = self.record();
-        let lowered = record.lowered.iter().find(|form| form.runs_on(platform));
-        lowered.map_or((Form::Portable, record.portable), |form| (Form::Lowered, form.section))
+    pub(super) fn best_source(self, platform: &Platform) -> Result<(Form, Source)> {
+        let callable = |form: &&LoweredRecord| form.kernels == 0 || platform.kernel_isa().is_some();
+        let lowered = self.record().lowered_for(platform.kind()).filter(callable);
+        let source = self.record().source(self.entry.artifact, lowered)?;
+        Ok((lowered.map_or(Form::Portable, |_| Form::Lowered), source))
     }
 }
 
-fn kernels_match(version: u32) -> bool {
-    [0, KERNELS].contains(&version)
+impl BucketRecord {
+    /// A lowered form of this bucket of `artifact`, or else the portable one, ready to compile.
+    pub fn source(&self, artifact: &Artifact, lowered: Option<&LoweredRecord>) -> Result<Source> {
+        let code = artifact.section(lowered.map_or(self.portable, |form| form.section))?;
+        let plan = lowered.map(|form| self.read_plan(artifact, &form.platform, form.kernels));
+        Ok(Source {
+            essence: code.clone(),
+            code,
+            signature: self.signature.clone(),
+            options: self.options.clone(),
+            kernels: lowered.map_or(0, |form| form.kernels),
+            plan: plan.transpose()?.flatten(),
+        })
+    }
+
+    pub(super) fn read_plan(
+        &self,
+        artifact: &Artifact,
+        platform: &str,
+        kernels: u32,
+    ) -> Result<Option<Arc<Plan>>> {
+        let read =
+            |section| derive::read(&artifact.0.container, section, &self.signature).map(Arc::new);
+        self.plan(platform, kernels).map(read).transpose()
+    }
 }
 
 /// One native executable of a [`Bucket`].

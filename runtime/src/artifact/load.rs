@@ -8,9 +8,9 @@ use std::{
 use zmlc_ffi::internal::Bindings;
 use zmlc_shape::Escaped;
 
-use super::{Artifact, Bucket, Form};
+use super::{Artifact, Bucket, Form, uploads::Uploads};
 use crate::{
-    Buffer, Device, Error, Executable, Parameter, Params, Platform, Result, Role, Shape,
+    Device, Error, Executable, Params, Platform, Result, Shape,
     compile::compile_announcing,
     custom::{self, CustomOp},
     pjrt::RawExecutable,
@@ -54,8 +54,7 @@ struct Shared {
     artifact: Artifact,
     platform: Platform,
     options: LoadOptions,
-    /// By name, in each of the ways that its entries split it.
-    weights: Mutex<HashMap<String, Vec<Arc<Buffer>>>>,
+    weights: Uploads,
     /// By entry and bucket, each under its own lock so that one compile holds up no other entry.
     executables: HashMap<(usize, usize), Mutex<Option<Executable>>>,
     warning: Once,
@@ -74,7 +73,7 @@ impl Artifact {
             artifact: self.clone(),
             platform: platform.clone(),
             options,
-            weights: Mutex::default(),
+            weights: Uploads::default(),
             executables: buckets
                 .map(|bucket| ((bucket.entry.index, bucket.index), Mutex::default()))
                 .collect(),
@@ -94,12 +93,14 @@ impl LoadedArtifact {
         &self.0.platform
     }
 
-    /// The weights that its entries have uploaded so far.
+    /// The weights of the entries that have been loaded so far.
+    ///
+    /// A weight that they hold only in a derived form is uploaded now, and is on the device for as
+    /// long as the result is. If the memory limit forbids that, it is left out with a warning.
     pub fn params(&self) -> Params {
-        let weights = self.0.weights.lock().unwrap_or_else(PoisonError::into_inner);
-        Params::shared(
-            weights.iter().filter_map(|(name, all)| Some((name.clone(), all.first()?.clone()))),
-        )
+        let Shared { artifact, platform, options, weights, .. } = &*self.0;
+        weights
+            .params(artifact, &options.device.clone().unwrap_or_else(|| platform.default_device()))
     }
 
     /// The program of an entry that has one bucket, bound to the artifact's weights if it stores them.
@@ -129,7 +130,10 @@ impl LoadedArtifact {
         if let Some(device) = &self.0.options.device {
             executable = executable.on(device)?;
         }
-        Ok(slot.insert(self.bind_weights(executable)?).clone())
+        if self.0.artifact.weights().len() != 0 {
+            executable = self.0.weights.bind(&self.0.artifact, &executable)?;
+        }
+        Ok(slot.insert(executable).clone())
     }
 
     fn best_form(&self, bucket: Bucket<'_>) -> Result<Executable> {
@@ -139,12 +143,14 @@ impl LoadedArtifact {
         platform.client.mesh_ids(record.signature.device_count())?;
         let mismatch = match bucket.best_native(&platform.machine()?) {
             Ok(native) => {
+                let plan = record.read_plan(artifact, &native.needs.platform, native.kernels)?;
                 let raw = RawExecutable::deserialize(
                     &platform.client,
                     artifact.section(native.section)?,
                     record.signature.device_count(),
                 )?;
-                let mut executable = Executable::new(raw, record.signature.clone())?;
+                let mut executable =
+                    Executable::new(raw, record.signature.clone(), native.kernels, plan)?;
                 executable.form = Some(Form::Native);
                 return Ok(executable);
             }
@@ -158,8 +164,7 @@ impl LoadedArtifact {
                 help,
             });
         }
-        let (form, section) = bucket.best_source(platform);
-        let source = record.source(artifact.section(section)?);
+        let (form, source) = bucket.best_source(platform)?;
         let warn = || {
             tracing::warn!(
                 "{origin} has no executable for this machine, so its {form} form is being compiled\n{mismatch}"
@@ -169,36 +174,5 @@ impl LoadedArtifact {
             compile_announcing(platform, &source, None, || warning.call_once(warn))?;
         executable.form = Some(form);
         Ok(executable)
-    }
-
-    fn bind_weights(&self, executable: Executable) -> Result<Executable> {
-        let artifact = &self.0.artifact;
-        if artifact.weights().len() == 0 {
-            return Ok(executable);
-        }
-        let mut uploaded = self.0.weights.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut bound, mut fresh) = (Vec::new(), Vec::new());
-        let parameters = executable.signature().parameters().iter().enumerate();
-        for (position, Parameter { name, .. }) in
-            parameters.filter(|(_, it)| it.role == Role::Weight)
-        {
-            match uploaded
-                .get(name)
-                .into_iter()
-                .flatten()
-                .find(|it| executable.can_take(position, it))
-            {
-                Some(known) => bound.push((name.clone(), known.clone())),
-                None => fresh.push((
-                    name.clone(),
-                    Arc::new(executable.enqueue_for(position, &artifact.weight(name)?)?),
-                )),
-            }
-        }
-        // Only now, so that a failure leaves nothing on the device.
-        for (name, buffer) in &fresh {
-            uploaded.entry(name.clone()).or_default().push(buffer.clone());
-        }
-        executable.bind(&Params::shared(bound.into_iter().chain(fresh)))
     }
 }

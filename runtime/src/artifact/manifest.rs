@@ -2,20 +2,20 @@
 
 #![allow(missing_docs)]
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+use zmlc_kernel_abi::{Plan, VERSION};
 use zmlc_shape::Quantization;
 
 use crate::{
-    Bytes, CompileOptions, MemoryNeeds, Platform, Shape, Signature,
-    compile::{compiled::Contents, source::Source},
+    CompileOptions, MemoryNeeds, PlatformKind, Shape, Signature,
+    compile::compiled::Contents,
     data::container::{Kind, SectionId},
     platform::machine::Machine,
 };
 
 pub const ARTIFACT: Kind = Kind { magic: *b"\x89ZMLC\r\n\x1a", name: "artifact", version: 1 };
-
-/// The version of the kernels that lowered and native forms may call. A form that calls none has 0.
-pub const KERNELS: u32 = 1;
 
 /// Dense, row-major and little-endian.
 pub const PLAIN: &str = "plain";
@@ -90,17 +90,29 @@ pub struct BucketRecord {
     pub lowered: Vec<LoweredRecord>,
     #[serde(default)]
     pub native: Vec<NativeRecord>,
+    /// By platform, the plan of its lowered form and of the native code that was made from that.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub plans: BTreeMap<String, SectionId>,
 }
 
 impl BucketRecord {
-    /// `code`, one of this bucket's StableHLO forms, ready to compile.
-    pub fn source(&self, code: Bytes) -> Source {
-        Source {
-            essence: code.clone(),
-            code,
-            signature: self.signature.clone(),
-            options: self.options.clone(),
-        }
+    /// The lowered form for `platform` that this release can serve, given its kernels.
+    pub fn lowered_for(&self, platform: PlatformKind) -> Option<&LoweredRecord> {
+        self.lowered.iter().find(|form| {
+            form.platform == platform.name()
+                && form.kernels <= VERSION
+                && !self.lacks_plan(&form.platform, form.kernels)
+        })
+    }
+
+    /// The plan of a form. From [`Plan::VERSION`] on every form has one, so that its loss shows: a
+    /// release from before plans drops them when it copies an artifact.
+    pub(super) fn plan(&self, platform: &str, kernels: u32) -> Option<SectionId> {
+        self.plans.get(platform).copied().filter(|_| kernels >= Plan::VERSION)
+    }
+
+    pub(super) fn lacks_plan(&self, platform: &str, kernels: u32) -> bool {
+        kernels >= Plan::VERSION && !self.plans.contains_key(platform)
     }
 }
 
@@ -109,14 +121,6 @@ pub struct LoweredRecord {
     pub platform: String,
     pub kernels: u32,
     pub section: SectionId,
-}
-
-impl LoweredRecord {
-    pub fn runs_on(&self, platform: &Platform) -> bool {
-        let callable =
-            self.kernels == 0 || (self.kernels == KERNELS && platform.kernel_isa().is_some());
-        callable && self.platform == platform.kind().name()
-    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ mod entry;
 mod include;
 mod load;
 pub(crate) mod manifest;
+mod uploads;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,6 +17,7 @@ pub use entry::{Bucket, Entry, Form, NativeCode};
 pub use load::{LoadOptions, LoadedArtifact};
 use manifest::{ARTIFACT, Manifest, PLAIN, WeightRecord};
 use zmlc_shape::Escaped;
+use zmlc_weights::file::{self, Mapping};
 
 use crate::{
     Array, Bytes, Error, Result, Shape,
@@ -31,6 +33,8 @@ pub struct Artifact(Arc<Shared>);
 
 struct Shared {
     container: Container,
+    /// `None` unless the container is a mapped file.
+    mapping: Option<Mapping>,
     manifest: Manifest,
     weight_index: HashMap<String, usize>,
 }
@@ -42,17 +46,17 @@ impl Artifact {
     /// Maps a file. Nothing may rewrite it in place while it is in use; replacing it by rename is fine.
     pub fn open(path: impl AsRef<Path>) -> Result<Artifact> {
         let path = path.as_ref();
-        let bytes = zmlc_weights::file::map(path).map_err(|cause| Error::Io {
+        let (bytes, mapping) = file::map_releasable(path).map_err(|cause| Error::Io {
             action: "open",
             path: path.into(),
             cause,
         })?;
-        Self::parse(bytes, path.display().to_string())
+        Self::parse(bytes, mapping, path.display().to_string())
     }
 
     /// Reads an artifact from memory. If that is aligned to 64 bytes, the CPU uses the weights in place.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Artifact> {
-        Self::parse(bytes.into(), "the artifact".into())
+        Self::parse(bytes.into(), None, "the artifact".into())
     }
 
     /// Whether a file that begins with `head` is an artifact, whole or not.
@@ -60,7 +64,7 @@ impl Artifact {
         head.starts_with(&ARTIFACT.magic[..5])
     }
 
-    fn parse(bytes: Bytes, origin: String) -> Result<Artifact> {
+    fn parse(bytes: Bytes, mapping: Option<Mapping>, origin: String) -> Result<Artifact> {
         let (container, manifest) = Container::parse::<Manifest>(&ARTIFACT, bytes, origin)?;
         let encodings = manifest
             .weights
@@ -80,7 +84,7 @@ impl Artifact {
             .enumerate()
             .map(|(i, weight)| (weight.name.clone(), i))
             .collect();
-        let artifact = Artifact(Arc::new(Shared { container, manifest, weight_index }));
+        let artifact = Artifact(Arc::new(Shared { container, mapping, manifest, weight_index }));
         artifact.check_names()?;
         artifact.check_references()?;
         Ok(artifact)
@@ -120,6 +124,7 @@ impl Artifact {
             }
             for bucket in &entry.buckets {
                 sections.push(bucket.portable);
+                sections.extend(bucket.plans.values());
                 sections.extend(bucket.lowered.iter().map(|form| form.section));
                 sections.extend(bucket.native.iter().map(|form| form.section));
             }
@@ -184,10 +189,20 @@ impl Artifact {
     /// A stored weight's data, which shares the file's mapping. A quantized one is its
     /// [interleaved](zmlc_shape::Quantization::interleave) blocks, as `u8`.
     pub fn weight(&self, name: &str) -> Result<Array> {
+        let weight = self.stored_weight(name)?;
+        Ok(Array::from_bytes(weight.stored_shape()?, self.section(weight.section)?)?)
+    }
+
+    /// A stored weight's bytes for one use, after which a mapped file's pages are given back.
+    fn weight_to_consume(&self, name: &str) -> Result<Bytes> {
+        let bytes = self.weight(name)?.bytes().clone();
+        Ok(self.0.mapping.iter().fold(bytes, |bytes, mapping| mapping.released_after_use(bytes)))
+    }
+
+    fn stored_weight(&self, name: &str) -> Result<&WeightRecord> {
         let missing =
             || Error::not_found("stored weight", name, self.weights().map(|(name, _)| name));
-        let weight = self.weight_record(name).ok_or_else(missing)?;
-        Ok(Array::from_bytes(weight.stored_shape()?, self.section(weight.section)?)?)
+        self.weight_record(name).ok_or_else(missing)
     }
 
     fn weight_record(&self, name: &str) -> Option<&WeightRecord> {

@@ -3,13 +3,16 @@ use std::{fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use zmlc_ffi::internal::Bindings;
+use zmlc_kernel_abi::Plan;
 use zmlc_shape::Escaped;
 
 use super::program::Program;
 use crate::{
-    Arg, Buffer, Device, Error, Form, Parameter, Params, Pending, Result, Role, Signature, Value,
+    Arg, Buffer, Bytes, Device, Error, Form, Parameter, Params, Pending, Result, Role, Shape,
+    Signature, Value,
     call::{arg::Given, sharded::Placement},
     custom::{self, CustomOp},
+    derive::Derived,
     pjrt::{ArgumentList, Context, Event, RawExecutable},
     platform::memory::Reservation,
 };
@@ -51,7 +54,12 @@ impl MemoryNeeds {
 }
 
 impl Executable {
-    pub(crate) fn new(raw: RawExecutable, signature: Signature) -> Result<Executable> {
+    pub(crate) fn new(
+        raw: RawExecutable,
+        signature: Signature,
+        kernels: u32,
+        plan: Option<Arc<Plan>>,
+    ) -> Result<Executable> {
         if raw.outputs != signature.outputs().len() {
             let listed = signature.outputs().len();
             return Err(Error::Signature(format!(
@@ -62,15 +70,16 @@ impl Executable {
         let device = |index| Device { client: raw.client.clone(), index };
         let devices: SmallVec<[Device; 1]> = (0..signature.device_count()).map(device).collect();
         let context = Arc::new(Context::new(&raw.client, custom::built_in(&raw.client))?);
-        let program = Arc::new(Program::new(raw, signature)?);
-        Ok(Executable {
-            weights: program.unbound(&devices),
-            program,
-            devices,
-            context,
-            form: None,
-            compiled: false,
-        })
+        let program = Arc::new(Program::new(raw, signature, kernels, plan)?);
+        Executable { weights: None, program, devices, context, form: None, compiled: false }
+            .bound_if_weightless()
+    }
+
+    fn bound_if_weightless(self) -> Result<Executable> {
+        match self.signature().weights().count() {
+            0 => self.bind(&Params::default()),
+            _ => Ok(self),
+        }
     }
 
     /// What it takes and returns.
@@ -112,10 +121,13 @@ impl Executable {
             ));
         }
         let devices = SmallVec::from_buf([device.clone()]);
-        Ok(Executable { weights: self.program.unbound(&devices), devices, ..self.clone() })
+        Executable { weights: None, devices, ..self.clone() }.bound_if_weightless()
     }
 
     /// The same program with its weights taken from `params`, by name. The buffers are shared.
+    ///
+    /// A CPU program may want some weights in another form, such as packed for a kernel. Those are
+    /// derived here, once for all the executables that are bound to `params`.
     pub fn bind(&self, params: &Params) -> Result<Executable> {
         let share = |(position, parameter): (usize, &Parameter)| {
             if parameter.role != Role::Weight {
@@ -127,7 +139,25 @@ impl Executable {
         };
         let weights: Vec<_> =
             self.signature().parameters().iter().enumerate().map(share).collect::<Result<_>>()?;
-        let lists = self.devices.iter().map(|device| ArgumentList::new(device, &weights));
+        self.bind_checked(&weights, params.derived(), &|position| {
+            let name = &self.signature().parameters()[position].name;
+            Ok(params.share(name)?.to_array()?.bytes().clone())
+        })
+    }
+
+    /// `weights` has, by position, at least those that the program takes as they are. `read` gives
+    /// the bytes of any other, whose shape must have been checked too.
+    pub(crate) fn bind_checked(
+        &self,
+        weights: &[Option<Arc<Buffer>>],
+        derived: &Derived,
+        read: &dyn Fn(usize) -> Result<Bytes>,
+    ) -> Result<Executable> {
+        let planned =
+            |plan| derived.arguments((plan, self.signature()), &self.devices[0], weights, read);
+        let planned = self.program.plan.as_deref().map(planned).transpose()?;
+        let arguments = planned.as_deref().unwrap_or(weights);
+        let lists = self.devices.iter().map(|device| ArgumentList::new(device, arguments));
         Ok(Executable { weights: Some(lists.collect()), ..self.clone() })
     }
 
@@ -254,18 +284,24 @@ impl Executable {
     }
 
     /// XLA would silently reinterpret an argument that has the right byte size.
-    pub(super) fn check(&self, position: usize, given: &Given<'_>) -> Result<()> {
+    #[inline]
+    pub(crate) fn check_shape(&self, position: usize, shape: &Shape) -> Result<()> {
         let parameter = &self.signature().parameters()[position];
-        let role = if parameter.role == Role::Weight { "weight" } else { "input" };
-        let name = || parameter.name.clone();
-        if !parameter.shape.accepts(given.shape()) {
-            return Err(Error::WrongShape {
-                role,
-                name: name(),
+        match parameter.shape.accepts(shape) {
+            true => Ok(()),
+            false => Err(Error::WrongShape {
+                role: role_of(parameter),
+                name: parameter.name.clone(),
                 expected: parameter.shape.clone(),
-                got: given.shape().clone(),
-            });
+                got: shape.clone(),
+            }),
         }
+    }
+
+    pub(super) fn check(&self, position: usize, given: &Given<'_>) -> Result<()> {
+        self.check_shape(position, given.shape())?;
+        let parameter = &self.signature().parameters()[position];
+        let (role, name) = (role_of(parameter), || parameter.name.clone());
         if let Some(buffer) = given.buffer().filter(|buffer| !self.can_take(position, buffer)) {
             let (device, placement) = (&self.devices[0], self.program.placement(position));
             let (shape, theirs) =
@@ -285,6 +321,10 @@ impl Executable {
         }
         Ok(())
     }
+}
+
+fn role_of(parameter: &Parameter) -> &'static str {
+    if parameter.role == Role::Weight { "weight" } else { "input" }
 }
 
 impl fmt::Debug for Executable {

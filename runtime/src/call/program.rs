@@ -2,17 +2,24 @@
 
 use std::sync::Arc;
 
+use zmlc_kernel_abi::{Argument, Plan};
+
 use crate::{
-    Device, Error, MemoryNeeds, Parameter, Result, Role, Shape, Signature,
+    Error, MemoryNeeds, Parameter, Result, Role, Shape, Signature,
     call::sharded::{Placement, Spread},
     data::layout::Layout,
-    pjrt::{ArgumentList, RawExecutable},
+    derive,
+    pjrt::RawExecutable,
     platform::memory::device_bytes,
 };
 
 pub(crate) struct Program {
     pub raw: RawExecutable,
     pub signature: Signature,
+    /// The least version of the kernels that it needs.
+    pub kernels: u32,
+    /// Checked against the signature. Without one, the arguments are the parameters.
+    pub plan: Option<Arc<Plan>>,
     /// Its leaves index `positions`, so that a call never walks the weights.
     pub inputs: Layout,
     /// Where each input is among the parameters.
@@ -31,7 +38,15 @@ fn bytes(shape: &Shape, placement: Option<&Arc<Placement>>) -> u64 {
 }
 
 impl Program {
-    pub fn new(raw: RawExecutable, signature: Signature) -> Result<Program> {
+    pub fn new(
+        raw: RawExecutable,
+        signature: Signature,
+        kernels: u32,
+        plan: Option<Arc<Plan>>,
+    ) -> Result<Program> {
+        if let Some(plan) = &plan {
+            derive::check(plan, &signature, "the program")?;
+        }
         let ((_, outputs), spread) = (signature.layouts()?, Spread::of(&signature)?);
         let names = signature.inputs().map(|input| input.name.as_str());
         let inputs = Layout::new(names.zip(0..)).map_err(Error::Signature)?;
@@ -42,8 +57,18 @@ impl Program {
             raw.check_devices(signature.device_count())?;
         }
         let needs = raw.program.memory_needs().ok();
-        let program =
-            Program { raw, signature, inputs, positions, outputs, spread, needs, call_bytes: 0 };
+        let program = Program {
+            raw,
+            signature,
+            kernels,
+            plan,
+            inputs,
+            positions,
+            outputs,
+            spread,
+            needs,
+            call_bytes: 0,
+        };
         Ok(Program { call_bytes: program.count_call_bytes(), ..program })
     }
 
@@ -83,10 +108,14 @@ impl Program {
         bytes(&self.signature.parameters()[position].shape, self.placement(position))
     }
 
-    /// The argument lists before any `bind`, which only a program without weights has.
-    pub fn unbound(&self, devices: &[Device]) -> Option<Arc<[ArgumentList]>> {
-        let gaps = vec![None; self.signature.parameters().len()];
-        (self.positions.len() == gaps.len())
-            .then(|| devices.iter().map(|device| ArgumentList::new(device, &gaps)).collect())
+    /// For each parameter, whether the compiled code takes it as it is.
+    pub fn taken(&self) -> Vec<bool> {
+        let mut taken = vec![self.plan.is_none(); self.signature.parameters().len()];
+        for argument in self.plan.iter().flat_map(|plan| &plan.arguments) {
+            if let Argument::Parameter(position) = *argument {
+                taken[position] = true;
+            }
+        }
+        taken
     }
 }

@@ -37,7 +37,8 @@ pub(crate) fn compile_announcing(
         source.signature.device_count(),
         announce,
     )?;
-    let mut executable = Executable::new(raw, source.signature.clone())?;
+    let mut executable =
+        Executable::new(raw, source.signature.clone(), source.version(), source.plan.clone())?;
     executable.compiled = compiled;
     Ok(executable)
 }
@@ -90,7 +91,7 @@ impl Platform {
     ) -> Result<Executable> {
         let (raw, compiled) = cached(self, [code.as_ref(); 2], options, None, 1, || {})?;
         let signature = hlo::signature(&raw)?;
-        let mut executable = Executable::new(raw, signature)?;
+        let mut executable = Executable::new(raw, signature, 0, None)?;
         executable.compiled = compiled;
         Ok(executable)
     }

@@ -1,21 +1,28 @@
 //! One executable as bytes, with what is needed to load it safely.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Bytes, Error, Executable, Platform, Result, Signature,
     data::container::{Container, Kind, SectionId, Writer},
+    derive,
     pjrt::RawExecutable,
-    platform::machine::Machine,
+    platform::machine::{Machine, check_kernels},
 };
 
-const EXECUTABLE: Kind = Kind { magic: *b"\x89ZMLX\r\n\x1a", name: "executable", version: 1 };
+/// Version 2 brought `kernels` and `plan`, which a reader must not ignore.
+const EXECUTABLE: Kind = Kind { magic: *b"\x89ZMLX\r\n\x1a", name: "executable", version: 2 };
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     signature: Signature,
     needs: Machine,
     executable: SectionId,
+    #[serde(default)]
+    kernels: u32,
+    plan: Option<SectionId>,
 }
 
 impl Executable {
@@ -28,6 +35,12 @@ impl Executable {
             signature: self.signature().clone(),
             needs: Machine { devices: self.devices().len(), ..Machine::of(&raw.client)? },
             executable: writer.add("executable".into(), raw.serialize()?.into()),
+            kernels: self.program.kernels,
+            plan: self
+                .program
+                .plan
+                .as_ref()
+                .map(|plan| writer.add("plan".into(), plan.encode().into())),
         };
         Ok(writer.to_bytes(&EXECUTABLE, &manifest)?.into())
     }
@@ -39,12 +52,17 @@ impl Platform {
         let origin = "the serialized executable";
         let (container, manifest) =
             Container::parse::<Manifest>(&EXECUTABLE, bytes.into(), origin.into())?;
-        manifest.needs.check(&self.machine()?).map_err(|mismatch| Error::Incompatible {
+        let fit =
+            manifest.needs.check(&self.machine()?).and_then(|()| check_kernels(manifest.kernels));
+        fit.map_err(|mismatch| Error::Incompatible {
             origin: origin.into(),
             mismatch: Box::new(mismatch),
             help: "compile the program again here",
         })?;
         crate::custom::check_supported(&self.client, &manifest.signature)?;
+        let plan =
+            manifest.plan.map(|section| derive::read(&container, section, &manifest.signature));
+        let plan = plan.transpose()?.map(Arc::new);
         Executable::new(
             RawExecutable::deserialize(
                 &self.client,
@@ -52,6 +70,8 @@ impl Platform {
                 manifest.signature.device_count(),
             )?,
             manifest.signature,
+            manifest.kernels,
+            plan,
         )
     }
 }

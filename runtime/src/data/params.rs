@@ -1,6 +1,6 @@
 use std::{collections::BTreeMap, sync::Arc};
 
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, Error, Result, derive::Derived};
 
 /// Weights on a device, by full name. Executables that are bound to them share the buffers.
 ///
@@ -8,6 +8,8 @@ use crate::{Buffer, Error, Result};
 #[derive(Debug, Clone, Default)]
 pub struct Params {
     buffers: BTreeMap<String, Arc<Buffer>>,
+    /// Shared with its clones, until one of them changes.
+    derived: Arc<Derived>,
 }
 
 impl Params {
@@ -24,15 +26,25 @@ impl Params {
     /// Adds a buffer, replacing any of the same name.
     pub fn insert(&mut self, name: impl Into<String>, buffer: Buffer) {
         self.buffers.insert(name.into(), Arc::new(buffer));
+        self.derived = Arc::default();
     }
 
     /// Adds the buffers of `other`, replacing any of the same names.
     pub fn merge(&mut self, other: &Params) {
         self.buffers.extend(other.buffers.clone());
+        self.derived = Arc::default();
     }
 
-    pub(crate) fn shared(buffers: impl Iterator<Item = (String, Arc<Buffer>)>) -> Params {
-        Params { buffers: buffers.collect() }
+    /// `derived` must come from these same weights.
+    pub(crate) fn shared(
+        buffers: impl Iterator<Item = (String, Arc<Buffer>)>,
+        derived: Arc<Derived>,
+    ) -> Params {
+        Params { buffers: buffers.collect(), derived }
+    }
+
+    pub(crate) fn derived(&self) -> &Derived {
+        &self.derived
     }
 
     pub(crate) fn share(&self, name: &str) -> Result<Arc<Buffer>> {
@@ -44,11 +56,7 @@ impl Params {
 
 impl<N: Into<String>> FromIterator<(N, Buffer)> for Params {
     fn from_iter<I: IntoIterator<Item = (N, Buffer)>>(buffers: I) -> Params {
-        Params {
-            buffers: buffers
-                .into_iter()
-                .map(|(name, buffer)| (name.into(), Arc::new(buffer)))
-                .collect(),
-        }
+        let buffers = buffers.into_iter().map(|(name, buffer)| (name.into(), Arc::new(buffer)));
+        Params::shared(buffers, Arc::default())
     }
 }

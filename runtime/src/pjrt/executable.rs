@@ -252,7 +252,7 @@ unsafe impl Send for Argument {}
 unsafe impl Sync for Argument {}
 
 impl ArgumentList {
-    /// `weights` has an item for each parameter, which is `None` for an input and otherwise on `device`.
+    /// `weights` has an item for each argument, which is `None` for an input and otherwise on `device`.
     pub fn new(device: &Device, weights: &[Option<Arc<Buffer>>]) -> ArgumentList {
         let handle = |weight: &Option<Arc<Buffer>>| {
             let shard = weight.as_ref().and_then(|weight| weight.shard_on(device));

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
+use zmlc_kernel_abi::VERSION;
 use zmlc_shape::Escaped;
 
 use crate::{
@@ -110,5 +111,14 @@ pub struct Mismatch {
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "  it needs:  {}\n  this host: {}", Escaped(&self.needs), Escaped(&self.has))
+    }
+}
+
+/// A runtime serves every version of the kernels up to its own.
+pub(crate) fn check_kernels(version: u32) -> Result<(), Mismatch> {
+    let describe = |version| format!("version {version} of zmlc's kernels");
+    match version {
+        ..=VERSION => Ok(()),
+        _ => Err(Mismatch { needs: describe(version), has: describe(VERSION) }),
     }
 }

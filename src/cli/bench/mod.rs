@@ -12,8 +12,8 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use zmlc_runtime::{
-    Array, Artifact, Executable, LoadOptions, LoadedArtifact, Platform, Shape, Signature, Weights,
-    shapes::Escaped,
+    Array, Artifact, Executable, LoadOptions, LoadedArtifact, Platform, PlatformKind, Shape,
+    Signature, Weights, shapes::Escaped,
 };
 
 use self::{caller::Caller, report::Report};
@@ -210,7 +210,10 @@ impl<'a> Loader<'a> {
         }
         let shapes: Vec<Shape> = signature.inputs().map(|input| input.shape.clone()).collect();
         let executable = self.artifact.entry_for(entry, &shapes)?;
-        self.artifact.params().iter().try_for_each(|(_, weight)| weight.wait())?;
+        // The CPU has nothing to wait for, and asking would upload the sources of its derived weights.
+        if self.artifact.platform().kind() != PlatformKind::Cpu {
+            self.artifact.params().iter().try_for_each(|(_, weight)| weight.wait())?;
+        }
         Ok(match &self.weights {
             Some(weights) => executable.bind(&executable.upload_weights(weights)?)?,
             None => executable,
