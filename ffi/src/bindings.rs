@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{mem::MaybeUninit, sync::Arc};
 
 use crate::{
     CustomOp, Gpu, Inputs, OpError, Outputs,
@@ -18,10 +18,19 @@ pub struct Bindings {
     pub stopwatch: Option<Arc<Stopwatch>>,
 }
 
-/// Runs kernels, whose buffers are plain bytes. Outputs hold leftovers, and an operand that is also an output is given as empty.
+/// The memory of one of a kernel's results.
+#[derive(Debug)]
+pub enum KernelOutput<'a> {
+    /// It holds nothing yet.
+    Fresh(&'a mut [MaybeUninit<u8>]),
+    /// It holds values already, such as those of the operand that it overwrites.
+    InPlace(&'a mut [u8]),
+}
+
+/// Runs kernels, whose buffers are plain bytes. An operand that is also an output is given as empty.
 pub trait KernelHost: Send + Sync {
     /// Runs the kernel that the inputs ask for.
-    fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<(), String>;
+    fn run(&self, inputs: &[&[u8]], outputs: &mut [KernelOutput<'_>]) -> Result<(), String>;
     /// Describes it.
     fn name(&self, inputs: &[&[u8]]) -> String;
 }

@@ -9,6 +9,7 @@ use zmlc_shape::{AlignedBytes, Array, DType, Scalar, Shape};
 use crate::{
     AnyIn, AnyOut, DeviceSlice, Gpu, GpuCall,
     attributes::Attribute,
+    bindings::KernelOutput,
     buffers::{Data, Slots},
 };
 
@@ -89,35 +90,40 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn with_bytes(
         self,
-        run: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) -> Result<(), String>,
+        run: impl FnOnce(&[&[u8]], &mut [KernelOutput<'_>]) -> Result<(), String>,
     ) -> Result<(), String> {
         let sys::XLA_FFI_CallFrame { args, rets, .. } = self.0;
-        let (mut inputs, mut outputs) = (SmallVec::<[&[u8]; 12]>::new(), List::<&mut [u8]>::new());
-        let mut written = List::<Range<usize>>::new();
-        let clashes = |span: &Range<usize>, written: &[Range<usize>]| {
-            written.iter().any(|other| span.start < other.end && other.start < span.end)
-        };
+        let mut inputs = SmallVec::<[&[u8]; 12]>::new();
+        // Each output's start and addresses, and whether an operand has filled them.
+        let mut written = List::<(*mut u8, Range<usize>, bool)>::new();
+        let overlap = |a: &Range<usize>, b: &Range<usize>| a.start < b.end && b.start < a.end;
         // SAFETY: both lists hold `size` buffers in host memory. XLA keeps inputs unchanged for the
-        // call and outputs are ours to write; nothing that is lent overlaps an output.
-        unsafe {
+        // call and outputs are ours to write; nothing that is lent overlaps an output. An output
+        // that is the very memory of an operand is initialized, and no other is taken to be.
+        let mut outputs: List<KernelOutput<'_>> = unsafe {
             for &buffer in borrowed(rets.rets, rets.size as usize) {
                 let raw = Raw::new(buffer)?;
                 let span = raw.span();
-                if span.is_empty() || clashes(&span, &written) {
+                if span.is_empty() || written.iter().any(|other| overlap(&span, &other.1)) {
                     return Err("an output is empty, or shares memory with another".into());
                 }
-                outputs.push(slice::from_raw_parts_mut(raw.data, span.len()));
-                written.push(span);
+                written.push((raw.data, span, false));
             }
             for &buffer in borrowed(args.args, args.size as usize) {
                 let raw = Raw::new(buffer)?;
                 let span = raw.span();
-                inputs.push(borrowed(
-                    raw.data,
-                    if clashes(&span, &written) { 0 } else { span.len() },
-                ));
+                let mut len = span.len();
+                for (_, output, filled) in written.iter_mut().filter(|it| overlap(&span, &it.1)) {
+                    (len, *filled) = (0, *filled || span == *output);
+                }
+                inputs.push(borrowed(raw.data, len));
             }
-        }
+            let lend = |&(data, ref span, filled): &(*mut u8, Range<usize>, bool)| match filled {
+                true => KernelOutput::InPlace(slice::from_raw_parts_mut(data, span.len())),
+                false => KernelOutput::Fresh(slice::from_raw_parts_mut(data.cast(), span.len())),
+            };
+            written.iter().map(lend).collect()
+        };
         run(&inputs, &mut outputs)
     }
 

@@ -20,7 +20,7 @@ pub use op::{CustomOp, DeviceSlice, Gpu, GpuCall, OpError};
 pub mod internal {
     pub use crate::{
         attributes::{Attribute, encode},
-        bindings::{Bindings, KernelHost},
+        bindings::{Bindings, KernelHost, KernelOutput},
         buffers::{Slot, Slots},
         cuda::{download, probe_cuda_driver},
         handler::{

@@ -1,4 +1,4 @@
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use crate::{Activation, simd::Simd};
 
@@ -45,6 +45,6 @@ fn normal_distribution<S: Simd>(s: S, x: S::F) -> S::F {
     for term in [-1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
         series = s.fma(series, t, s.splat(term / 2.0));
     }
-    let tail = s.mul(s.mul(series, t), s.exp(s.mul(s.mul(x, x), s.splat(-0.5))));
+    let tail = s.mul(s.mul(series, t), s.exp2(s.mul(s.mul(x, x), s.splat(-0.5 * LOG2_E))));
     s.if_less(x, s.zero(), tail, s.sub(one, tail))
 }

@@ -7,19 +7,22 @@ pub enum Isa {
     Portable,
     /// AVX2 with FMA and F16C.
     Avx2,
-    /// AVX-512 F, BW, DQ and VL, with VNNI.
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512Bw,
+    /// Those, with VNNI.
     Avx512,
 }
 
 impl Isa {
     /// Every one, slowest first.
-    pub const ALL: [Isa; 3] = [Isa::Portable, Isa::Avx2, Isa::Avx512];
+    pub const ALL: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::Avx512Bw, Isa::Avx512];
 
     /// The name in lower case.
     pub const fn name(self) -> &'static str {
         match self {
             Isa::Portable => "portable",
             Isa::Avx2 => "avx2",
+            Isa::Avx512Bw => "avx512bw",
             Isa::Avx512 => "avx512",
         }
     }

@@ -2,7 +2,11 @@
 
 use half::{bf16, f16};
 
-use crate::{Float, Misfit, simd::Simd};
+use crate::{
+    Float, Misfit,
+    output::Slot,
+    simd::{Simd, WIDEST},
+};
 
 /// A slice of some [`Float`].
 #[derive(Debug, Clone, Copy)]
@@ -50,11 +54,15 @@ impl<'a> Floats<'a> {
 
     /// Fills `out` with the values from `at`.
     #[inline(always)]
-    pub(crate) fn widen<S: Simd>(self, s: S, at: usize, out: &mut [f32]) {
+    pub(crate) fn widen<S: Simd, T: Slot>(self, s: S, at: usize, out: &mut [T]) {
         typed!(self, |slice| {
             let slice = &slice[at..][..out.len()];
-            for (from, to) in slice.chunks(S::LANES).zip(out.chunks_mut(S::LANES)) {
+            let whole = out.len() / S::LANES * S::LANES;
+            for (from, to) in slice.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
                 s.write(to, s.read(from));
+            }
+            if whole < out.len() {
+                s.write(&mut out[whole..], s.read(&slice[whole..]));
             }
         })
     }
@@ -64,17 +72,46 @@ pub(crate) trait Element: Copy + Default + Sync {
     /// # Safety
     /// `from` must point at `S::LANES` values.
     unsafe fn load<S: Simd>(s: S, from: *const Self) -> S::F;
+
+    /// Fewer values than a vector holds, then zeros.
+    #[inline(always)]
+    fn read_short<S: Simd>(s: S, from: &[Self]) -> S::F {
+        // SAFETY: the array is as long as any vector.
+        unsafe { Self::load(s, padded(from).as_ptr()) }
+    }
+}
+
+// Out of line, so that the loops around `read` stay small.
+#[cold]
+#[inline(never)]
+fn padded<E: Element>(from: &[E]) -> [E; WIDEST] {
+    let mut lanes = [E::default(); WIDEST];
+    lanes[..from.len()].copy_from_slice(from);
+    lanes
 }
 
 macro_rules! elements {
-    ($($type:ty => $load:ident),*) => {$(
+    ($($type:ty => $load:ident { $($more:item)? })*) => {$(
         impl Element for $type {
             #[inline(always)]
             unsafe fn load<S: Simd>(s: S, from: *const Self) -> S::F {
                 // SAFETY: the caller's promise.
                 unsafe { s.$load(from) }
             }
+
+            $($more)?
         }
     )*};
 }
-elements!(f32 => load, f16 => load_f16, bf16 => load_bf16);
+
+elements! {
+    f32 => load {
+        #[inline(always)]
+        fn read_short<S: Simd>(s: S, from: &[f32]) -> S::F {
+            // SAFETY: the slice has that many values.
+            unsafe { s.load_some(from.as_ptr(), from.len()) }
+        }
+    }
+    f16 => load_f16 {}
+    bf16 => load_bf16 {}
+}

@@ -9,12 +9,18 @@
 
 mod activation;
 mod attention;
+mod conv;
 mod cpu;
+mod dot;
+mod finish;
 mod floats;
-mod foresight;
+mod gather;
 mod matrix;
 mod norm;
+mod output;
+mod panel;
 mod pool;
+mod prefetch;
 mod product;
 mod rope;
 mod rows;
@@ -25,9 +31,11 @@ mod tests;
 
 pub use attention::{Attention, Causal, Mask};
 pub use cpu::{Cpu, Isa};
+pub use finish::Finish;
 pub use floats::Floats;
 pub use matrix::Matrix;
 pub use norm::Norm;
+pub use output::Out;
 pub use product::{Affine, Branch};
 pub use zmlc_kernel_abi::{Activation, AttentionLayout, Encoding, Float, RopeLayout, WriteLayout};
 

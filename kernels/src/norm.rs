@@ -1,6 +1,7 @@
 use crate::{
-    Cpu, Floats, Misfit, fits,
-    simd::{Simd, dispatch, vectorized},
+    Cpu, Floats, Misfit, Out, fits,
+    output::Slot,
+    simd::{Simd, dispatch_floats, vectorized},
 };
 
 /// Layer or RMS normalization of rows as long as `weight`.
@@ -23,7 +24,7 @@ impl Norm<'_> {
     }
 
     /// Normalizes whole rows.
-    pub(crate) fn apply<S: Simd>(&self, s: S, rows: &[f32], out: &mut [f32]) {
+    pub(crate) fn apply<S: Simd, T: Slot>(&self, s: S, rows: &[f32], out: &mut [T]) {
         let width = self.weight.len();
         vectorized!(s, {
             for (row, out) in rows.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
@@ -58,14 +59,24 @@ fn total<S: Simd, const SQUARED: bool>(s: S, row: &[f32], mean: f32) -> f32 {
 
 impl Cpu {
     /// Normalizes each row of `input`.
-    pub fn normalize(&self, norm: &Norm<'_>, input: &[f32], out: &mut [f32]) -> Result<(), Misfit> {
-        let width = norm.weight.len();
+    pub fn normalize<'a>(
+        &self,
+        norm: &Norm<'_>,
+        input: &[f32],
+        out: impl Into<Out<'a>>,
+    ) -> Result<(), Misfit> {
+        let (width, out) = (norm.weight.len(), out.into());
         norm.check(width)?;
         fits(input.len().is_multiple_of(width) && input.len() == out.len(), "input")?;
-        let chunk = 4096usize.next_multiple_of(width);
-        self.pool.for_chunks(out, chunk, 8 * input.len(), |index, out| {
-            dispatch!(self.level, |s| norm.apply(s, &input[index * chunk..], out));
-        });
+        self.normalize_rows(norm, input, out.slots());
         Ok(())
+    }
+
+    /// The sizes must have been checked.
+    pub(crate) fn normalize_rows<T: Slot>(&self, norm: &Norm<'_>, input: &[f32], out: &mut [T]) {
+        let chunk = 4096usize.next_multiple_of(norm.weight.len());
+        self.pool.for_chunks(out, chunk, 8 * input.len(), |index, out| {
+            dispatch_floats!(self.level, |s| norm.apply(s, &input[index * chunk..], out));
+        });
     }
 }

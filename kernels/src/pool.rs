@@ -20,7 +20,7 @@ use std::{
 
 use crossbeam_utils::CachePadded;
 
-use crate::foresight::Foresight;
+use crate::prefetch::Prefetcher;
 
 /// Below this many multiplications, or their like, sharing a job costs more than it saves.
 const WORTH_SHARING: usize = 1 << 16;
@@ -81,6 +81,11 @@ impl Pool {
             emptied: Condvar::new(),
         };
         Pool { shared: Arc::new(shared), workers: OnceLock::new(), callers: CachePadded::default() }
+    }
+
+    /// The caller and the workers.
+    pub fn threads(&self) -> usize {
+        self.shared.cursors.len()
     }
 
     /// Whether a job of this much work is offered to the workers.
@@ -182,10 +187,10 @@ impl Shared {
     }
 
     fn serve(&self, seat: usize) {
-        let (state, mut served, mut foresight) = (&self.gate.state, 0, Foresight::default());
+        let (state, mut served, mut prefetcher) = (&self.gate.state, 0, Prefetcher::default());
         while !self.stopped.load(SeqCst) {
             let fresh = move |state: u64| state / SERIAL != served;
-            while !fresh(state.load(Relaxed)) && foresight.fetch() {}
+            while !fresh(state.load(Relaxed)) && prefetcher.fetch() {}
             if !spin_until(|| fresh(state.load(Relaxed))) {
                 self.sleepers.fetch_add(1, SeqCst);
                 if !fresh(state.load(SeqCst)) {
@@ -204,7 +209,7 @@ impl Shared {
             let job = unsafe { &*self.gate.job.load(Relaxed) };
             let lock = || self.panic.lock().unwrap_or_else(PoisonError::into_inner);
             if let Err(panic) =
-                foresight.follow(|| catch_unwind(AssertUnwindSafe(|| self.work(job, seat))))
+                prefetcher.follow(|| catch_unwind(AssertUnwindSafe(|| self.work(job, seat))))
             {
                 *lock() = Some(panic);
                 self.panicked.store(true, Relaxed);
@@ -213,7 +218,7 @@ impl Shared {
                 drop(lock());
                 self.emptied.notify_one();
             }
-            foresight.plan();
+            prefetcher.plan();
         }
     }
 }
@@ -236,35 +241,11 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
     }
 }
 
-/// A slice of which each task writes its own part.
-pub(crate) struct Disjoint<'a, T> {
-    start: *mut T,
-    len: usize,
-    borrow: std::marker::PhantomData<&'a mut [T]>,
-}
+/// The start of a slice, of which each task takes its own chunk.
+struct Chunks<T>(*mut T);
 
-// SAFETY: it hands out only parts that the caller of `part` promises are not shared.
-unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
-
-impl<'a, T> Disjoint<'a, T> {
-    pub fn new(slice: &'a mut [T]) -> Self {
-        Disjoint { start: slice.as_mut_ptr(), len: slice.len(), borrow: std::marker::PhantomData }
-    }
-
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// # Safety
-    /// No other part that overlaps this one may be in use.
-    #[inline(always)]
-    #[allow(clippy::mut_from_ref)]
-    pub unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
-        assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: the part lies in the slice, and the caller promises that it is its own.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
-    }
-}
+// SAFETY: no two tasks take the same chunk.
+unsafe impl<T: Send> Sync for Chunks<T> {}
 
 impl Pool {
     /// Calls `run` with each `chunk` items of `slice`, and their index.
@@ -279,11 +260,13 @@ impl Pool {
         if (1..=chunk).contains(&slice.len()) {
             return run(0, slice);
         }
-        let (whole, chunk) = (Disjoint::new(slice), chunk.max(1));
-        self.for_each(whole.len.div_ceil(chunk), work, |index| {
-            let start = index * chunk;
-            // SAFETY: each index comes once, and chunks do not overlap.
-            run(index, unsafe { whole.part(start, chunk.min(whole.len - start)) });
+        let (whole, len, chunk) = (&Chunks(slice.as_mut_ptr()), slice.len(), chunk.max(1));
+        self.for_each(len.div_ceil(chunk), work, move |index| {
+            let (whole, start) = (whole, index * chunk);
+            // SAFETY: each index comes once, and chunks lie in the slice and do not overlap.
+            run(index, unsafe {
+                std::slice::from_raw_parts_mut(whole.0.add(start), chunk.min(len - start))
+            });
         });
     }
 }

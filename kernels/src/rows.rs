@@ -1,19 +1,27 @@
 //! Kernels that only move rows: looking them up in a table, and writing them into a cache.
 
+use std::mem::MaybeUninit;
+
 use half::f16;
 
 use crate::{
-    Cpu, Matrix, Misfit, WriteLayout, fits,
-    matrix::{BLOCK, GROUP, Values, woven_size},
-    simd::{dispatch, vectorized},
+    Cpu, Matrix, Misfit, Out, WriteLayout, fits,
+    matrix::{BLOCK, GROUP, Values, group_size},
+    simd::{dispatch_floats, vectorized},
     volume,
 };
 
 impl Cpu {
     /// The rows of `table` with these numbers. A negative one counts from the back, and one that is
     /// still outside the table reads its nearest end.
-    pub fn look_up(&self, table: &Matrix<'_>, ids: &[i32], out: &mut [f32]) -> Result<(), Misfit> {
-        let &Matrix { rows, columns, values } = table;
+    pub fn look_up<'a>(
+        &self,
+        table: &Matrix<'_>,
+        ids: &[i32],
+        out: impl Into<Out<'a>>,
+    ) -> Result<(), Misfit> {
+        let (&Matrix { rows, columns, values }, out) = (table, out.into().slots());
+        fits(!matches!(values, Values::Packed(_)), "matrix")?;
         fits(out.len() == volume([ids.len(), columns]), "output")?;
         self.pool.for_chunks(out, columns, 8 * out.len(), |index, out| {
             let id = i64::from(ids[index]);
@@ -21,13 +29,17 @@ impl Cpu {
                 (if id < 0 { id + rows as i64 } else { id }).clamp(0, rows as i64 - 1) as usize;
             match values {
                 Values::Dense(floats) => {
-                    dispatch!(self.level, |s| vectorized!(s, floats.widen(s, row * columns, out)))
+                    dispatch_floats!(self.level, |s| vectorized!(
+                        s,
+                        floats.widen(s, row * columns, out)
+                    ))
                 }
-                Values::Woven { bytes, q8 } => {
+                Values::Packed(_) => {}
+                Values::Interleaved { bytes, q8 } => {
                     let blocks =
-                        bytes.chunks_exact(woven_size(q8)).skip(row / GROUP * columns / BLOCK);
-                    for (woven, out) in blocks.zip(out.as_chunks_mut().0) {
-                        decode(woven, q8, row % GROUP, out);
+                        bytes.chunks_exact(group_size(q8)).skip(row / GROUP * columns / BLOCK);
+                    for (group, out) in blocks.zip(out.as_chunks_mut().0) {
+                        decode(group, q8, row % GROUP, out);
                     }
                 }
             }
@@ -58,15 +70,15 @@ impl Cpu {
     }
 }
 
-fn decode(woven: &[u8], q8: bool, lane: usize, out: &mut [f32; BLOCK]) {
-    let scale = f16::from_le_bytes([woven[2 * lane], woven[2 * lane + 1]]).to_f32();
-    let lines = woven[2 * GROUP..].chunks_exact(4 * GROUP);
+fn decode(group: &[u8], q8: bool, lane: usize, out: &mut [MaybeUninit<f32>; BLOCK]) {
+    let scale = f16::from_le_bytes([group[2 * lane], group[2 * lane + 1]]).to_f32();
+    let lines = group[2 * GROUP..].chunks_exact(4 * GROUP);
     for (index, &byte) in lines.flat_map(|line| &line[4 * lane..][..4]).enumerate() {
         if q8 {
-            out[index] = f32::from(byte.cast_signed()) * scale;
+            out[index].write(f32::from(byte.cast_signed()) * scale);
         } else {
-            out[index] = (f32::from(byte & 15) - 8.0) * scale;
-            out[index + BLOCK / 2] = (f32::from(byte >> 4) - 8.0) * scale;
+            out[index].write((f32::from(byte & 15) - 8.0) * scale);
+            out[index + BLOCK / 2].write((f32::from(byte >> 4) - 8.0) * scale);
         }
     }
 }

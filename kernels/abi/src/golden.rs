@@ -1,1 +1,198 @@
-//! The bytes of each version.
+//! The bytes of each version, with every field and variant that it brought. They never change.
+
+use crate::*;
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Each description has these bytes, is read back from them, and needs this version.
+#[track_caller]
+fn pin(version: u32, cases: Vec<(Description, &str)>) {
+    let written: Vec<String> = cases.iter().map(|(call, _)| hex(&call.encode())).collect();
+    assert_eq!(written, cases.iter().map(|case| case.1).collect::<Vec<_>>());
+    for (call, _) in cases {
+        let read = Description::decode(&call.encode()).unwrap();
+        assert_eq!((format!("{read:?}"), read.version()), (format!("{call:?}"), version));
+    }
+}
+
+fn alone(call: Call) -> Description {
+    Description { buffers: vec![1, 2, 1], feeders: Vec::new(), call, parts: Vec::new() }
+}
+
+const NORM: NormCall =
+    NormCall { centered: true, eps: 0.5, weight: Float::F16, bias: Some(Float::BF16) };
+const ROPE: RopeLayout = RopeLayout { width: 64, pairs: 16, interleaved: true, run: 9 };
+const WRITE: WriteLayout =
+    WriteLayout { lanes: [2, 3], capacity: 300, len: 5, row: 6, strides: [7, 8, 9] };
+
+fn branch(encoding: Encoding, activation: Activation) -> BranchCall {
+    let matrix = MatrixCall { encoding, sizes: [19, 576], layer: Some(4) };
+    let factor = Some(AffineCall { matrix: MatrixCall { layer: None, ..matrix }, bias: None });
+    BranchCall {
+        affine: AffineCall { matrix, bias: Some(Float::F32) },
+        activation: Some(activation),
+        factor,
+        residual: true,
+    }
+}
+
+#[test]
+fn version_1() {
+    use Activation::*;
+    let branches = vec![
+        branch(Encoding::Q4, Relu),
+        branch(Encoding::Q8, Silu),
+        branch(Encoding::Dense(Float::BF16), Gelu),
+    ];
+    let feeders = [GeluTanh, QuickGelu]
+        .map(|it| Feeder { norm: Some(NORM), branch: branch(Encoding::Q4, it) });
+    let attention = AttentionCall {
+        layout: AttentionLayout {
+            queries: [1, 2, 3],
+            keys: [4, 5],
+            widths: [6, 7],
+            strides: [[8, 9, 10], [11, 12, 13], [14, 15, 16]],
+            heads_inside: true,
+        },
+        keys: Float::F16,
+        values: Float::BF16,
+        update: Some(UpdateCall {
+            ropes: [Some(ROPE), None],
+            writes: [WRITE, WriteLayout { len: 1, ..WRITE }],
+        }),
+        scale: 0.25,
+        window: Some(200),
+        mask: Some(MaskCall { added: true, strides: [17, 18, 19, 20] }),
+    };
+    pin(
+        1,
+        vec![
+            (
+                Description {
+                    feeders: feeders.into(),
+                    ..alone(Call::Project { norm: None, branches })
+                },
+                "030102010201010000003f0101020113c004010401000103010113c00400000101010000003f0101020113c004010401000104010113c0040000010000030113c004010401000100010113c0040000010213c004010401000101010213c004000001000213c00401040100010201000213c004000001",
+            ),
+            (alone(Call::Norm(NORM)), "030102010001010000003f010102"),
+            (
+                alone(Call::Attention(attention.into())),
+                "0301020100020102030405060708090a0b0c0d0e0f10010102010140100109000203ac0205060708090203ac0201060708090000803e01c801010111121314",
+            ),
+            (alone(Call::Rope(ROPE)), "03010201000340100109"),
+            (
+                alone(Call::LookUp(branch(Encoding::Q8, Relu).affine.matrix)),
+                "0301020100040213c0040104",
+            ),
+            (alone(Call::Write(WRITE)), "0301020100050203ac020506070809"),
+        ],
+    );
+}
+
+#[test]
+fn version_2() {
+    use Activation::*;
+    let product = |encoding, activation| {
+        alone(Call::Project { norm: None, branches: vec![branch(encoding, activation)] })
+    };
+    let slides = [
+        Slide { inputs: 1, outputs: 2, taps: 3, stride: 4, dilation: 5, spread: 6, pad: -7 },
+        Slide::pointwise(8),
+    ];
+    let filter = |method| Filter { sizes: [9, 10, 11, 12], groups: 13, method };
+    let conv = |method, residual, activation| {
+        let layout =
+            ConvLayout { images: 14, slides, filter: filter(method), strides: [15, 16, 17, 18] };
+        alone(Call::Conv(
+            ConvCall { layout, bias: true, residual, activation: Some(activation) }.into(),
+        ))
+    };
+    let pool = |pooling| {
+        alone(Call::Pool(PoolLayout { images: 19, slides, channels: 20, pooling }.into()))
+    };
+    let dot = DotLayout {
+        batch: vec![[1, 2, 3]],
+        sizes: [4, 5, 6],
+        floats: [Float::F32, Float::F16],
+        strides: [[7, 8], [9, 10]],
+    };
+    let pack = PackCall {
+        filter: filter(Method::Winograd4),
+        float: Float::BF16,
+        strides: [1, 2, 3, 4],
+        scaled: true,
+    };
+    pin(
+        2,
+        vec![
+            (
+                product(Encoding::Packed(Float::F16), Relu),
+                "0301020100000001030113c00401040100010001030113c004000001",
+            ),
+            (
+                product(Encoding::Q4, Clamp(1, 2)),
+                "03010201000000010113c0040104010001050102010113c004000001",
+            ),
+            (
+                product(Encoding::Q4, LeakyRelu(3)),
+                "03010201000000010113c00401040100010603010113c004000001",
+            ),
+            (
+                Description { parts: vec![None, Some(64..300), None], ..alone(Call::Rope(ROPE)) },
+                "0301020100034010010903000140ac0200",
+            ),
+            (alone(Call::Dot(dot.into())), "0301020100060101020304050600010708090a"),
+            (alone(Call::Pack(pack.into())), "030102010007090a0b0c0d03020102030401"),
+            (
+                conv(Method::Direct, None, HardSigmoid),
+                "0301020100080e0102030405060d08080101010100090a0b0c0d000f10111201000107",
+            ),
+            (
+                conv(Method::Depthwise, Some(Residual::BeforeActivation), HardSwish),
+                "0301020100080e0102030405060d08080101010100090a0b0c0d010f1011120101000108",
+            ),
+            (
+                conv(Method::Winograd2, Some(Residual::AfterActivation), Sigmoid),
+                "0301020100080e0102030405060d08080101010100090a0b0c0d020f1011120101010109",
+            ),
+            (pool(Pooling::Max), "030102010009130102030405060d080801010101001400"),
+            (pool(Pooling::Sum), "030102010009130102030405060d080801010101001401"),
+        ],
+    );
+    // Programs declare these sizes.
+    let methods = [Method::Direct, Method::Depthwise, Method::Winograd2, Method::Winograd4];
+    let lens =
+        methods.map(|method| Filter { sizes: [34, 5, 3, 3], groups: 2, method }.packed_len());
+    assert_eq!(lens, [2 * 32 * 5 * 9, 48 * 9, 48 * 5 * 16, 48 * 5 * 36]);
+}
+
+#[test]
+fn plans() {
+    use {BinaryStep::*, Derivation::*, UnaryStep::*};
+    let unary = [Convert, Negate, Abs, Sqrt, Rsqrt, Exp, Log, Tanh].map(Unary);
+    let binary = [Add, Subtract, Multiply, Divide, Maximum, Minimum].map(Binary);
+    let others = [
+        Weight(1),
+        Constant(vec![2]),
+        View { start: 3, strides: vec![-4] },
+        Sum(vec![5]),
+        Concat(6),
+        Join,
+        Kernel(vec![7]),
+    ];
+    let step = |derivation| Step {
+        derivation,
+        operands: vec![8],
+        float: Some(Float::F16),
+        sizes: vec![9],
+    };
+    let steps = others.into_iter().chain(unary).chain(binary).map(step).collect();
+    let plan = Plan { steps, arguments: vec![Argument::Parameter(10), Argument::Derived(11)] };
+    assert_eq!(
+        hex(&plan.encode()),
+        "150001010801010109010102010801010109020301070108010101090501050108010101090606010801010109070108010101090801070108010101090300010801010109030101080101010903020108010101090303010801010109030401080101010903050108010101090306010801010109030701080101010904000108010101090401010801010109040201080101010904030108010101090404010801010109040501080101010902000a010b"
+    );
+    assert_eq!(Plan::decode(&plan.encode()), Some(plan));
+}

@@ -1,62 +1,74 @@
 //! A run of queries at once, as in reading a prompt. The lanes of a vector are queries, so the
 //! softmax needs no sum across lanes. It is kept up to date as the keys come, a batch at a time.
 
-use std::ops::Range;
+use std::{f32::consts::LOG2_E, ops::Range};
 
 use super::{Head, Mask};
 use crate::{
-    product::dense::{self, Packed, Rows, Sums},
+    Out,
+    panel::{
+        part, rows_at,
+        tile::{Pass, Run, Start},
+    },
+    product::dense,
     scratch::{Scratch, Use},
     simd::{Simd, WIDEST, vectorized},
 };
 
-/// The vectors of queries in a run.
-pub(super) const VECTORS: usize = 2;
-/// The keys in a batch.
+/// The most keys in a batch.
 const KEYS: usize = 128;
 
+/// There are at most [`Simd::PANEL`] queries.
 pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
     let (attention, lanes) = (head.attention, S::LANES);
     let ([width, value_width], count) = (attention.layout.widths, queries.len());
-    let vectors = count.div_ceil(lanes);
-    let (across, features) = (vectors * lanes, value_width.next_multiple_of(8));
+    let across = count.next_multiple_of(lanes);
     let mut scratch = Scratch::take(Use::Task);
     let [packed, scores, mixed, spare] = scratch.floats([
         width * across,
         KEYS * across,
-        features * across,
+        value_width * across,
         KEYS * width.max(value_width),
     ]);
     let [start, stride] = head.place(0, queries.start);
-    dense::pack(
-        s,
-        Rows { values: &attention.queries[start..], count, depth: width, stride },
-        packed,
-    );
+    vectorized!(s, {
+        if count < across {
+            packed.fill(0.0);
+        }
+        s.transpose((&attention.queries[start..], stride), (packed, across), [count, width]);
+        for vector in packed.chunks_exact_mut(lanes) {
+            s.write(vector, s.mul(s.read(vector), s.splat(attention.scale)));
+        }
+    });
     mixed.fill(0.0);
 
     // Starting above minus infinity keeps hidden keys at 0 when all are hidden.
-    let mut running = [Running { most: [f32::MIN; WIDEST], total: [0.0; WIDEST] }; VECTORS];
-    let visible = attention.visible(head.batch, queries.clone());
-    for first in visible.clone().step_by(KEYS) {
-        let len = KEYS.min(visible.end - first);
+    let mut running = [Running { most: [f32::MIN; WIDEST], total: [0.0; WIDEST] }; 4];
+    let (visible, mut room) = (attention.visible(head.batch, queries.clone()), [[0; 2]; KEYS]);
+    let batches = visible.len().div_ceil(KEYS);
+    for batch in (0..batches).map(|index| part(visible.len(), batches, index)) {
+        let (first, len) = (visible.start + batch.start, batch.len());
         let keys = dense::widened(s, attention.keys, head.place(1, first), [len, width], spare);
-        let x = Packed { values: packed, vectors, stride: width * lanes };
-        dense::multiply(
-            s,
-            keys,
-            1,
-            x,
-            Sums { values: scores, strides: [lanes, KEYS * lanes], resume: false },
-        );
+        let (runs, out) = ([Run { input: 0, line: 0, len: width }], Out::from(&mut *scores));
+        let pass = Pass::new((keys.values, &runs), (packed, across), (&out, across));
+        // SAFETY: the scratch memory is this task's own.
+        unsafe { pass.run(s, rows_at(&mut room, 0..len, [keys.stride, across]), |_| {}) };
 
+        let scores = &mut scores[..len * across];
         vectorized!(s, {
-            for (vector, scores) in scores.chunks_exact_mut(KEYS * lanes).enumerate() {
-                let (scores, query) = (&mut scores[..len * lanes], queries.start + vector * lanes);
-                hide(s, head, query..queries.end.min(query + lanes), first, scores);
-                let shrink = running[vector].absorb(s, scores);
+            for (vector, running) in running[..across / lanes].iter_mut().enumerate() {
+                let (at, query) = (vector * lanes, queries.start + vector * lanes);
+                let scores = &mut scores[at..];
+                hide(
+                    s,
+                    head,
+                    query..queries.end.min(query + lanes),
+                    first..first + len,
+                    (scores, across),
+                );
+                let shrink = running.absorb(s, (scores, across));
                 for row in mixed.chunks_exact_mut(across) {
-                    let sums = &mut row[vector * lanes..];
+                    let sums = &mut row[at..];
                     s.write(sums, s.mul(s.read(sums), shrink));
                 }
             }
@@ -64,15 +76,14 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
 
         let values =
             dense::widened(s, attention.values, head.place(2, first), [len, value_width], spare);
-        let columns = Rows { values: values.values, count: value_width, depth: len, stride: 1 };
-        let x = Packed { values: scores, vectors, stride: KEYS * lanes };
-        dense::multiply(
-            s,
-            columns,
-            values.stride,
-            x,
-            Sums { values: mixed, strides: [across, lanes], resume: true },
-        );
+        let (runs, out) = ([Run { input: 0, line: 0, len }], Out::from(&mut *mixed));
+        let pass = Pass::new((values.values, &runs), (scores, across), (&out, across));
+        let pass = Pass { step: values.stride, start: Start::Resume, ..pass };
+        for feature in (0..value_width).step_by(KEYS) {
+            let features = feature..value_width.min(feature + KEYS);
+            // SAFETY: the scratch memory is this task's own, and was filled.
+            unsafe { pass.run(s, rows_at(&mut room, features, [1, across]), |_| {}) };
+        }
     }
 
     vectorized!(s, {
@@ -81,57 +92,61 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
             let total = running[index / lanes].total[index % lanes];
             // SAFETY: this task has the query.
             let out = unsafe { head.output(queries.start + index) };
-            if total == 0.0 {
-                out.fill(0.0);
-                continue;
-            }
             for (from, to) in row.chunks(lanes).zip(out.chunks_mut(lanes)) {
-                s.write(to, s.mul(s.read(from), s.splat(total.recip())));
+                s.write(
+                    to,
+                    if total == 0.0 {
+                        s.zero()
+                    } else {
+                        s.mul(s.read(from), s.splat(total.recip()))
+                    },
+                );
             }
         }
     });
 }
 
-/// Scales the scores of one vector of queries, and applies the mask and causality.
+/// Applies the mask and causality to the scores of one vector of queries, which has a line for each key.
 #[inline(always)]
 fn hide<S: Simd>(
     s: S,
     head: &Head<'_>,
     queries: Range<usize>,
-    first_key: usize,
-    scores: &mut [f32],
+    keys: Range<usize>,
+    (scores, stride): (&mut [f32], usize),
 ) {
     let (attention, hidden) = (head.attention, s.splat(f32::NEG_INFINITY));
-    let position = attention.position(head.batch, queries.start);
-    let lane_numbers = s.read(&std::array::from_fn::<f32, WIDEST, _>(|lane| lane as f32));
-    for (key, vector) in (first_key..).zip(scores.chunks_exact_mut(S::LANES)) {
-        let mut x = s.mul(s.read(vector), s.splat(attention.scale));
-        match &attention.mask {
-            None => {}
-            // The same for every query, as a padding mask is.
-            Some(mask @ (Mask::Visible(_, [_, _, 0, _]) | Mask::Added(_, [_, _, 0, _]))) => {
-                x = match head.masked(mask, 0, key, 0.0) {
-                    f32::NEG_INFINITY if matches!(mask, Mask::Visible(..)) => hidden,
-                    added => s.add(x, s.splat(added)),
-                };
+    match &attention.mask {
+        None => {}
+        // The same for every query, as a padding mask is.
+        Some(mask @ (Mask::Visible(_, [_, _, 0, _]) | Mask::Added(_, [_, _, 0, _]))) => {
+            for (key, vector) in keys.clone().zip(scores.chunks_mut(stride)) {
+                match head.masked(mask, 0, key, 0.0) {
+                    0.0 => {}
+                    f32::NEG_INFINITY if matches!(mask, Mask::Visible(..)) => {
+                        s.write(vector, hidden)
+                    }
+                    added => s.write(vector, s.add(s.read(vector), s.splat(added))),
+                }
             }
-            Some(mask) => {
-                let mut lanes = s.lanes(x);
-                for (score, query) in lanes.iter_mut().zip(queries.clone()) {
+        }
+        Some(mask) => {
+            for (key, vector) in keys.clone().zip(scores.chunks_mut(stride)) {
+                for (score, query) in vector.iter_mut().zip(queries.clone()) {
                     *score = head.masked(mask, query, key, *score);
                 }
-                x = s.read(&lanes);
             }
         }
-        if let Some((position, window)) = position {
-            // The lanes from `own` on have reached this key, and those from `own + window` have left it behind.
-            let own = key as i64 - position;
-            if own > 0 || own + window < S::LANES as i64 {
-                x = s.if_less(lane_numbers, s.splat(own as f32), hidden, x);
-                x = s.if_less(lane_numbers, s.splat((own + window) as f32), x, hidden);
-            }
+    }
+    let Some((position, window)) = attention.position(head.batch, queries.start) else { return };
+    let lane_numbers = s.read(&std::array::from_fn::<f32, WIDEST, _>(|lane| lane as f32));
+    for (key, vector) in keys.zip(scores.chunks_mut(stride)) {
+        // The lanes from `own` on have reached this key, and those from `own + window` have left it behind.
+        let own = key as i64 - position;
+        if own > 0 || own + window < S::LANES as i64 {
+            let x = s.if_less(lane_numbers, s.splat(own as f32), hidden, s.read(vector));
+            s.write(vector, s.if_less(lane_numbers, s.splat((own + window) as f32), x, hidden));
         }
-        s.write(vector, x);
     }
 }
 
@@ -143,22 +158,31 @@ struct Running {
 }
 
 impl Running {
-    /// Turns scores into weights, and gives the factor by which the earlier weights shrink.
+    /// Turns the first vector of each line of scores into weights, and gives the factor by which the earlier weights shrink.
     #[inline(always)]
-    fn absorb<S: Simd>(&mut self, s: S, scores: &mut [f32]) -> S::F {
-        let before = s.read(&self.most);
-        let mut most = before;
-        for vector in scores.chunks_exact(S::LANES) {
-            most = s.max(s.read(vector), most);
+    fn absorb<S: Simd>(&mut self, s: S, (scores, stride): (&mut [f32], usize)) -> S::F {
+        let lines = (scores.len() + stride - S::LANES) / stride;
+        let (before, scores) = (s.read(&self.most), scores.as_mut_ptr());
+        // SAFETY: that many lines have a whole vector.
+        unsafe {
+            // Four at a time, since each comparison waits for the last.
+            let mut four = [before; 4];
+            for line in (0..lines).step_by(4) {
+                for (at, most) in four.iter_mut().enumerate() {
+                    *most = s.max(s.load(scores.add((line + at).min(lines - 1) * stride)), *most);
+                }
+            }
+            let most = s.max(s.max(four[0], four[1]), s.max(four[2], four[3]));
+            let shrink = s.exp(s.sub(before, most));
+            let mut total = s.mul(s.read(&self.total), shrink);
+            for line in 0..lines {
+                let vector = scores.add(line * stride);
+                let weights = s.exp2(s.mul(s.sub(s.load(vector), most), s.splat(LOG2_E)));
+                s.store(vector, weights);
+                total = s.add(total, weights);
+            }
+            *self = Running { most: s.lanes(most), total: s.lanes(total) };
+            shrink
         }
-        let shrink = s.exp(s.sub(before, most));
-        let mut total = s.mul(s.read(&self.total), shrink);
-        for vector in scores.chunks_exact_mut(S::LANES) {
-            let weights = s.exp(s.sub(s.read(vector), most));
-            s.write(vector, weights);
-            total = s.add(total, weights);
-        }
-        *self = Running { most: s.lanes(most), total: s.lanes(total) };
-        shrink
     }
 }

@@ -3,13 +3,11 @@
 mod many;
 mod single;
 
-use std::ops::Range;
+use std::{mem::MaybeUninit, ops::Range};
 
 use crate::{
-    AttentionLayout, Cpu, Floats, Misfit, fits,
-    pool::Disjoint,
-    reach,
-    simd::{Simd, dispatch},
+    AttentionLayout, Cpu, Floats, Misfit, Out, fits, reach,
+    simd::{Simd, dispatch_floats},
     volume,
 };
 
@@ -49,14 +47,19 @@ pub struct Attention<'a> {
 
 impl Cpu {
     /// Fills `out` with the mix of values for each query.
-    pub fn attend(&self, attention: &Attention<'_>, out: &mut [f32]) -> Result<(), Misfit> {
+    pub fn attend<'a>(
+        &self,
+        attention: &Attention<'_>,
+        out: impl Into<Out<'a>>,
+    ) -> Result<(), Misfit> {
+        let out = out.into();
         attention.check(out.len())?;
         let AttentionLayout { queries: [batch, heads, len], widths, .. } = attention.layout;
-        let (out, seen) = (Disjoint::new(out), attention.visible(0, 0..len).len());
+        let seen = attention.visible(0, 0..len).len();
         // A lone query's multiplications wait on memory, and count for more.
         let work = volume([batch, heads, len.max(4), seen, widths[0] + widths[1]]);
-        dispatch!(self.level, |s| {
-            let run = if len <= FEW { 1 } else { many::VECTORS * lanes(s) };
+        dispatch_floats!(self.level, |s| {
+            let run = if len <= FEW { 1 } else { panel(s) };
             let runs = len.div_ceil(run);
             self.pool.for_each(batch * heads * runs, work, |task| {
                 let (head, first) = (task / runs, task % runs * run);
@@ -71,8 +74,8 @@ impl Cpu {
     }
 }
 
-fn lanes<S: Simd>(_: S) -> usize {
-    S::LANES
+fn panel<S: Simd>(_: S) -> usize {
+    S::PANEL
 }
 
 impl Attention<'_> {
@@ -115,7 +118,7 @@ struct Head<'a> {
     attention: &'a Attention<'a>,
     batch: usize,
     head: usize,
-    out: &'a Disjoint<'a, f32>,
+    out: &'a Out<'a>,
 }
 
 impl Head<'_> {
@@ -143,7 +146,7 @@ impl Head<'_> {
     /// # Safety
     /// Only the task that has this query may ask, once.
     #[allow(clippy::mut_from_ref)]
-    unsafe fn output(&self, query: usize) -> &mut [f32] {
+    unsafe fn output(&self, query: usize) -> &mut [MaybeUninit<f32>] {
         let AttentionLayout { queries: [_, heads, len], widths, heads_inside, .. } =
             self.attention.layout;
         let row = if heads_inside { query * heads + self.head } else { self.head * len + query };

@@ -1,5 +1,7 @@
 //! One query at a time, as in decoding. The lanes of a vector are features.
 
+use std::mem::MaybeUninit;
+
 use super::Head;
 use crate::{
     floats::{Element, typed},
@@ -15,7 +17,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, query: usize) {
     // SAFETY: this task has the query.
     let (out, count) = (unsafe { head.output(query) }, keys.len());
     if count == 0 {
-        return out.fill(0.0);
+        return out.fill(MaybeUninit::new(0.0));
     }
     let mut scratch = Scratch::take(Use::Task);
     let [scores] = scratch.floats([count.next_multiple_of(S::LANES)]);
@@ -36,7 +38,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, query: usize) {
         exponentiate(s, scores)
     });
     if total == 0.0 {
-        return out.fill(0.0);
+        return out.fill(MaybeUninit::new(0.0));
     }
     let [start, stride] = head.place(2, keys.start);
     typed!(attention.values, |all| {
@@ -65,7 +67,13 @@ fn exponentiate<S: Simd>(s: S, scores: &mut [f32]) -> f32 {
 
 /// The weighted sum of rows, times `scale`.
 #[inline(always)]
-fn mix<S: Simd, E: Element>(s: S, rows: Rows<'_, E>, weights: &[f32], scale: f32, out: &mut [f32]) {
+fn mix<S: Simd, E: Element>(
+    s: S,
+    rows: Rows<'_, E>,
+    weights: &[f32],
+    scale: f32,
+    out: &mut [MaybeUninit<f32>],
+) {
     let mut at = 0;
     while at < rows.depth {
         at += match rows.depth - at >= 4 * S::LANES {
@@ -83,7 +91,7 @@ fn columns<S: Simd, E: Element, const V: usize>(
     at: usize,
     weights: &[f32],
     scale: f32,
-    out: &mut [f32],
+    out: &mut [MaybeUninit<f32>],
 ) -> usize {
     let (mut sums, width) =
         ([s.zero(); V], if V > 1 { V * S::LANES } else { S::LANES.min(out.len()) });

@@ -6,6 +6,7 @@
 use crate::{
     Floats,
     floats::{Element, typed},
+    output::Slot,
     reach,
     simd::{AHEAD, Simd, WIDEST, vectorized},
 };
@@ -49,7 +50,12 @@ pub(crate) fn pack<S: Simd>(s: S, tokens: Rows<'_, f32>, packed: &mut [f32]) {
 }
 
 /// The dot product of `x` with each row.
-pub(crate) fn dots<S: Simd, E: Element>(s: S, rows: Rows<'_, E>, x: &[f32], out: &mut [f32]) {
+pub(crate) fn dots<S: Simd, E: Element, T: Slot>(
+    s: S,
+    rows: Rows<'_, E>,
+    x: &[f32],
+    out: &mut [T],
+) {
     let Rows { values, count, depth, stride } = rows;
     assert!(reach([count], [stride], depth) <= values.len() && x.len() == depth);
     let line = 64 / size_of::<E>();
@@ -83,9 +89,10 @@ pub(crate) fn dots<S: Simd, E: Element>(s: S, rows: Rows<'_, E>, x: &[f32], out:
                     sums[row] = s.fma(s.read(&values[starts[row]..][at..depth]), x, sums[row]);
                 }
             }
-            match <&mut [f32; 4]>::try_from(&mut *out) {
-                Ok(four) => *four = s.sums(sums),
-                Err(_) => out.copy_from_slice(&s.sums(sums)[..out.len()]),
+            let sums = s.sums(sums).map(T::of);
+            match <&mut [T; 4]>::try_from(&mut *out) {
+                Ok(four) => *four = sums,
+                Err(_) => out.copy_from_slice(&sums[..out.len()]),
             }
         }
     })
@@ -109,20 +116,13 @@ pub(crate) struct Sums<'a> {
     pub resume: bool,
 }
 
-/// Every row times every token. `step` is the distance between a row's values. `sums` needs room
-/// for a multiple of 8 rows.
-pub(crate) fn multiply<S: Simd>(
-    s: S,
-    rows: Rows<'_, f32>,
-    step: usize,
-    x: Packed<'_>,
-    sums: Sums<'_>,
-) {
-    assert!(reach([rows.count, rows.depth], [rows.stride, step], 1) <= rows.values.len());
+/// Every row times every token. `sums` needs room for a multiple of 8 rows.
+pub(crate) fn multiply<S: Simd>(s: S, rows: Rows<'_, f32>, x: Packed<'_>, sums: Sums<'_>) {
+    assert!(reach([rows.count, rows.depth], [rows.stride, 1], 1) <= rows.values.len());
     assert!(reach([x.vectors], [x.stride], rows.depth * S::LANES) <= x.values.len());
     let room = reach([rows.count.next_multiple_of(8), x.vectors], sums.strides, S::LANES);
     assert!(room <= sums.values.len());
-    let mut product = Product { rows, step, x, sums };
+    let mut product = Product { rows, x, sums };
     let (mut row, end) = (0, rows.count.next_multiple_of(8));
     while row < rows.count {
         // With 16 registers, sixes and fours make up each multiple of 8.
@@ -161,7 +161,6 @@ pub(crate) fn multiply<S: Simd>(
 
 struct Product<'a> {
     rows: Rows<'a, f32>,
-    step: usize,
     x: Packed<'a>,
     sums: Sums<'a>,
 }
@@ -178,7 +177,7 @@ impl Product<'_> {
         row: usize,
         vector: usize,
     ) {
-        let Product { rows, step, x, sums: Sums { ref mut values, strides, resume } } = *self;
+        let Product { rows, x, sums: Sums { ref mut values, strides, resume } } = *self;
         // SAFETY: the caller's promise keeps every address within its slice.
         unsafe {
             let out = values.as_mut_ptr().add(row * strides[0] + vector * strides[1]);
@@ -193,7 +192,7 @@ impl Product<'_> {
             let [along, across] = rows.fetch_order(R);
             // Runs of 16 are a cache line of each row. The next tile's lines are fetched meanwhile.
             for run in (0..rows.depth).step_by(16) {
-                if step == 1 && vector == 0 {
+                if vector == 0 {
                     for r in 0..R {
                         s.prefetch(
                             weights[0]
@@ -212,7 +211,7 @@ impl Product<'_> {
                         }
                     }
                     for r in 0..R {
-                        let weight = s.splat(*weights[r].add(k * step));
+                        let weight = s.splat(*weights[r].add(k));
                         for v in 0..V {
                             sums[r][v] = s.fma(weight, xs[v], sums[r][v]);
                         }

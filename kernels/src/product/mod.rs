@@ -4,21 +4,23 @@
 //! memory, and finishes it there while it is still in the cache.
 
 pub(crate) mod dense;
-mod woven;
+mod interleaved;
+mod packed;
 
 use std::ops::Range;
 
 use self::dense::{Packed, Rows, Sums};
 use crate::{
-    Activation, Cpu, Floats, Matrix, Misfit, Norm,
+    Activation, Cpu, Floats, Matrix, Misfit, Norm, Out,
     activation::activate,
     fits,
     floats::typed,
-    foresight,
-    matrix::{BLOCK, GROUP, Values, woven_size},
-    pool::{Disjoint, Pool},
+    matrix::{BLOCK, GROUP, Values, group_size},
+    output::Slot,
+    pool::Pool,
+    prefetch,
     scratch::{Scratch, Use},
-    simd::{Rounded, Simd, WIDEST, dispatch, vectorized},
+    simd::{Rounded, Simd, WIDEST, dispatch, dispatch_floats, vectorized},
     volume,
 };
 
@@ -52,14 +54,20 @@ pub struct Branch<'a> {
     pub factor: Option<Affine<'a>>,
     /// Added last. It has the output's size.
     pub residual: Option<&'a [f32]>,
-    out: Disjoint<'a, f32>,
+    out: Out<'a>,
 }
 
 impl<'a> Branch<'a> {
     /// A plain product that fills `out`, with a row for each token.
     #[inline(always)]
-    pub fn new(affine: Affine<'a>, out: &'a mut [f32]) -> Branch<'a> {
-        Branch { affine, activation: None, factor: None, residual: None, out: Disjoint::new(out) }
+    pub fn new(affine: Affine<'a>, out: impl Into<Out<'a>>) -> Branch<'a> {
+        Branch { affine, activation: None, factor: None, residual: None, out: out.into() }
+    }
+
+    /// Its output, whose [`values`](Out::values) can be read once [`Cpu::project`] has succeeded.
+    #[inline(always)]
+    pub fn into_output(self) -> Out<'a> {
+        self.out
     }
 
     /// Whether the product is the output.
@@ -76,7 +84,7 @@ impl<'a> Branch<'a> {
 
 impl Cpu {
     /// Multiplies each row of `input`, after `norm`, by the matrices of every branch. These must be
-    /// all floats or all quantized. For quantized ones, each 32 inputs are rounded to 8 bits first.
+    /// all floats, all packed or all quantized. For quantized ones, each 32 inputs are rounded to 8 bits first.
     #[inline]
     pub fn project(
         &self,
@@ -86,10 +94,10 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         // Dividing a small product into tasks would take about as long as computing it.
         if let ([branch], None) = (&mut *branches, norm)
-            && let Matrix { rows, columns, values: Values::Woven { bytes, q8 } } =
+            && let Matrix { rows, columns, values: Values::Interleaved { bytes, q8 } } =
                 branch.affine.matrix
             && (input.len(), branch.out.len()) == (columns, rows)
-            && columns <= woven::SMALL
+            && columns <= interleaved::SMALL
             && rows.is_multiple_of(GROUP)
             && branch.is_plain()
             && !self.pool.shares(rows * columns)
@@ -97,12 +105,15 @@ impl Cpu {
             // SAFETY: the branch is borrowed mutably, so nothing else has a part of its output.
             let out = unsafe { branch.out.part(0, rows) };
             dispatch!(self.level, |s| match q8 {
-                true => woven::small::<_, true>(s, bytes, input, out),
-                false => woven::small::<_, false>(s, bytes, input, out),
+                true => interleaved::small::<_, true>(s, bytes, input, out),
+                false => interleaved::small::<_, false>(s, bytes, input, out),
             });
+            branch.out.filled = true;
             return Ok(());
         }
-        self.project_in_tasks(input, norm, branches)
+        self.project_in_tasks(input, norm, branches)?;
+        branches.iter_mut().for_each(|branch| branch.out.filled = true);
+        Ok(())
     }
 
     fn project_in_tasks(
@@ -117,14 +128,23 @@ impl Cpu {
         norm.map_or(Ok(()), |norm| norm.check(depth))?;
         for branch in &*branches {
             for Affine { matrix, bias } in std::iter::once(&branch.affine).chain(&branch.factor) {
-                let alike = (matrix.columns, matrix.is_dense()) == (depth, first.is_dense());
-                fits(alike && matrix.rows == branch.rows(), "matrix")?;
+                fits(matrix.is_like(&first) && matrix.rows == branch.rows(), "matrix")?;
                 fits(bias.is_none_or(|bias| bias.len() == matrix.rows), "bias")?;
                 rows += matrix.rows;
             }
             let len = volume([tokens, branch.rows()]);
             fits(branch.out.len() == len, "output")?;
             fits(branch.residual.is_none_or(|residual| residual.len() == len), "residual")?;
+        }
+        if let Values::Packed(_) = first.values {
+            dispatch_floats!(self.level, |s| packed::project(
+                s,
+                self,
+                (input, depth),
+                norm,
+                branches
+            ));
+            return Ok(());
         }
         let (mut scratch, mut done) = (Scratch::take(Use::Job), 0);
         while done < tokens {
@@ -176,7 +196,7 @@ impl<'a> Input<'a> {
         if !dense {
             let out = scratch.slice(values.len() / BLOCK);
             pool.for_chunks(out, WIDEST * depth / BLOCK, work, |index, out| {
-                self.with_run(s, index, |run| vectorized!(s, woven::round(s, run, out)));
+                self.with_run(s, index, |run| vectorized!(s, interleaved::round(s, run, out)));
             });
             Prepared::Rounded(out)
         } else if total > FEW {
@@ -184,13 +204,13 @@ impl<'a> Input<'a> {
             pool.for_chunks(out, WIDEST * depth, work, |index, out| {
                 self.with_run(s, index, |values| {
                     let count = values.len() / depth;
-                    dense::pack(s, Rows { values, count, depth, stride: depth }, out);
+                    dense::pack(s.floats(), Rows { values, count, depth, stride: depth }, out);
                 });
             });
             Prepared::Packed(out)
         } else if let Some(norm) = norm {
             let out = scratch.slice(values.len());
-            norm.apply(s, values, out);
+            norm.apply(s.floats(), values, out);
             Prepared::Plain(out)
         } else {
             Prepared::Plain(values)
@@ -205,7 +225,7 @@ impl<'a> Input<'a> {
         let Some(norm) = self.norm else { return consume(run) };
         let mut scratch = Scratch::take(Use::Task);
         let normalized = scratch.slice(run.len());
-        norm.apply(s, run, normalized);
+        norm.apply(s.floats(), run, normalized);
         consume(normalized);
     }
 }
@@ -310,39 +330,45 @@ impl Slab<'_, '_> {
 
     /// Fills `tile[token * stride + row]`, counting both from the start of their ranges.
     #[inline(always)]
-    fn multiply<S: Simd>(
+    fn multiply<S: Simd, T: Slot>(
         &self,
         s: S,
         matrix: &Matrix<'_>,
         [rows, tokens]: [&Range<usize>; 2],
-        (tile, stride): (&mut [f32], usize),
+        (tile, stride): (&mut [T], usize),
         spare: &mut [f32],
     ) {
         let depth = matrix.columns;
         match (matrix.values, self.prepared) {
-            (Values::Woven { bytes, q8 }, Prepared::Rounded(x)) => {
+            (Values::Interleaved { bytes, q8 }, Prepared::Rounded(x)) => {
                 let (blocks, groups) =
                     (depth / BLOCK, rows.start / GROUP..rows.end.div_ceil(GROUP));
-                let size = blocks * woven_size(q8);
+                let size = blocks * group_size(q8);
                 let weights = &bytes[groups.start * size..groups.end * size];
-                foresight::note(weights);
+                prefetch::note(weights);
                 let operands = (weights, &x[tokens.start * blocks..tokens.end * blocks], blocks);
                 match q8 {
-                    true => woven::multiply::<S, true>(s, operands, (tile, stride)),
-                    false => woven::multiply::<S, false>(s, operands, (tile, stride)),
+                    true => interleaved::multiply::<S, T, true>(s, operands, (tile, stride)),
+                    false => interleaved::multiply::<S, T, false>(s, operands, (tile, stride)),
                 }
             }
             (Values::Dense(floats), Prepared::Plain(x)) => typed!(floats, |values| {
                 let values = &values[rows.start * depth..rows.end * depth];
-                foresight::note(values);
+                prefetch::note(values);
                 let rows = Rows { values, count: rows.len(), depth, stride: depth };
                 for (token, out) in tokens.clone().zip(tile.chunks_mut(stride)) {
-                    dense::dots(s, rows, &x[token * depth..][..depth], out);
+                    dense::dots(s.floats(), rows, &x[token * depth..][..depth], out);
                 }
             }),
             (Values::Dense(floats), Prepared::Packed(x)) => {
                 let x = &x[tokens.start * depth..];
-                packed_product(s, (floats, depth, rows), (x, tokens.len()), (tile, stride), spare);
+                packed_product(
+                    s.floats(),
+                    (floats, depth, rows),
+                    (x, tokens.len()),
+                    (tile, stride),
+                    spare,
+                );
             }
             _ => unreachable!("the input was prepared for this kind of matrix"),
         }
@@ -350,11 +376,11 @@ impl Slab<'_, '_> {
 }
 
 /// Some rows of a float matrix times packed tokens, in passes over the columns that fit the caches.
-fn packed_product<S: Simd>(
+fn packed_product<S: Simd, T: Slot>(
     s: S,
     (floats, depth, rows): (Floats<'_>, usize, &Range<usize>),
     (x, tokens): (&[f32], usize),
-    (tile, stride): (&mut [f32], usize),
+    (tile, stride): (&mut [T], usize),
     spare: &mut [f32],
 ) {
     let (sums, spare) = spare.split_at_mut(stride * TILE);
@@ -372,7 +398,7 @@ fn packed_product<S: Simd>(
             let sizes = [panel.min(rows.len() - row), reach.min(depth - from)];
             let values = &mut sums[row * width..];
             let sums = Sums { values, strides: [width, lanes], resume: from > 0 };
-            dense::multiply(s, dense::widened(s, floats, place, sizes, spare), 1, x, sums);
+            dense::multiply(s, dense::widened(s, floats, place, sizes, spare), x, sums);
         }
     }
     let sizes = [rows.len().next_multiple_of(8), tokens];

@@ -20,11 +20,23 @@ impl Avx2 {
 type F = __m256;
 type I = __m256i;
 
+/// A mask of the first `count` lanes.
+#[inline(always)]
+fn first(count: usize) -> I {
+    const EDGE: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&EDGE[8 - count % 8..][..8]))
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const ROOMY: bool = false;
+    type Floats = Avx2;
     type F = F;
     type I = I;
+
+    fn floats(self) -> Avx2 {
+        self
+    }
 
     fn isa(self) -> Isa {
         Isa::Avx2
@@ -59,6 +71,7 @@ impl Simd for Avx2 {
         fn if_less(a: F, b: F, then: F, otherwise: F) -> F {
             _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b))
         }
+        fn or(a: F, b: F) -> F { _mm256_or_ps(a, b) }
         fn shift_to_exponent(a: F) -> F {
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
         }
@@ -125,6 +138,8 @@ impl Simd for Avx2 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
         }
         fn store(to: *mut f32, value: F) -> () { _mm256_storeu_ps(to, value) }
+        fn load_first(from: *const f32, count: usize) -> F { _mm256_maskload_ps(from, first(count)) }
+        fn store_first(to: *mut f32, count: usize, value: F) -> () { _mm256_maskstore_ps(to, first(count), value) }
         fn load_bytes(from: *const u8) -> I { _mm256_loadu_si256(from.cast()) }
         fn load_nibbles(from: *const u8) -> [I; 2] {
             let (packed, low) = (_mm256_loadu_si256(from.cast()), _mm256_set1_epi8(15));

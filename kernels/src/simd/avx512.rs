@@ -6,15 +6,15 @@ use super::{Rounded, Simd, avx2::Avx2, intrinsics, memory_intrinsics};
 use crate::Isa;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(Avx2);
+pub(crate) struct Avx512<const VNNI: bool>(Avx2);
 
-impl Avx512 {
-    pub fn detect() -> Option<Avx512> {
+impl<const VNNI: bool> Avx512<VNNI> {
+    pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         Avx2::detect().filter(|_| present).map(Avx512)
     }
 
@@ -26,25 +26,35 @@ impl Avx512 {
 type F = __m512;
 type I = __m512i;
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const ROOMY: bool = true;
+    type Floats = Avx512<false>;
     type F = F;
     type I = I;
 
+    fn floats(self) -> Avx512<false> {
+        Avx512(self.0)
+    }
+
     fn isa(self) -> Isa {
-        Isa::Avx512
+        if VNNI { Isa::Avx512 } else { Isa::Avx512Bw }
     }
 
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
         #[inline(never)]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         // SAFETY: `self` proves that the processor has these.
-        unsafe { enabled(body) }
+        unsafe { if VNNI { with_vnni(body) } else { enabled(body) } }
     }
 
     #[inline(always)]
@@ -86,15 +96,43 @@ impl Simd for Avx512 {
         fn if_less(a: F, b: F, then: F, otherwise: F) -> F {
             _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then)
         }
+        fn or(a: F, b: F) -> F { _mm512_or_ps(a, b) }
+        fn exp2(x: F) -> F {
+            // What is left above the next lower whole number, and the least greatest error from 0 to 1.
+            let r = _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x);
+            let mut series = _mm512_set1_ps(0.001_867_130_5);
+            for term in [0.009_017_029, 0.055_799_913, 0.240_164_44, 0.693_151_3, 1.0] {
+                series = _mm512_fmadd_ps(series, r, _mm512_set1_ps(term));
+            }
+            _mm512_scalef_ps(series, x)
+        }
         fn shift_to_exponent(a: F) -> F {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)))
         }
 
-        fn begin<const Q8: bool>(x: &Rounded) -> I { _mm512_set1_epi32(x.offsets[usize::from(Q8)]) }
-        fn accumulate<const Q8: bool>(sums: I, weights: I, x: i32) -> I {
-            _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(x))
+        fn begin<const Q8: bool>(x: &Rounded) -> I {
+            _mm512_set1_epi32(if VNNI { x.offsets[usize::from(Q8)] } else { 0 })
         }
-        fn finish<const Q8: bool>(sums: I, _x: &Rounded) -> F { _mm512_cvtepi32_ps(sums) }
+        fn accumulate<const Q8: bool>(sums: I, weights: I, x: i32) -> I {
+            let x = _mm512_set1_epi32(x);
+            if VNNI {
+                _mm512_dpbusd_epi32(sums, weights, x)
+            } else if Q8 {
+                // As with AVX2, the weights' signs move to `x`.
+                let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(weights), _mm512_setzero_si512(), x);
+                let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(weights), x);
+                _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
+            } else {
+                _mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x))
+            }
+        }
+        fn finish<const Q8: bool>(sums: I, x: &Rounded) -> F {
+            _mm512_cvtepi32_ps(if VNNI || Q8 {
+                sums
+            } else {
+                _mm512_add_epi32(_mm512_madd_epi16(sums, _mm512_set1_epi16(1)), _mm512_set1_epi32(x.offsets[0]))
+            })
+        }
     }
 
     memory_intrinsics! {
@@ -104,9 +142,11 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
         }
         fn store(to: *mut f32, value: F) -> () { _mm512_storeu_ps(to, value) }
+        fn load_first(from: *const f32, count: usize) -> F { _mm512_maskz_loadu_ps(!(u16::MAX << count), from) }
+        fn store_first(to: *mut f32, count: usize, value: F) -> () { _mm512_mask_storeu_ps(to, !(u16::MAX << count), value) }
         fn load_bytes(from: *const u8) -> I {
             // VNNI wants the weights unsigned, so they are raised by 128.
-            _mm512_xor_si512(_mm512_loadu_si512(from.cast()), _mm512_set1_epi8(i8::MIN))
+            _mm512_xor_si512(_mm512_loadu_si512(from.cast()), _mm512_set1_epi8(if VNNI { i8::MIN } else { 0 }))
         }
         fn load_nibbles(from: *const u8) -> [I; 2] {
             let (packed, low) = (_mm512_loadu_si512(from.cast()), _mm512_set1_epi8(15));

@@ -16,13 +16,15 @@ use half::{bf16, f16};
 use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use self::{avx2::Avx2, avx512::Avx512};
-use crate::{Isa, floats::Element};
+use crate::{Isa, floats::Element, output::Slot};
 
 /// How far ahead weights are prefetched, in bytes, always in the order of their addresses: several
 /// streams at once can halve a core's bandwidth.
 pub(crate) const AHEAD: usize = 8192;
 /// No vector has more lanes.
 pub(crate) const WIDEST: usize = 16;
+/// Adding this leaves a whole number, with the exponent's bias, in the low bits.
+const MAGIC: f32 = 12_582_912.0 + 127.0;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Level {
@@ -30,7 +32,9 @@ pub(crate) enum Level {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
+    Avx512(Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(Avx512<true>),
 }
 
 /// Evaluates `$body` with `$s` as the level's [`Simd`].
@@ -42,10 +46,31 @@ macro_rules! dispatch {
             $crate::simd::Level::Avx2($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx512($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx512Vnni($s) => $body,
         }
     };
 }
 pub(crate) use dispatch;
+
+/// [`dispatch`] for code that multiplies no integers, of which levels that differ only in that share one copy.
+macro_rules! dispatch_floats {
+    ($level:expr, |$s:ident| $body:expr) => {
+        match $level {
+            $crate::simd::Level::Portable($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx2($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx512($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx512Vnni(vnni) => {
+                let $s = $crate::simd::Simd::floats(vnni);
+                $body
+            }
+        }
+    };
+}
+pub(crate) use dispatch_floats;
 
 /// Evaluates `$body` in a function of its own that has the instructions of `$s` enabled.
 macro_rules! vectorized {
@@ -62,6 +87,8 @@ pub(crate) use vectorized;
 impl Level {
     pub fn best(limit: Isa) -> Level {
         let levels = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Level::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Level::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -106,12 +133,17 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// Whether there are 32 registers, and not 16.
     const ROOMY: bool;
+    /// The columns in a panel of packed weights: as many vectors as a tile has registers for.
+    const PANEL: usize = Self::LANES * if Self::ROOMY { 4 } else { 2 };
+    /// The level without its extensions for integers.
+    type Floats: Simd;
     /// A vector of f32.
     type F: Copy;
     /// A vector of running integer sums, or of four weight bytes in each lane.
     type I: Copy;
 
     fn isa(self) -> Isa;
+    fn floats(self) -> Self::Floats;
     fn run<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::F;
@@ -127,6 +159,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     /// `if a < b { then } else { otherwise }`.
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
+    fn or(self, a: Self::F, b: Self::F) -> Self::F;
     /// The float whose exponent field is the low bits of `a`.
     fn shift_to_exponent(self, a: Self::F) -> Self::F;
     /// The sum of each vector's lanes.
@@ -144,6 +177,14 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// See `load`.
     unsafe fn store(self, to: *mut f32, value: Self::F);
+    /// The first `count` lanes, and zeros.
+    ///
+    /// # Safety
+    /// This and the next need `count` values at the pointer, and fewer than `LANES`.
+    unsafe fn load_first(self, from: *const f32, count: usize) -> Self::F;
+    /// # Safety
+    /// See `load_first`.
+    unsafe fn store_first(self, to: *mut f32, count: usize, value: Self::F);
     /// # Safety
     /// Both sides need 8 rows of 8 values, at their strides.
     unsafe fn transpose8(
@@ -175,25 +216,51 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn prefetch<T>(self, _address: *const T) {}
 
+    /// As many of `count` values as there are lanes, then zeros.
+    ///
+    /// # Safety
+    /// This and the next need those values at the pointer.
+    #[inline(always)]
+    unsafe fn load_some(self, from: *const f32, count: usize) -> Self::F {
+        // SAFETY: the caller's promise.
+        unsafe { if count >= Self::LANES { self.load(from) } else { self.load_first(from, count) } }
+    }
+
+    /// # Safety
+    /// See `load_some`.
+    #[inline(always)]
+    unsafe fn store_some(self, to: *mut f32, count: usize, value: Self::F) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if count >= Self::LANES {
+                self.store(to, value)
+            } else {
+                self.store_first(to, count, value)
+            }
+        }
+    }
+
     /// The first lanes of `from`, with zeros past its end.
     #[inline(always)]
     fn read<E: Element>(self, from: &[E]) -> Self::F {
-        if from.len() >= Self::LANES {
+        match from.len() >= Self::LANES {
             // SAFETY: just checked.
-            return unsafe { E::load(self, from.as_ptr()) };
+            true => unsafe { E::load(self, from.as_ptr()) },
+            false => E::read_short(self, from),
         }
-        // SAFETY: the array is as long as any vector.
-        unsafe { E::load(self, padded(from).as_ptr()) }
     }
 
     /// Stores as many lanes as `to` has room for.
     #[inline(always)]
-    fn write(self, to: &mut [f32], value: Self::F) {
-        if to.len() >= Self::LANES {
-            // SAFETY: just checked.
-            return unsafe { self.store(to.as_mut_ptr(), value) };
-        }
-        truncated(&self.lanes(value), to);
+    fn write<T: Slot>(self, to: &mut [T], value: Self::F) {
+        // SAFETY: the slice has that many slots, each laid out as a float.
+        unsafe { self.store_some(to.as_mut_ptr().cast(), to.len(), value) }
+    }
+
+    /// The greater, or NaN if either is.
+    #[inline(always)]
+    fn greatest(self, a: Self::F, b: Self::F) -> Self::F {
+        self.or(self.max(a, b), self.max(b, a))
     }
 
     /// The lanes, then zeros.
@@ -218,8 +285,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Within 2 ulp. It is exactly 0 below -87, infinite above 88.3, and keeps NaN.
     #[inline(always)]
     fn exp(self, x: Self::F) -> Self::F {
-        // Adding this leaves a whole number, with the exponent's bias, in the low bits.
-        const MAGIC: f32 = 12_582_912.0 + 127.0;
         let clamped = self.min(self.splat(89.0), self.max(self.splat(-88.0), x));
         let biased = self.fma(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(MAGIC));
         let n = self.sub(biased, self.splat(MAGIC));
@@ -234,12 +299,26 @@ pub(crate) trait Simd: Copy + Send + Sync {
         self.if_less(x, self.splat(-87.0), self.zero(), power)
     }
 
+    /// Two to the power of `x`, which must not be positive, within 2e-7 of it. It keeps NaN, and reaches 0.
+    #[inline(always)]
+    fn exp2(self, x: Self::F) -> Self::F {
+        let clamped = self.max(self.splat(-127.0), x);
+        let biased = self.add(clamped, self.splat(MAGIC));
+        let r = self.sub(clamped, self.sub(biased, self.splat(MAGIC)));
+        // The least greatest error from -1/2 to 1/2.
+        let mut series = self.splat(0.001_326_472_7);
+        for term in [0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0] {
+            series = self.fma(series, r, self.splat(term));
+        }
+        self.mul(series, self.shift_to_exponent(biased))
+    }
+
     /// Writes `rows` rows of `columns` values as that many columns.
     #[inline(always)]
-    fn transpose(
+    fn transpose<T: Slot>(
         self,
         (from, from_stride): (&[f32], usize),
-        (to, to_stride): (&mut [f32], usize),
+        (to, to_stride): (&mut [T], usize),
         [rows, columns]: [usize; 2],
     ) {
         if rows == 0 || columns == 0 {
@@ -254,20 +333,20 @@ pub(crate) trait Simd: Copy + Send + Sync {
                 unsafe {
                     let from = from.as_ptr().add(row * from_stride + column);
                     let to = to.as_mut_ptr().add(column * to_stride + row);
-                    self.transpose8(from, from_stride, to, to_stride);
+                    self.transpose8(from, from_stride, to.cast(), to_stride);
                 }
             }
         }
         for row in if whole_columns == columns { whole_rows } else { 0 }..rows {
             for column in if row < whole_rows { whole_columns } else { 0 }..columns {
-                to[column * to_stride + row] = from[row * from_stride + column];
+                to[column * to_stride + row] = T::of(from[row * from_stride + column]);
             }
         }
     }
 }
 
 /// Asks for a cache line in the second-level cache. Any address will do.
-#[inline]
+#[inline(always)]
 pub(crate) fn prefetch_far(_address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has the instruction, which reads nothing and never faults.
@@ -275,21 +354,6 @@ pub(crate) fn prefetch_far(_address: usize) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(_address));
     }
-}
-
-// Out of line, so that the loops around `read` and `write` stay small.
-#[cold]
-#[inline(never)]
-fn padded<E: Element>(from: &[E]) -> [E; WIDEST] {
-    let mut lanes = [E::default(); WIDEST];
-    lanes[..from.len()].copy_from_slice(from);
-    lanes
-}
-
-#[cold]
-#[inline(never)]
-fn truncated(lanes: &[f32; WIDEST], to: &mut [f32]) {
-    to.copy_from_slice(&lanes[..to.len()]);
 }
 
 /// Defines safe methods that are each one expression of intrinsics.

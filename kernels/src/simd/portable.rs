@@ -28,8 +28,13 @@ macro_rules! lanewise {
 impl Simd for Portable {
     const LANES: usize = 8;
     const ROOMY: bool = false;
+    type Floats = Portable;
     type F = F;
     type I = I;
+
+    fn floats(self) -> Portable {
+        self
+    }
 
     fn isa(self) -> Isa {
         Isa::Portable
@@ -49,6 +54,7 @@ impl Simd for Portable {
         max(a, b) = if a > b { a } else { b };
         min(a, b) = if a < b { a } else { b };
         if_less(a, b, then, otherwise) = if a < b { then } else { otherwise };
+        or(a, b) = f32::from_bits(a.to_bits() | b.to_bits());
         shift_to_exponent(a) = f32::from_bits(a.to_bits() << 23);
     }
 
@@ -86,6 +92,18 @@ impl Simd for Portable {
     unsafe fn store(self, to: *mut f32, value: F) {
         // SAFETY: the caller's promise.
         unsafe { *to.cast() = value }
+    }
+
+    #[inline(never)]
+    unsafe fn load_first(self, from: *const f32, count: usize) -> F {
+        // SAFETY: the caller's promise.
+        from_fn(|lane| if lane < count { unsafe { *from.add(lane) } } else { 0.0 })
+    }
+
+    #[inline(never)]
+    unsafe fn store_first(self, to: *mut f32, count: usize, value: F) {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(value.as_ptr(), count) }
     }
 
     #[inline(always)]

@@ -8,11 +8,15 @@ use std::{
 };
 
 use xxhash_rust::xxh3::xxh3_128;
-use zmlc_ffi::internal::KernelHost;
-use zmlc_kernel_abi::{AttentionCall, BranchCall, Call, Description, Feeder, NormCall, UpdateCall};
-use zmlc_kernels::{Attention, Branch, Causal, Cpu, Floats, Isa, Mask, Misfit, RopeLayout};
+use zmlc_ffi::internal::{KernelHost, KernelOutput};
+use zmlc_kernel_abi::{
+    AttentionCall, BranchCall, Call, Description, Feeder, NormCall, Residual, UpdateCall,
+};
+use zmlc_kernels::{
+    Attention, Branch, Causal, Cpu, Finish, Float, Floats, Isa, Mask, Misfit, Out, RopeLayout,
+};
 
-use self::operands::{Operands, cast, floats};
+use self::operands::{Operands, cast, floats, updated};
 use crate::{Error, platform::select};
 
 const OUTPUTS: Misfit = Misfit("list of outputs");
@@ -36,7 +40,7 @@ pub(crate) struct Kernels {
 }
 
 impl KernelHost for Kernels {
-    fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<(), String> {
+    fn run(&self, inputs: &[&[u8]], outputs: &mut [KernelOutput<'_>]) -> Result<(), String> {
         let bytes = inputs.first().copied().unwrap_or_default();
         let key = xxh3_128(bytes);
         loop {
@@ -65,18 +69,18 @@ impl Kernels {
 
     fn serve(
         &self,
-        Description { buffers, feeders, call, .. }: &Description,
+        description @ Description { feeders, call, .. }: &Description,
         inputs: &[&[u8]],
-        outputs: &mut [&mut [u8]],
+        outputs: &mut [KernelOutput<'_>],
     ) -> Result<(), Misfit> {
-        let (cpu, mut given) = (&self.cpu, Operands::new(inputs, buffers));
+        let (cpu, mut given) = (&self.cpu, Operands::new(inputs, description));
         match (call, outputs) {
             (Call::Project { norm, branches }, outputs) if feeders.is_empty() => {
                 self.project(norm, branches, given.slice()?, given, outputs)
             }
             (Call::Project { norm, branches }, [outputs @ .., room]) => {
                 let input = self.feed(feeders, &mut given, floats(room)?)?;
-                self.project(norm, branches, input, given, outputs)
+                self.project(norm, branches, input.values()?, given, outputs)
             }
             (Call::Norm(norm), [out]) => {
                 let input = given.slice()?;
@@ -91,8 +95,33 @@ impl Kernels {
                 cpu.look_up(&given.matrix(table)?, ids, floats(out)?)
             }
             (Call::Write(layout), [cache]) => {
-                cpu.write_rows(layout, given.index()?, given.bytes()?, cache)
+                cpu.write_rows(layout, given.index()?, given.bytes()?, updated(cache)?)
             }
+            (Call::Dot(layout), [out]) => {
+                let operands = [given.floats(layout.floats[0])?, given.floats(layout.floats[1])?];
+                cpu.dot(layout, operands, floats(out)?)
+            }
+            (Call::Pack(call), [out]) => {
+                let filter = given.floats(call.float)?;
+                cpu.pack(
+                    call,
+                    filter,
+                    call.scaled.then(|| given.slice()).transpose()?,
+                    floats(out)?,
+                )
+            }
+            (Call::Conv(call), [out]) => {
+                let (input, filter) = (given.slice()?, given.slice()?);
+                let bias = given.bias(call.bias.then_some(Float::F32))?;
+                let mut finish = Finish { bias, activation: call.activation, ..Finish::default() };
+                match call.residual {
+                    Some(Residual::BeforeActivation) => finish.before = Some(given.slice()?),
+                    Some(Residual::AfterActivation) => finish.after = Some(given.slice()?),
+                    None => {}
+                }
+                cpu.convolve(&call.layout, input, filter, finish, floats(out)?)
+            }
+            (Call::Pool(layout), [out]) => cpu.pool(layout, given.slice()?, floats(out)?),
             _ => Err(OUTPUTS),
         }
     }
@@ -101,25 +130,25 @@ impl Kernels {
     fn feed<'a>(
         &self,
         feeders: &[Feeder],
-        given: &mut Operands<'_>,
-        room: &'a mut [f32],
-    ) -> Result<&'a [f32], Misfit> {
-        let (mut from, mut to) = room.split_at_mut(room.len() / 2);
-        let (first, mut len, mut tokens) = (given.slice()?, 0, 1usize);
+        given: &mut Operands<'a>,
+        room: Out<'a>,
+    ) -> Result<Out<'a>, Misfit> {
+        let [mut from, mut to] = room.halves();
+        let (first, mut tokens) = (given.slice()?, 1usize);
         for (index, Feeder { norm, branch }) in feeders.iter().enumerate() {
-            let input = if index == 0 { first } else { &from[..len] };
+            let input = if index == 0 { first } else { from.values()? };
             let [rows, columns] = branch.affine.matrix.sizes;
             // Only a reshape between two products changes the count, and dividing is slow.
             if tokens.saturating_mul(columns) != input.len() {
                 tokens = input.len() / columns.max(1);
             }
-            len = tokens.saturating_mul(rows);
             let norm = norm.as_ref().map(|norm| given.norm(norm)).transpose()?;
-            let out = to.get_mut(..len).ok_or(OUTPUTS)?;
-            self.cpu.project(input, norm.as_ref(), &mut [given.branch(branch, out)?])?;
-            (from, to) = (to, from);
+            let mut work = [given.branch(branch, to.resized(tokens.saturating_mul(rows))?)?];
+            self.cpu.project(input, norm.as_ref(), &mut work)?;
+            let [done] = work;
+            (from, to) = (done.into_output(), from);
         }
-        Ok(&from[..len])
+        Ok(from)
     }
 
     fn project(
@@ -128,7 +157,7 @@ impl Kernels {
         branches: &[BranchCall],
         input: &[f32],
         mut given: Operands<'_>,
-        outputs: &mut [&mut [u8]],
+        outputs: &mut [KernelOutput<'_>],
     ) -> Result<(), Misfit> {
         let norm = norm.as_ref().map(|norm| given.norm(norm)).transpose()?;
         let run = |work: &mut [Branch<'_>]| self.cpu.project(input, norm.as_ref(), work);
@@ -150,32 +179,30 @@ impl Kernels {
         &self,
         call: &AttentionCall,
         mut given: Operands<'a>,
-        out: &mut [u8],
-        more: &'a mut [&mut [u8]],
+        out: &mut KernelOutput<'_>,
+        more: &'a mut [KernelOutput<'_>],
     ) -> Result<(), Misfit> {
         let &AttentionCall { layout, scale, window, mask, .. } = call;
         let (cpu, mut queries) = (&self.cpu, given.bytes()?);
         let (keys, values) = match (&call.update, more) {
             (None, []) => (given.bytes()?, given.bytes()?),
             (Some(UpdateCall { ropes, writes }), [keys, values, room @ ..]) => {
-                let mut room = room.first_mut().map(|room| &mut **room).unwrap_or_default();
-                let mut rotated =
-                    |rope: &Option<RopeLayout>, rows: &'a [u8], given: &mut Operands<'a>| {
-                        let Some(layout) = rope else { return Ok(rows) };
-                        let out = room.split_off_mut(..rows.len()).ok_or(OUTPUTS)?;
-                        cpu.rotate(
-                            layout,
-                            cast(rows)?,
-                            [given.slice()?, given.slice()?],
-                            floats(out)?,
-                        )?;
-                        Ok(&*out)
-                    };
+                let (keys, values) = (updated(keys)?, updated(values)?);
+                let mut room =
+                    room.first_mut().map(floats).transpose()?.map(Out::zeroed).unwrap_or_default();
+                let mut rotated = |rope: &Option<RopeLayout>,
+                                   rows: &'a [u8],
+                                   given: &mut Operands<'a>| {
+                    let Some(layout) = rope else { return Ok(rows) };
+                    let out = room.split_off_mut(..rows.len() / 4).ok_or(OUTPUTS)?;
+                    cpu.rotate(layout, cast(rows)?, [given.slice()?, given.slice()?], &mut *out)?;
+                    Ok(bytemuck::cast_slice(out))
+                };
                 queries = rotated(&ropes[0], queries, &mut given)?;
                 let (start, new) = (given.index()?, given.bytes()?);
                 cpu.write_rows(&writes[0], start, rotated(&ropes[1], new, &mut given)?, keys)?;
                 cpu.write_rows(&writes[1], given.index()?, given.bytes()?, values)?;
-                (&**keys, &**values)
+                (&*keys, &*values)
             }
             _ => return Err(OUTPUTS),
         };

@@ -1,36 +1,60 @@
 //! Giving a kernel call's buffers their types.
 
-use bytemuck::Pod;
-use zmlc_kernels::{Affine, Branch, Float, Floats, Matrix, Misfit, Norm};
+use std::{ops::Range, slice};
 
-use zmlc_kernel_abi::{AffineCall, BranchCall, MatrixCall, NormCall};
+use bytemuck::Pod;
+use zmlc_ffi::internal::KernelOutput;
+use zmlc_kernels::{Affine, Branch, Float, Floats, Matrix, Misfit, Norm, Out};
+
+use zmlc_kernel_abi::{AffineCall, BranchCall, Description, MatrixCall, NormCall};
 
 #[inline]
 pub(super) fn cast<T: Pod>(bytes: &[u8]) -> Result<&[T], Misfit> {
     bytemuck::try_cast_slice(bytes).map_err(|_| Misfit("alignment"))
 }
 
+/// An output that the kernel fills with floats.
 #[inline]
-pub(super) fn floats(out: &mut [u8]) -> Result<&mut [f32], Misfit> {
-    bytemuck::try_cast_slice_mut(out).map_err(|_| Misfit("alignment"))
+pub(super) fn floats<'a>(out: &'a mut KernelOutput<'_>) -> Result<Out<'a>, Misfit> {
+    match out {
+        KernelOutput::Fresh(bytes) => Out::uninit(bytes),
+        KernelOutput::InPlace(bytes) => match bytemuck::try_cast_slice_mut::<_, f32>(bytes) {
+            Ok(floats) => Ok(floats.into()),
+            Err(_) => Err(Misfit("alignment")),
+        },
+    }
+}
+
+/// An output that the kernel changes only in part.
+#[inline]
+pub(super) fn updated<'a>(out: &'a mut KernelOutput<'_>) -> Result<&'a mut [u8], Misfit> {
+    match out {
+        KernelOutput::InPlace(bytes) => Ok(bytes),
+        KernelOutput::Fresh(_) => Err(Misfit("cache")),
+    }
 }
 
 /// The operands that have not been taken yet.
 pub(super) struct Operands<'a> {
     buffers: &'a [&'a [u8]],
-    places: std::slice::Iter<'a, u8>,
+    places: slice::Iter<'a, u8>,
+    parts: slice::Iter<'a, Option<Range<usize>>>,
 }
 
 impl<'a> Operands<'a> {
     #[inline(always)]
-    pub fn new(buffers: &'a [&'a [u8]], places: &'a [u8]) -> Operands<'a> {
-        Operands { buffers, places: places.iter() }
+    pub fn new(buffers: &'a [&'a [u8]], description: &'a Description) -> Operands<'a> {
+        Operands { buffers, places: description.buffers.iter(), parts: description.parts.iter() }
     }
 
     #[inline(always)]
     pub fn bytes(&mut self) -> Result<&'a [u8], Misfit> {
         let buffer = self.places.next().and_then(|&place| self.buffers.get(usize::from(place)));
-        buffer.copied().ok_or(Misfit("list of operands"))
+        let bytes = match self.parts.next() {
+            Some(Some(part)) => buffer.and_then(|buffer| buffer.get(part.clone())),
+            _ => buffer.copied(),
+        };
+        bytes.ok_or(Misfit("list of operands"))
     }
 
     #[inline(always)]
@@ -44,12 +68,12 @@ impl<'a> Operands<'a> {
     }
 
     #[inline(always)]
-    fn floats(&mut self, float: Float) -> Result<Floats<'a>, Misfit> {
+    pub fn floats(&mut self, float: Float) -> Result<Floats<'a>, Misfit> {
         Floats::new(float, self.bytes()?)
     }
 
     #[inline(always)]
-    fn bias(&mut self, float: Option<Float>) -> Result<Option<Floats<'a>>, Misfit> {
+    pub fn bias(&mut self, float: Option<Float>) -> Result<Option<Floats<'a>>, Misfit> {
         float.map(|float| self.floats(float)).transpose()
     }
 
@@ -81,11 +105,7 @@ impl<'a> Operands<'a> {
     }
 
     #[inline(always)]
-    pub fn branch<'b>(
-        &mut self,
-        call: &BranchCall,
-        out: &'b mut [f32],
-    ) -> Result<Branch<'b>, Misfit>
+    pub fn branch<'b>(&mut self, call: &BranchCall, out: Out<'b>) -> Result<Branch<'b>, Misfit>
     where
         'a: 'b,
     {

@@ -1,5 +1,8 @@
 //! Holds every instruction set to the portable path, and that to plain f64 arithmetic, on awkward sizes.
 
+mod packed;
+mod windows;
+
 use std::sync::LazyLock;
 
 use fastrand::Rng;

@@ -34,7 +34,7 @@ pub(crate) fn note<T>(weights: &[T]) {
 
 /// One worker's memory of what follows what.
 #[derive(Default)]
-pub(crate) struct Foresight {
+pub(crate) struct Prefetcher {
     /// For each job, the trail of the one after it. A job is known by the first address that it read.
     successors: HashMap<usize, Vec<Range<usize>>>,
     previous: usize,
@@ -42,7 +42,7 @@ pub(crate) struct Foresight {
     pending: Vec<Range<usize>>,
 }
 
-impl Foresight {
+impl Prefetcher {
     /// Runs a job, noting what it reads.
     pub fn follow<R>(&mut self, job: impl FnOnce() -> R) -> R {
         TRAIL.with_borrow_mut(|(room, trail)| {
@@ -82,12 +82,13 @@ impl Foresight {
 
 #[test]
 fn what_followed_a_job_is_fetched_after_it() {
-    let (mut foresight, weights) = (Foresight::default(), [vec![0u8; 100], vec![0u8; 2 * BUDGET]]);
+    let (mut prefetcher, weights) =
+        (Prefetcher::default(), [vec![0u8; 100], vec![0u8; 2 * BUDGET]]);
     let mut planned_after = |job: usize| {
-        foresight.follow(|| note(&weights[job]));
-        foresight.plan();
-        let planned = foresight.pending.iter().map(|range| (range.start, range.len())).collect();
-        while foresight.fetch() {}
+        prefetcher.follow(|| note(&weights[job]));
+        prefetcher.plan();
+        let planned = prefetcher.pending.iter().map(|range| (range.start, range.len())).collect();
+        while prefetcher.fetch() {}
         planned
     };
     let plans: [Vec<_>; 4] = [0, 1, 0, 1].map(&mut planned_after);

@@ -3,10 +3,13 @@
 //! The lanes of a vector are rows, so nothing is ever summed across lanes. The activations are
 //! rounded to bytes, and each block is multiplied in integers.
 
+use std::mem::MaybeUninit;
+
 use bytemuck::Zeroable;
 
 use crate::{
-    matrix::{BLOCK, GROUP, woven_size},
+    matrix::{BLOCK, GROUP, group_size},
+    output::Slot,
     simd::{AHEAD, Rounded, Simd, vectorized},
 };
 
@@ -19,16 +22,16 @@ pub(crate) fn round<S: Simd>(s: S, values: &[f32], out: &mut [Rounded]) {
 
 /// Whole groups of rows times tokens of `blocks` blocks each, into `out[token * stride + row]`.
 #[inline(always)]
-pub(crate) fn multiply<S: Simd, const Q8: bool>(
+pub(crate) fn multiply<S: Simd, T: Slot, const Q8: bool>(
     s: S,
     (weights, x, blocks): (&[u8], &[Rounded], usize),
-    (out, stride): (&mut [f32], usize),
+    (out, stride): (&mut [T], usize),
 ) {
     // One token is a function of its own, whose few instructions outside the products count.
     if x.len() == blocks {
-        return vectorized!(s, single::<S, Q8>(s, weights, x, &mut out[..stride]));
+        return vectorized!(s, single::<S, _, Q8>(s, weights, x, &mut out[..stride]));
     }
-    assert!(weights.len() == stride / GROUP * blocks * woven_size(Q8));
+    assert!(weights.len() == stride / GROUP * blocks * group_size(Q8));
     let tokens = x.len() / blocks;
     vectorized!(s, {
         for row in (0..stride / GROUP * GROUP).step_by(S::LANES) {
@@ -61,19 +64,24 @@ pub(crate) const SMALL: usize = 8 * BLOCK;
 
 /// Rounds one short token and multiplies by it, with no scratch memory and no further call.
 #[inline(always)]
-pub(crate) fn small<S: Simd, const Q8: bool>(s: S, weights: &[u8], x: &[f32], out: &mut [f32]) {
+pub(crate) fn small<S: Simd, const Q8: bool>(
+    s: S,
+    weights: &[u8],
+    x: &[f32],
+    out: &mut [MaybeUninit<f32>],
+) {
     vectorized!(s, {
         let rounded = &mut [Rounded::zeroed(); SMALL / BLOCK][..x.len() / BLOCK];
         round(s, x, rounded);
-        single::<S, Q8>(s, weights, rounded, out);
+        single::<S, _, Q8>(s, weights, rounded, out);
     })
 }
 
 /// Whole groups of rows times one token. The vectors of a group share each load of the token.
 #[inline(always)]
-fn single<S: Simd, const Q8: bool>(s: S, weights: &[u8], x: &[Rounded], out: &mut [f32]) {
+fn single<S: Simd, T: Slot, const Q8: bool>(s: S, weights: &[u8], x: &[Rounded], out: &mut [T]) {
     let groups = out.as_chunks_mut::<GROUP>().0;
-    assert!(weights.len() == groups.len() * x.len() * woven_size(Q8));
+    assert!(weights.len() == groups.len() * x.len() * group_size(Q8));
     for (index, out) in groups.iter_mut().enumerate() {
         macro_rules! group {
             ($vectors:literal) => {{
@@ -105,10 +113,10 @@ unsafe fn tile<S: Simd, const Q8: bool, const V: usize, const T: usize>(
     let (first, lane) = (row / GROUP * blocks, row % GROUP);
     let mut totals = [[s.zero(); T]; V];
     for block in 0..blocks {
-        let woven = weights.as_ptr().wrapping_add((first + block) * woven_size(Q8));
+        let group = weights.as_ptr().wrapping_add((first + block) * group_size(Q8));
         if lane == 0 {
-            for line in 0..woven_size(Q8).div_ceil(64) {
-                s.prefetch(woven.wrapping_add(AHEAD + 64 * line));
+            for line in 0..group_size(Q8).div_ceil(64) {
+                s.prefetch(group.wrapping_add(AHEAD + 64 * line));
             }
         }
         // SAFETY: the caller's promise; `Matrix` checked the scales' alignment.
@@ -121,7 +129,7 @@ unsafe fn tile<S: Simd, const Q8: bool, const V: usize, const T: usize>(
             let mut sums = [sums; V];
             for line in 0..if Q8 { 8 } else { 4 } {
                 for v in 0..V {
-                    let from = woven.add(2 * GROUP + 4 * (GROUP * line + lane + v * S::LANES));
+                    let from = group.add(2 * GROUP + 4 * (GROUP * line + lane + v * S::LANES));
                     let sums = &mut sums[v];
                     if Q8 {
                         let weights = s.load_bytes(from);
@@ -138,7 +146,7 @@ unsafe fn tile<S: Simd, const Q8: bool, const V: usize, const T: usize>(
                 }
             }
             for v in 0..V {
-                let scales = s.load_f16(woven.add(2 * (lane + v * S::LANES)).cast());
+                let scales = s.load_f16(group.add(2 * (lane + v * S::LANES)).cast());
                 for t in 0..T {
                     let scale = s.mul(scales, s.splat(token(t).scale));
                     totals[v][t] = s.fma(s.finish::<Q8>(sums[v][t], token(t)), scale, totals[v][t]);

@@ -1,0 +1,240 @@
+//! The inner loop of every float product: a few rows times one panel, held in registers.
+//!
+//! The lanes of a vector are the panel's columns. Each value of a row is broadcast from where it
+//! lies, so rows can be tokens, the windows of an image, or keys.
+
+use crate::{
+    Out,
+    activation::clamp,
+    simd::{Simd, prefetch_far, vectorized},
+};
+
+/// The most rows in a tile.
+pub(crate) const ROWS: usize = 6;
+
+/// Where a row starts in the input, and in the output.
+pub(crate) type Place = [usize; 2];
+
+/// A stretch of a sum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Run {
+    /// From the start of a row.
+    pub input: usize,
+    /// The panel's first line.
+    pub line: usize,
+    pub len: usize,
+}
+
+/// What the sums start from.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a> {
+    Zero,
+    /// One value for each column.
+    Bias(&'a [f32]),
+    /// What an earlier pass left in the output.
+    Resume,
+}
+
+/// Rows times some lines of a panel.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass<'a> {
+    pub input: &'a [f32],
+    /// From one value of a row to the next.
+    pub step: usize,
+    pub runs: &'a [Run],
+    /// Its lines hold whole vectors.
+    pub panel: &'a [f32],
+    /// From one line to the next.
+    pub stride: usize,
+    /// At most [`Simd::PANEL`].
+    pub columns: usize,
+    pub out: &'a Out<'a>,
+    /// Where the first column is, from the start of a row of the output.
+    pub column: usize,
+    pub start: Start<'a>,
+    /// Added at the end. It is laid out as the output is.
+    pub residual: Option<&'a [f32]>,
+    /// Applied after that.
+    pub limits: Option<[f32; 2]>,
+    /// What the next pass will read, to be fetched meanwhile.
+    pub next: &'a [f32],
+}
+
+impl<'a> Pass<'a> {
+    /// A plain product of adjacent values.
+    pub fn new(
+        (input, runs): (&'a [f32], &'a [Run]),
+        (panel, stride): (&'a [f32], usize),
+        (out, columns): (&'a Out<'a>, usize),
+    ) -> Pass<'a> {
+        let (start, residual, limits, next) = (Start::Zero, None, None, &[][..]);
+        Pass {
+            input,
+            step: 1,
+            runs,
+            panel,
+            stride,
+            columns,
+            out,
+            column: 0,
+            start,
+            residual,
+            limits,
+            next,
+        }
+    }
+
+    /// Computes the rows at `places`, and gives `then` each few as they are done.
+    ///
+    /// # Safety
+    /// Nothing else may use these columns of those rows of the output meanwhile. To resume, they must
+    /// have been written.
+    #[inline(always)]
+    pub unsafe fn run<S: Simd>(&self, s: S, places: &[Place], mut then: impl FnMut(&[Place])) {
+        let vectors = self.columns.div_ceil(S::LANES);
+        let (mut reach, mut lines) = (0, 0);
+        for run in self.runs.iter().filter(|run| run.len > 0) {
+            let last = (run.line + run.len - 1) * self.stride + vectors * S::LANES;
+            assert!(last <= self.panel.len());
+            reach = reach.max(run.input + (run.len - 1) * self.step + 1);
+            lines += run.len;
+        }
+        assert!((1..=S::PANEL).contains(&self.columns));
+        assert!(self.residual.is_none_or(|residual| residual.len() == self.out.len()));
+        assert!(!matches!(self.start, Start::Bias(bias) if bias.len() < self.columns));
+        for &[from, to] in places {
+            assert!(from + reach <= self.input.len());
+            assert!(to + self.column + self.columns <= self.out.len());
+        }
+
+        // Tiles of nearly equal height, since a short one cannot keep the multipliers busy.
+        let tiles = places.len().div_ceil(ROWS) as u32;
+        let taller = (places.len() as u32).checked_rem(tiles).unwrap_or(0);
+        let height = (places.len() as u32).checked_div(tiles).unwrap_or(0);
+        let share =
+            (size_of_val(self.next) as u32).div_ceil((tiles * lines as u32).max(1)) as usize;
+        let (mut rest, mut fetch) = (places, [self.next.as_ptr().addr(), share]);
+        for index in 0..tiles {
+            let rows;
+            (rows, rest) = rest.split_at((height + u32::from(index < taller)) as usize);
+            macro_rules! tile {
+                ($rows:literal) => {
+                    match vectors {
+                        4 if S::ROOMY => tile!($rows, 4),
+                        3 if S::ROOMY => tile!($rows, 3),
+                        2 => tile!($rows, 2),
+                        _ => tile!($rows, 1),
+                    }
+                };
+                ($rows:literal, $vectors:literal) => {
+                    // SAFETY: the caller's promise, and all sizes were checked above.
+                    vectorized!(s, unsafe { self.tile::<S, $rows, $vectors>(s, rows, fetch) })
+                };
+            }
+            match rows.len() {
+                6 => tile!(6),
+                5 => tile!(5),
+                4 => tile!(4),
+                3 => tile!(3),
+                2 => tile!(2),
+                _ => tile!(1),
+            }
+            fetch[0] += share * lines;
+            then(rows);
+        }
+    }
+
+    /// `R` rows by `V` vectors. For each line it prefetches `share` bytes from `fetch` on.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), whose checks must have passed.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const R: usize, const V: usize>(
+        &self,
+        s: S,
+        places: &[Place],
+        [mut fetch, share]: [usize; 2],
+    ) {
+        let count = |v: usize| if v + 1 < V { S::LANES } else { self.columns - v * S::LANES };
+        // SAFETY: the caller's promise keeps every address within its slice.
+        unsafe {
+            let place = |r: usize, side: usize| places.get_unchecked(r)[side];
+            let at = |r: usize, v: usize| place(r, 1) + self.column + v * S::LANES;
+            let (out, mut sums) = (self.out.start(), [[s.zero(); V]; R]);
+            match self.start {
+                Start::Resume => {
+                    for r in 0..R {
+                        for v in 0..V {
+                            sums[r][v] = s.load_some(out.add(at(r, v)), count(v));
+                        }
+                    }
+                }
+                Start::Bias(bias) => {
+                    for v in 0..V {
+                        let bias = s.load_some(bias.as_ptr().add(v * S::LANES), count(v));
+                        for r in 0..R {
+                            sums[r][v] = bias;
+                        }
+                    }
+                }
+                Start::Zero => {}
+            }
+            for r in 0..R {
+                for v in (0..V).step_by(16 / S::LANES) {
+                    s.prefetch(out.add(at(r, v)));
+                    if let Some(residual) = self.residual {
+                        s.prefetch(residual.as_ptr().add(at(r, v)));
+                    }
+                }
+            }
+
+            let mut rows = [self.input.as_ptr(); R];
+            for r in 0..R {
+                rows[r] = rows[r].add(place(r, 0));
+            }
+            let (step, stride, half) = (self.step, self.stride, share / 2);
+            for run in self.runs {
+                let (mut from, mut line) =
+                    (run.input, self.panel.as_ptr().wrapping_add(run.line * stride));
+                for _ in 0..run.len {
+                    let mut weights = [s.zero(); V];
+                    for v in 0..V {
+                        weights[v] = s.load(line.add(v * S::LANES));
+                    }
+                    prefetch_far(fetch);
+                    if S::ROOMY && V > 2 {
+                        prefetch_far(fetch + half);
+                    }
+                    for r in 0..R {
+                        let x = s.splat(*rows[r].add(from));
+                        for v in 0..V {
+                            sums[r][v] = s.fma(x, weights[v], sums[r][v]);
+                        }
+                    }
+                    (from, line, fetch) = (from + step, line.wrapping_add(stride), fetch + share);
+                }
+            }
+
+            if let Some(residual) = self.residual {
+                for r in 0..R {
+                    for v in 0..V {
+                        let added = s.load_some(residual.as_ptr().add(at(r, v)), count(v));
+                        sums[r][v] = s.add(sums[r][v], added);
+                    }
+                }
+            }
+            if let Some(limits) = self.limits {
+                for r in 0..R {
+                    for v in 0..V {
+                        sums[r][v] = clamp(s, sums[r][v], limits);
+                    }
+                }
+            }
+            for r in 0..R {
+                for v in 0..V {
+                    s.store_some(out.add(at(r, v)), count(v), sums[r][v]);
+                }
+            }
+        }
+    }
+}
