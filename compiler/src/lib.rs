@@ -15,6 +15,7 @@ mod ir;
 mod module;
 pub mod nn;
 pub mod ops;
+mod passes;
 mod program;
 mod sharding;
 mod spec;

@@ -13,7 +13,7 @@ use crate::{
     Error, Result, Sharding, cpu,
     emit::{Lowered, lower},
     ir::Graph,
-    module, stablehlo,
+    module, passes, stablehlo,
 };
 
 /// A function with fixed shapes, ready to compile or to put in an artifact. Clones share it.
@@ -48,6 +48,12 @@ impl Program {
         let traced = Traced { graph, portable: OnceLock::new(), with_kernels: OnceLock::new() };
         let body = Body::Traced(Arc::new(traced));
         Program { body, signature, options: CompileOptions::default() }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn graph(&self) -> &Graph {
+        let Body::Traced(traced) = &self.body else { panic!("it was not traced") };
+        &traced.graph
     }
 
     /// Takes a StableHLO module, as text or bytecode, from JAX or elsewhere. It is compiled once on
@@ -174,9 +180,9 @@ impl Program {
             Body::Foreign(code) => {
                 self.sourced(&Lowered { located: code.clone(), plain: code.clone() })
             }
-            Body::Traced(traced) => {
-                self.sourced(kept(&traced.portable, || lower(&traced.graph, &self.signature))?)
-            }
+            Body::Traced(traced) => self.sourced(kept(&traced.portable, || {
+                lower(passes::verified(&traced.graph, "tracing")?, &self.signature)
+            })?),
         })
     }
 
@@ -188,7 +194,7 @@ impl Program {
             return Ok(None);
         };
         let select =
-            || cpu::select(&traced.graph).map(|graph| lower(&graph, &self.signature)).transpose();
+            || cpu::lower(&traced.graph)?.map(|graph| lower(&graph, &self.signature)).transpose();
         Ok(kept(&traced.with_kernels, select)?.as_ref().map(|lowered| Source {
             kernels: 1,
             plan: None,

@@ -5,7 +5,7 @@ use zmlc_runtime::{
     shapes::{Escaped, Quantization},
 };
 
-use crate::{intern, ir::ValueId, trace::state};
+use crate::{intern, ir::ValueId, trace::site};
 
 /// A value in a traced program, or a weight that such a program can use.
 ///
@@ -83,7 +83,7 @@ impl Tensor {
         match self.shape.dim(axis) {
             Ok(size) => size,
             Err(error) => {
-                state::report("dim", self, error.into());
+                site::report("dim", self, error.into());
                 1
             }
         }

@@ -6,8 +6,9 @@ use zmlc_kernel_abi::{
 use zmlc_runtime::DType;
 
 use super::{
+    analysis::Analysis,
     operands::{View, float},
-    rewrite::{Analysis, Patch},
+    rewrite::Patch,
 };
 use crate::ir::{Composite, Node, ValueId};
 
@@ -76,8 +77,14 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
     let mut call =
         Box::new(AttentionCall { layout, keys, values, update: None, scale, window, mask });
     let queries = patch.operand_as(q.base, DType::F32);
+    let others = [&[queries], &operands[..]].concat();
+    let acyclic = |[keys, values]: &[Write; 2]| {
+        let writes = [keys, values].map(|write| [write.start, write.new, write.cache]);
+        let read = [writes.as_flattened(), &[q.base], starts, masks].concat();
+        patch.join(&[node.results[0], k.base, v.base], &read)
+    };
     let Some([keys, values]) =
-        updates(analysis, node, cached, [k.base, v.base], &[&[queries], &operands[..]].concat())
+        updates(analysis, node, cached, [k.base, v.base], &others).filter(acyclic)
     else {
         patch.call(
             Call::Attention(call),
@@ -107,7 +114,7 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
     Some(())
 }
 
-/// The updates that make the `caches`, if they can wait until `attention`, which sees them as `seen`.
+/// The updates that make the `caches`, if nothing needs them before `attention`, which sees them as `seen`.
 fn updates(
     analysis: &Analysis<'_>,
     attention: &Node,

@@ -5,8 +5,14 @@ use std::ops::Range;
 use zmlc_kernel_abi::{Encoding, Float, MatrixCall, NormCall};
 use zmlc_runtime::{DType, Shape, shapes::Quantization};
 
-use super::rewrite::Analysis;
-use crate::ir::{Composite, Node, ValueId};
+use super::analysis::Analysis;
+use crate::{
+    ir::{Composite, Node, Op, ValueId},
+    passes::origins,
+};
+
+/// The most ops that a view looks through. In a canonical graph there are only a few in a row.
+const DEEPEST: usize = 16;
 
 pub(super) fn float(dtype: DType) -> Option<Float> {
     match dtype {
@@ -60,47 +66,33 @@ impl View {
 impl Analysis<'_> {
     /// Looks through transposes and broadcasts, and through exact widening to f32 if `widening`.
     pub fn view(&self, value: ValueId, widening: bool) -> View {
-        let whole = View::whole(value, self.shape(value));
-        let Some(node @ Node { operands, .. }) = self.maker(value) else { return whole };
-        let (Some(name), Some(&source)) = (node.op_name(), operands.first()) else { return whole };
-        let (from, inner) = (self.shape(source), || self.view(source, widening));
-        // For each axis of `value`, the axis of the source that it is.
-        let rearranged = |origin: &dyn Fn(usize) -> Option<usize>| {
-            let inner = inner();
-            let stride = |axis| {
-                origin(axis).filter(|&at| inner.sizes[at] != 1).map_or(0, |at| inner.strides[at])
+        let (mut base, mut steps) = (value, Vec::new());
+        while let Some(node) = self.maker(base).filter(|_| steps.len() < DEEPEST)
+            && let [source] = node.operands[..]
+        {
+            let (from, to) = (self.shape(source), self.shape(base));
+            let origins = match (&node.op, from.dtype(), to.dtype()) {
+                (Op::Convert, DType::F16 | DType::BF16, DType::F32) if widening => None,
+                (Op::Bitcast, DType::U16, DType::BF16) => None,
+                (op, ..) => match origins(op, from, to) {
+                    None => break,
+                    found => found,
+                },
             };
-            View {
-                strides: (0..whole.sizes.len()).map(stride).collect(),
-                sizes: whole.sizes.clone(),
-                ..inner
-            }
-        };
-        let long = |shape: &Shape| -> Vec<(usize, usize)> {
-            shape.sizes().enumerate().filter(|&(_, size)| size != 1).collect()
-        };
-        match (name, from.dtype(), whole.dtype) {
-            ("stablehlo.transpose", ..) => {
-                let order = node.sizes("permutation");
-                rearranged(&|axis| order.get(axis).copied())
-            }
-            ("stablehlo.broadcast_in_dim", ..) => {
-                let places = node.sizes("broadcast_dimensions");
-                rearranged(&|axis| places.iter().position(|&place| place == axis))
-            }
-            ("stablehlo.reshape", ..) => {
-                let (old, new) = (long(from), long(self.shape(value)));
-                if !old.iter().map(|dim| dim.1).eq(new.iter().map(|dim| dim.1)) {
-                    return whole;
-                }
-                rearranged(&|axis| Some(old[new.iter().position(|dim| dim.0 == axis)?].0))
-            }
-            ("stablehlo.convert", DType::F16 | DType::BF16, DType::F32) if widening => inner(),
-            ("stablehlo.bitcast_convert", DType::U16, DType::BF16) => {
-                View { dtype: DType::BF16, ..inner() }
-            }
-            _ => whole,
+            steps.push((&node.op, to, origins));
+            base = source;
         }
+        let mut view = View::whole(base, self.shape(base));
+        for (op, shape, origins) in steps.into_iter().rev() {
+            if let Some(origins) = origins {
+                view.strides =
+                    origins.iter().map(|origin| origin.map_or(0, |at| view.strides[at])).collect();
+                view.sizes = shape.sizes().collect();
+            } else if *op == Op::Bitcast {
+                view.dtype = shape.dtype();
+            }
+        }
+        view
     }
 
     /// The vector that `value` repeats along all but its last axis.
@@ -133,9 +125,11 @@ impl Analysis<'_> {
         let (mut stored, mut blocks) = self.unconverted(value);
         let (mut layer, mut index) = (Some(0), None);
         if let (None, Some(slice)) = (blocks, self.layer_of_stack(stored)) {
+            let first =
+                if let Op::Slice { starts, .. } = &slice.op { Some(starts[0]) } else { None };
             let start = slice.operands.get(1).copied();
             if start.is_none_or(|start| self.shape(start).dtype() == DType::I32) {
-                (layer, index) = (slice.sizes("start_indices").first().copied(), start);
+                (layer, index) = (first, start);
                 (stored, blocks) = self.unconverted(slice.operands[0]);
             }
         }
@@ -148,7 +142,7 @@ impl Analysis<'_> {
 
     /// What `value` was widened or decoded from.
     fn unconverted(&self, value: ValueId) -> (ValueId, Option<Quantization>) {
-        let source = self.made_by(value, "convert").map(|convert| convert.operands[0]);
+        let source = self.made_by(value, &Op::Convert).map(|convert| convert.operands[0]);
         let dtype = |value| self.shape(value).dtype();
         // Rounding decoded blocks to a narrower float only adds to their own error.
         let blocks = [Some(value), source.filter(|_| float(dtype(value)).is_some())];
@@ -164,9 +158,9 @@ impl Analysis<'_> {
 
     /// The slice that takes `matrix` whole from the first axis of a stack.
     fn layer_of_stack(&self, matrix: ValueId) -> Option<&Node> {
-        let layer = self.made_by(matrix, "reshape")?.operands[0];
+        let layer = self.made_by(matrix, &Op::Reshape)?.operands[0];
         let slice =
-            self.made_by(layer, "slice").or_else(|| self.made_by(layer, "dynamic_slice"))?;
+            self.maker(layer).filter(|it| matches!(it.op, Op::Slice { .. } | Op::DynamicSlice))?;
         let holds_matrices =
             |value| self.shape(value).sizes().skip(1).eq(self.shape(matrix).sizes());
         (holds_matrices(layer) && holds_matrices(slice.operands[0])).then_some(slice)

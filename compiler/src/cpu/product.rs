@@ -6,11 +6,17 @@ use std::collections::BTreeMap;
 use zmlc_kernel_abi::{AffineCall, BRANCHES, BranchCall, Call, Encoding, Feeder, NormCall};
 use zmlc_runtime::DType;
 
-use super::rewrite::{Analysis, OPERANDS, Patch, Rewrite};
-use crate::ir::{Composite, Node, ValueId};
+use super::{
+    analysis::Analysis,
+    rewrite::{OPERANDS, Patch, Rewrite},
+};
+use crate::ir::{Binary, Composite, Node, Op, ValueId};
 
 /// XLA's own loops do as well on float rows shorter than this.
 const SHORTEST: usize = 16;
+
+/// How many of the latest calls on its input a product tries to join.
+const CANDIDATES: usize = 8;
 
 /// One output of a call.
 struct Branch {
@@ -52,14 +58,17 @@ pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {
     let mut calls: BTreeMap<ValueId, Vec<Vec<(ValueId, Branch)>>> = BTreeMap::new();
     for (result, branch) in ordered {
         let siblings = calls.entry(branch.input).or_default();
-        // A call stands where its first output was made, so all its operands must be ready by then.
-        let can_join = |call: &&mut Vec<(ValueId, Branch)>| {
-            let ready = |&operand| analysis.position(operand) < analysis.position(call[0].0);
+        let joins = |call: &&mut Vec<(ValueId, Branch)>| {
+            let members =
+                || call.iter().map(|(result, it)| (*result, it)).chain([(result, &branch)]);
+            let made: Vec<_> = members().map(|(result, _)| result).collect();
+            let read = members().flat_map(|(_, it)| it.operands.iter().copied());
             call.len() < BRANCHES
                 && call[0].1.is_dense() == branch.is_dense()
-                && branch.operands.iter().all(ready)
+                && rewrite.join(&made, &read.chain([branch.input]).collect::<Vec<_>>())
         };
-        match siblings.iter_mut().find(can_join) {
+        let oldest = siblings.len().saturating_sub(CANDIDATES);
+        match siblings[oldest..].iter_mut().find(joins) {
             Some(call) => call.push((result, branch)),
             None => siblings.push(vec![(result, branch)]),
         }
@@ -117,11 +126,9 @@ fn extend(
         branch.call.activation = Some(activation);
         return Some(branch);
     }
-    match (node.op_name()?, &node.operands[..]) {
-        ("stablehlo.reshape", &[input]) => {
-            open(input).map(drop).and_then(|()| branches.remove(&input))
-        }
-        ("stablehlo.multiply", &[a, b]) => {
+    match (&node.op, &node.operands[..]) {
+        (Op::Reshape, &[input]) => open(input).map(drop).and_then(|()| branches.remove(&input)),
+        (Op::Binary(Binary::Multiply), &[a, b]) => {
             let gates = |&(main, factor): &(ValueId, ValueId)| {
                 open(main).zip(open(factor)).is_some_and(|(main, factor)| {
                     let kind = |it: &Branch| (it.input, it.is_dense(), it.call.affine.matrix.sizes);
@@ -135,7 +142,7 @@ fn extend(
             main.operands.extend(factor.operands);
             Some(main)
         }
-        ("stablehlo.add", &[a, b]) => {
+        (Op::Binary(Binary::Add), &[a, b]) => {
             let takes =
                 |&(own, _): &(ValueId, ValueId)| open(own).is_some_and(|it| !it.call.residual);
             let (own, other) = [(b, a), (a, b)].into_iter().find(takes)?;
@@ -147,7 +154,7 @@ fn extend(
             let repeated = |&(vector, _): &(ValueId, _)| {
                 analysis.shape(own).len() > rows
                     || analysis.is_captured(vector)
-                    || analysis.made_by(vector, "reshape").is_some()
+                    || analysis.made_by(vector, &Op::Reshape).is_some()
             };
             match analysis.vector(other).filter(|_| unbiased && along_rows).filter(repeated) {
                 Some((bias, float)) => {

@@ -2,7 +2,14 @@
 //!
 //! This MLIR has no StableHLO dialect, so the operations are unregistered and print in generic form.
 
-use std::path::{Component, Path};
+mod attribute;
+mod syntax;
+
+use std::{
+    cell::Cell,
+    collections::{HashMap, hash_map::Entry},
+    path::{Component, Path},
+};
 
 use melior::{
     Context,
@@ -18,11 +25,12 @@ use melior::{
         r#type::{FunctionType, IntegerType, RankedTensorType},
     },
 };
-use zmlc_runtime::{Bytes, DType, Mesh, Shape, Signature};
+use zmlc_runtime::{Array, Bytes, DType, Mesh, Shape, Signature, shape};
 
+use self::{attribute::Attribute, syntax::spell};
 use crate::{
     Error, Result,
-    ir::{Attribute, Block, Graph, Kind, Node, ValueId},
+    ir::{Block, Graph, Node, Op, ValueId},
 };
 
 /// One module, printed twice.
@@ -42,7 +50,7 @@ pub(crate) fn lower(graph: &Graph, signature: &Signature) -> Result<Lowered> {
         .iter()
         .filter_map(|&dtype| Some((dtype, Type::parse(&context, &element_name(dtype))?)))
         .collect();
-    let lowering = Lowering { context: &context, graph, elements };
+    let lowering = Lowering { context: &context, graph, elements, writes: Cell::new(0) };
 
     let module = ir::Module::new(lowering.location(graph.location));
     let mesh = signature.mesh().filter(|mesh| mesh.device_count() > 1);
@@ -102,6 +110,8 @@ struct Lowering<'c> {
     context: &'c Context,
     graph: &'c Graph,
     elements: Vec<(DType, Type<'c>)>,
+    /// How many kernel calls that write in place have been emitted.
+    writes: Cell<usize>,
 }
 
 type Named<'c> = (Identifier<'c>, ir::Attribute<'c>);
@@ -188,11 +198,25 @@ impl<'c> Lowering<'c> {
         for (&id, &value) in body.captures.iter().zip(outer) {
             values[id] = Some(value);
         }
+        // Equal kernel calls share the constant that describes them.
+        let mut descriptions = HashMap::new();
         for node in &body.nodes {
-            let Some(operation) = self.node(body, node, &values)? else {
-                values[node.results[0]] = node.operands.last().and_then(|&id| values[id]);
-                continue;
+            let description = match &node.op {
+                // Its decomposition has been emitted already.
+                Op::Composite(_) => {
+                    values[node.results[0]] = node.operands.last().and_then(|&id| values[id]);
+                    continue;
+                }
+                Op::Kernel(call) => Some(match descriptions.entry(call.description.encode()) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(place) => {
+                        let constant = self.description(&block, place.key(), node)?;
+                        place.insert(constant)
+                    }
+                }),
+                _ => None,
             };
+            let operation = self.node(body, node, &values, description.as_deref())?;
             let operation = block.append_operation(operation);
             for (index, &id) in node.results.iter().enumerate() {
                 values[id] = Some(operation.result(index).map_err(mlir_error)?.into());
@@ -206,49 +230,70 @@ impl<'c> Lowering<'c> {
         Ok(region)
     }
 
-    /// `None` for a composite, whose decomposition has been emitted already.
-    fn node(
+    /// Appends the constant that holds these bytes, for `node` to take.
+    fn description<'a>(
+        &self,
+        block: &'a ir::Block<'c>,
+        bytes: &[u8],
+        node: &Node,
+    ) -> Result<(Value<'c, 'a>, Shape)> {
+        let shape = shape![bytes.len(); u8];
+        let (name, attributes) =
+            spell(&Op::Constant(Array::new(shape.clone(), bytes)?), &[], &[&shape])?;
+        let constant =
+            self.builder(name, &attributes, node)?.add_results(&[self.tensor_type(&shape)?]);
+        let constant = block.append_operation(constant.build().map_err(mlir_error)?);
+        Ok((constant.result(0).map_err(mlir_error)?.into(), shape))
+    }
+
+    /// `description` is that of a kernel call.
+    fn node<'a>(
         &self,
         body: &Block,
         node: &Node,
-        values: &[Option<Value<'c, '_>>],
-    ) -> Result<Option<ir::Operation<'c>>> {
-        let (operands, results) =
+        values: &[Option<Value<'c, 'a>>],
+        description: Option<&(Value<'c, 'a>, Shape)>,
+    ) -> Result<ir::Operation<'c>> {
+        let (mut operands, results) =
             (look_up(values, &node.operands)?, self.types(body, &node.results)?);
         let location = self.location(node.location);
-        match &node.kind {
-            Kind::Composite(_) => Ok(None),
-            Kind::Call { function } => {
-                let callee = FlatSymbolRefAttribute::new(
-                    self.context,
-                    &self.graph.functions[*function].name,
-                );
-                Ok(Some(func::call(self.context, callee, &operands, &results, location)))
-            }
-            Kind::Op { name, attributes, regions } => {
-                let attributes = attributes
-                    .iter()
-                    .map(|(name, value)| Ok(self.named(name, self.attribute(value)?)));
-                let regions = regions.iter().map(|region| {
-                    let outer = look_up(values, &region.captured)?;
-                    self.region(
-                        &region.block,
-                        &region.block.arguments,
-                        &outer,
-                        "stablehlo.return",
-                        location,
-                    )
-                });
-                OperationBuilder::new(name, location)
-                    .add_operands(&operands)
-                    .add_results(&results)
-                    .add_attributes(&attributes.collect::<Result<Vec<_>>>()?)
-                    .add_regions_vec(regions.collect::<Result<_>>()?)
-                    .build()
-                    .map(Some)
-                    .map_err(mlir_error)
-            }
+        if let Op::Call { function } = node.op {
+            let callee =
+                FlatSymbolRefAttribute::new(self.context, &self.graph.functions[function].name);
+            return Ok(func::call(self.context, callee, &operands, &results, location));
         }
+        let mut shapes = body.shapes(&node.operands);
+        if let Some((value, shape)) = description {
+            operands.insert(0, *value);
+            shapes.insert(0, shape);
+        }
+        let (name, mut attributes) = spell(&node.op, &shapes, &body.shapes(&node.results))?;
+        // `passes::isolate` counts on the results of such calls being distinct.
+        if matches!(&node.op, Op::Kernel(call) if !call.in_place.is_empty()) {
+            attributes.push(syntax::serial(self.writes.replace(self.writes.get() + 1)));
+        }
+        let regions = node.regions.iter().map(|region| {
+            let (block, outer) = (&region.block, look_up(values, &region.captured)?);
+            self.region(block, &block.arguments, &outer, "stablehlo.return", location)
+        });
+        self.builder(name, &attributes, node)?
+            .add_operands(&operands)
+            .add_results(&results)
+            .add_regions_vec(regions.collect::<Result<_>>()?)
+            .build()
+            .map_err(mlir_error)
+    }
+
+    fn builder(
+        &self,
+        name: &str,
+        attributes: &syntax::Attributes,
+        node: &Node,
+    ) -> Result<OperationBuilder<'c>> {
+        let attributes =
+            attributes.iter().map(|(name, value)| Ok(self.named(name, self.attribute(value)?)));
+        Ok(OperationBuilder::new(name, self.location(node.location))
+            .add_attributes(&attributes.collect::<Result<Vec<_>>>()?))
     }
 
     fn named(&self, name: &str, value: impl Into<ir::Attribute<'c>>) -> Named<'c> {

@@ -1,14 +1,18 @@
-//! What a trace records: plain data, which `lower` turns into MLIR.
+//! The graph that tracing records, passes rewrite and `emit` turns into MLIR. It is plain data.
+
+mod elementwise;
+mod op;
 
 use std::panic::Location;
 
-use zmlc_kernel_abi::{Activation, RopeLayout};
-use zmlc_runtime::{Array, Shape, shapes::Quantization};
+use zmlc_runtime::Shape;
+
+pub(crate) use self::{elementwise::*, op::*};
 
 /// A value of one block: an index into [`Block::types`].
 pub(crate) type ValueId = usize;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Graph {
     pub main: Block,
     /// For each input of `main`, the result that reuses its memory.
@@ -18,7 +22,7 @@ pub(crate) struct Graph {
     pub location: &'static Location<'static>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Function {
     pub name: String,
     pub body: Block,
@@ -37,78 +41,11 @@ pub(crate) struct Block {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Node {
-    pub kind: Kind,
+    pub op: Op,
     pub operands: Vec<ValueId>,
     pub results: Vec<ValueId>,
+    pub regions: Vec<Region>,
     pub location: &'static Location<'static>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Kind {
-    /// One MLIR operation.
-    Op { name: &'static str, attributes: Vec<(&'static str, Attribute)>, regions: Vec<Region> },
-    /// Calls one of [`Graph::functions`] with its arguments, then its captures.
-    Call { function: usize },
-    /// Passes on its last operand, and says that this is a known function of the others alone. So
-    /// the ops before it are the portable decomposition, and a target may call a kernel instead.
-    Composite(Composite),
-}
-
-/// What a [`Kind::Composite`] computes. None of its values is empty. Floats are kept as their bits.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Composite {
-    /// The f32 values of interleaved blocks.
-    Decode(Quantization),
-    /// An input times a matrix, over `axis` and the matrix's columns. The rows become the result's
-    /// first axis or its last. If it is `exact`, the input may not be rounded.
-    Product { axis: usize, rows_first: bool, exact: bool },
-    /// Of an f32 input.
-    Activation(Activation),
-    /// The last axis of an f32 input, with a weight and perhaps a bias.
-    Norm { centered: bool, eps: u32 },
-    /// Of an f32 input, cosines and sines.
-    Rope(RopeLayout),
-    /// Of i32 ids and a table.
-    LookUp { sizes: [usize; 2], blocks: Option<Quantization> },
-    /// Of queries, keys and values as `[batch..., heads, positions, features]`, the i32 starts if
-    /// there is a window, and any masks. With `heads_inside`, the result has its positions before its heads.
-    Attention { scale: u32, window: Option<u32>, heads_inside: bool },
-    /// Of an i32 start, the new rows and the cache.
-    Write { axis: usize },
-}
-
-impl Block {
-    pub fn value(&mut self, shape: &'static Shape) -> ValueId {
-        self.types.push(shape);
-        self.types.len() - 1
-    }
-}
-
-impl Node {
-    /// What it computes and from which values, if it is a composite.
-    pub fn composite(&self) -> Option<(&Composite, &[ValueId])> {
-        let Kind::Composite(composite) = &self.kind else { return None };
-        Some((composite, self.operands.split_last()?.1))
-    }
-
-    pub fn op_name(&self) -> Option<&'static str> {
-        if let Kind::Op { name, .. } = self.kind { Some(name) } else { None }
-    }
-
-    pub fn regions(&self) -> &[Region] {
-        if let Kind::Op { regions, .. } = &self.kind { regions } else { &[] }
-    }
-
-    pub fn attribute(&self, name: &str) -> Option<&Attribute> {
-        let Kind::Op { attributes, .. } = &self.kind else { return None };
-        attributes.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
-    }
-
-    /// The numbers of an [`Attribute::sizes`], or none.
-    pub fn sizes(&self, name: &str) -> Vec<usize> {
-        let Some(Attribute::I64s(values)) = self.attribute(name) else { return Vec::new() };
-        values.iter().map(|&value| value as usize).collect()
-    }
 }
 
 /// A block inside an operation.
@@ -119,35 +56,65 @@ pub(crate) struct Region {
     pub captured: Vec<ValueId>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Attribute {
-    Bool(bool),
-    I32(i32),
-    I64(i64),
-    I64s(Vec<i64>),
-    Dense(Array),
-    U64(u64),
-    /// The bits of an `f64`.
-    F64(u64),
-    Text(String),
-    List(Vec<Attribute>),
-    Dictionary(Vec<(String, Attribute)>),
-    /// An attribute of the StableHLO dialect, which this MLIR can only parse from text.
-    /// It never holds a name that came from a user or a file.
-    Dialect(String),
+impl Block {
+    pub fn value(&mut self, shape: &'static Shape) -> ValueId {
+        self.types.push(shape);
+        self.types.len() - 1
+    }
+
+    pub fn shapes(&self, ids: &[ValueId]) -> Vec<&'static Shape> {
+        ids.iter().map(|&id| self.types[id]).collect()
+    }
+
+    /// For each value, the index of the node that makes it; `None` for one that comes from outside.
+    pub fn makers(&self) -> Vec<Option<usize>> {
+        let mut makers = vec![None; self.types.len()];
+        for (index, node) in self.nodes.iter().enumerate() {
+            node.results.iter().for_each(|&id| makers[id] = Some(index));
+        }
+        makers
+    }
+
+    /// The blocks of its own loops and branches.
+    pub fn bodies_mut(&mut self) -> impl Iterator<Item = &mut Block> {
+        let nodes = self.nodes.iter_mut().filter(|node| node.op.is_control_flow());
+        nodes.flat_map(|node| &mut node.regions).map(|region| &mut region.block)
+    }
+
+    /// Whether `test` holds for a node of it, or of any region within it.
+    pub fn any(&self, test: &impl Fn(&Node) -> bool) -> bool {
+        self.nodes.iter().any(|node| test(node) || node.regions.iter().any(|it| it.block.any(test)))
+    }
 }
 
-impl Attribute {
-    pub fn sizes(values: impl IntoIterator<Item = usize>) -> Attribute {
-        Attribute::I64s(values.into_iter().map(|value| value as i64).collect())
+impl Node {
+    /// One without regions.
+    pub fn new(
+        op: Op,
+        operands: Vec<ValueId>,
+        results: Vec<ValueId>,
+        location: &'static Location<'static>,
+    ) -> Node {
+        Node { op, operands, results, regions: Vec::new(), location }
     }
 
-    pub fn index(value: usize) -> Attribute {
-        Attribute::I64(value as i64)
+    /// What it computes and from which values, if it is a composite.
+    pub fn composite(&self) -> Option<(&Composite, &[ValueId])> {
+        let Op::Composite(composite) = &self.op else { return None };
+        Some((composite, self.operands.split_last()?.1))
     }
 
-    /// A case of one of StableHLO's enums, such as `#stablehlo<comparison_direction LT>`.
-    pub fn case(enumeration: &str, case: &str) -> Attribute {
-        Attribute::Dialect(format!("#stablehlo<{enumeration} {case}>"))
+    /// The values that its regions capture.
+    pub fn captured(&self) -> impl Iterator<Item = ValueId> {
+        self.regions.iter().flat_map(|region| region.captured.iter().copied())
+    }
+
+    /// Its operands, then the values that its regions capture.
+    pub fn reads(&self) -> impl Iterator<Item = ValueId> {
+        self.operands.iter().copied().chain(self.captured())
+    }
+
+    pub fn reads_mut(&mut self) -> impl Iterator<Item = &mut ValueId> {
+        self.operands.iter_mut().chain(self.regions.iter_mut().flat_map(|it| &mut it.captured))
     }
 }

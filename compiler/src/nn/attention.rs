@@ -10,7 +10,7 @@ use crate::{
         example,
         kinds::{Kind, same_dtype},
     },
-    trace::state::op,
+    trace::site::op,
 };
 
 /// Scaled dot-product attention, with grouped heads.

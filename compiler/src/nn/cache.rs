@@ -5,7 +5,7 @@ use crate::{
     error::ensure,
     ir::Composite,
     ops::{align::line_up, axes::resized, example},
-    trace::state::op,
+    trace::site::op,
 };
 
 /// The keys and values of one attention layer, for every position of the context.

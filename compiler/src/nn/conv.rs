@@ -2,7 +2,7 @@ use crate::{
     Module, Tensor,
     error::ensure,
     ops::{Convolution, example},
-    trace::state::op,
+    trace::site::op,
 };
 
 /// A convolution over as many spatial axes as its weight has, plain or transposed.

@@ -9,7 +9,7 @@ use crate::{
         axes::{label, resized},
         example,
     },
-    trace::state::op,
+    trace::site::op,
 };
 
 /// `x` times the transpose of `weight`, plus `bias`.

@@ -11,7 +11,7 @@ use crate::{
         axes::{label, spliced},
         example,
     },
-    trace::state::op,
+    trace::site::op,
 };
 
 /// `x * weight + bias`, with the weights' axes laid along `axes`.

@@ -7,7 +7,7 @@ use crate::{
     error::ensure,
     ir::Composite,
     ops::{align::line_up, example, kinds::Kind},
-    trace::state::op,
+    trace::site::op,
 };
 
 /// Which features of a head rotate together.

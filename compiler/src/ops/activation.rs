@@ -6,7 +6,7 @@ use zmlc_kernel_abi::Activation;
 use zmlc_runtime::{Axis, DType};
 
 use super::{Operand, kinds::Kind};
-use crate::{Tensor, error::Fault, ir::Composite, trace::state::op};
+use crate::{Tensor, error::Fault, ir::Composite, trace::site::op};
 
 macro_rules! activations {
     ($($(#[$doc:meta])* $name:ident($($parameter:ident),*) = |$x:ident| $formula:expr, $expression:expr => $expected:literal;)*) => {

@@ -6,8 +6,8 @@ use super::{axes::label, kinds::same_dtype};
 use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
-    ir::Attribute,
-    trace::state::emit,
+    ir::Op,
+    trace::node::emit,
 };
 
 /// A tensor, or a Rust scalar that takes the dtype of the tensor beside it.
@@ -154,9 +154,7 @@ impl Tensor {
             shape.validate()?;
             return Ok(self.relabelled(shape));
         }
-        emit("stablehlo.broadcast_in_dim", &[self])
-            .attribute("broadcast_dimensions", Attribute::sizes(mapping.iter().copied()))
-            .result(shape)
+        emit(Op::Broadcast { places: mapping.to_vec() }, &[self]).result(shape)
     }
 
     /// Broadcasts to the axes of `target` by the rules of elementwise ops, without enlarging `target`.

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    trace::state::{op, op_or},
+    trace::site::{op, op_or},
 };
 
 impl Tensor {

@@ -11,23 +11,23 @@ use super::{
 };
 use crate::{
     Tensor,
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::{Binary, Compare, Op},
+    trace::{node::emit, site::op},
 };
 
 #[track_caller]
-fn binary(name: &'static str, mlir: &'static str, kind: Kind, operands: [Operand; 2]) -> Tensor {
+fn binary(name: &'static str, function: Binary, kind: Kind, operands: [Operand; 2]) -> Tensor {
     op(name, &tensors(&operands), || {
         let [a, b] = unify(operands)?;
         kind.check(a.dtype())?;
         let signed_shift = name == "shr" && a.dtype().is_signed_integer();
-        emit(if signed_shift { "stablehlo.shift_right_arithmetic" } else { mlir }, &[a, b])
-            .result(a.shape.clone())
+        let function = if signed_shift { Binary::ShiftRightArithmetic } else { function };
+        emit(Op::Binary(function), &[a, b]).result(a.shape.clone())
     })
 }
 
 macro_rules! operators {
-    ($($(#[$doc:meta])* $trait:ident::$method:ident, $assign:ident::$assign_method:ident, $kind:ident = $mlir:literal, $expression:expr => $expected:literal;)*) => {$(
+    ($($(#[$doc:meta])* $trait:ident::$method:ident, $assign:ident::$assign_method:ident, $kind:ident = $function:ident, $expression:expr => $expected:literal;)*) => {$(
         $(#[$doc])*
         #[doc = example!($expression => $expected)]
         impl<R: Into<Operand>> ops::$trait<R> for Tensor {
@@ -35,7 +35,7 @@ macro_rules! operators {
 
             #[track_caller]
             fn $method(self, right: R) -> Tensor {
-                binary(stringify!($method), $mlir, Kind::$kind, [self.into(), right.into()])
+                binary(stringify!($method), Binary::$function, Kind::$kind, [self.into(), right.into()])
             }
         }
 
@@ -47,16 +47,16 @@ macro_rules! operators {
         }
 
         // One float and one integer type only: with more, Rust could not infer `(1.0 - x).exp()`.
-        operators!(@left $trait::$method, $kind = $mlir, f64);
-        operators!(@left $trait::$method, $kind = $mlir, i64);
+        operators!(@left $trait::$method, $kind = $function, f64);
+        operators!(@left $trait::$method, $kind = $function, i64);
     )*};
-    (@left $trait:ident::$method:ident, $kind:ident = $mlir:literal, $scalar:ty) => {
+    (@left $trait:ident::$method:ident, $kind:ident = $function:ident, $scalar:ty) => {
         impl ops::$trait<Tensor> for $scalar {
             type Output = Tensor;
 
             #[track_caller]
             fn $method(self, right: Tensor) -> Tensor {
-                binary(stringify!($method), $mlir, Kind::$kind, [self.into(), right.into()])
+                binary(stringify!($method), Binary::$function, Kind::$kind, [self.into(), right.into()])
             }
         }
     };
@@ -64,35 +64,35 @@ macro_rules! operators {
 
 operators! {
     /// Addition. Integers wrap.
-    Add::add, AddAssign::add_assign, Number = "stablehlo.add", Tensor::new([[1], [2]]) + Tensor::new([10, 20]) => "[[11, 21], [12, 22]]";
+    Add::add, AddAssign::add_assign, Number = Add, Tensor::new([[1], [2]]) + Tensor::new([10, 20]) => "[[11, 21], [12, 22]]";
     /// Subtraction. Integers wrap.
-    Sub::sub, SubAssign::sub_assign, Number = "stablehlo.subtract", 1 - Tensor::new([1, 2]) => "[0, -1]";
+    Sub::sub, SubAssign::sub_assign, Number = Subtract, 1 - Tensor::new([1, 2]) => "[0, -1]";
     /// Multiplication. Integers wrap.
-    Mul::mul, MulAssign::mul_assign, Number = "stablehlo.multiply", Tensor::new([1.0, 2.0]) * 0.5 => "[0.5, 1]";
+    Mul::mul, MulAssign::mul_assign, Number = Multiply, Tensor::new([1.0, 2.0]) * 0.5 => "[0.5, 1]";
     /// Division. Integers round towards zero, as in Rust; dividing one by zero sets all its bits.
-    Div::div, DivAssign::div_assign, Number = "stablehlo.divide", Tensor::new([7, -7]) / 2 => "[3, -3]";
+    Div::div, DivAssign::div_assign, Number = Divide, Tensor::new([7, -7]) / 2 => "[3, -3]";
     /// The remainder, with the sign of the left side, as in Rust.
-    Rem::rem, RemAssign::rem_assign, Real = "stablehlo.remainder", Tensor::new([7, -7]) % 3 => "[1, -1]";
+    Rem::rem, RemAssign::rem_assign, Real = Remainder, Tensor::new([7, -7]) % 3 => "[1, -1]";
     /// Logical or bitwise and.
-    BitAnd::bitand, BitAndAssign::bitand_assign, Bits = "stablehlo.and", Tensor::new([6u8]) & 3 => "[2]";
+    BitAnd::bitand, BitAndAssign::bitand_assign, Bits = And, Tensor::new([6u8]) & 3 => "[2]";
     /// Logical or bitwise or.
-    BitOr::bitor, BitOrAssign::bitor_assign, Bits = "stablehlo.or", Tensor::new([6u8]) | 3 => "[7]";
+    BitOr::bitor, BitOrAssign::bitor_assign, Bits = Or, Tensor::new([6u8]) | 3 => "[7]";
     /// Logical or bitwise exclusive or.
-    BitXor::bitxor, BitXorAssign::bitxor_assign, Bits = "stablehlo.xor", Tensor::new([6u8]) ^ 3 => "[5]";
+    BitXor::bitxor, BitXorAssign::bitxor_assign, Bits = Xor, Tensor::new([6u8]) ^ 3 => "[5]";
     /// A left shift. Shifting by the width or more gives zero.
-    Shl::shl, ShlAssign::shl_assign, Integer = "stablehlo.shift_left", Tensor::new([3]) << 2 => "[12]";
+    Shl::shl, ShlAssign::shl_assign, Integer = ShiftLeft, Tensor::new([3]) << 2 => "[12]";
     /// A right shift that keeps the sign of signed integers, as in Rust.
-    Shr::shr, ShrAssign::shr_assign, Integer = "stablehlo.shift_right_logical", Tensor::new([-8]) >> 1 => "[-4]";
+    Shr::shr, ShrAssign::shr_assign, Integer = ShiftRightLogical, Tensor::new([-8]) >> 1 => "[-4]";
 }
 
 macro_rules! functions {
-    ($($(#[$doc:meta])* $name:ident($kind:ident) = $mlir:literal, $expression:expr => $expected:literal;)*) => {
+    ($($(#[$doc:meta])* $name:ident($kind:ident) = $function:ident, $expression:expr => $expected:literal;)*) => {
         impl Tensor {$(
             $(#[$doc])*
             #[doc = example!($expression => $expected)]
             #[track_caller]
             pub fn $name(self, right: impl Into<Operand>) -> Tensor {
-                binary(stringify!($name), $mlir, Kind::$kind, [self.into(), right.into()])
+                binary(stringify!($name), Binary::$function, Kind::$kind, [self.into(), right.into()])
             }
         )*}
     };
@@ -100,25 +100,25 @@ macro_rules! functions {
 
 functions! {
     /// The larger of each pair. A NaN on either side gives NaN.
-    maximum(Ordered) = "stablehlo.maximum", Tensor::new([1.0, 5.0, f64::NAN]).maximum(2) => "[2, 5, NaN]";
+    maximum(Ordered) = Maximum, Tensor::new([1.0, 5.0, f64::NAN]).maximum(2) => "[2, 5, NaN]";
     /// The smaller of each pair. A NaN on either side gives NaN.
-    minimum(Ordered) = "stablehlo.minimum", Tensor::new([1, 5]).minimum(2) => "[1, 2]";
+    minimum(Ordered) = Minimum, Tensor::new([1, 5]).minimum(2) => "[1, 2]";
     /// Each element to a power.
-    pow(Number) = "stablehlo.power", Tensor::new([2.0, 3.0]).pow(3) => "[8, 27]";
+    pow(Number) = Power, Tensor::new([2.0, 3.0]).pow(3) => "[8, 27]";
     /// The angle of the point whose y is `self` and whose x is `right`.
-    atan2(Float) = "stablehlo.atan2", Tensor::new([1.0]).atan2(-1) => "[2.3562]";
+    atan2(Float) = Atan2, Tensor::new([1.0]).atan2(-1) => "[2.3562]";
     /// A right shift that fills with zeros, even for signed integers.
-    shr_logical(Integer) = "stablehlo.shift_right_logical", Tensor::new([-1i8]).shr_logical(1) => "[127]";
+    shr_logical(Integer) = ShiftRightLogical, Tensor::new([-1i8]).shr_logical(1) => "[127]";
 }
 
 macro_rules! comparisons {
-    ($($(#[$doc:meta])* $name:ident($kind:ident) = $direction:literal, $expression:expr => $expected:literal;)*) => {
+    ($($(#[$doc:meta])* $name:ident($kind:ident) = $direction:ident, $expression:expr => $expected:literal;)*) => {
         impl Tensor {$(
             $(#[$doc])*
             #[doc = example!($expression => $expected)]
             #[track_caller]
             pub fn $name(self, right: impl Into<Operand>) -> Tensor {
-                compare(stringify!($name), $direction, Kind::$kind, [self.into(), right.into()])
+                compare(stringify!($name), Compare::$direction, Kind::$kind, [self.into(), right.into()])
             }
         )*}
     };
@@ -126,34 +126,25 @@ macro_rules! comparisons {
 
 comparisons! {
     /// Whether elements are equal. NaN equals nothing.
-    eq(Any) = "EQ", Tensor::new([1, 2]).eq(2) => "[false, true]";
+    eq(Any) = Eq, Tensor::new([1, 2]).eq(2) => "[false, true]";
     /// Whether elements differ.
-    ne(Any) = "NE", Tensor::new([1, 2]).ne(2) => "[true, false]";
+    ne(Any) = Ne, Tensor::new([1, 2]).ne(2) => "[true, false]";
     /// Whether each element is less than the other.
-    lt(Ordered) = "LT", Tensor::new([1, 2]).lt(2) => "[true, false]";
+    lt(Ordered) = Lt, Tensor::new([1, 2]).lt(2) => "[true, false]";
     /// Whether each element is at most the other.
-    le(Ordered) = "LE", Tensor::new([2, 3]).le(2) => "[true, false]";
+    le(Ordered) = Le, Tensor::new([2, 3]).le(2) => "[true, false]";
     /// Whether each element is greater than the other.
-    gt(Ordered) = "GT", Tensor::new([2, 3]).gt(2) => "[false, true]";
+    gt(Ordered) = Gt, Tensor::new([2, 3]).gt(2) => "[false, true]";
     /// Whether each element is at least the other.
-    ge(Ordered) = "GE", Tensor::new([1, 2]).ge(2) => "[false, true]";
+    ge(Ordered) = Ge, Tensor::new([1, 2]).ge(2) => "[false, true]";
 }
 
 #[track_caller]
-fn compare(name: &'static str, direction: &str, kind: Kind, operands: [Operand; 2]) -> Tensor {
+fn compare(name: &'static str, direction: Compare, kind: Kind, operands: [Operand; 2]) -> Tensor {
     op(name, &tensors(&operands), || {
         let [a, b] = unify(operands)?;
         kind.check(a.dtype())?;
-        // The type is optional, but without it the plugin folds signed constants as unsigned.
-        let compare_type = match a.dtype() {
-            dtype if dtype.is_signed_integer() => "SIGNED",
-            dtype if dtype.real().is_float() => "FLOAT",
-            _ => "UNSIGNED",
-        };
-        emit("stablehlo.compare", &[a, b])
-            .attribute("compare_type", Attribute::case("comparison_type", compare_type))
-            .attribute("comparison_direction", Attribute::case("comparison_direction", direction))
-            .result(a.shape.with_dtype(DType::Bool))
+        emit(Op::Compare(direction), &[a, b]).result(a.shape.with_dtype(DType::Bool))
     })
 }
 
@@ -170,7 +161,7 @@ impl Tensor {
             // The values come first, so that the result has their order of axes.
             let mut all = [on_true, on_false, self];
             broadcast_together(&mut all)?;
-            emit("stablehlo.select", &[all[2], all[0], all[1]]).result(all[0].shape.clone())
+            emit(Op::Select, &[all[2], all[0], all[1]]).result(all[0].shape.clone())
         })
     }
 
@@ -182,7 +173,7 @@ impl Tensor {
         op("clamp", &tensors(&operands), || {
             Kind::Real.check(self.dtype())?;
             let [x, low, high] = unify(operands)?;
-            emit("stablehlo.clamp", &[low, x, high]).result(x.shape.clone())
+            emit(Op::Clamp, &[low, x, high]).result(x.shape.clone())
         })
     }
 

@@ -7,15 +7,10 @@ use crate::{
     error::{Fault, refuse},
     ir::Composite,
     tensor::Origin,
-    trace::state::{self, op},
+    trace::{site::op, state},
 };
 
 const ROWS: usize = Quantization::INTERLEAVED_ROWS;
-
-/// `tensors`, with the ops that decode each quantized weight recorded in its place.
-pub(crate) fn decoded(tensors: &[Tensor]) -> Vec<Tensor> {
-    tensors.iter().map(|tensor| tensor.decoded()).collect()
-}
 
 impl Tensor {
     /// The bytes of a quantized weight, and their format.
@@ -31,6 +26,7 @@ impl Tensor {
         Ok(Some((Tensor::described(Shape::new(DType::U8, dims), Origin::Weight(name)), format)))
     }
 
+    /// The same values, with the ops that decode a quantized weight recorded.
     pub(crate) fn decoded(self) -> Tensor {
         let Origin::Blocks(name, _) = self.origin else { return self };
         op("decode", &[self], || {

@@ -10,10 +10,11 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    ir::{Attribute, Region},
+    ir::{Op, Region},
     trace::{
         call::{Callee, Once, shapes},
-        state::{self, as_user, emit, op, op_or},
+        node::{emit, region},
+        site::{as_user, op, op_or},
         taps,
     },
     tree::rebuild,
@@ -55,11 +56,10 @@ fn repeat(
 ) -> Result<Vec<Tensor>, Fault> {
     ensure!(!initial.is_empty(), "a loop needs at least one tensor of state");
     let state = shapes(initial);
-    let (condition, ()) =
-        state::region(state.clone(), |now| Ok((vec![predicate(condition(now))?], ())))?;
+    let (condition, ()) = region(state.clone(), |now| Ok((vec![predicate(condition(now))?], ())))?;
     let (body, ()) =
-        state::region(state.clone(), |now| Ok((conform("the body", body(now)?, &state)?, ())))?;
-    emit("stablehlo.while", initial).region(condition).region(body).results(state)
+        region(state.clone(), |now| Ok((conform("the body", body(now)?, &state)?, ())))?;
+    emit(Op::While, initial).region(condition).region(body).results(state)
 }
 
 /// Applies `body` to the state for as long as `condition` gives true. The state keeps its shapes.
@@ -85,7 +85,7 @@ fn branch(
     first: Option<&[Shape]>,
     body: impl FnOnce() -> Vec<Tensor>,
 ) -> Result<(Region, Vec<Shape>), Fault> {
-    state::region([], |_| {
+    region([], |_| {
         let tensors = body();
         let tensors = if let Some(first) = first {
             conform("a later branch", tensors, first)?
@@ -110,7 +110,7 @@ pub fn cond<T: Tree>(
         let condition = predicate(condition)?;
         let (yes, results) = branch(None, || on_true.run(|body| body()))?;
         let (no, _) = branch(Some(&results), || as_user(on_false).tensors())?;
-        emit("stablehlo.if", &[condition]).region(yes).region(no).results(results)
+        emit(Op::If, &[condition]).region(yes).region(no).results(results)
     };
     let outputs = op_or("cond", &[condition], |_| Vec::new(), build);
     on_true.finish(|body| body(), outputs)
@@ -126,7 +126,7 @@ pub fn switch<T: Tree>(index: Tensor, count: usize, branches: impl Fn(usize) -> 
         ensure!(count > 0, "it needs at least one branch");
         let (region, results) = branch(None, || first.run(|body| body(0)))?;
         let operands = [index];
-        let mut case = emit("stablehlo.case", &operands).region(region);
+        let mut case = emit(Op::Case, &operands).region(region);
         for later in 1..count {
             case = case.region(branch(Some(&results), || as_user(|| branches(later)).tensors())?.0);
         }
@@ -221,10 +221,7 @@ impl Tensor {
             let (region, results) = scalar_region(dtypes, None, |elements| {
                 vec![as_user(|| function(rebuild(&inputs, elements)))]
             })?;
-            emit("stablehlo.map", &operands)
-                .attribute("dimensions", Attribute::sizes(0..operands[0].rank()))
-                .region(region)
-                .result(operands[0].shape.with_dtype(results[0]))
+            emit(Op::Map, &operands).region(region).result(operands[0].shape.with_dtype(results[0]))
         })
     }
 
@@ -233,7 +230,7 @@ impl Tensor {
     #[track_caller]
     pub fn barrier<T: Tree>(values: T) -> T {
         let tensors = values.tensors();
-        let build = || emit("stablehlo.optimization_barrier", &tensors).results(shapes(&tensors));
+        let build = || emit(Op::Barrier, &tensors).results(shapes(&tensors));
         rebuild(
             &values,
             if tensors.is_empty() {

@@ -1,6 +1,6 @@
 //! Convolutions, with PyTorch's kernel layouts.
 
-use zmlc_runtime::{Array, Axis, DType, Dim, Shape, shape};
+use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 use super::{
     Axes, Precision,
@@ -11,8 +11,8 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::{Conv, Op},
+    trace::{node::emit, site::op},
 };
 
 /// One number for all spatial axes, or an array with one for each.
@@ -159,7 +159,7 @@ impl<'a> Convolution<'a> {
         input: &Shape,
         spatial: &[usize],
         kernel: &Shape,
-    ) -> Result<(Vec<i64>, Vec<Dim>), Fault> {
+    ) -> Result<(Vec<[i64; 2]>, Vec<Dim>), Fault> {
         let count = spatial.len();
         let (strides, dilations) =
             (self.stride.expand("stride", 1, count)?, self.dilation.expand("dilation", 1, count)?);
@@ -204,7 +204,7 @@ impl<'a> Convolution<'a> {
                 "axis {} is {size}, which leaves no output",
                 label(input, axis)
             );
-            padding.extend([before, after]);
+            padding.push([before, after]);
             dims.push(
                 input.dims()[axis]
                     .with_size(((before + spread + after - reach) / step + 1) as usize),
@@ -264,33 +264,24 @@ impl Tensor {
                 .permuted(&order)?
                 .reshape([vec![images.clone()], pick(self.shape, &axes)].concat());
 
-            let spatial = (0..count).map(|i| i.to_string()).collect::<Vec<_>>().join(", ");
-            let (strides, ones) = (
-                Attribute::I64s(options.stride.expand("stride", 1, count)?),
-                Attribute::I64s(vec![1; count]),
-            );
+            let per_axis =
+                |values: &PerAxis| values.0.iter().copied().cycle().take(count).collect();
+            let (strides, ones) = (per_axis(&options.stride), vec![1; count]);
             let (strides, spread) =
                 if options.transposed.is_some() { (ones, strides) } else { (strides, ones) };
-            let output = emit("stablehlo.convolution", &[input, kernel])
-                .attribute(
-                    "dimension_numbers",
-                    Attribute::Dialect(format!(
-                        "#stablehlo.conv<[b, f, {spatial}]x[o, i, {spatial}]->[b, f, {spatial}]>"
-                    )),
-                )
-                .attribute("window_strides", strides)
-                .attribute(
-                    "padding",
-                    Attribute::Dense(Array::new(shape![count, 2; i64], &padding)?),
-                )
-                .attribute("lhs_dilation", spread)
-                .attribute(
-                    "rhs_dilation",
-                    Attribute::I64s(options.dilation.expand("dilation", 1, count)?),
-                )
-                .attribute("feature_group_count", Attribute::index(groups))
-                .attribute("batch_group_count", Attribute::index(1))
-                .attribute("precision_config", options.precision.attribute())
+            let in_order: Vec<usize> = (0..count + 2).collect();
+            let conv = Conv {
+                input: in_order.clone(),
+                filter: in_order.clone(),
+                output: in_order,
+                strides,
+                padding,
+                spread,
+                dilation: per_axis(&options.dilation),
+                groups,
+                precision: options.precision.recorded(),
+            };
+            let output = emit(Op::Conv(conv), &[input, kernel])
                 .result(Shape::new(dtype, [vec![images], dims].concat()))?;
             output.reshaped(result)?.unpermuted(&order)
         })

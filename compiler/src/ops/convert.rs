@@ -11,8 +11,8 @@ use super::{
 use crate::{
     Tensor,
     error::{ensure, refuse},
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::{Binary, Op, Unary},
+    trace::{node::emit, site::op},
 };
 
 impl Tensor {
@@ -25,7 +25,7 @@ impl Tensor {
             same if same == dtype => Ok(self),
             _ if dtype == DType::Bool => Ok(self.ne(0)),
             from if from.is_complex() && !dtype.is_complex() => Ok(self.real().convert(dtype)),
-            _ => emit("stablehlo.convert", &[self]).result(self.shape.with_dtype(dtype)),
+            _ => emit(Op::Convert, &[self]).result(self.shape.with_dtype(dtype)),
         })
     }
 
@@ -49,7 +49,7 @@ impl Tensor {
             } else {
                 self.shape.clone()
             };
-            emit("stablehlo.bitcast_convert", &[self]).result(shape.with_dtype(dtype))
+            emit(Op::Bitcast, &[self]).result(shape.with_dtype(dtype))
         })
     }
 
@@ -60,9 +60,7 @@ impl Tensor {
         op("reduce_precision", &[self], || {
             Kind::Float.check(self.dtype())?;
             ensure!(exponent_bits > 0, "a float needs at least one exponent bit");
-            emit("stablehlo.reduce_precision", &[self])
-                .attribute("exponent_bits", Attribute::I32(exponent_bits.into()))
-                .attribute("mantissa_bits", Attribute::I32(mantissa_bits.into()))
+            emit(Op::ReducePrecision { exponent_bits, mantissa_bits }, &[self])
                 .result(self.shape.clone())
         })
     }
@@ -79,7 +77,7 @@ impl Tensor {
                 DType::F64 => DType::Complex128,
                 other => refuse!("the parts must be f32 or f64, not {other}"),
             };
-            emit("stablehlo.complex", &parts).result(parts[0].shape.with_dtype(dtype))
+            emit(Op::Binary(Binary::Complex), &parts).result(parts[0].shape.with_dtype(dtype))
         })
     }
 
@@ -89,7 +87,7 @@ impl Tensor {
     pub fn real(self) -> Tensor {
         op("real", &[self], || match self.dtype() {
             dtype if dtype.is_complex() => {
-                emit("stablehlo.real", &[self]).result(self.shape.with_dtype(dtype.real()))
+                emit(Op::Unary(Unary::Real), &[self]).result(self.shape.with_dtype(dtype.real()))
             }
             _ => Ok(self),
         })
@@ -101,7 +99,7 @@ impl Tensor {
     pub fn imag(self) -> Tensor {
         op("imag", &[self], || match self.dtype() {
             dtype if dtype.is_complex() => {
-                emit("stablehlo.imag", &[self]).result(self.shape.with_dtype(dtype.real()))
+                emit(Op::Unary(Unary::Imag), &[self]).result(self.shape.with_dtype(dtype.real()))
             }
             _ => Ok(self.full_like(0)),
         })

@@ -8,8 +8,8 @@ use super::kinds::Kind;
 use crate::{
     Tensor,
     error::Fault,
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::Op,
+    trace::{node::emit, site::op},
 };
 
 /// A Rust value that [`Tensor::new`] accepts: an element, or arrays of elements nested to any depth.
@@ -118,8 +118,7 @@ impl Tensor {
     pub fn iota<'a>(shape: Shape, axis: impl Into<Axis<'a>>) -> Tensor {
         op("iota", &[], || {
             Kind::Number.check(shape.dtype())?;
-            let axis = Attribute::index(shape.axis(axis)?);
-            emit("stablehlo.iota", &[]).attribute("iota_dimension", axis).result(shape)
+            emit(Op::Iota { axis: shape.axis(axis)? }, &[]).result(shape)
         })
     }
 
@@ -170,9 +169,7 @@ impl Tensor {
             let bytes = Array::from_bytes(shape.with_dtype(DType::I8), array.bytes().clone())?;
             return Ok(Tensor::dense(&bytes)?.convert(shape.dtype()));
         }
-        let constant = emit("stablehlo.constant", &[])
-            .attribute("value", Attribute::Dense(array.clone()))
-            .result(shape.clone())?;
+        let constant = emit(Op::Constant(array.clone()), &[]).result(shape.clone())?;
         // The plugin folds `maximum` and `minimum` of two constants as it imports them, and loses NaN.
         let may_fold_to_nan = shape.dtype().is_float()
             && (shape.len() > 1 || array.scalars().any(|value| value.to_f64().is_nan()));

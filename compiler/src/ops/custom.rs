@@ -1,7 +1,7 @@
 //! Calling Rust from a traced program.
 
 use zmlc_runtime::{
-    Array, DType, Shape,
+    Array, DType,
     custom::{CustomOp, Inputs, Outputs, Print, RequiredOp, Taps},
     internal::ffi,
     shape,
@@ -10,13 +10,9 @@ use zmlc_runtime::{
 use crate::{
     Spec, Tensor, Tree,
     error::{Fault, ensure},
-    ir::Attribute,
+    ir::{CustomCall, Op, Setting},
     tensor::Origin,
-    trace::{
-        call::shapes,
-        state::{self, emit, op_or},
-        taps,
-    },
+    trace::{call::shapes, node::emit, site::op_or, state, taps},
     tree::rebuild,
 };
 
@@ -60,90 +56,38 @@ fn custom_call<O: CustomOp>(
         operands.push(output);
     }
 
-    let mut config = vec![
-        (ffi::NAME.into(), Attribute::Text(O::NAME.into())),
-        (ffi::VERSION.into(), Attribute::I64(O::VERSION.into())),
-    ];
-    if let Some(attributes) = ffi::encode(attributes)
-        .map_err(|reason| Fault(format!("its attributes cannot be stored: {reason}")))?
-    {
-        config.push((ffi::ATTRIBUTES.into(), attribute(attributes)?));
-    }
+    let attributes = ffi::encode(attributes)
+        .map_err(|reason| Fault(format!("its attributes cannot be stored: {reason}")))?;
+    let settings = attributes.map(setting).transpose()?;
     state::with(|trace| {
         let required = RequiredOp::of::<O>();
         trace.custom_ops.extend((!trace.custom_ops.contains(&required)).then_some(required));
         Ok(())
     })?;
-    let types = |tensors: &[Tensor]| tensors.iter().map(|tensor| tensor.shape).collect();
     let call = CustomCall {
-        target: ffi::TARGET,
-        operands: types(&operands),
-        results: types(outputs),
+        name: O::NAME,
+        version: O::VERSION,
+        settings,
         in_place,
+        side_effects: O::SIDE_EFFECTS,
     };
-    (call.attributes().into_iter())
-        .fold(emit("stablehlo.custom_call", &operands), |op, (name, value)| {
-            op.attribute(name, value)
-        })
-        .attribute("backend_config", Attribute::Dictionary(config))
-        .attribute("has_side_effect", Attribute::Bool(O::SIDE_EFFECTS))
-        .results(shapes(outputs))
+    emit(Op::Custom(Box::new(call)), &operands).results(shapes(outputs))
 }
 
-/// What every `stablehlo.custom_call` states.
-pub(crate) struct CustomCall {
-    pub target: &'static str,
-    pub operands: Vec<&'static Shape>,
-    pub results: Vec<&'static Shape>,
-    /// Pairs of a result and the operand whose memory it is.
-    pub in_place: Vec<(usize, usize)>,
-}
-
-impl CustomCall {
-    pub fn attributes(&self) -> Vec<(&'static str, Attribute)> {
-        let alias = |&(result, operand): &(usize, usize)| {
-            let tuple_indices = if self.results.len() == 1 { Vec::new() } else { vec![result] };
-            Attribute::Dialect(format!(
-                "#stablehlo.output_operand_alias<output_tuple_indices = {tuple_indices:?}, operand_index = {operand}, operand_tuple_indices = []>"
-            ))
-        };
-        vec![
-            ("call_target_name", Attribute::Text(self.target.into())),
-            ("api_version", Attribute::I32(4)),
-            ("operand_layouts", row_major(&self.operands)),
-            ("result_layouts", row_major(&self.results)),
-            ("output_operand_aliases", Attribute::List(self.in_place.iter().map(alias).collect())),
-        ]
-    }
-}
-
-/// Without stated layouts, XLA may hand over a transposed operand as it lies.
-fn row_major(shapes: &[&Shape]) -> Attribute {
-    let layout = |shape: &&Shape| {
-        let minor_to_major: Vec<usize> = (0..shape.rank()).rev().collect();
-        let elements =
-            if minor_to_major.is_empty() { String::new() } else { format!("{minor_to_major:?}") };
-        Attribute::Dialect(format!("dense<{elements}> : tensor<{}xindex>", shape.rank()))
-    };
-    Attribute::List(shapes.iter().map(layout).collect())
-}
-
-fn attribute(value: ffi::Attribute) -> Result<Attribute, Fault> {
+fn setting(value: ffi::Attribute) -> Result<Setting, Fault> {
     Ok(match value {
-        ffi::Attribute::Bool(value) => Attribute::Bool(value),
-        ffi::Attribute::Int(value) => {
-            i64::try_from(value).map_or(Attribute::U64(value as u64), Attribute::I64)
-        }
-        ffi::Attribute::Float(value) => Attribute::F64(value.to_bits()),
-        ffi::Attribute::Text(text) => Attribute::Text(text),
-        ffi::Attribute::Ints(values) => Attribute::I64s(values),
+        ffi::Attribute::Bool(value) => Setting::Bool(value),
+        ffi::Attribute::Int(value) => Setting::Int(value),
+        ffi::Attribute::Float(value) => Setting::Float(value.to_bits()),
+        ffi::Attribute::Text(text) => Setting::Text(text),
+        ffi::Attribute::Ints(values) => Setting::Ints(values),
         ffi::Attribute::Floats(values) => {
-            Attribute::Dense(Array::new(shape![values.len(); f64], &values)?)
+            Setting::Floats(Array::new(shape![values.len(); f64], &values)?)
         }
-        ffi::Attribute::Dictionary(entries) => Attribute::Dictionary(
+        ffi::Attribute::Dictionary(entries) => Setting::Dictionary(
             entries
                 .into_iter()
-                .map(|(name, value)| Ok((name, attribute(value)?)))
+                .map(|(name, value)| Ok((name, setting(value)?)))
                 .collect::<Result<_, Fault>>()?,
         ),
     })

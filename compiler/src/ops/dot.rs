@@ -11,8 +11,8 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::{Attribute, Composite},
-    trace::state::{emit, op},
+    ir::{self, Composite, Op},
+    trace::{node::emit, site::op},
 };
 
 /// How exactly floats are multiplied.
@@ -30,13 +30,12 @@ pub enum Precision {
 }
 
 impl Precision {
-    pub(crate) fn attribute(self) -> Attribute {
-        let case = match self {
-            Self::Default => "DEFAULT",
-            Self::High => "HIGH",
-            Self::Highest => "HIGHEST",
-        };
-        Attribute::List(vec![Attribute::case("precision", case); 2])
+    pub(crate) fn recorded(self) -> ir::Precision {
+        match self {
+            Self::Default => ir::Precision::Default,
+            Self::High => ir::Precision::High,
+            Self::Highest => ir::Precision::Highest,
+        }
     }
 }
 
@@ -150,15 +149,14 @@ impl Tensor {
                 pick(self.shape, &others(self.shape, &ours)),
                 pick(right.shape, &others(right.shape, &theirs)),
             ];
-            let numbers = format!(
-                "#stablehlo.dot<lhs_batching_dimensions = {left_batch:?}, rhs_batching_dimensions = {right_batch:?}, \
-                 lhs_contracting_dimensions = {left_sum:?}, rhs_contracting_dimensions = {right_sum:?}>"
-            );
+            let numbers = ir::Dot {
+                batch: [left_batch, right_batch].map(Vec::from),
+                summed: [left_sum, right_sum].map(Vec::from),
+                precision: dot.precision.recorded(),
+            };
             let operands = [self.decoded(), right.decoded()];
-            let product = emit("stablehlo.dot_general", &operands)
-                .attribute("dot_dimension_numbers", Attribute::Dialect(numbers))
-                .attribute("precision_config", dot.precision.attribute())
-                .result(Shape::new(dtype, dims.concat()))?;
+            let product =
+                emit(Op::Dot(numbers), &operands).result(Shape::new(dtype, dims.concat()))?;
 
             let by_rows = |tensor: Tensor, summed: usize| tensor.rank() == 2 && summed == 1;
             let is_weight = |tensor: Tensor| tensor.weight_name().is_some();

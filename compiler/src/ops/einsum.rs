@@ -8,7 +8,7 @@ use super::kinds::{Kind, same_dtype};
 use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
-    trace::state::op,
+    trace::site::op,
 };
 
 /// NumPy's `einsum`: letters label axes by position, `...` stands for leading or trailing ones, and

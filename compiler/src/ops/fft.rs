@@ -9,20 +9,20 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::{Fft, Op},
+    trace::{node::emit, site::op},
 };
 
 impl Tensor {
     /// `len` is the size of the last transformed axis in the real signal, if that differs from the input's.
-    fn transform(self, kind: &str, axes: &Axes<'_>, len: Option<usize>) -> Result<Tensor, Fault> {
+    fn transform(self, kind: Fft, axes: &Axes<'_>, len: Option<usize>) -> Result<Tensor, Fault> {
         let complex = match self.dtype().real() {
             DType::F32 => DType::Complex64,
             DType::F64 => DType::Complex128,
             other => refuse!("it takes f32, f64 or complex numbers, not {other}"),
         };
         ensure!(
-            kind != "RFFT" || !self.dtype().is_complex(),
+            kind != Fft::RealForward || !self.dtype().is_complex(),
             "it takes real numbers\nuse `fft` for complex ones"
         );
         let axes = axes.resolve(self.shape)?;
@@ -40,47 +40,48 @@ impl Tensor {
         ensure!(!lengths.contains(&0), "it cannot transform an empty axis");
 
         let order = [others(self.shape, &axes), axes].concat();
-        let input = if kind == "RFFT" { self } else { self.convert(complex) }.permuted(&order)?;
+        let input =
+            if kind == Fft::RealForward { self } else { self.convert(complex) }.permuted(&order)?;
         let shape = match len {
             Some(len) => resized(input.shape, last, len).with_dtype(complex.real()),
-            None => resized(input.shape, last, if kind == "RFFT" { given / 2 + 1 } else { given })
-                .with_dtype(complex),
+            None => resized(
+                input.shape,
+                last,
+                if kind == Fft::RealForward { given / 2 + 1 } else { given },
+            )
+            .with_dtype(complex),
         };
         if shape.is_empty() {
             return Tensor::splat(shape, 0)?.unpermuted(&order);
         }
-        emit("stablehlo.fft", &[input])
-            .attribute("fft_type", Attribute::case("fft_type", kind))
-            .attribute("fft_length", Attribute::sizes(lengths))
-            .result(shape)?
-            .unpermuted(&order)
+        emit(Op::Fft { kind, lengths }, &[input]).result(shape)?.unpermuted(&order)
     }
 
     /// The Fourier transform, which is complex.
     #[doc = example!(Tensor::new([0.0, 1.0, 0.0, 0.0]).fft(0) => "[1+0i, 0-1i, -1+0i, 0+1i]")]
     #[track_caller]
     pub fn fft<'a>(self, axes: impl Into<Axes<'a>>) -> Tensor {
-        op("fft", &[self], || self.transform("FFT", &axes.into(), None))
+        op("fft", &[self], || self.transform(Fft::Forward, &axes.into(), None))
     }
 
     /// The inverse of [`fft`](Tensor::fft).
     #[doc = example!(Tensor::new([1.0, 2.0]).fft(0).ifft(0).real() => "[1, 2]")]
     #[track_caller]
     pub fn ifft<'a>(self, axes: impl Into<Axes<'a>>) -> Tensor {
-        op("ifft", &[self], || self.transform("IFFT", &axes.into(), None))
+        op("ifft", &[self], || self.transform(Fft::Inverse, &axes.into(), None))
     }
 
     /// The transform of real numbers, with only the first `n / 2 + 1` frequencies of the last given axis.
     #[doc = example!(Tensor::new([0.0, 1.0, 0.0, 0.0]).rfft(0) => "[1+0i, 0-1i, -1+0i]")]
     #[track_caller]
     pub fn rfft<'a>(self, axes: impl Into<Axes<'a>>) -> Tensor {
-        op("rfft", &[self], || self.transform("RFFT", &axes.into(), None))
+        op("rfft", &[self], || self.transform(Fft::RealForward, &axes.into(), None))
     }
 
     /// The inverse of [`rfft`](Tensor::rfft), for a signal whose last given axis was `len`.
     #[doc = example!(Tensor::new([1.0, 2.0, 3.0]).rfft(0).irfft(0, 3) => "[1, 2, 3]")]
     #[track_caller]
     pub fn irfft<'a>(self, axes: impl Into<Axes<'a>>, len: usize) -> Tensor {
-        op("irfft", &[self], || self.transform("IRFFT", &axes.into(), Some(len)))
+        op("irfft", &[self], || self.transform(Fft::RealInverse, &axes.into(), Some(len)))
     }
 }

@@ -12,8 +12,11 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{as_user, emit, op},
+    ir::{Addressing, Op},
+    trace::{
+        node::emit,
+        site::{as_user, op},
+    },
 };
 
 /// How [`Tensor::gather`] and [`Tensor::scatter`] read their indices.
@@ -130,37 +133,21 @@ impl Access {
         Ok(Access { indices, addressed, collapsed, batch, extents, kept, slices })
     }
 
-    /// StableHLO spells the same six things differently for its two ops.
-    fn numbers(&self, op: &str, names: [&str; 5]) -> Attribute {
-        let leading = self.indices.rank() - 1;
-        let (ours, theirs): (Vec<usize>, Vec<usize>) = self.batch.iter().copied().unzip();
-        let lists = [
-            &(leading..self.slices.rank()).collect(),
-            &self.collapsed,
-            &ours,
-            &theirs,
-            &self.addressed,
-        ];
-        let fields: String =
-            names.iter().zip(lists).map(|(name, list)| format!("{name} = {list:?}, ")).collect();
-        Attribute::Dialect(format!("#stablehlo.{op}<{fields}index_vector_dim = {leading}>"))
+    fn addressing(&self) -> Box<Addressing> {
+        let (ours, theirs) = self.batch.iter().copied().unzip();
+        Box::new(Addressing {
+            addressed: self.addressed.clone(),
+            collapsed: self.collapsed.clone(),
+            batch: [ours, theirs],
+            extents: self.extents.clone(),
+        })
     }
 
     fn read(&self, tensor: Tensor) -> Result<Tensor, Fault> {
         if self.slices.is_empty() {
             return Tensor::splat(self.slices.clone(), 0);
         }
-        let names = [
-            "offset_dims",
-            "collapsed_slice_dims",
-            "operand_batching_dims",
-            "start_indices_batching_dims",
-            "start_index_map",
-        ];
-        emit("stablehlo.gather", &[tensor, self.indices])
-            .attribute("dimension_numbers", self.numbers("gather", names))
-            .attribute("slice_sizes", Attribute::sizes(self.extents.iter().copied()))
-            .result(self.slices.clone())
+        emit(Op::Gather(self.addressing()), &[tensor, self.indices]).result(self.slices.clone())
     }
 
     /// `updates` has the shape `slices`.
@@ -173,15 +160,7 @@ impl Access {
         if self.slices.is_empty() {
             return Ok(tensor);
         }
-        let names = [
-            "update_window_dims",
-            "inserted_window_dims",
-            "input_batching_dims",
-            "scatter_indices_batching_dims",
-            "scatter_dims_to_operand_dims",
-        ];
-        emit("stablehlo.scatter", &[tensor, self.indices, updates])
-            .attribute("scatter_dimension_numbers", self.numbers("scatter", names))
+        emit(Op::Scatter(self.addressing()), &[tensor, self.indices, updates])
             .region(combiner(&tensor, |old, new| as_user(|| combine(old, new)))?)
             .result(tensor.shape.clone())
     }

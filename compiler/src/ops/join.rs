@@ -10,8 +10,11 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{emit, op, op_or},
+    ir::Op,
+    trace::{
+        node::emit,
+        site::{op, op_or},
+    },
 };
 
 /// Gives every part the axis order of the first. Sizes must agree, except along `free`.
@@ -47,9 +50,7 @@ impl Tensor {
             let axis = parts[0].shape.axis(axis)?;
             let parts = in_one_order(&parts, Some(axis))?;
             let size = parts.iter().map(|part| part.dim(axis)).fold(0, usize::saturating_add);
-            emit("stablehlo.concatenate", &parts)
-                .attribute("dimension", Attribute::index(axis))
-                .result(resized(parts[0].shape, axis, size))
+            emit(Op::Concat { axis }, &parts).result(resized(parts[0].shape, axis, size))
         })
     }
 

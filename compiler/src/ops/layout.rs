@@ -9,8 +9,8 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::Op,
+    trace::{node::emit, site::op},
 };
 
 impl Tensor {
@@ -78,7 +78,7 @@ impl Tensor {
         );
         match self.shape.same_type(&shape) {
             true => Ok(self.relabelled(shape)),
-            false => emit("stablehlo.reshape", &[self]).result(shape),
+            false => emit(Op::Reshape, &[self]).result(shape),
         }
     }
 
@@ -184,8 +184,7 @@ impl Tensor {
                 Tensor::barrier(self.convert(DType::I8).permuted(order)?).convert(self.dtype())
             );
         }
-        emit("stablehlo.transpose", &[self])
-            .attribute("permutation", Attribute::sizes(order.iter().copied()))
+        emit(Op::Transpose { order: order.to_vec() }, &[self])
             .result(Shape::new(self.dtype(), pick(self.shape, order)))
     }
 

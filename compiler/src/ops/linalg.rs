@@ -9,8 +9,8 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::{Op, Orientation},
+    trace::{node::emit, site::op},
 };
 
 /// Which system [`Tensor::triangular_solve`] solves. The other half of the matrix is not read.
@@ -19,7 +19,7 @@ pub struct Triangle<'a> {
     lower: bool,
     unit_diagonal: bool,
     right: bool,
-    transpose: &'static str,
+    matrix: Orientation,
     axes: [Axes<'a>; 2],
 }
 
@@ -30,7 +30,7 @@ impl<'a> Triangle<'a> {
             lower: true,
             unit_diagonal: false,
             right: false,
-            transpose: "NO_TRANSPOSE",
+            matrix: Orientation::Plain,
             axes: [[-2, -1].into(), [-2, -1].into()],
         }
     }
@@ -57,12 +57,12 @@ impl<'a> Triangle<'a> {
 
     /// Uses the transpose of `a`.
     pub fn transposed(self) -> Self {
-        Self { transpose: "TRANSPOSE", ..self }
+        Self { matrix: Orientation::Transposed, ..self }
     }
 
     /// Uses the conjugate transpose of `a`.
     pub fn adjoint(self) -> Self {
-        Self { transpose: "ADJOINT", ..self }
+        Self { matrix: Orientation::Adjoint, ..self }
     }
 }
 
@@ -84,11 +84,7 @@ impl Tensor {
     pub fn cholesky<'a>(self, axes: impl Into<Axes<'a>>) -> Tensor {
         op("cholesky", &[self], || {
             let (a, order) = self.matrices(&axes.into(), true)?;
-            let factor = |a: Tensor| {
-                emit("stablehlo.cholesky", &[a])
-                    .attribute("lower", Attribute::Bool(true))
-                    .result(a.shape.clone())
-            };
+            let factor = |a: Tensor| emit(Op::Cholesky, &[a]).result(a.shape.clone());
             if a.shape.is_empty() {
                 Ok(self)
             } else {
@@ -114,12 +110,9 @@ impl Tensor {
                 a.relabelled(spliced(a.shape, a.rank() - 2..a.rank(), [size.into(), size.into()]));
             let ([full, a], _) = share_batch([b, bare], 2)?;
             let solve = |b: Tensor| {
-                emit("stablehlo.triangular_solve", &[a.convert(b.dtype()), b])
-                    .attribute("left_side", Attribute::Bool(!system.right))
-                    .attribute("lower", Attribute::Bool(system.lower))
-                    .attribute("unit_diagonal", Attribute::Bool(system.unit_diagonal))
-                    .attribute("transpose_a", Attribute::case("transpose", system.transpose))
-                    .result(b.shape.clone())
+                let &Triangle { lower, unit_diagonal, right, matrix, .. } = system;
+                let solve = Op::TriangularSolve { left: !right, lower, unit_diagonal, matrix };
+                emit(solve, &[a.convert(b.dtype()), b]).result(b.shape.clone())
             };
             let x = if full.shape.is_empty() { full } else { full.widened(solve)? };
             if x.rank() == order.len() { x.unpermuted(&order) } else { Ok(x) }

@@ -6,7 +6,7 @@ use super::{Axes, Operand, axes::resized};
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    trace::state::op,
+    trace::site::op,
 };
 
 impl Tensor {

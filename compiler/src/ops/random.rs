@@ -8,8 +8,8 @@ use super::{Operand, kinds::Kind};
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::Op,
+    trace::{node::emit, site::op},
 };
 
 /// A ThreeFry generator inside a program. The same seed gives the same numbers on every run.
@@ -51,9 +51,8 @@ impl Rng {
             // The narrower types are not generated alike on all platforms.
             let word =
                 shape.with_dtype(if shape.dtype().bits() == 64 { DType::U64 } else { DType::U32 });
-            let drawn = emit("stablehlo.rng_bit_generator", &[self.state])
-                .attribute("rng_algorithm", Attribute::case("rng_algorithm", "THREE_FRY"))
-                .results([self.state.shape.clone(), word])?;
+            let drawn =
+                emit(Op::RandomBits, &[self.state]).results([self.state.shape.clone(), word])?;
             self.state = drawn[0];
             Ok(drawn[1].convert(shape.dtype()))
         })

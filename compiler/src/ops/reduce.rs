@@ -11,8 +11,11 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    ir::{Attribute, Region},
-    trace::state::{self, emit, op, op_or},
+    ir::{Op, Region},
+    trace::{
+        node::{emit, region},
+        site::{as_user, op, op_or},
+    },
     tree::rebuild,
 };
 
@@ -32,7 +35,7 @@ pub(crate) fn scalar_region(
     expected: Option<&[DType]>,
     body: impl FnOnce(Vec<Tensor>) -> Vec<Tensor>,
 ) -> Result<(Region, Vec<DType>), Fault> {
-    let (region, results) = state::region(dtypes.into_iter().map(Shape::scalar), |arguments| {
+    let (region, results) = region(dtypes.into_iter().map(Shape::scalar), |arguments| {
         let got = body(arguments);
         let results: Vec<DType> = got.iter().map(|tensor| tensor.dtype()).collect();
         let wanted: Vec<Shape> =
@@ -92,8 +95,7 @@ fn reduce<T: Tree>(
     let mut axes = axes.resolve(shape)?;
     axes.sort_unstable();
     let kept = pick(shape, &others(shape, &axes));
-    let results = emit("stablehlo.reduce", &operands)
-        .attribute("dimensions", Attribute::sizes(axes))
+    let results = emit(Op::Reduce { axes }, &operands)
         .region(combiner(inputs, combine)?)
         .results(inputs.tensors().into_iter().map(|input| Shape::new(input.dtype(), &kept)))?;
     Ok(rebuild(inputs, results))
@@ -110,8 +112,7 @@ impl Tensor {
         axes: impl Into<Axes<'a>>,
         combine: impl FnOnce(T, T) -> T,
     ) -> T {
-        let build =
-            || reduce(&inputs, &initial, &axes.into(), |a, b| state::as_user(|| combine(a, b)));
+        let build = || reduce(&inputs, &initial, &axes.into(), |a, b| as_user(|| combine(a, b)));
         op_or("reduce", &inputs.tensors(), |failed| inputs.map_each(|_| failed), build)
     }
 

@@ -6,7 +6,7 @@ use super::{axes::label, kinds::Kind};
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    trace::state::op,
+    trace::site::op,
 };
 
 /// How [`Tensor::resize`] finds the values between samples.

@@ -13,8 +13,8 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{emit, op},
+    ir::Op,
+    trace::{node::emit, site::op},
 };
 
 /// Positions along an axis, from any Rust range. Negative ends count from the back.
@@ -97,17 +97,11 @@ impl Tensor {
             ensure!(step > 0, "the step must be at least 1");
             let (from, to) = (from as usize, to as usize);
             let only = |value: usize, elsewhere: &dyn Fn(usize) -> usize| {
-                Attribute::sizes(
-                    self.shape
-                        .sizes()
-                        .enumerate()
-                        .map(|(i, size)| if i == axis { value } else { elsewhere(size) }),
-                )
+                let sizes = self.shape.sizes().enumerate();
+                sizes.map(|(i, size)| if i == axis { value } else { elsewhere(size) }).collect()
             };
-            emit("stablehlo.slice", &[self])
-                .attribute("start_indices", only(from, &|_| 0))
-                .attribute("limit_indices", only(to, &|size| size))
-                .attribute("strides", only(step.min(to.max(1)), &|_| 1))
+            let (starts, limits) = (only(from, &|_| 0), only(to, &|size| size));
+            emit(Op::Slice { starts, limits, steps: only(step.min(to.max(1)), &|_| 1) }, &[self])
                 .result(resized(self.shape, axis, (to - from).div_ceil(step)))
         })
     }
@@ -140,12 +134,8 @@ impl Tensor {
                 label(self.shape, axis)
             );
             let shape = resized(self.shape, axis, len);
-            emit(
-                "stablehlo.dynamic_slice",
-                &[vec![self], self.corner(vec![(axis.into(), start)])?].concat(),
-            )
-            .attribute("slice_sizes", Attribute::sizes(shape.sizes()))
-            .result(shape)
+            emit(Op::DynamicSlice, &[vec![self], self.corner(vec![(axis.into(), start)])?].concat())
+                .result(shape)
         })
     }
 
@@ -167,11 +157,8 @@ impl Tensor {
                 update.shape.sizes().zip(self.shape.sizes()).all(|(part, whole)| part <= whole),
                 "the update is larger than the tensor"
             );
-            emit(
-                "stablehlo.dynamic_update_slice",
-                &[vec![self, update], self.corner(starts)?].concat(),
-            )
-            .result(self.shape.clone())
+            emit(Op::DynamicUpdate, &[vec![self, update], self.corner(starts)?].concat())
+                .result(self.shape.clone())
         })
     }
 
@@ -237,15 +224,10 @@ impl Tensor {
                 label(self.shape, axis)
             ))
         })?;
-        let only = |amount: i128| {
-            Attribute::I64s(
-                (0..self.rank()).map(|i| if i == axis { amount as i64 } else { 0 }).collect(),
-            )
-        };
-        emit("stablehlo.pad", &[self, value])
-            .attribute("edge_padding_low", only(before))
-            .attribute("edge_padding_high", only(after))
-            .attribute("interior_padding", only(between))
+        let only = |amount: i128| (0..self.rank()).map(move |i| if i == axis { amount } else { 0 });
+        let [low, high] = [before, after].map(|edge| only(edge).map(|it| it as i64).collect());
+        let interior = only(between).map(|it| it as usize).collect();
+        emit(Op::Pad { low, high, interior }, &[self, value])
             .result(resized(self.shape, axis, padded))
     }
 
@@ -295,10 +277,8 @@ impl Tensor {
     #[track_caller]
     pub fn reverse<'a>(self, axes: impl Into<Axes<'a>>) -> Tensor {
         op("reverse", &[self], || {
-            let axes = Attribute::sizes(axes.into().resolve(self.shape)?);
-            emit("stablehlo.reverse", &[self])
-                .attribute("dimensions", axes)
-                .result(self.shape.clone())
+            let axes = axes.into().resolve(self.shape)?;
+            emit(Op::Reverse { axes }, &[self]).result(self.shape.clone())
         })
     }
 

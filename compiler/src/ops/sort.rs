@@ -11,10 +11,11 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    ir::Attribute,
+    ir::Op,
     trace::{
         call::shapes,
-        state::{as_user, emit, op, op_or},
+        node::emit,
+        site::{as_user, op, op_or},
     },
     tree::rebuild,
 };
@@ -34,11 +35,8 @@ fn sort_by<T: Tree>(
         let side = |first| rebuild(inputs, pairs.iter().copied().skip(first).step_by(2));
         vec![precedes(side(0), side(1))]
     })?;
-    let sorted = emit("stablehlo.sort", &operands)
-        .attribute("dimension", Attribute::index(axis))
-        .attribute("is_stable", Attribute::Bool(true))
-        .region(comparator)
-        .results(shapes(&operands))?;
+    let sorted =
+        emit(Op::Sort { axis }, &operands).region(comparator).results(shapes(&operands))?;
     Ok(rebuild(inputs, sorted))
 }
 
@@ -117,9 +115,8 @@ impl Tensor {
             let keys =
                 self.is_nan().select(f32::NAN, self.eq(0).select(0, self)).permuted(&order)?;
             let shape = resized(keys.shape, keys.rank() - 1, k);
-            let top = emit("chlo.top_k", &[keys])
-                .attribute("k", Attribute::index(k))
-                .results([shape.clone(), shape.with_dtype(DType::I32)])?;
+            let top =
+                emit(Op::TopK, &[keys]).results([shape.clone(), shape.with_dtype(DType::I32)])?;
             Ok((top[0].unpermuted(&order)?, top[1].unpermuted(&order)?))
         };
         op_or("top_k", &[self], |failed| (failed, failed), build)

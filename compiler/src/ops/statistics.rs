@@ -5,7 +5,7 @@ use super::{
     axes::{others, pick},
     kinds::Kind,
 };
-use crate::{Tensor, error::Fault, trace::state::op};
+use crate::{Tensor, error::Fault, trace::site::op};
 
 /// A tensor of floats, and the axes to reduce.
 #[derive(Clone, Copy)]

@@ -7,34 +7,35 @@ use zmlc_runtime::DType;
 use super::kinds::Kind;
 use crate::{
     Tensor,
-    trace::state::{emit, op},
+    ir::{Op, Unary},
+    trace::{node::emit, site::op},
 };
 
 impl Tensor {
     #[track_caller]
-    fn unary(self, name: &'static str, mlir: &'static str, kind: Kind) -> Tensor {
+    fn unary(self, name: &'static str, function: Unary, kind: Kind) -> Tensor {
         op(name, &[self], || {
             kind.check(self.dtype())?;
-            let apply = |x: Tensor| emit(mlir, &[x]).result(x.shape.clone());
+            let apply = |x: Tensor| emit(Op::Unary(function), &[x]).result(x.shape.clone());
             // XLA would count the bits of the sign-extended byte.
             if self.is_packed() && matches!(kind, Kind::Integer) {
-                let spare = if name == "leading_zeros" { 4 } else { 0 };
+                let spare = if function == Unary::LeadingZeros { 4 } else { 0 };
                 return Ok((apply(self.convert(DType::I8) & 15)? - spare).convert(self.dtype()));
             }
             // XLA expands these into approximations that need f32's precision.
-            if mlir.starts_with("chlo.") { self.widened(apply) } else { apply(self) }
+            if function.is_expanded() { self.widened(apply) } else { apply(self) }
         })
     }
 }
 
 macro_rules! functions {
-    ($($(#[$doc:meta])* $name:ident($kind:ident) = $mlir:literal, $expression:expr => $expected:literal;)*) => {
+    ($($(#[$doc:meta])* $name:ident($kind:ident) = $function:ident, $expression:expr => $expected:literal;)*) => {
         impl Tensor {$(
             $(#[$doc])*
             #[doc = example!($expression => $expected)]
             #[track_caller]
             pub fn $name(self) -> Tensor {
-                self.unary(stringify!($name), $mlir, Kind::$kind)
+                self.unary(stringify!($name), Unary::$function, Kind::$kind)
             }
         )*}
     };
@@ -42,67 +43,67 @@ macro_rules! functions {
 
 functions! {
     /// e to the power of each element.
-    exp(Inexact) = "stablehlo.exponential", Tensor::new([0.0, 1.0]).exp() => "[1, 2.7183]";
+    exp(Inexact) = Exp, Tensor::new([0.0, 1.0]).exp() => "[1, 2.7183]";
     /// `exp(x) - 1`, accurate near zero.
-    expm1(Inexact) = "stablehlo.exponential_minus_one", Tensor::new([0.0, 1.0]).expm1() => "[0, 1.7183]";
+    expm1(Inexact) = Expm1, Tensor::new([0.0, 1.0]).expm1() => "[0, 1.7183]";
     /// The natural logarithm.
-    log(Inexact) = "stablehlo.log", Tensor::new([1.0, 2.0]).log() => "[0, 0.6931]";
+    log(Inexact) = Log, Tensor::new([1.0, 2.0]).log() => "[0, 0.6931]";
     /// `log(1 + x)`, accurate near zero.
-    log1p(Inexact) = "stablehlo.log_plus_one", Tensor::new([0.0, 1.0]).log1p() => "[0, 0.6931]";
+    log1p(Inexact) = Log1P, Tensor::new([0.0, 1.0]).log1p() => "[0, 0.6931]";
     /// The square root.
-    sqrt(Inexact) = "stablehlo.sqrt", Tensor::new([4.0, 2.0]).sqrt() => "[2, 1.4142]";
+    sqrt(Inexact) = Sqrt, Tensor::new([4.0, 2.0]).sqrt() => "[2, 1.4142]";
     /// One over the square root.
-    rsqrt(Inexact) = "stablehlo.rsqrt", Tensor::new([4.0]).rsqrt() => "[0.5]";
+    rsqrt(Inexact) = Rsqrt, Tensor::new([4.0]).rsqrt() => "[0.5]";
     /// The cube root.
-    cbrt(Float) = "stablehlo.cbrt", Tensor::new([-27.0]).cbrt() => "[-3]";
+    cbrt(Float) = Cbrt, Tensor::new([-27.0]).cbrt() => "[-3]";
     /// The sine.
-    sin(Inexact) = "stablehlo.sine", Tensor::new([0.0, 1.0]).sin() => "[0, 0.8415]";
+    sin(Inexact) = Sin, Tensor::new([0.0, 1.0]).sin() => "[0, 0.8415]";
     /// The cosine.
-    cos(Inexact) = "stablehlo.cosine", Tensor::new([0.0, 1.0]).cos() => "[1, 0.5403]";
+    cos(Inexact) = Cos, Tensor::new([0.0, 1.0]).cos() => "[1, 0.5403]";
     /// The tangent.
-    tan(Inexact) = "stablehlo.tan", Tensor::new([1.0]).tan() => "[1.5574]";
+    tan(Inexact) = Tan, Tensor::new([1.0]).tan() => "[1.5574]";
     /// The inverse sine.
-    asin(Float) = "chlo.asin", Tensor::new([1.0]).asin() => "[1.5708]";
+    asin(Float) = Asin, Tensor::new([1.0]).asin() => "[1.5708]";
     /// The inverse cosine.
-    acos(Float) = "chlo.acos", Tensor::new([0.0]).acos() => "[1.5708]";
+    acos(Float) = Acos, Tensor::new([0.0]).acos() => "[1.5708]";
     /// The inverse tangent.
-    atan(Float) = "chlo.atan", Tensor::new([1.0]).atan() => "[0.7854]";
+    atan(Float) = Atan, Tensor::new([1.0]).atan() => "[0.7854]";
     /// The hyperbolic sine.
-    sinh(Float) = "chlo.sinh", Tensor::new([1.0]).sinh() => "[1.1752]";
+    sinh(Float) = Sinh, Tensor::new([1.0]).sinh() => "[1.1752]";
     /// The hyperbolic cosine.
-    cosh(Float) = "chlo.cosh", Tensor::new([1.0]).cosh() => "[1.5431]";
+    cosh(Float) = Cosh, Tensor::new([1.0]).cosh() => "[1.5431]";
     /// The hyperbolic tangent.
-    tanh(Inexact) = "stablehlo.tanh", Tensor::new([1.0]).tanh() => "[0.7616]";
+    tanh(Inexact) = Tanh, Tensor::new([1.0]).tanh() => "[0.7616]";
     /// The inverse hyperbolic sine.
-    asinh(Float) = "chlo.asinh", Tensor::new([1.0]).asinh() => "[0.8814]";
+    asinh(Float) = Asinh, Tensor::new([1.0]).asinh() => "[0.8814]";
     /// The inverse hyperbolic cosine.
-    acosh(Float) = "chlo.acosh", Tensor::new([2.0]).acosh() => "[1.317]";
+    acosh(Float) = Acosh, Tensor::new([2.0]).acosh() => "[1.317]";
     /// The inverse hyperbolic tangent.
-    atanh(Float) = "chlo.atanh", Tensor::new([0.5]).atanh() => "[0.5493]";
+    atanh(Float) = Atanh, Tensor::new([0.5]).atanh() => "[0.5493]";
     /// The logistic function, `1 / (1 + exp(-x))`.
-    sigmoid(Inexact) = "stablehlo.logistic", Tensor::new([0.0, 2.0]).sigmoid() => "[0.5, 0.8808]";
+    sigmoid(Inexact) = Sigmoid, Tensor::new([0.0, 2.0]).sigmoid() => "[0.5, 0.8808]";
     /// The error function.
-    erf(Float) = "chlo.erf", Tensor::new([1.0]).erf() => "[0.8427]";
+    erf(Float) = Erf, Tensor::new([1.0]).erf() => "[0.8427]";
     /// `1 - erf(x)`, accurate for large `x`.
-    erfc(Float) = "chlo.erfc", Tensor::new([1.0]).erfc() => "[0.1573]";
+    erfc(Float) = Erfc, Tensor::new([1.0]).erfc() => "[0.1573]";
     /// The inverse of the error function.
-    erf_inv(Float) = "chlo.erf_inv", Tensor::new([0.5]).erf_inv() => "[0.4769]";
+    erf_inv(Float) = ErfInv, Tensor::new([0.5]).erf_inv() => "[0.4769]";
     /// The logarithm of the gamma function's magnitude.
-    lgamma(Float) = "chlo.lgamma", Tensor::new([4.0]).lgamma() => "[1.7918]";
+    lgamma(Float) = Lgamma, Tensor::new([4.0]).lgamma() => "[1.7918]";
     /// The derivative of [`lgamma`](Tensor::lgamma).
-    digamma(Float) = "chlo.digamma", Tensor::new([1.0]).digamma() => "[-0.5772]";
+    digamma(Float) = Digamma, Tensor::new([1.0]).digamma() => "[-0.5772]";
     /// Rounds down.
-    floor(Float) = "stablehlo.floor", Tensor::new([-1.5, 1.5]).floor() => "[-2, 1]";
+    floor(Float) = Floor, Tensor::new([-1.5, 1.5]).floor() => "[-2, 1]";
     /// Rounds up.
-    ceil(Float) = "stablehlo.ceil", Tensor::new([-1.5, 1.5]).ceil() => "[-1, 2]";
+    ceil(Float) = Ceil, Tensor::new([-1.5, 1.5]).ceil() => "[-1, 2]";
     /// Rounds to the nearest integer, with halves to even, as NumPy and PyTorch do.
-    round(Float) = "stablehlo.round_nearest_even", Tensor::new([0.5, 1.5, 2.5]).round() => "[0, 2, 2]";
+    round(Float) = Round, Tensor::new([0.5, 1.5, 2.5]).round() => "[0, 2, 2]";
     /// Rounds to the nearest integer, with halves away from zero, as Rust does.
-    round_away(Float) = "stablehlo.round_nearest_afz", Tensor::new([-0.5, 2.5]).round_away() => "[-1, 3]";
+    round_away(Float) = RoundAway, Tensor::new([-0.5, 2.5]).round_away() => "[-1, 3]";
     /// The number of set bits.
-    count_ones(Integer) = "stablehlo.popcnt", Tensor::new([7u8, 8]).count_ones() => "[3, 1]";
+    count_ones(Integer) = CountOnes, Tensor::new([7u8, 8]).count_ones() => "[3, 1]";
     /// The number of zero bits above the highest set one.
-    leading_zeros(Integer) = "stablehlo.count_leading_zeros", Tensor::new([1u8, 0]).leading_zeros() => "[7, 8]";
+    leading_zeros(Integer) = LeadingZeros, Tensor::new([1u8, 0]).leading_zeros() => "[7, 8]";
 }
 
 impl Tensor {
@@ -114,7 +115,9 @@ impl Tensor {
             Kind::Number.check(self.dtype())?;
             match self.dtype() {
                 dtype if dtype.is_unsigned_integer() => Ok(self),
-                dtype => emit("stablehlo.abs", &[self]).result(self.shape.with_dtype(dtype.real())),
+                dtype => {
+                    emit(Op::Unary(Unary::Abs), &[self]).result(self.shape.with_dtype(dtype.real()))
+                }
             }
         })
     }
@@ -125,7 +128,7 @@ impl Tensor {
     pub fn sign(self) -> Tensor {
         match self.dtype().is_unsigned_integer() {
             true => self.minimum(1),
-            false => self.unary("sign", "stablehlo.sign", Kind::Number),
+            false => self.unary("sign", Unary::Sign, Kind::Number),
         }
     }
 
@@ -180,7 +183,7 @@ impl Tensor {
     pub fn is_finite(self) -> Tensor {
         op("is_finite", &[self], || {
             Kind::Float.check(self.dtype())?;
-            emit("stablehlo.is_finite", &[self]).result(self.shape.with_dtype(DType::Bool))
+            emit(Op::Unary(Unary::IsFinite), &[self]).result(self.shape.with_dtype(DType::Bool))
         })
     }
 
@@ -206,7 +209,7 @@ impl Neg for Tensor {
 
     #[track_caller]
     fn neg(self) -> Tensor {
-        self.unary("neg", "stablehlo.negate", Kind::Number)
+        self.unary("neg", Unary::Negate, Kind::Number)
     }
 }
 
@@ -217,6 +220,6 @@ impl Not for Tensor {
 
     #[track_caller]
     fn not(self) -> Tensor {
-        self.unary("not", "stablehlo.not", Kind::Bits)
+        self.unary("not", Unary::Not, Kind::Bits)
     }
 }

@@ -11,8 +11,11 @@ use super::{
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    ir::Attribute,
-    trace::state::{Emit, as_user, emit, op, op_or},
+    ir::{Op, WindowAxis},
+    trace::{
+        node::emit,
+        site::{as_user, op, op_or},
+    },
     tree::rebuild,
 };
 
@@ -112,9 +115,8 @@ impl AsRef<[Window]> for Window {
 
 /// A window for every axis of a shape.
 struct Windows {
-    all: Vec<Window>,
+    all: Vec<WindowAxis>,
     result: Vec<Dim>,
-    padding: Array,
 }
 
 impl Windows {
@@ -127,28 +129,15 @@ impl Windows {
             axes.len()
         );
         axes.iter().zip(given.iter().cycle()).for_each(|(&axis, &window)| all[axis] = window);
-        let (mut result, mut padding) = (Vec::new(), Vec::new());
+        let (mut result, mut fitted) = (Vec::new(), Vec::new());
         for (dim, window) in shape.dims().iter().zip(&all) {
             let (count, after) = window.fit(dim.size())?;
             result.push(dim.with_size(count));
-            padding.extend([window.pad.0, after]);
+            let &Window { size, stride, dilation, input_dilation: spread, .. } = window;
+            let padding = [window.pad.0 as i64, after as i64];
+            fitted.push(WindowAxis { size, stride, padding, dilation, spread });
         }
-        Ok(Windows {
-            padding: Array::from_scalars(shape![all.len(), 2; i64], padding)?,
-            all,
-            result,
-        })
-    }
-
-    fn each(&self, number: fn(&Window) -> usize) -> Attribute {
-        Attribute::sizes(self.all.iter().map(number))
-    }
-
-    fn emit<'a>(&self, name: &'static str, operands: &'a [Tensor]) -> Emit<'a> {
-        emit(name, operands)
-            .attribute("window_dimensions", self.each(|window| window.size))
-            .attribute("window_strides", self.each(|window| window.stride))
-            .attribute("padding", Attribute::Dense(self.padding.clone()))
+        Ok(Windows { all: fitted, result })
     }
 }
 
@@ -162,12 +151,8 @@ fn reduce_window<T: Tree>(
     let operands = with_initial(inputs, initial)?;
     ensure!(operands[0].rank() > 0, "a single value has no windows");
     let windows = Windows::new(operands[0].shape, axes, given)?;
-    let results = windows
-        .emit("stablehlo.reduce_window", &operands)
-        .attribute("window_dilations", windows.each(|window| window.dilation))
-        .attribute("base_dilations", windows.each(|window| window.input_dilation))
-        .region(combiner(inputs, combine)?)
-        .results(
+    let results =
+        emit(Op::ReduceWindow(windows.all), &operands).region(combiner(inputs, combine)?).results(
             inputs.tensors().into_iter().map(|input| Shape::new(input.dtype(), &windows.result)),
         )?;
     Ok(rebuild(inputs, results))
@@ -310,7 +295,7 @@ impl Tensor {
             ensure!(self.rank() > 0, "a single value has no windows");
             let windows = Windows::new(self.shape, &axes.into(), windows.as_ref())?;
             ensure!(
-                windows.all.iter().all(|window| (window.dilation, window.input_dilation) == (1, 1)),
+                windows.all.iter().all(|window| (window.dilation, window.spread) == (1, 1)),
                 "it does not take dilations"
             );
             let operands = [
@@ -321,8 +306,7 @@ impl Tensor {
             let (select, _) = scalar_region([self.dtype(); 2], Some(&[DType::Bool]), |pair| {
                 vec![as_user(|| keeps(pair[0], pair[1]))]
             })?;
-            windows
-                .emit("stablehlo.select_and_scatter", &operands)
+            emit(Op::SelectAndScatter(windows.all), &operands)
                 .region(select)
                 .region(combiner(&self, |a, b| a + b)?)
                 .result(self.shape.clone())

@@ -5,14 +5,15 @@ use std::cell::Cell;
 use zmlc_runtime::Shape;
 
 use super::{
+    node::{emit, region},
+    site::{as_user, op_or},
     state::{self, Trace},
     taps,
 };
 use crate::{
     Tensor, Tree,
     error::Fault,
-    ir::{Block, Function, Kind},
-    ops::blocks::decoded,
+    ir::{Block, Function, Op},
     tree::rebuild,
 };
 
@@ -30,7 +31,7 @@ impl<F, R: Tree> Once<F, R> {
 
     /// Keeps the result, and gives its tensors.
     pub fn run(&self, invoke: impl FnOnce(F) -> R) -> Vec<Tensor> {
-        let result = self.closure.take().map(|closure| state::as_user(|| invoke(closure)));
+        let result = self.closure.take().map(|closure| as_user(|| invoke(closure)));
         let tensors = result.tensors();
         self.result.set(result);
         tensors
@@ -57,7 +58,7 @@ impl Callee {
         arguments: Vec<Shape>,
         body: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>, Fault>,
     ) -> Result<Callee, Fault> {
-        let (region, results) = state::region(arguments, |arguments| {
+        let (region, results) = region(arguments, |arguments| {
             let tensors = body(arguments)?;
             let shapes = shapes(&tensors);
             Ok((tensors, shapes))
@@ -72,11 +73,8 @@ impl Callee {
     }
 
     pub fn call(&self, arguments: &[Tensor]) -> Result<Vec<Tensor>, Fault> {
-        let operands = [&decoded(arguments), &self.captured[..]].concat();
-        state::with(|trace| {
-            let operands = trace.resolve_all(&operands)?;
-            trace.push(Kind::Call { function: self.function }, operands, self.results.clone())
-        })
+        let operands = [arguments, &self.captured].concat();
+        emit(Op::Call { function: self.function }, &operands).results(self.results.clone())
     }
 }
 
@@ -94,7 +92,7 @@ pub(crate) fn call<M, A: Tree, R: Tree>(
     let body = |arguments| Ok(forward.run(|forward| forward(module, rebuild(&args, arguments))));
     let record =
         || Callee::record(std::any::type_name::<M>(), shapes(&inputs), body)?.call(&inputs);
-    let outputs = state::op_or("call", &inputs, |_| Vec::new(), record);
+    let outputs = op_or("call", &inputs, |_| Vec::new(), record);
     forward.finish(|forward| forward(module, args), outputs)
 }
 

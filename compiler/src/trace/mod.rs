@@ -1,6 +1,8 @@
 //! Running a model's Rust code once, to record a [`Program`].
 
 pub(crate) mod call;
+pub(crate) mod node;
+pub(crate) mod site;
 pub(crate) mod state;
 pub(crate) mod taps;
 
@@ -8,7 +10,7 @@ use std::{collections::HashMap, panic::Location, sync::OnceLock};
 
 use zmlc_runtime::{Array, Output, Parameter, Platform, Role, Signature, shapes::Escaped};
 
-use self::taps::TapState;
+use self::{state::Trace, taps::TapState};
 use crate::{
     Program, Result, Spec, Tensor, Tree,
     error::{Fault, refuse},
@@ -70,9 +72,9 @@ fn record<M: Tree, S: Spec, R: Tree>(
     let inputs = named(&placeholders, "arg");
     let body = || {
         let (main, outputs) =
-            state::region(inputs.iter().map(|(_, input)| input.shape.clone()), |arguments| {
+            node::region(inputs.iter().map(|(_, input)| input.shape.clone()), |arguments| {
                 let outputs = named(
-                    &state::as_user(|| forward(model, rebuild(&placeholders, arguments))),
+                    &site::as_user(|| forward(model, rebuild(&placeholders, arguments))),
                     "result",
                 );
                 Ok((outputs.iter().map(|&(_, tensor)| tensor).collect(), outputs))
@@ -80,7 +82,9 @@ fn record<M: Tree, S: Spec, R: Tree>(
         Ok(Some((main.block, pair_donations(&inputs, &outputs)?, outputs)))
     };
     let ((main, aliases, outputs), trace) =
-        state::record(taps, || state::op_at(location, "trace", &[], |_| None, body))?;
+        site::record(Trace::new(taps, Tensor::decoded), || {
+            site::op_at(location, "trace", &[], |_| None, body)
+        })?;
 
     let role = |input: Tensor| if is_donated(input) { Role::Donated } else { Role::Input };
     let inputs = inputs

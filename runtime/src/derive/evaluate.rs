@@ -1,6 +1,6 @@
 //! Running the steps of a checked plan on the host.
 
-use zmlc_ffi::internal::KernelHost;
+use zmlc_ffi::internal::{KernelHost, KernelOutput};
 use zmlc_kernel_abi::{Derivation, Float, JOINED_ALIGNMENT, Plan, Step};
 use zmlc_loops as loops;
 use zmlc_shape::ALIGNMENT;
@@ -93,7 +93,7 @@ fn run(
             filled(len, |out| {
                 let failed =
                     |problem| Error::Callback(format!("cannot derive a weight: {problem}"));
-                kernels.run(&inputs, &mut [out]).map_err(failed)
+                kernels.run(&inputs, &mut [KernelOutput::InPlace(out)]).map_err(failed)
             })
         }
     }

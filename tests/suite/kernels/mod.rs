@@ -3,6 +3,7 @@
 mod attention;
 mod deployed;
 mod products;
+mod rewriting;
 
 use fastrand::Rng;
 use zmlc::{CompileOptions, prelude::*, runtime::Arg};

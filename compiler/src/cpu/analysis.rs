@@ -1,0 +1,74 @@
+//! Reading a block at the level of its composites.
+
+use zmlc_runtime::Shape;
+
+use crate::{
+    ir::{Block, Node, Op, ValueId},
+    passes::liveness,
+};
+
+/// A block in which each composite counts as one op, without its decomposition.
+pub(super) struct Analysis<'a> {
+    block: &'a Block,
+    makers: Vec<Option<usize>>,
+    live: Vec<bool>,
+    uses: Vec<usize>,
+    /// For each value, the indices of the live nodes that use it, in order and once for each use.
+    users: Vec<Vec<usize>>,
+}
+
+/// The operands of a node, without a composite's decomposition.
+pub(super) fn inputs(node: &Node) -> &[ValueId] {
+    node.composite().map_or(&node.operands, |(_, inputs)| inputs)
+}
+
+impl<'a> Analysis<'a> {
+    pub fn of(block: &'a Block) -> Analysis<'a> {
+        let (live, uses) = liveness(block, inputs);
+        let mut users = vec![Vec::new(); block.types.len()];
+        for (index, node) in block.nodes.iter().enumerate().filter(|&(index, _)| live[index]) {
+            inputs(node)
+                .iter()
+                .copied()
+                .chain(node.captured())
+                .for_each(|id| users[id].push(index));
+        }
+        Analysis { block, makers: block.makers(), live, uses, users }
+    }
+
+    pub fn live(&self) -> impl DoubleEndedIterator<Item = (usize, &'a Node)> {
+        self.block.nodes.iter().enumerate().filter(|&(index, _)| self.live[index])
+    }
+
+    pub fn shape(&self, value: ValueId) -> &'static Shape {
+        self.block.types[value]
+    }
+
+    pub fn uses(&self, value: ValueId) -> usize {
+        self.uses[value]
+    }
+
+    /// Whether it is a weight, or in a loop's body, comes from outside the loop.
+    pub fn is_captured(&self, value: ValueId) -> bool {
+        self.block.captures.binary_search(&value).is_ok()
+    }
+
+    /// How often `value` is used by the nodes before the one at `end`.
+    pub fn uses_before(&self, value: ValueId, end: usize) -> usize {
+        self.users[value].partition_point(|&user| user < end)
+    }
+
+    /// The index of the node that makes a value; `None` for one that comes from outside.
+    pub fn position(&self, value: ValueId) -> Option<usize> {
+        self.makers[value]
+    }
+
+    pub fn maker(&self, value: ValueId) -> Option<&'a Node> {
+        Some(&self.block.nodes[(*self.makers.get(value)?)?])
+    }
+
+    /// The node that makes `value`, if it is `op`.
+    pub fn made_by(&self, value: ValueId, op: &Op) -> Option<&'a Node> {
+        self.maker(value).filter(|node| node.op == *op)
+    }
+}

@@ -1,0 +1,60 @@
+//! Swapping composite ops for calls of the kernels, fusing neighbours.
+
+use zmlc_kernel_abi::{Call, MatrixCall};
+use zmlc_runtime::DType;
+
+use super::{
+    analysis::Analysis,
+    attention::{self, Write},
+    operands, product,
+    rewrite::{Patch, Rewrite},
+};
+use crate::{
+    ir::{Block, Composite, Graph, Node},
+    passes::{each_block, isolate},
+};
+
+pub(super) fn select(graph: &mut Graph) {
+    each_block(&mut graph.main, select_in);
+    isolate(graph);
+}
+
+fn select_in(block: &mut Block) {
+    let analysis = Analysis::of(block);
+    let mut rewrite = Rewrite::new(block);
+    product::select(&analysis, &mut rewrite);
+    for (index, node) in analysis.live() {
+        if !rewrite.is_replaced(index) {
+            rewrite.patch(index, node, |patch| alone(&analysis, patch, node));
+        }
+    }
+    if let Some(rewritten) = rewrite.finish() {
+        *block = rewritten;
+    }
+}
+
+/// The kernels that replace one composite each.
+fn alone(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<()> {
+    let (composite, inputs) = node.composite()?;
+    let result = node.results[0];
+    match (composite, inputs) {
+        (Composite::Norm { .. }, _) => {
+            let (input, call, operands) = analysis.norm(result)?;
+            patch.call(Call::Norm(call), &[&[input], &operands[..]].concat(), &[result]);
+        }
+        (&Composite::Rope(layout), _) => patch.call(Call::Rope(layout), inputs, &[result]),
+        (&Composite::LookUp { sizes, blocks }, &[ids, table]) => {
+            let encoding = operands::encoding(analysis.shape(table).dtype(), blocks)?;
+            let call = Call::LookUp(MatrixCall { encoding, sizes, layer: Some(0) });
+            let wide = patch.result_as(result, DType::F32);
+            patch.call(call, &[ids, table], &[wide]);
+        }
+        (Composite::Attention { .. }, _) => attention::attend(analysis, patch, node)?,
+        (Composite::Write { .. }, _) => {
+            let Write { layout, start, new, cache } = Write::of(analysis, result)?;
+            patch.fused((Vec::new(), Call::Write(layout)), &[start, new], &[result], &[(0, cache)]);
+        }
+        _ => return None,
+    }
+    Some(())
+}

@@ -1,0 +1,288 @@
+//! The operations, each with what it needs besides its operands and the types of its results.
+
+use std::hash::{Hash, Hasher};
+
+use zmlc_kernel_abi::{Activation, Description, RopeLayout};
+use zmlc_runtime::{Array, shapes::Quantization};
+
+use super::{Binary, Compare, Unary};
+
+/// Operands and regions come in StableHLO's order.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    Constant(Array),
+    Iota {
+        axis: usize,
+    },
+    Unary(Unary),
+    Binary(Binary),
+    Compare(Compare),
+    /// Of the condition, the value where it holds, and the other.
+    Select,
+    /// Of the lower bound, the value and the upper bound.
+    Clamp,
+    Convert,
+    Bitcast,
+    ReducePrecision {
+        exponent_bits: u8,
+        mantissa_bits: u8,
+    },
+    /// Applies its region to each position.
+    Map,
+    Reshape,
+    /// Axis `i` of the result is axis `order[i]` of the operand.
+    Transpose {
+        order: Vec<usize>,
+    },
+    /// Axis `i` of the operand is axis `places[i]` of the result. They need not ascend.
+    Broadcast {
+        places: Vec<usize>,
+    },
+    Slice {
+        starts: Vec<usize>,
+        limits: Vec<usize>,
+        steps: Vec<usize>,
+    },
+    /// Of an array and a start for each axis.
+    DynamicSlice,
+    /// Of an array, the update and a start for each axis.
+    DynamicUpdate,
+    /// Of an array and a scalar.
+    Pad {
+        low: Vec<i64>,
+        high: Vec<i64>,
+        interior: Vec<usize>,
+    },
+    Reverse {
+        axes: Vec<usize>,
+    },
+    Concat {
+        axis: usize,
+    },
+    /// Of an array and indices.
+    Gather(Box<Addressing>),
+    /// Of an array, indices and updates, which its region combines with what is there.
+    Scatter(Box<Addressing>),
+    Dot(Dot),
+    /// Of the input and the filter.
+    Conv(Conv),
+    /// Of the inputs, then an initial value for each. Its region combines them.
+    Reduce {
+        axes: Vec<usize>,
+    },
+    /// Likewise, with a window along every axis.
+    ReduceWindow(Vec<WindowAxis>),
+    /// Of an array, a value for each window, and an initial value.
+    SelectAndScatter(Vec<WindowAxis>),
+    /// Stable, by the comparison in its region.
+    Sort {
+        axis: usize,
+    },
+    /// The largest values along the last axis, and their positions.
+    TopK,
+    /// Over as many last axes as the signal has `lengths`.
+    Fft {
+        kind: Fft,
+        lengths: Vec<usize>,
+    },
+    /// Gives the lower factor.
+    Cholesky,
+    TriangularSolve {
+        left: bool,
+        lower: bool,
+        unit_diagonal: bool,
+        matrix: Orientation,
+    },
+    /// From a Threefry state to the next one and random integers.
+    RandomBits,
+    /// Its regions are the condition and the body.
+    While,
+    If,
+    Case,
+    Barrier,
+    Custom(Box<CustomCall>),
+    /// Calls one of the graph's functions with its arguments, then its captures.
+    Call {
+        function: usize,
+    },
+    /// Passes on its last operand, and says that this is a known function of the others alone. So
+    /// the ops before it are the portable decomposition, and a target may call a kernel instead.
+    Composite(Composite),
+    Kernel(Box<KernelCall>),
+}
+
+impl Op {
+    /// Whether its operands all have the result's sizes, and each position depends on that of theirs alone.
+    pub fn is_elementwise(&self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Unary(_)
+                | Binary(_)
+                | Compare(_)
+                | Select
+                | Clamp
+                | Convert
+                | ReducePrecision { .. }
+                | Map
+        )
+    }
+
+    /// Whether its regions are whole programs. Those of other ops are functions of scalars, which
+    /// XLA cannot call out of.
+    pub fn is_control_flow(&self) -> bool {
+        matches!(self, Op::While | Op::If | Op::Case)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Precision {
+    Default,
+    High,
+    Highest,
+}
+
+/// The result has the batch axes, then the left operand's other axes, then the right one's.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Dot {
+    /// Of the left operand and of the right, in pairs.
+    pub batch: [Vec<usize>; 2],
+    /// Likewise.
+    pub summed: [Vec<usize>; 2],
+    pub precision: Precision,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Conv {
+    /// The input's batch axis, its feature axis and its spatial axes.
+    pub input: Vec<usize>,
+    /// The filter's axis of outputs, its axis of inputs and its spatial axes.
+    pub filter: Vec<usize>,
+    /// As for the input.
+    pub output: Vec<usize>,
+    pub strides: Vec<usize>,
+    /// Before and after each spatial axis, once it is spread.
+    pub padding: Vec<[i64; 2]>,
+    /// How far apart the input's elements lie.
+    pub spread: Vec<usize>,
+    /// How far apart the filter's taps lie.
+    pub dilation: Vec<usize>,
+    pub groups: usize,
+    pub precision: Precision,
+}
+
+/// How a window moves along one axis. The fields mean what those of a [`Conv`] do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct WindowAxis {
+    pub size: usize,
+    pub stride: usize,
+    pub padding: [i64; 2],
+    pub dilation: usize,
+    pub spread: usize,
+}
+
+/// Which slices of an array some indices stand for. The last axis of the indices holds a slice's
+/// coordinates. The slices have the other axes of the indices, then those that they keep of the array.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Addressing {
+    /// The array's axis for each coordinate.
+    pub addressed: Vec<usize>,
+    /// Those of them that the slices do not keep.
+    pub collapsed: Vec<usize>,
+    /// Of the array and of the indices, in pairs. The slices do not keep the array's.
+    pub batch: [Vec<usize>; 2],
+    /// A slice's size along each axis of the array.
+    pub extents: Vec<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Fft {
+    Forward,
+    Inverse,
+    RealForward,
+    RealInverse,
+}
+
+/// How a matrix is to be read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Orientation {
+    Plain,
+    Transposed,
+    Adjoint,
+}
+
+/// A call of a user's op.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct CustomCall {
+    pub name: &'static str,
+    pub version: u32,
+    pub settings: Option<Setting>,
+    /// Pairs of a result and the operand whose memory it is.
+    pub in_place: Vec<(usize, usize)>,
+    pub side_effects: bool,
+}
+
+/// The attributes of a user's op, in a form that can be compared.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Setting {
+    Bool(bool),
+    Int(i128),
+    /// The bits of an `f64`.
+    Float(u64),
+    Text(String),
+    Ints(Vec<i64>),
+    Floats(Array),
+    Dictionary(Vec<(String, Setting)>),
+}
+
+/// A call of a CPU kernel.
+#[derive(Debug, Clone)]
+pub(crate) struct KernelCall {
+    /// It is emitted as an operand before the node's own, so place `i + 1` in it is the node's operand `i`.
+    pub description: Description,
+    /// Pairs of a result and the node's operand whose memory it is.
+    pub in_place: Vec<(usize, usize)>,
+}
+
+impl KernelCall {
+    fn key(&self) -> (Vec<u8>, &[(usize, usize)]) {
+        (self.description.encode(), &self.in_place)
+    }
+}
+
+impl PartialEq for KernelCall {
+    fn eq(&self, other: &KernelCall) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for KernelCall {}
+
+impl Hash for KernelCall {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}
+
+/// What a [`Op::Composite`] computes. None of its values is empty. Floats are kept as their bits.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Composite {
+    /// The f32 values of interleaved blocks.
+    Decode(Quantization),
+    /// An input times a matrix, over `axis` and the matrix's columns. The rows become the result's
+    /// first axis or its last. If it is `exact`, the input may not be rounded.
+    Product { axis: usize, rows_first: bool, exact: bool },
+    /// Of an f32 input.
+    Activation(Activation),
+    /// The last axis of an f32 input, with a weight and perhaps a bias.
+    Norm { centered: bool, eps: u32 },
+    /// Of an f32 input, cosines and sines.
+    Rope(RopeLayout),
+    /// Of i32 ids and a table.
+    LookUp { sizes: [usize; 2], blocks: Option<Quantization> },
+    /// Of queries, keys and values as `[batch..., heads, positions, features]`, the i32 starts if
+    /// there is a window, and any masks. With `heads_inside`, the result has its positions before its heads.
+    Attention { scale: u32, window: Option<u32>, heads_inside: bool },
+    /// Of an i32 start, the new rows and the cache.
+    Write { axis: usize },
+}

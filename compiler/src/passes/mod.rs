@@ -1,0 +1,49 @@
+//! Rewrites of the graph that serve any target, and running a list of them.
+//!
+//! A pass loops over nodes and recurses only into regions, so no chain is too long for it.
+
+mod canonicalize;
+mod inline;
+mod isolate;
+mod prune;
+mod sort;
+#[cfg(test)]
+pub(crate) mod testing;
+mod verify;
+
+pub(crate) use self::{
+    canonicalize::{canonicalize, origins},
+    inline::inline,
+    isolate::isolate,
+    prune::{liveness, prune},
+    sort::sort,
+};
+use crate::{
+    Error, Result,
+    ir::{Block, Graph},
+};
+
+/// Its name, and what it does.
+pub(crate) type Pass = (&'static str, fn(&mut Graph));
+
+pub(crate) fn run(mut graph: Graph, pipeline: &[Pass]) -> Result<Graph> {
+    for (name, pass) in pipeline {
+        pass(&mut graph);
+        verified(&graph, name)?;
+    }
+    Ok(graph)
+}
+
+/// In a debug build, checks the graph that `step` left.
+pub(crate) fn verified<'a>(graph: &'a Graph, step: &str) -> Result<&'a Graph> {
+    if cfg!(debug_assertions) {
+        verify::verify(graph).map_err(|fault| Error::Mlir(format!("after {step}: {}", fault.0)))?;
+    }
+    Ok(graph)
+}
+
+/// Applies `pass` to the bodies of the block's loops and branches at any depth, then to the block.
+pub(crate) fn each_block(block: &mut Block, pass: fn(&mut Block)) {
+    block.bodies_mut().for_each(|body| each_block(body, pass));
+    pass(block);
+}
