@@ -82,12 +82,17 @@ lint: $(TARGET)/venv/lint
 	$</bin/mypy bench
 
 # ONLY="decode prefill" measures some of the groups in bench/run.py; ROUNDS=3 takes fewer samples.
+# LEVELS=best or LEVELS="best avx2" measures some of the levels in bench/driver/levels.py.
 bench: $(TARGET)/venv/bench
 	scripts/system-packages.sh cmake
 	$(BUILD) --release
 	RUSTFLAGS="-C target-cpu=native" cargo build --locked --release $(PEER) --target-dir $(TARGET)/peer
+ifneq ($(findstring avx2,$(or $(LEVELS),avx2)),)
+	RUSTFLAGS="-C target-cpu=x86-64-v3" cargo build --locked --release $(PEER) --target-dir $(TARGET)/peer-avx2
+endif
 	$(TARGET)/release/zmlc plugin install cpu
 	$</bin/python bench/run.py $(TARGET)/release $(TARGET)/peer/release/llama-peer $(TARGET)/bench \
+		--avx2-peer $(TARGET)/peer-avx2/release/llama-peer --levels "$(LEVELS)" \
 		$(ONLY) $(if $(ROUNDS),--rounds $(ROUNDS))
 
 bindings:

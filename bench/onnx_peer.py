@@ -1,4 +1,4 @@
-"""ONNX Runtime's side of the benchmarks. It speaks the protocol of src/protocol.rs.
+"""ONNX Runtime's side of the benchmarks. It has the cases of src/network.rs.
 
 Usage: onnx_peer.py MODEL.onnx THREADS
 """
@@ -7,8 +7,8 @@ import json
 import sys
 import time
 
-import numpy as np
 import onnxruntime as ort
+from safetensors.numpy import load_file
 
 WINDOW = 0.25
 
@@ -20,22 +20,22 @@ def main() -> None:
     options.intra_op_num_threads = int(threads)
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     for line in sys.stdin:
-        _, batch, *words = line.split()
-        ids = np.array(words, np.int64).reshape(int(batch), -1)
-        inputs = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
-        # The graph stops short of pooling, so only zmlc is timed doing that.
-        pooled = session.run(None, inputs)[0].mean(axis=1)
-        result = (pooled / np.linalg.norm(pooled, axis=1, keepdims=True)).ravel().tolist()
-        start, calls = time.perf_counter(), 0
-        while time.perf_counter() - start < WINDOW:
+        case, file = line.split()
+        arrays = load_file(file)
+        inputs = {wanted.name: arrays[wanted.name] for wanted in session.get_inputs()}
+        if case == "result":
+            # A warm-up takes two runs: one plans the memory for a shape, and one allocates it.
             session.run(None, inputs)
-            calls += 1
-        seconds = (time.perf_counter() - start) / calls
-        print(json.dumps({"seconds": seconds, "result": result}), flush=True)
+            answer = {"result": session.run(None, inputs)[0].ravel().tolist()}
+        elif case == "time":
+            start, calls = time.perf_counter(), 0
+            while time.perf_counter() - start < WINDOW:
+                session.run(None, inputs)
+                calls += 1
+            answer = {"seconds": (time.perf_counter() - start) / calls}
+        else:
+            sys.exit(f"unknown case {case}")
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,18 +9,35 @@ import pathlib
 import sys
 import time
 
-from driver import add, calls, chain, checkpoint, contention, embedding, language, report
+from driver import (
+    add,
+    calls,
+    chain,
+    checkpoint,
+    contention,
+    embedding,
+    language,
+    levels,
+    mobilenet,
+    report,
+    resnet,
+    whisper,
+)
 from driver.sides import Bench
 
 GROUPS = {
     "calls": calls.calls,
+    "mnist": calls.mnist,
     "load": checkpoint.load,
     "trace": calls.tracing,
     "decode": language.decode,
     "prefill": language.prefill,
     "start": language.start,
     "chain": chain.chain,
+    "resnet": resnet.resnet,
+    "mobilenet": mobilenet.mobilenet,
     "minilm": embedding.minilm,
+    "whisper": whisper.whisper,
     "add": add.add,
     "quality": language.quality,
     "memory": language.memory,
@@ -28,6 +45,8 @@ GROUPS = {
     "crowd": contention.crowd,
     "busy": contention.busy,
 }
+# These are measured at the lower levels too.
+HELD_GROUPS = ("mnist", "decode", "prefill", "resnet", "mobilenet", "minilm", "whisper")
 
 
 def main() -> None:
@@ -37,6 +56,12 @@ def main() -> None:
     parser.add_argument("out", type=pathlib.Path, help="the folder for models and results")
     parser.add_argument("groups", nargs="*", help=f"all by default: {', '.join(GROUPS)}")
     parser.add_argument("--rounds", type=int, help="samples of each side, for every row")
+    parser.add_argument(
+        "--levels",
+        default="",
+        help=f"all that the machine has by default: best, {', '.join(levels.LEVELS)}",
+    )
+    parser.add_argument("--avx2-peer", type=pathlib.Path, help="the peer, built for x86-64-v3")
     args = parser.parse_intermixed_args()
     names = [name for group in args.groups for name in group.split(",")] or list(GROUPS)
     if unknown := [name for name in names if name not in GROUPS]:
@@ -46,21 +71,34 @@ def main() -> None:
 
     threads = os.environ.get("ZMLC_THREADS") or str(len(os.sched_getaffinity(0)))
     os.environ.update(ZMLC_THREADS=threads, PJRT_NPROC=threads)
-    os.environ.update(ZMLC_PLATFORM="cpu", JAX_PLATFORMS="cpu")
-    bench = Bench(args.release.resolve(), args.peer.resolve(), int(threads), args.rounds)
+    os.environ.update(ZMLC_PLATFORM="cpu", JAX_PLATFORMS="cpu", ORT_DISABLE_TELEMETRY="1")
+    avx2_peer = args.avx2_peer.resolve() if args.avx2_peer else None
+    bench = Bench(args.release.resolve(), args.peer.resolve(), avx2_peer, int(threads), args.rounds)
     args.out.mkdir(parents=True, exist_ok=True)
     os.chdir(args.out)
 
+    plan = [
+        (level, groups)
+        for level in levels.choose(bench, args.levels.replace(",", " ").split())
+        if (groups := [name for name in names if name in HELD_GROUPS or not level.held])
+    ]
+    if not plan:
+        parser.error(f"below the best level, the groups are {', '.join(HELD_GROUPS)}")
+
     machine = report.machine(bench)
-    results: list[report.Result] = []
-    for name in names:
-        start = time.perf_counter()
-        results += GROUPS[name](bench)
-        print(f"measured {name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
-        # After each group, so that a later failure does not lose its figures.
-        text = report.write(machine, results)
+    sections: list[report.Section] = []
+    for bench, groups in plan:
+        levels.enter(bench)
+        sections.append(report.Section(bench.level, bench.held, []))
+        for name in groups:
+            start = time.perf_counter()
+            sections[-1].results += GROUPS[name](bench)
+            seconds = time.perf_counter() - start
+            print(f"measured {name} at {bench.level} in {seconds:.0f} s", file=sys.stderr)
+            # After each group, so that a later failure does not lose its figures.
+            text = report.write(machine, sections)
     print(text, end="")
-    sys.exit(not all(result.met for result in results))
+    sys.exit(not all(result.met for section in sections for result in section.results))
 
 
 if __name__ == "__main__":

@@ -53,17 +53,18 @@ def chain(bench: Bench) -> Iterator[Result]:
     for threads, work in ((1, "Q4_0 chain, 1 thread"), (2, "Q4_0 chain, 2 threads")):
         count = str(threads)
         with (
-            Server(bench.ours, "chain", stacked, ZMLC_THREADS=count) as zmlc,
-            Server(bench.ours, "chain", weights, ZMLC_THREADS=count) as unstacked,
+            Server(bench.ours, "chain", weights, ZMLC_THREADS=count) as zmlc,
+            Server(bench.ours, "chain", stacked, ZMLC_THREADS=count) as stacks,
             Server(bench.peer, "chain", weights, threads, "plain") as plain,
             Server(bench.peer, "chain", weights, threads, "repacked") as repacked,
         ):
-            servers = {"zmlc": zmlc, "unstacked": unstacked, "plain": plain, "repacked": repacked}
+            servers = {"zmlc": zmlc, "stacked": stacks, "plain": plain, "repacked": repacked}
             for name, server in servers.items():
                 result = server.ask("chain")["result"]
                 require_close(f"{work}, {name} and NumPy", result, exact, TOLERANCE)
             cases = (server.case("chain") for server in servers.values())
-            ours, apart, *theirs = bench.medians(*cases, rounds=7)
+            separate, together, *theirs = bench.medians(*cases, rounds=7)
         (fast, best), (slow, other) = sorted(zip(theirs, ("plain", "repacked"), strict=True))
         peer = f"ggml, {best} ({other}: {figure(slow, 'node')})"
-        yield Row(f"{work} (unstacked: {figure(apart, 'node')})", ours, peer, fast, 2.0, "node")
+        yield Row(f"{work}, a weight for each node", separate, peer, fast, 1.0, "node")
+        yield Row(f"{work}, only zmlc's weights stacked", together, peer, fast, 2.0, "node")

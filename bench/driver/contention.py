@@ -46,7 +46,7 @@ def busy(bench: Bench) -> Iterator[Result]:
         return sample
 
     work = "Decode beside a busy process for each thread, Q4_0"
-    with both_sides(bench, "Q4_0") as (zmlc, llama):
+    with both_sides(bench, "Q4_0", "decode") as (zmlc, llama):
         idle, peer = decoders(work, zmlc, llama, TOKENS)
         ours, theirs, alone = bench.medians(hindered(idle), hindered(peer), idle, rounds=5)
     yield Row(work, ours, "llama.cpp", theirs, 1.0, "token")

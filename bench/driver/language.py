@@ -3,32 +3,32 @@
 import contextlib
 import json
 import pathlib
-import re
 import sys
-import time
 from collections.abc import Iterator
 
 import numpy as np
 
-from driver.models import licence_ids, smollm2_artifact, smollm2_gguf
+from driver.models import SMOLLM2, download, licence_ids, smollm2_artifact, smollm2_gguf
+from driver.peak import beside_peak
 from driver.report import Check, Result, Row, Share
 from driver.sides import (
+    Answer,
     Bench,
     Server,
     Side,
     Word,
-    finish,
     first_output,
+    peak_resident,
     require_close,
     require_equal,
 )
-from driver.sides import start as start_process
 
 STORAGES = ("Q4_0", "Q8_0", "f16")
 DECODE_GOALS = {"Q4_0": 1.25, "Q8_0": 1.1, "f16": 1.1}
+SHARE_GOAL, SHARE_AIM = 0.65, 0.85
+# Each has a goal and an aim.
+PREFILL_GOALS = {"Q4_0": (1.25, 2.0), "Q8_0": (1.0, None), "f16": (1.25, 2.0)}
 DECODE_TOKENS, PREFILL_TOKENS, PERPLEXITY_TOKENS = 128, 256, 512
-# The token "The".
-FIRST_ID = 504
 # The model goes on counting, where it would soon end an answer.
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8,"
 # Far more than any cache holds.
@@ -36,18 +36,22 @@ READ_BYTES = 1 << 30
 
 
 @contextlib.contextmanager
-def both_sides(bench: Bench, storage: str) -> Iterator[tuple[Server, Server]]:
+def both_sides(
+    bench: Bench, storage: str, job: str = "language"
+) -> Iterator[tuple[Server, Server]]:
+    """A llama.cpp that cannot be held to the level still serves to check zmlc's results."""
+    peer = bench.llama or bench.peer
     with (
-        Server(bench.ours, "language", smollm2_artifact(bench, storage)) as zmlc,
-        Server(bench.peer, "language", smollm2_gguf(bench, storage), bench.threads) as llama,
+        Server(bench.ours, job, smollm2_artifact(bench, storage)) as zmlc,
+        Server(peer, "language", smollm2_gguf(bench, storage), bench.threads) as llama,
     ):
         yield zmlc, llama
 
 
-def require_greedy(work: str, llama: Server, ids: list[int]) -> None:
+def require_greedy(work: str, llama: Server, text: Answer) -> None:
     """Rounding sends two greedy texts apart at the first near tie, so llama.cpp rates zmlc's."""
-    scores = llama.ask("score", *ids)
-    gap = np.mean(np.subtract(scores["best"], scores["given"]))
+    scores = llama.ask("score", *text["prompt"], *text["result"])
+    gap = np.mean(np.subtract(scores["best"], scores["given"])[len(text["prompt"]) - 1 :])
     if not gap <= 0.05:
         sys.exit(f"{work}: zmlc's tokens average {gap:.3g} nats below llama.cpp's best choices")
 
@@ -61,8 +65,13 @@ def require_same_logits(work: str, one: Server, other: Server, ids: list[int]) -
 
 def decoders(work: str, zmlc: Server, llama: Server, tokens: int) -> tuple[Side, Side]:
     """Both sides' decoding, checked and warmed up."""
-    ours, theirs = (side.case("decode", tokens, FIRST_ID) for side in (zmlc, llama))
-    require_greedy(work, llama, [FIRST_ID, *ours()["result"]])
+    # Counting is too easy to show small errors, so a free text is checked as well.
+    require_greedy(work, llama, zmlc.ask("continue", tokens, "The"))
+    ours = zmlc.case("decode", tokens, COUNTING)
+    text = ours()
+    require_greedy(work, llama, text)
+    # Both sides time the steps that follow the prompt and its first new token.
+    theirs = llama.case("decode", tokens, *text["prompt"], text["result"][0])
     theirs()
     return ours, theirs
 
@@ -72,12 +81,24 @@ def decode(bench: Bench) -> Iterator[Result]:
         ram.ask("read")
         for storage in STORAGES:
             work = f"SmolLM2 decode, {DECODE_TOKENS} tokens, {storage}"
-            with both_sides(bench, storage) as (zmlc, llama):
-                sides = *decoders(work, zmlc, llama, DECODE_TOKENS), ram.case("read")
-                ours, theirs, per_byte = bench.medians(*sides, rounds=5)
+            with both_sides(bench, storage, "decode") as (zmlc, llama):
+                side, peer = decoders(work, zmlc, llama, DECODE_TOKENS)
+                ours, theirs, (per_byte,) = bench.versus(
+                    side, peer if bench.llama else None, ram.case("read"), rounds=5
+                )
                 weight_bytes = llama.ask("sizes")["weight_bytes"]
             yield Row(work, ours, "llama.cpp", theirs, DECODE_GOALS[storage], "token")
-            yield Share(storage, weight_bytes, 1 / per_byte, ours, theirs)
+            yield Share(storage, weight_bytes, 1 / per_byte, ours, theirs, SHARE_GOAL, SHARE_AIM)
+
+
+def prefill_operations() -> float:
+    """For the mean token. It sees half of the prompt, and only the last one needs logits."""
+    config = json.loads((download(SMOLLM2, "config.json") / "config.json").read_bytes())
+    width, wide = config["hidden_size"], config["intermediate_size"]
+    shared = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    # Four projections, the MLP's three matrices, and attention's two products.
+    layer = width * (2 * width + 2 * shared + 3 * wide + PREFILL_TOKENS + 1)
+    return 2 * (config["num_hidden_layers"] * layer + width * config["vocab_size"] / PREFILL_TOKENS)
 
 
 def prefill(bench: Bench) -> Iterator[Result]:
@@ -86,10 +107,15 @@ def prefill(bench: Bench) -> Iterator[Result]:
         work = f"SmolLM2 prefill, {PREFILL_TOKENS} tokens, {storage}"
         with both_sides(bench, storage) as (zmlc, llama):
             require_same_logits(work, zmlc, llama, ids)
-            ours, theirs = bench.medians(
-                *(side.case("prefill", *ids) for side in (zmlc, llama)), rounds=5
-            )
-        yield Row(work, ours, "llama.cpp", theirs, 1.0, "token")
+            side = zmlc.case("prefill", *ids)
+            peer = llama.case("prefill", *ids) if bench.llama else None
+            if storage == "f16":
+                ours, theirs, peak = beside_peak(bench, side, peer, prefill_operations(), rounds=5)
+            else:
+                # Blocks are multiplied as integers, which the peak of floats does not limit.
+                (ours, theirs, _), peak = bench.versus(side, peer, rounds=5), None
+        goal, aim = PREFILL_GOALS[storage]
+        yield Row(work, ours, "llama.cpp", theirs, goal, "token", aim, peak)
 
 
 def start(bench: Bench) -> Iterator[Result]:
@@ -117,15 +143,10 @@ def quality(bench: Bench) -> Iterator[Result]:
 def peak_while_generating(bench: Bench, artifact: pathlib.Path) -> int:
     """The most bytes that `zmlc generate` has resident."""
     flags = ("--prompt", COUNTING, "--max-tokens", DECODE_TOKENS, "--json")
-    process, peaks = start_process(bench.zmlc, "generate", artifact, *flags), []
-    # The peak that `wait4` reports would start from this process's own.
-    while process.poll() is None:
-        status = pathlib.Path(f"/proc/{process.pid}/status").read_text()
-        peaks += [1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status)]
-        time.sleep(0.002)
-    if (count := len(json.loads(finish(process))["ids"])) != DECODE_TOKENS:
+    peak, output = peak_resident(bench.zmlc, "generate", artifact, *flags)
+    if (count := len(json.loads(output)["ids"])) != DECODE_TOKENS:
         sys.exit(f"{artifact} stopped after {count} of {DECODE_TOKENS} tokens")
-    return max(peaks)
+    return peak
 
 
 def memory(bench: Bench) -> Iterator[Result]:

@@ -5,12 +5,18 @@ import json
 import os
 import pathlib
 
+import numpy as np
 from huggingface_hub import hf_hub_download
+from safetensors.numpy import save_file
 
 from driver.gguf_file import convert_smollm2
 from driver.sides import BENCH, Bench, Word, run
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = stablehlo.add %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}"""
 
 
 def download(model: str, *files: str) -> pathlib.Path:
@@ -41,6 +47,23 @@ def compiled(bench: Bench, source: pathlib.Path, name: str, *flags: Word) -> pat
     # Writing it back to the disk would otherwise overlap the measurements.
     os.sync()
     return artifact
+
+
+@functools.cache
+def exported(bench: Bench, weights: pathlib.Path) -> pathlib.Path:
+    """The artifact of the model in src/export.rs that the weights' file is named after."""
+    artifact = weights.with_suffix(".zmlc")
+    run(bench.ours, "export", weights.stem, weights, artifact)
+    os.sync()
+    return artifact
+
+
+def tiny_artifact(bench: Bench) -> tuple[pathlib.Path, pathlib.Path]:
+    """A program that does next to nothing, and a file with its input."""
+    source, inputs = pathlib.Path("tiny.mlir"), pathlib.Path("tiny-input.safetensors")
+    source.write_text(TINY)
+    save_file({"arg0": np.ones(4, np.float32)}, inputs)
+    return compiled(bench, source, "tiny"), inputs
 
 
 def smollm2_artifact(bench: Bench, storage: str, context: int | None = None) -> pathlib.Path:

@@ -5,7 +5,7 @@ import json
 import pathlib
 import re
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from driver.sides import Bench, run
 
@@ -13,44 +13,80 @@ Unit = Literal["call", "token", "node", "byte"]
 
 
 @dataclass
+class Peak:
+    """The nominal floating-point operations in a unit of work, and the processor's best rate."""
+
+    operations: float
+    operations_per_second: float
+
+
+@dataclass
 class Row:
-    """Two sides' seconds for one unit of the same work, and the least speed ratio that will do."""
+    """Two sides' seconds for one unit of the same work, and the least speed ratio that will do.
+
+    A peer that cannot be held to zmlc's level has no seconds, and then the goal does not apply.
+    """
 
     work: str
     seconds: float
     peer: str
-    peer_seconds: float
+    peer_seconds: float | None
     goal: float
     unit: Unit = "call"
+    # The ratio to work towards. Missing it fails nothing.
+    aim: float | None = None
+    peak: Peak | None = None
 
     @property
-    def ratio(self) -> float:
-        return self.peer_seconds / self.seconds
+    def ratio(self) -> float | None:
+        return None if self.peer_seconds is None else self.peer_seconds / self.seconds
+
+    @property
+    def share(self) -> float | None:
+        if self.peak is None:
+            return None
+        return self.peak.operations / self.seconds / self.peak.operations_per_second
 
     @property
     def met(self) -> bool:
-        return self.ratio >= self.goal
+        return self.ratio is None or self.ratio >= self.goal
 
     def cells(self) -> list[str]:
-        ours, theirs = figure(self.seconds, self.unit), figure(self.peer_seconds, self.unit)
+        share = ""
+        if self.peak:
+            share = f"{self.share:.0%} of {self.peak.operations_per_second / 1e9:.0f} GFLOP/s"
+        ours = [self.work, figure(self.seconds, self.unit), share]
+        if self.peer_seconds is None:
+            return [*ours, f"{self.peer} cannot be held", "", "", "", ""]
+        theirs = figure(self.peer_seconds, self.unit)
         goal = f"{self.goal:.3g}x" + ("" if self.met else " (missed)")
-        return [self.work, ours, self.peer, theirs, f"{self.ratio:.3g}x", goal]
+        aim = f"{self.aim:.3g}x" if self.aim else ""
+        return [*ours, self.peer, theirs, f"{self.ratio:.3g}x", goal, aim]
 
 
 @dataclass
 class Share:
-    """A decode rate beside the limit that reading every weight for each token sets. No goal."""
+    """A decode rate as a share of the limit that reading every weight for each token sets."""
 
     work: str
     weight_bytes: int
     read_bytes_per_second: float
     seconds: float
-    peer_seconds: float
-    met = True
+    peer_seconds: float | None
+    goal: float
+    aim: float
 
     @property
     def limit_seconds(self) -> float:
         return self.weight_bytes / self.read_bytes_per_second
+
+    @property
+    def share(self) -> float:
+        return self.limit_seconds / self.seconds
+
+    @property
+    def met(self) -> bool:
+        return self.share >= self.goal
 
     def cells(self) -> list[str]:
         return [
@@ -58,8 +94,10 @@ class Share:
             f"{self.weight_bytes / 1e6:.1f} MB",
             figure(1 / self.read_bytes_per_second, "byte"),
             figure(self.limit_seconds, "token"),
-            f"{self.limit_seconds / self.seconds:.0%}",
-            f"{self.limit_seconds / self.peer_seconds:.0%}",
+            f"{self.share:.0%}",
+            "" if self.peer_seconds is None else f"{self.limit_seconds / self.peer_seconds:.0%}",
+            f"{self.goal:.0%}" + ("" if self.met else " (missed)"),
+            f"{self.aim:.0%}",
         ]
 
 
@@ -83,6 +121,13 @@ class Check:
 
 
 Result = Row | Share | Check
+Kind = TypeVar("Kind", Row, Share, Check)
+
+HEADERS: dict[type[Result], str] = {
+    Row: "Work | zmlc | Share of peak | Peer | Its figure | Speed ratio | Goal | Aim",
+    Share: "Decode | Weights | Read bandwidth | Limit | zmlc's share | llama.cpp's | Goal | Aim",
+    Check: "Check | zmlc | At most | Which is",
+}
 
 
 def figure(seconds: float, unit: Unit) -> str:
@@ -118,23 +163,45 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "".join(["\n", lines[0], "|---" * len(header) + "|\n", *lines[1:]]) if rows else ""
 
 
-def write(machine: dict[str, Any], results: list[Result]) -> str:
+@dataclass
+class Section:
+    """What was measured at one level."""
+
+    level: str
+    held: bool
+    results: list[Result]
+
+    def of_kind(self, kind: type[Kind]) -> list[Kind]:
+        return [result for result in self.results if isinstance(result, kind)]
+
+    def data(self) -> dict[str, Any]:
+        rows, shares, checks = self.of_kind(Row), self.of_kind(Share), self.of_kind(Check)
+        return {
+            "level": self.level,
+            "held": self.held,
+            "rows": [asdict(r) | {"ratio": r.ratio, "share": r.share, "met": r.met} for r in rows],
+            "decode_limits": [asdict(s) | {"share": s.share, "met": s.met} for s in shares],
+            "checks": [asdict(check) | {"met": check.met} for check in checks],
+        }
+
+    def text(self, cpu: str) -> str:
+        level = f"held to {self.level}" if self.held else f"at its best level, {self.level}"
+        tables = (
+            table(
+                header.split(" | "),
+                [result.cells() for result in self.results if isinstance(result, kind)],
+            )
+            for kind, header in HEADERS.items()
+        )
+        return f"\n## {cpu}, {level}\n" + "".join(tables)
+
+
+def write(machine: dict[str, Any], sections: list[Section]) -> str:
     """Writes results.json and results.md, and gives the text of the latter."""
-    rows = [result for result in results if isinstance(result, Row)]
-    shares = [result for result in results if isinstance(result, Share)]
-    checks = [result for result in results if isinstance(result, Check)]
-    data = machine | {
-        "rows": [asdict(row) | {"ratio": row.ratio, "met": row.met} for row in rows],
-        "decode_limits": [asdict(s) | {"share": s.limit_seconds / s.seconds} for s in shares],
-        "checks": [asdict(check) | {"met": check.met} for check in checks],
-    }
+    data = machine | {"levels": [section.data() for section in sections]}
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    text = f"{machine['cpu']}, {machine['threads']} threads; {versions}.\n"
-    header = ["Work", "zmlc", "Peer", "Its figure", "Speed ratio", "Goal"]
-    text += table(header, [row.cells() for row in rows])
-    header = ["Decode", "Weights", "Read bandwidth", "Limit", "zmlc's share", "llama.cpp's share"]
-    text += table(header, [share.cells() for share in shares])
-    text += table(["Check", "zmlc", "At most", "Which is"], [check.cells() for check in checks])
+    text = f"{machine['threads']} threads; {versions}.\n"
+    text += "".join(section.text(machine["cpu"]) for section in sections)
     pathlib.Path("results.json").write_text(json.dumps(data, indent=2) + "\n")
     pathlib.Path("results.md").write_text(text)
     return text

@@ -3,12 +3,13 @@
 import json
 import os
 import pathlib
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -26,9 +27,15 @@ Side = Callable[[], Answer]
 class Bench:
     release: pathlib.Path
     peer: pathlib.Path
+    # The same program, built for AVX2 and no more.
+    avx2_peer: pathlib.Path | None
     threads: int
     # Overrides each row's own number of rounds.
     rounds: int | None
+    # The level of zmlc's kernels, and whether the machine has a better one. They do not count in
+    # comparisons, so that the levels share what is cached for a bench.
+    level: str = field(default="", compare=False)
+    held: bool = field(default=False, compare=False)
 
     @property
     def zmlc(self) -> pathlib.Path:
@@ -38,10 +45,27 @@ class Bench:
     def ours(self) -> pathlib.Path:
         return self.release / "zmlc-bench"
 
+    @property
+    def llama(self) -> pathlib.Path | None:
+        """The build of llama.cpp that is zmlc's equal at this level, if there is one."""
+        if not self.held:
+            return self.peer
+        return self.avx2_peer if self.level == "avx2" else None
+
     def medians(self, *sides: Side, rounds: int = 15) -> list[float]:
         """Each side's median seconds, over rounds in which they take turns. Warm them up first."""
         samples = [[side()["seconds"] for side in sides] for _ in range(self.rounds or rounds)]
         return [statistics.median(side) for side in zip(*samples, strict=True)]
+
+    def versus(
+        self, ours: Side, theirs: Side | None, *others: Side, rounds: int
+    ) -> tuple[float, float | None, list[float]]:
+        """Like `medians`, where the peer sits out if it cannot be held to this level."""
+        if theirs is None:
+            seconds, *rest = self.medians(ours, *others, rounds=rounds)
+            return seconds, None, rest
+        seconds, peer_seconds, *rest = self.medians(ours, theirs, *others, rounds=rounds)
+        return seconds, peer_seconds, rest
 
 
 def start(*command: Word, **options: Any) -> subprocess.Popen[bytes]:  # noqa: ANN401
@@ -58,6 +82,18 @@ def finish(process: subprocess.Popen[bytes]) -> bytes:
 
 def run(*command: Word) -> bytes:
     return finish(start(*command))
+
+
+def peak_resident(*command: Word) -> tuple[int, bytes]:
+    """The most bytes that a command has resident, and its output, which must fit in a pipe."""
+    process, peaks = start(*command), []
+    # The peak that `wait4` reports would start from this process's own.
+    while process.poll() is None:
+        status = pathlib.Path(f"/proc/{process.pid}/status").read_text()
+        peaks += [1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status)]
+        time.sleep(0.002)
+    output = finish(process)
+    return max(peaks), output
 
 
 class Server:

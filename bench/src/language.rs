@@ -1,4 +1,4 @@
-//! The cases of a language model. The llama.cpp peer shares this file, so both sides time the same loop.
+//! The cases of a language model. The llama.cpp peer shares this file, so both sides answer them alike.
 
 use std::time::Instant;
 

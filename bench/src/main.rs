@@ -4,11 +4,16 @@ mod add;
 mod calls;
 mod chain;
 mod checkpoint;
+mod compile;
 mod crowd;
-mod embed;
+mod decode;
+mod export;
 mod generate;
 mod language;
+mod mobilenet;
+mod network;
 mod protocol;
+mod whisper;
 
 use anyhow::{Result, bail};
 
@@ -17,11 +22,14 @@ fn main() -> Result<()> {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["calls"] => calls::serve_calls(),
         ["trace"] => calls::serve_tracing(),
+        ["compile"] => compile::serve(),
         ["load", index] => checkpoint::load(index),
         ["language", artifact] => language::serve(generate::Generate::open(artifact)?),
+        ["decode", artifact] => decode::serve(artifact),
         ["crowd", artifact, prompt] => crowd::serve(artifact, prompt),
         ["chain", weights] => chain::serve(weights),
-        ["embed", artifact] => embed::serve(artifact),
+        ["export", model, weights, artifact] => export::write(model, weights, artifact),
+        ["network", artifact] => network::serve(artifact),
         ["add", count] => add::serve(protocol::number(count)?),
         _ => bail!("unknown job {args:?}\n  help: `make bench` runs this program"),
     }

@@ -1,10 +1,11 @@
-//! The peers that are built for this very CPU: llama.cpp, ggml, and loops that find the limits of its memory.
+//! The peers that are built for this very CPU: llama.cpp, ggml, and loops that find its limits.
 
 mod bandwidth;
 mod chain;
 #[path = "../../src/language.rs"]
 mod language;
 mod model;
+mod peak;
 #[path = "../../src/protocol.rs"]
 mod protocol;
 
@@ -61,6 +62,7 @@ fn main() -> Result<()> {
         ["chain", file, threads, layout] => chain::serve(file, number(threads)?, layout)?,
         ["read", bytes, threads] => bandwidth::serve_read(number(bytes)?, number(threads)?)?,
         ["copy", bytes, threads] => bandwidth::serve_copy(number(bytes)?, number(threads)?)?,
+        ["peak", bits, threads] => peak::serve(number(bits)?, number(threads)?)?,
         _ => bail!("unknown job {args:?}\n  help: `make bench` runs this program"),
     }
     Ok(())

@@ -1,0 +1,31 @@
+//! An artifact with one entry and one result, which the driver compares with ONNX Runtime.
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+use zmlc::{Arg, prelude::*};
+
+use crate::protocol::{self, measure};
+
+/// Times calls from inputs on the host to the result on the host. A case names a file of inputs,
+/// whose shapes pick the bucket.
+pub fn serve(path: &str) -> Result<()> {
+    let artifact = Artifact::open(path)?;
+    let entry = artifact.entries().next().context("the artifact has no entry")?;
+    let bucket = entry.buckets().next().context("the entry has no bucket")?;
+    let model = artifact.load(&Platform::cpu()?);
+    protocol::serve(|case, args| {
+        let [file] = args else { bail!("the case {case} takes one file of inputs") };
+        let file = Weights::open(file)?;
+        let inputs = (bucket.signature().inputs())
+            .map(|input| Ok((input.name.as_str(), file.read(&input.name)?)))
+            .collect::<Result<Vec<_>>>()?;
+        let shapes: Vec<Shape> = inputs.iter().map(|(_, array)| array.shape().clone()).collect();
+        let executable = model.entry_for(entry.name(), &shapes)?;
+        let call = || anyhow::Ok(executable.call(Arg::named(inputs.clone()))?.to_array()?);
+        Ok(match case {
+            "result" => json!({ "result": call()?.as_slice::<f32>()? }),
+            "time" => json!({ "seconds": measure(|| call().map(drop))? }),
+            _ => bail!("unknown case {case}"),
+        })
+    })
+}
