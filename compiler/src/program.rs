@@ -3,6 +3,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use zmlc_kernel_abi::Plan;
 use zmlc_runtime::{
     Bytes, CompileOptions, Executable, Output, Parameter, Platform, Role, Signature, Weights,
     internal::{self, Source},
@@ -36,7 +37,13 @@ enum Body {
 struct Traced {
     graph: Arc<Graph>,
     portable: OnceLock<Lowered>,
-    with_kernels: OnceLock<Option<Lowered>>,
+    with_kernels: OnceLock<Option<WithKernels>>,
+}
+
+struct WithKernels {
+    module: Lowered,
+    version: u32,
+    plan: Option<Arc<Plan>>,
 }
 
 fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
@@ -193,12 +200,15 @@ impl Program {
         else {
             return Ok(None);
         };
-        let select =
-            || cpu::lower(&traced.graph)?.map(|graph| lower(&graph, &self.signature)).transpose();
-        Ok(kept(&traced.with_kernels, select)?.as_ref().map(|lowered| Source {
-            kernels: 1,
-            plan: None,
-            ..self.sourced(lowered)
+        let select = || {
+            let Some((graph, version)) = cpu::lower(&traced.graph)? else { return Ok(None) };
+            let module = lower(&graph, &self.signature)?;
+            Ok(Some(WithKernels { module, version, plan: graph.plan.map(Arc::new) }))
+        };
+        Ok(kept(&traced.with_kernels, select)?.as_ref().map(|form| Source {
+            kernels: form.version,
+            plan: form.plan.clone(),
+            ..self.sourced(&form.module)
         }))
     }
 

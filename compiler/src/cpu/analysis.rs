@@ -2,14 +2,16 @@
 
 use zmlc_runtime::Shape;
 
+use super::fixed::Scope;
 use crate::{
-    ir::{Block, Node, Op, ValueId},
+    ir::{Block, Graph, Node, Op, ValueId},
     passes::liveness,
 };
 
 /// A block in which each composite counts as one op, without its decomposition.
 pub(super) struct Analysis<'a> {
-    block: &'a Block,
+    pub block: &'a Block,
+    fixed: Vec<bool>,
     makers: Vec<Option<usize>>,
     live: Vec<bool>,
     uses: Vec<usize>,
@@ -22,8 +24,24 @@ pub(super) fn inputs(node: &Node) -> &[ValueId] {
     node.composite().map_or(&node.operands, |(_, inputs)| inputs)
 }
 
+/// Replaces `main`, and the body of each loop and branch, by what `pass` makes of it, if anything.
+pub(super) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> Option<Block>) {
+    fn visit(block: &mut Block, scope: &Scope, pass: &impl Fn(&Analysis<'_>) -> Option<Block>) {
+        let fixed = scope.fixed(block);
+        let nodes = block.nodes.iter_mut().filter(|node| node.op.is_control_flow());
+        for region in nodes.flat_map(|node| &mut node.regions) {
+            visit(&mut region.block, &scope.within(&fixed, &region.captured), pass);
+        }
+        if let Some(rewritten) = pass(&Analysis::of(block, fixed)) {
+            *block = rewritten;
+        }
+    }
+    let scope = Scope::of_main(graph);
+    visit(&mut graph.main, &scope, &pass);
+}
+
 impl<'a> Analysis<'a> {
-    pub fn of(block: &'a Block) -> Analysis<'a> {
+    fn of(block: &'a Block, fixed: Vec<bool>) -> Analysis<'a> {
         let (live, uses) = liveness(block, inputs);
         let mut users = vec![Vec::new(); block.types.len()];
         for (index, node) in block.nodes.iter().enumerate().filter(|&(index, _)| live[index]) {
@@ -33,11 +51,31 @@ impl<'a> Analysis<'a> {
                 .chain(node.captured())
                 .for_each(|id| users[id].push(index));
         }
-        Analysis { block, makers: block.makers(), live, uses, users }
+        Analysis { block, fixed, makers: block.makers(), live, uses, users }
     }
 
     pub fn live(&self) -> impl DoubleEndedIterator<Item = (usize, &'a Node)> {
         self.block.nodes.iter().enumerate().filter(|&(index, _)| self.live[index])
+    }
+
+    /// Whether the node at `index` is more than part of a decomposition.
+    pub fn is_live(&self, index: usize) -> bool {
+        self.live[index]
+    }
+
+    /// Whether it can be computed before any call.
+    pub fn is_fixed(&self, value: ValueId) -> bool {
+        self.fixed[value]
+    }
+
+    /// The node that has the only use of `value`, and its index.
+    pub fn only_user(&self, value: ValueId) -> Option<(usize, &'a Node)> {
+        let &[index] = &self.users[value][..] else { return None };
+        (self.uses[value] == 1).then(|| (index, &self.block.nodes[index]))
+    }
+
+    pub fn sizes(&self, value: ValueId) -> Vec<usize> {
+        self.shape(value).sizes().collect()
     }
 
     pub fn shape(&self, value: ValueId) -> &'static Shape {

@@ -4,28 +4,61 @@
 
 mod analysis;
 mod attention;
+mod conv;
 mod dependencies;
+mod derive;
+mod dot;
+mod fixed;
+mod join;
+mod layout;
+mod matrices;
 mod operands;
+mod pool;
 mod product;
 mod rewrite;
 mod select;
 
-use self::select::select;
+use zmlc_kernel_abi::Plan;
+
+use self::analysis::rewrite_blocks;
 use crate::{
     Result,
-    ir::{Graph, Op},
-    passes::{self, Pass, canonicalize, each_block, inline, prune},
+    ir::{Block, Graph, Op},
+    passes::{self, Pass, canonicalize, each_block, inline, isolate, prune},
 };
 
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
-    ("canonicalize", |graph| each_block(&mut graph.main, canonicalize)),
-    ("prune", |graph| each_block(&mut graph.main, prune)),
-    ("select", select),
+    ("simplify", simplify),
+    ("lay out", |graph| rewrite_blocks(graph, layout::lay_out)),
+    ("simplify", simplify),
+    ("select convolutions", |graph| rewrite_blocks(graph, conv::select)),
+    ("select pooling", |graph| rewrite_blocks(graph, pool::select)),
+    ("find matrices", matrices::find),
+    ("simplify", simplify),
+    ("select composites", |graph| rewrite_blocks(graph, select::select)),
+    ("select dots", |graph| rewrite_blocks(graph, dot::select)),
+    ("derive weights", derive::derive),
+    ("join weights", join::join),
+    ("isolate", isolate),
 ];
 
-/// The graph with kernels, or `None` if it has no use for any.
-pub(crate) fn lower(graph: &Graph) -> Result<Option<Graph>> {
+fn simplify(graph: &mut Graph) {
+    each_block(&mut graph.main, canonicalize);
+    each_block(&mut graph.main, prune);
+}
+
+/// The graph with kernels and the least version that serves it, or `None` if it has no use for any.
+pub(crate) fn lower(graph: &Graph) -> Result<Option<(Graph, u32)>> {
     let graph = passes::run(graph.clone(), PIPELINE)?;
-    Ok(graph.main.any(&|node| matches!(node.op, Op::Kernel(_))).then_some(graph))
+    let version = version(&graph.main).max(graph.plan.as_ref().map_or(0, |_| Plan::VERSION));
+    Ok((version > 0).then_some((graph, version)))
+}
+
+fn version(block: &Block) -> u32 {
+    let needed = block.nodes.iter().map(|node| match &node.op {
+        Op::Kernel(call) => call.description.version(),
+        _ => node.regions.iter().map(|region| version(&region.block)).fold(0, u32::max),
+    });
+    needed.fold(0, u32::max)
 }

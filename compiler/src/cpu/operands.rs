@@ -1,13 +1,11 @@
 //! Finding an operand where it already lies, behind the ops that would copy it.
 
-use std::ops::Range;
-
-use zmlc_kernel_abi::{Encoding, Float, MatrixCall, NormCall};
+use zmlc_kernel_abi::{Activation, Encoding, Float, MatrixCall, NormCall};
 use zmlc_runtime::{DType, Shape, shapes::Quantization};
 
 use super::analysis::Analysis;
 use crate::{
-    ir::{Composite, Node, Op, ValueId},
+    ir::{Binary, Composite, Node, Op, Unary, ValueId},
     passes::origins,
 };
 
@@ -38,7 +36,7 @@ pub(super) struct View {
     /// What the base's elements are to be read as.
     pub dtype: DType,
     pub sizes: Vec<usize>,
-    strides: Vec<usize>,
+    pub strides: Vec<usize>,
 }
 
 impl View {
@@ -49,8 +47,8 @@ impl View {
     }
 
     /// The stride of these axes taken as one, if they can be. It is 0 if they hold one element.
-    pub fn stride(&self, axes: Range<usize>) -> Option<usize> {
-        let long: Vec<usize> = axes.filter(|&axis| self.sizes[axis] != 1).collect();
+    pub fn stride(&self, axes: impl IntoIterator<Item = usize>) -> Option<usize> {
+        let long: Vec<usize> = axes.into_iter().filter(|&axis| self.sizes[axis] != 1).collect();
         let nested =
             |pair: &[usize]| self.strides[pair[0]] == self.strides[pair[1]] * self.sizes[pair[1]];
         long.windows(2).all(nested).then(|| long.last().map_or(0, |&axis| self.strides[axis]))
@@ -104,6 +102,40 @@ impl Analysis<'_> {
             .then_some((view.base, float(view.dtype)?))
     }
 
+    /// The number that fills `value`, if it is a constant.
+    pub fn splat(&self, value: ValueId) -> Option<f32> {
+        let view = self.view(value, true);
+        let Op::Constant(array) = &self.maker(view.base)?.op else { return None };
+        let is_one_float = array.shape().len() == 1 && float(array.dtype()).is_some();
+        Some(array.scalars().next().filter(|_| is_one_float)?.to_f64() as f32)
+    }
+
+    /// The activation that `node` applies, and the f32 value that it applies it to.
+    pub fn activation(&self, node: &Node) -> Option<(Activation, ValueId)> {
+        let clamp = |low: f32, high: f32| {
+            (low <= high).then_some(Activation::Clamp(low.to_bits(), high.to_bits()))
+        };
+        let bounded =
+            |a, b| [(a, b), (b, a)].into_iter().find_map(|it| self.splat(it.1).zip(Some(it.0)));
+        let (activation, input) = match (&node.op, &node.operands[..]) {
+            (&Op::Composite(Composite::Activation(activation)), &[input, _]) => (activation, input),
+            (Op::Unary(Unary::Sigmoid), &[input]) => (Activation::Sigmoid, input),
+            (Op::Clamp, &[low, input, high]) => {
+                (clamp(self.splat(low)?, self.splat(high)?)?, input)
+            }
+            (Op::Binary(Binary::Maximum), &[a, b]) => {
+                let (low, input) = bounded(a, b)?;
+                (clamp(low, f32::INFINITY)?, input)
+            }
+            (Op::Binary(Binary::Minimum), &[a, b]) => {
+                let (high, input) = bounded(a, b)?;
+                (clamp(f32::NEG_INFINITY, high)?, input)
+            }
+            _ => return None,
+        };
+        (self.shape(input).dtype() == DType::F32).then_some((activation, input))
+    }
+
     /// The input of the norm that makes `value`, and the norm's own call and operands.
     pub fn norm(&self, value: ValueId) -> Option<(ValueId, NormCall, Vec<ValueId>)> {
         let (&Composite::Norm { centered, eps }, &[input, ref vectors @ ..]) =
@@ -122,6 +154,13 @@ impl Analysis<'_> {
         let [rows, columns] = self.shape(value).sizes().collect::<Vec<_>>()[..] else {
             return None;
         };
+        if let Some((Composite::Packed, &[packed])) = self.maker(value).and_then(Node::composite) {
+            let encoding = Encoding::Packed(Float::F32);
+            return Some((
+                MatrixCall { encoding, sizes: [rows, columns], layer: Some(0) },
+                vec![packed],
+            ));
+        }
         let (mut stored, mut blocks) = self.unconverted(value);
         let (mut layer, mut index) = (Some(0), None);
         if let (None, Some(slice)) = (blocks, self.layer_of_stack(stored)) {
@@ -141,7 +180,7 @@ impl Analysis<'_> {
     }
 
     /// What `value` was widened or decoded from.
-    fn unconverted(&self, value: ValueId) -> (ValueId, Option<Quantization>) {
+    pub fn unconverted(&self, value: ValueId) -> (ValueId, Option<Quantization>) {
         let source = self.made_by(value, &Op::Convert).map(|convert| convert.operands[0]);
         let dtype = |value| self.shape(value).dtype();
         // Rounding decoded blocks to a narrower float only adds to their own error.

@@ -1,7 +1,10 @@
 //! Matrix products, each fused with its bias, activation, gate and residual. Those of one input
 //! share a call, which also takes over the norm before them, and the products that feed only them.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    mem::{Discriminant, discriminant},
+};
 
 use zmlc_kernel_abi::{AffineCall, BRANCHES, BranchCall, Call, Encoding, Feeder, NormCall};
 use zmlc_runtime::DType;
@@ -11,9 +14,6 @@ use super::{
     rewrite::{OPERANDS, Patch, Rewrite},
 };
 use crate::ir::{Binary, Composite, Node, Op, ValueId};
-
-/// XLA's own loops do as well on float rows shorter than this.
-const SHORTEST: usize = 16;
 
 /// How many of the latest calls on its input a product tries to join.
 const CANDIDATES: usize = 8;
@@ -34,8 +34,12 @@ impl Branch {
         1 + usize::from(self.call.factor.is_some())
     }
 
-    fn is_dense(&self) -> bool {
-        matches!(self.call.affine.matrix.encoding, Encoding::Dense(_))
+    /// The matrices of one call are all of one kind: rows of floats, packed floats, or blocks.
+    fn kind(&self) -> Discriminant<Encoding> {
+        match self.call.affine.matrix.encoding {
+            Encoding::Q8 => discriminant(&Encoding::Q4),
+            other => discriminant(&other),
+        }
     }
 }
 
@@ -44,11 +48,12 @@ pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {
     let mut branches: BTreeMap<ValueId, Branch> = BTreeMap::new();
     for (index, node) in analysis.live() {
         let begun = begin(analysis, node);
-        if let Some((branch, false)) = &begun {
-            rewrite.patch(index, node, |patch| rearranged(patch, node, branch));
-        } else if let Some(branch) =
-            begun.map(|(branch, _)| branch).or_else(|| extend(analysis, node, &mut branches))
+        let is_wide = |value: ValueId| analysis.shape(value).dtype() == DType::F32;
+        if let Some(branch) =
+            begun.as_ref().filter(|it| !is_wide(it.input) || !is_wide(node.results[0]))
         {
+            rewrite.patch(index, node, |patch| widened(patch, node, branch));
+        } else if let Some(branch) = begun.or_else(|| extend(analysis, node, &mut branches)) {
             branches.insert(node.results[0], branch);
         }
     }
@@ -64,7 +69,7 @@ pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {
             let made: Vec<_> = members().map(|(result, _)| result).collect();
             let read = members().flat_map(|(_, it)| it.operands.iter().copied());
             call.len() < BRANCHES
-                && call[0].1.is_dense() == branch.is_dense()
+                && call[0].1.kind() == branch.kind()
                 && rewrite.join(&made, &read.chain([branch.input]).collect::<Vec<_>>())
         };
         let oldest = siblings.len().saturating_sub(CANDIDATES);
@@ -98,19 +103,13 @@ pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {
     chains.into_values().for_each(|chain| chain.emit(analysis, rewrite));
 }
 
-/// A bare product, and whether its input and output lie as the kernel wants them.
-fn begin(analysis: &Analysis<'_>, node: &Node) -> Option<(Branch, bool)> {
-    let (&Composite::Product { axis, rows_first, exact }, &[input, matrix]) = node.composite()?
-    else {
-        return None;
-    };
+/// A bare product.
+fn begin(analysis: &Analysis<'_>, node: &Node) -> Option<Branch> {
+    let (Composite::Product, &[input, matrix]) = node.composite()? else { return None };
     let (matrix, operands) = analysis.matrix(matrix)?;
     let affine = AffineCall { matrix, bias: None };
     let call = BranchCall { affine, activation: None, factor: None, residual: false };
-    let (branch, shape) = (Branch { input, call, operands }, analysis.shape(input));
-    let suits = if branch.is_dense() { matrix.sizes[1] >= SHORTEST } else { !exact };
-    let in_place = shape.dtype() == DType::F32 && axis == shape.rank() - 1 && !rows_first;
-    suits.then_some((branch, in_place))
+    Some(Branch { input, call, operands })
 }
 
 /// The branch that makes one of the node's operands, with the node added to it.
@@ -120,7 +119,7 @@ fn extend(
     branches: &mut BTreeMap<ValueId, Branch>,
 ) -> Option<Branch> {
     let open = |value: ValueId| branches.get(&value).filter(|_| analysis.uses(value) == 1);
-    if let Some((&Composite::Activation(activation), &[input])) = node.composite() {
+    if let Some((activation, input)) = analysis.activation(node) {
         open(input).filter(|branch| branch.is_affine())?;
         let mut branch = branches.remove(&input)?;
         branch.call.activation = Some(activation);
@@ -131,7 +130,7 @@ fn extend(
         (Op::Binary(Binary::Multiply), &[a, b]) => {
             let gates = |&(main, factor): &(ValueId, ValueId)| {
                 open(main).zip(open(factor)).is_some_and(|(main, factor)| {
-                    let kind = |it: &Branch| (it.input, it.is_dense(), it.call.affine.matrix.sizes);
+                    let kind = |it: &Branch| (it.input, it.kind(), it.call.affine.matrix.sizes);
                     let unfinished = main.call.factor.is_none() && !main.call.residual;
                     unfinished && factor.is_affine() && kind(main) == kind(factor)
                 })
@@ -216,13 +215,10 @@ impl Chain {
     }
 }
 
-/// A product between the conversions and transposes that it needs.
-fn rearranged(patch: &mut Patch<'_>, node: &Node, branch: &Branch) -> Option<()> {
-    let (&Composite::Product { axis, rows_first, .. }, _) = node.composite()? else { return None };
-    let input = patch.operand_along(branch.input, axis);
-    let input = patch.operand_as(input, DType::F32);
+/// A product of narrower floats, between conversions.
+fn widened(patch: &mut Patch<'_>, node: &Node, branch: &Branch) -> Option<()> {
+    let input = patch.operand_as(branch.input, DType::F32);
     let result = patch.result_as(node.results[0], DType::F32);
-    let result = if rows_first { patch.result_rotated(result) } else { result };
     let call = Call::Project { norm: None, branches: vec![branch.call] };
     patch.call(call, &[&[input], &branch.operands[..]].concat(), &[result]);
     Some(())

@@ -2,15 +2,13 @@
 
 use std::{collections::HashMap, panic::Location};
 
-use zmlc_kernel_abi::{Call, Description, Feeder};
-use zmlc_runtime::{DType, Shape, shape};
+use zmlc_kernel_abi::{Call, Description, Feeder, Filter, Float, PackCall};
+use zmlc_runtime::{DType, Shape};
 
 use super::dependencies::Dependencies;
 use crate::{
-    intern,
     ir::{Block, KernelCall, Node, Op, ValueId},
-    ops::axes::pick,
-    passes::{prune, sort},
+    passes::{Builder, prune, sort},
 };
 
 /// The most operands of one custom call.
@@ -88,27 +86,14 @@ pub(super) struct Patch<'a> {
 }
 
 impl Patch<'_> {
-    fn value(&mut self, shape: Shape) -> ValueId {
-        self.types.push(intern::shape(shape));
-        self.types.len() - 1
-    }
-
-    fn node(&self, op: Op, operands: Vec<ValueId>, results: &[ValueId]) -> Node {
-        Node::new(op, operands, results.to_vec(), self.location)
-    }
-
-    fn transpose(&self, from: ValueId, order: &[usize], to: ValueId) -> Node {
-        self.node(Op::Transpose { order: order.to_vec() }, vec![from], &[to])
+    /// For nodes that come before the next call.
+    pub fn build(&mut self) -> Builder<'_> {
+        Builder { types: self.types, nodes: &mut self.nodes, location: self.location }
     }
 
     /// `value` converted to `dtype`.
     pub fn operand_as(&mut self, value: ValueId, dtype: DType) -> ValueId {
-        if self.types[value].dtype() == dtype {
-            return value;
-        }
-        let converted = self.value(self.types[value].with_dtype(dtype));
-        self.nodes.push(self.node(Op::Convert, vec![value], &[converted]));
-        converted
+        self.build().converted(value, dtype)
     }
 
     /// A value of `dtype` for a call to make, which is then converted to `result`.
@@ -116,42 +101,29 @@ impl Patch<'_> {
         if self.types[result].dtype() == dtype {
             return result;
         }
-        let made = self.value(self.types[result].with_dtype(dtype));
-        self.last.push(self.node(Op::Convert, vec![made], &[result]));
-        made
-    }
-
-    /// The order that moves `axis` last, and the shape that it gives.
-    fn moving_last(&self, value: ValueId, axis: usize) -> (Vec<usize>, Shape) {
-        let shape = self.types[value];
-        let order: Vec<usize> = (0..shape.rank()).filter(|&at| at != axis).chain([axis]).collect();
-        let moved = Shape::new(shape.dtype(), pick(shape, &order));
-        (order, moved)
-    }
-
-    /// `value` with `axis` moved last.
-    pub fn operand_along(&mut self, value: ValueId, axis: usize) -> ValueId {
-        let (order, shape) = self.moving_last(value, axis);
-        if order.is_sorted() {
-            return value;
-        }
-        let moved = self.value(shape);
-        self.nodes.push(self.transpose(value, &order, moved));
-        moved
-    }
-
-    /// A value for a call to make, whose last axis then becomes the first of `result`.
-    pub fn result_rotated(&mut self, result: ValueId) -> ValueId {
-        let (order, shape) = self.moving_last(result, 0);
-        let (made, last) = (self.value(shape), order.len() - 1);
-        let back: Vec<usize> = [last].into_iter().chain(0..last).collect();
-        self.last.push(self.transpose(made, &back, result));
+        let sizes = self.build().sizes(result);
+        let made = self.build().value(dtype, &sizes);
+        self.last.push(Node::new(Op::Convert, vec![made], vec![result], self.location));
         made
     }
 
     /// An output that holds `len` floats for a call's own use.
     pub fn room(&mut self, len: usize) -> ValueId {
-        self.value(shape![len; f32])
+        self.build().value(DType::F32, &[len])
+    }
+
+    /// What the pack kernel makes of the filter that lies in `base` at these strides.
+    pub fn packed(
+        &mut self,
+        filter: Filter,
+        (base, float, strides): (ValueId, Float, [usize; 4]),
+        scale: Option<ValueId>,
+    ) -> ValueId {
+        let packed = self.room(filter.packed_len());
+        let call = PackCall { filter, float, strides, scaled: scale.is_some() };
+        let operands: Vec<ValueId> = [base].into_iter().chain(scale).collect();
+        self.call(Call::Pack(Box::new(call)), &operands, &[packed]);
+        packed
     }
 
     /// As [`Rewrite::join`].
@@ -187,6 +159,6 @@ impl Patch<'_> {
         let in_place = updated.iter().map(|&(result, _)| result).zip(buffers.len()..).collect();
         buffers.extend(updated.iter().map(|&(_, old)| old));
         let call = Box::new(KernelCall { description, in_place });
-        self.nodes.push(self.node(Op::Kernel(call), buffers, results));
+        self.nodes.push(Node::new(Op::Kernel(call), buffers, results.to_vec(), self.location));
     }
 }

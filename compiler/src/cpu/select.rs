@@ -9,28 +9,17 @@ use super::{
     operands, product,
     rewrite::{Patch, Rewrite},
 };
-use crate::{
-    ir::{Block, Composite, Graph, Node},
-    passes::{each_block, isolate},
-};
+use crate::ir::{Block, Composite, Node};
 
-pub(super) fn select(graph: &mut Graph) {
-    each_block(&mut graph.main, select_in);
-    isolate(graph);
-}
-
-fn select_in(block: &mut Block) {
-    let analysis = Analysis::of(block);
-    let mut rewrite = Rewrite::new(block);
-    product::select(&analysis, &mut rewrite);
+pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
+    let mut rewrite = Rewrite::new(analysis.block);
+    product::select(analysis, &mut rewrite);
     for (index, node) in analysis.live() {
         if !rewrite.is_replaced(index) {
-            rewrite.patch(index, node, |patch| alone(&analysis, patch, node));
+            rewrite.patch(index, node, |patch| alone(analysis, patch, node));
         }
     }
-    if let Some(rewritten) = rewrite.finish() {
-        *block = rewritten;
-    }
+    rewrite.finish()
 }
 
 /// The kernels that replace one composite each.

@@ -139,11 +139,16 @@ impl<'c> Lowering<'c> {
             let text = format!("#sdy.sharding<@mesh, [{}]>", axes.collect::<Vec<_>>().join(", "));
             Some(("sdy.sharding".to_owned(), Attribute::Dialect(text)))
         };
-        let arguments = signature.parameters().iter().enumerate().map(|(index, it)| {
+        // Only a program on one device has a plan, which may change how many weights it takes.
+        let arguments = (0..main.arguments.len() + main.captures.len()).map(|index| {
             let output = aliases.get(index).copied().flatten();
             let alias = output
                 .map(|output| ("tf.aliasing_output".to_owned(), Attribute::I32(output as i32)));
-            alias.into_iter().chain(sharding(&it.shape, &it.split)).collect()
+            let parameter = signature.parameters().get(index);
+            alias
+                .into_iter()
+                .chain(parameter.and_then(|it| sharding(&it.shape, &it.split)))
+                .collect()
         });
         let results =
             signature.outputs().iter().map(|it| Vec::from_iter(sharding(&it.shape, &it.split)));

@@ -5,6 +5,7 @@ mod op;
 
 use std::panic::Location;
 
+use zmlc_kernel_abi::Plan;
 use zmlc_runtime::Shape;
 
 pub(crate) use self::{elementwise::*, op::*};
@@ -19,6 +20,8 @@ pub(crate) struct Graph {
     pub aliases: Vec<Option<usize>>,
     /// Each is called by `main` or by a later one.
     pub functions: Vec<Function>,
+    /// Where the arguments and captures of `main` come from, unless they are the signature's parameters.
+    pub plan: Option<Plan>,
     pub location: &'static Location<'static>,
 }
 
@@ -102,6 +105,15 @@ impl Node {
     pub fn composite(&self) -> Option<(&Composite, &[ValueId])> {
         let Op::Composite(composite) = &self.op else { return None };
         Some((composite, self.operands.split_last()?.1))
+    }
+
+    /// The function that its region applies to its two arguments, if it does nothing else.
+    pub fn combiner(&self) -> Option<Binary> {
+        let [Region { block, .. }] = &self.regions[..] else { return None };
+        let [Node { op: Op::Binary(function), operands, results, .. }] = &block.nodes[..] else {
+            return None;
+        };
+        (*operands == block.arguments && *results == block.results).then_some(*function)
     }
 
     /// The values that its regions capture.

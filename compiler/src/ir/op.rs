@@ -269,9 +269,10 @@ impl Hash for KernelCall {
 pub(crate) enum Composite {
     /// The f32 values of interleaved blocks.
     Decode(Quantization),
-    /// An input times a matrix, over `axis` and the matrix's columns. The rows become the result's
-    /// first axis or its last. If it is `exact`, the input may not be rounded.
-    Product { axis: usize, rows_first: bool, exact: bool },
+    /// An input times a matrix, over the input's last axis and the matrix's columns.
+    Product,
+    /// A matrix, given what the pack kernel made of it.
+    Packed,
     /// Of an f32 input.
     Activation(Activation),
     /// The last axis of an f32 input, with a weight and perhaps a bias.

@@ -8,8 +8,9 @@ use zmlc_runtime::{Axis, DType};
 use super::{Operand, kinds::Kind};
 use crate::{Tensor, error::Fault, ir::Composite, trace::site::op};
 
+/// In brackets stands what a kernel calls the function.
 macro_rules! activations {
-    ($($(#[$doc:meta])* $name:ident($($parameter:ident),*) = |$x:ident| $formula:expr, $expression:expr => $expected:literal;)*) => {
+    ($($(#[$doc:meta])* $name:ident($($parameter:ident),*) $([$fused:expr])? = |$x:ident| $formula:expr, $expression:expr => $expected:literal;)*) => {
         impl Tensor {$(
             $(#[$doc])*
             #[doc = example!($expression => $expected)]
@@ -17,7 +18,7 @@ macro_rules! activations {
             pub fn $name(self $(, $parameter: f64)*) -> Tensor {
                 op(stringify!($name), &[self], || {
                     Kind::Float.check(self.dtype())?;
-                    self.widened(|$x| $x.activated(stringify!($name), $formula))
+                    self.widened(|$x| Ok($formula)$(.and_then(|y| $x.activated($fused, y)))?)
                 })
             }
         )*}
@@ -26,15 +27,15 @@ macro_rules! activations {
 
 activations! {
     /// `x * sigmoid(x)`, also called swish.
-    silu() = |x| x * x.sigmoid(), Tensor::new([-1.0, 1.0]).silu() => "[-0.2689, 0.7311]";
+    silu() [Activation::Silu] = |x| x * x.sigmoid(), Tensor::new([-1.0, 1.0]).silu() => "[-0.2689, 0.7311]";
     /// The exact GELU: `x` times the normal distribution function at `x`.
-    gelu() = |x| 0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf()), Tensor::new([-1.0, 1.0]).gelu() => "[-0.1587, 0.8413]";
+    gelu() [Activation::Gelu] = |x| 0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf()), Tensor::new([-1.0, 1.0]).gelu() => "[-0.1587, 0.8413]";
     /// GELU approximated through `tanh`, as in GPT-2 and Gemma.
-    gelu_tanh() = |x| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()), Tensor::new([1.0]).gelu_tanh() => "[0.8412]";
+    gelu_tanh() [Activation::GeluTanh] = |x| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()), Tensor::new([1.0]).gelu_tanh() => "[0.8412]";
     /// GELU approximated as `x * sigmoid(1.702 x)`, as in CLIP.
-    quick_gelu() = |x| x * (1.702 * x).sigmoid(), Tensor::new([1.0]).quick_gelu() => "[0.8458]";
+    quick_gelu() [Activation::QuickGelu] = |x| x * (1.702 * x).sigmoid(), Tensor::new([1.0]).quick_gelu() => "[0.8458]";
     /// `x` where it is not negative, and `slope * x` elsewhere.
-    leaky_relu(slope) = |x| x.lt(0).select(x * slope, x), Tensor::new([-2.0, 2.0]).leaky_relu(0.1) => "[-0.2, 2]";
+    leaky_relu(slope) [Activation::LeakyRelu((slope as f32).to_bits())] = |x| x.lt(0).select(x * slope, x), Tensor::new([-2.0, 2.0]).leaky_relu(0.1) => "[-0.2, 2]";
     /// `x` limited to the range from 0 to 6.
     relu6() = |x| x.clamp(0, 6), Tensor::new([-1.0, 7.0]).relu6() => "[0, 6]";
     /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
@@ -48,24 +49,18 @@ activations! {
     /// `x * tanh(softplus(x))`.
     mish() = |x| x * x.softplus().tanh(), Tensor::new([1.0]).mish() => "[0.8651]";
     /// `relu6(x + 3) / 6`.
-    hard_sigmoid() = |x| (x + 3).relu6() / 6, Tensor::new([-4.0, 0.0]).hard_sigmoid() => "[0, 0.5]";
+    hard_sigmoid() [Activation::HardSigmoid] = |x| (x + 3).relu6() / 6, Tensor::new([-4.0, 0.0]).hard_sigmoid() => "[0, 0.5]";
     /// `x * hard_sigmoid(x)`.
-    hard_swish() = |x| x * x.hard_sigmoid(), Tensor::new([1.5]).hard_swish() => "[1.125]";
+    hard_swish() [Activation::HardSwish] = |x| x * x.hard_sigmoid(), Tensor::new([1.5]).hard_swish() => "[1.125]";
 }
 
 impl Tensor {
-    /// `result`, which is the activation `name` of `self`, marked as such if a kernel can fuse it.
-    pub(super) fn activated(self, name: &str, result: Tensor) -> Result<Tensor, Fault> {
-        let activation = match name {
-            _ if self.dtype() != DType::F32 => return Ok(result),
-            "relu" => Activation::Relu,
-            "silu" => Activation::Silu,
-            "gelu" => Activation::Gelu,
-            "gelu_tanh" => Activation::GeluTanh,
-            "quick_gelu" => Activation::QuickGelu,
-            _ => return Ok(result),
-        };
-        result.stands_for(Composite::Activation(activation), &[self])
+    /// `result`, which is this activation of `self`, marked as such if a kernel can fuse it.
+    pub(super) fn activated(self, activation: Activation, result: Tensor) -> Result<Tensor, Fault> {
+        match self.dtype() {
+            DType::F32 => result.stands_for(Composite::Activation(activation), &[self]),
+            _ => Ok(result),
+        }
     }
 
     /// [`leaky_relu`](Tensor::leaky_relu) with a slope that may be a tensor.

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::{self, Composite, Op},
+    ir::{self, Op},
     trace::{node::emit, site::op},
 };
 
@@ -155,28 +155,7 @@ impl Tensor {
                 precision: dot.precision.recorded(),
             };
             let operands = [self.decoded(), right.decoded()];
-            let product =
-                emit(Op::Dot(numbers), &operands).result(Shape::new(dtype, dims.concat()))?;
-
-            let by_rows = |tensor: Tensor, summed: usize| tensor.rank() == 2 && summed == 1;
-            let is_weight = |tensor: Tensor| tensor.weight_name().is_some();
-            let floats = [DType::F32, DType::F16, DType::BF16];
-            let (&[l], &[r], true) =
-                (left_sum, right_sum, ours.len() == 1 && floats.contains(&dtype))
-            else {
-                return Ok(product);
-            };
-            let exact = dot.precision != Precision::Default;
-            let left_first = is_weight(self) && !is_weight(right);
-            if by_rows(self, l) && (left_first || !by_rows(right, r)) {
-                let composite = Composite::Product { axis: r, rows_first: right.rank() > 1, exact };
-                product.stands_for(composite, &[operands[1], operands[0]])
-            } else if by_rows(right, r) {
-                product
-                    .stands_for(Composite::Product { axis: l, rows_first: false, exact }, &operands)
-            } else {
-                Ok(product)
-            }
+            emit(Op::Dot(numbers), &operands).result(Shape::new(dtype, dims.concat()))
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::{Neg, Not};
 
+use zmlc_kernel_abi::Activation;
 use zmlc_runtime::DType;
 
 use super::kinds::Kind;
@@ -173,7 +174,7 @@ impl Tensor {
     pub fn relu(self) -> Tensor {
         op("relu", &[self], || {
             Kind::Real.check(self.dtype())?;
-            self.activated("relu", self.maximum(0))
+            self.activated(Activation::Relu, self.maximum(0))
         })
     }
 

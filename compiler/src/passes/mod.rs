@@ -2,6 +2,7 @@
 //!
 //! A pass loops over nodes and recurses only into regions, so no chain is too long for it.
 
+mod build;
 mod canonicalize;
 mod inline;
 mod isolate;
@@ -12,6 +13,7 @@ pub(crate) mod testing;
 mod verify;
 
 pub(crate) use self::{
+    build::{Builder, inverse, permuted},
     canonicalize::{canonicalize, origins},
     inline::inline,
     isolate::isolate,

@@ -105,7 +105,7 @@ fn record<M: Tree, S: Spec, R: Tree>(
     let signature = Signature::new(inputs.chain(weights).collect(), outputs.collect())?
         .with_custom_ops(trace.custom_ops);
     Ok(Program::traced(
-        Graph { main, aliases, functions: trace.functions, location }.into(),
+        Graph { main, aliases, functions: trace.functions, plan: None, location }.into(),
         signature,
     ))
 }

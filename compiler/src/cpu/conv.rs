@@ -1,0 +1,280 @@
+//! Convolutions, each fused with the scales, biases, residual and activation after it.
+
+use zmlc_kernel_abi::{Activation, Call, ConvCall, ConvLayout, Filter, Method, Residual, Slide};
+use zmlc_runtime::DType;
+
+use super::{
+    analysis::Analysis,
+    operands::{View, float},
+    rewrite::{Patch, Rewrite},
+};
+use crate::{
+    ir::{Binary, Block, Conv, Node, Op, Precision, Unary, ValueId},
+    passes::{Builder, permuted},
+};
+
+/// The kernels take no longer reach along one axis.
+pub(super) const LONGEST: usize = 1 << 31;
+
+/// An input with up to this many channels is read in whatever layout it has.
+const FEW_CHANNELS: usize = 4;
+
+/// Whether a kernel can compute it, in the right layout.
+pub(super) fn suits(analysis: &Analysis<'_>, node: &Node) -> bool {
+    let is_floats = |&id: &ValueId| {
+        float(analysis.shape(id).dtype()).is_some() && !analysis.shape(id).is_empty()
+    };
+    node.operands.iter().chain(&node.results).all(is_floats) && slides(analysis, node).is_some()
+}
+
+/// Whether the kernels take it.
+pub(super) fn is_bounded(slide: &Slide) -> bool {
+    let &Slide { inputs, outputs, taps, stride, dilation, spread, pad } = slide;
+    let spans = [[inputs, spread], [outputs, stride], [taps, dilation]];
+    spans.iter().all(|&[count, step]| (1..=LONGEST).contains(&count.saturating_mul(step)))
+        && pad.unsigned_abs() <= LONGEST as u64
+        && stride.min(spread) == 1
+}
+
+fn slides(analysis: &Analysis<'_>, node: &Node) -> Option<[Slide; 2]> {
+    let Op::Conv(conv) = &node.op else { return None };
+    let [input, filter, output] =
+        [node.operands[0], node.operands[1], node.results[0]].map(|id| analysis.sizes(id));
+    let slide = |axis: usize| Slide {
+        inputs: input[conv.input[2 + axis]],
+        outputs: output[conv.output[2 + axis]],
+        taps: filter[conv.filter[2 + axis]],
+        stride: conv.strides[axis],
+        dilation: conv.dilation[axis],
+        spread: conv.spread[axis],
+        pad: conv.padding[axis][0],
+    };
+    let slides = match conv.strides.len() {
+        1 => [Slide::pointwise(1), slide(0)],
+        2 => [slide(0), slide(1)],
+        _ => return None,
+    };
+    slides.iter().all(is_bounded).then_some(slides)
+}
+
+pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
+    let mut rewrite = Rewrite::new(analysis.block);
+    let mut taken = vec![false; analysis.block.nodes.len()];
+    // Of two that are added, the later takes the sum.
+    for (index, node) in analysis.live().rev() {
+        let Op::Conv(conv) = &node.op else { continue };
+        let is_laid_out = |axes: &[usize]| axes[0] == 0 && axes[1] == axes.len() - 1;
+        if suits(analysis, node) && is_laid_out(&conv.output) && conv.output[2..].is_sorted() {
+            let tail = Tail::after(analysis, index, &mut taken);
+            rewrite.patch(tail.end, node, |patch| convolve(analysis, patch, (node, conv), &tail));
+        }
+    }
+    rewrite.finish()
+}
+
+/// The ops after a convolution that its kernel takes over.
+struct Tail {
+    /// Each applies a value with one element for each channel, or one for all, to the result so far.
+    affine: Vec<(Binary, ValueId)>,
+    residual: Option<(Residual, ValueId)>,
+    activation: Option<Activation>,
+    /// The index of the last node, and its result.
+    end: usize,
+    result: ValueId,
+}
+
+impl Tail {
+    /// `taken` marks the nodes that belong to a tail.
+    fn after(analysis: &Analysis<'_>, index: usize, taken: &mut [bool]) -> Tail {
+        let conv = &analysis.block.nodes[index];
+        let (result, filter) = (conv.results[0], conv.operands[1]);
+        let channels = analysis.shape(result).sizes().next_back();
+        let mut tail =
+            Tail { affine: Vec::new(), residual: None, activation: None, end: index, result };
+        while analysis.shape(tail.result).dtype() == DType::F32
+            && let Some((index, user)) = analysis.only_user(tail.result).filter(|it| !taken[it.0])
+            && tail.take(analysis, user, channels, analysis.is_fixed(filter)).is_some()
+        {
+            (taken[index], tail.end, tail.result) = (true, index, user.results[0]);
+        }
+        tail
+    }
+
+    fn take(
+        &mut self,
+        analysis: &Analysis<'_>,
+        user: &Node,
+        channels: Option<usize>,
+        has_fixed_filter: bool,
+    ) -> Option<()> {
+        if let Some((activation, input)) = analysis.activation(user) {
+            (input == self.result && self.activation.is_none()).then_some(())?;
+            self.activation = Some(activation);
+            return Some(());
+        }
+        let (&Op::Binary(function), &[left, right]) = (&user.op, &user.operands[..]) else {
+            return (user.op == Op::Reshape).then_some(());
+        };
+        let other = if left == self.result { right } else { left };
+        let is_affine = match function {
+            Binary::Add | Binary::Multiply => true,
+            Binary::Subtract | Binary::Divide => left == self.result,
+            _ => false,
+        };
+        let is_bare = self.activation.is_none() && self.residual.is_none();
+        match per_channel(analysis, other, channels).filter(|_| is_affine && is_bare) {
+            // A factor that changes would have the filter packed on every call.
+            Some(vector)
+                if !is_factor(function) || !has_fixed_filter || analysis.is_fixed(vector) =>
+            {
+                self.affine.push((function, vector));
+            }
+            _ if function == Binary::Add && self.residual.is_none() => {
+                let place = match self.activation {
+                    None => Residual::BeforeActivation,
+                    Some(_) => Residual::AfterActivation,
+                };
+                self.residual = Some((place, other));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// The one factor and the one bias that do what the affine ops do.
+    fn folded(&self, build: &mut Builder<'_>, channels: usize) -> [Option<ValueId>; 2] {
+        let (mut scale, mut bias) = (None, None);
+        for &(function, vector) in &self.affine {
+            let flat = build.reshaped(vector, &[build.types[vector].len()]);
+            let vector = match build.sizes(flat) == [channels] {
+                true => flat,
+                false => build.apply(Op::Broadcast { places: vec![0] }, &[flat], &[channels]),
+            };
+            let mut with = |earlier: Option<ValueId>| {
+                Some(build.apply(Op::Binary(function), &[earlier?, vector], &[channels]))
+            };
+            let (scaled, biased) = (with(scale.filter(|_| is_factor(function))), with(bias));
+            (scale, bias) = match function {
+                Binary::Add => (scale, biased.or(Some(vector))),
+                Binary::Multiply => (scaled.or(Some(vector)), biased),
+                Binary::Subtract => {
+                    let negated = || build.apply(Op::Unary(Unary::Negate), &[vector], &[channels]);
+                    (scale, Some(biased.unwrap_or_else(negated)))
+                }
+                _ => (Some(scaled.unwrap_or_else(|| reciprocal(build, vector))), biased),
+            };
+        }
+        [scale, bias]
+    }
+}
+
+fn is_factor(function: Binary) -> bool {
+    matches!(function, Binary::Multiply | Binary::Divide)
+}
+
+fn reciprocal(build: &mut Builder<'_>, vector: ValueId) -> ValueId {
+    let (one, sizes) = (build.value(DType::F32, &[]), build.sizes(vector));
+    build.define(one, Op::Constant(zmlc_runtime::Array::scalar(1.0f32)), &[]);
+    let ones = build.apply(Op::Broadcast { places: Vec::new() }, &[one], &sizes);
+    build.apply(Op::Binary(Binary::Divide), &[ones, vector], &sizes)
+}
+
+/// What `value` repeats, if that is one number or one for each of these channels.
+fn per_channel(
+    analysis: &Analysis<'_>,
+    value: ValueId,
+    channels: Option<usize>,
+) -> Option<ValueId> {
+    let view = analysis.view(value, false);
+    let (last, len) = (view.sizes.len().checked_sub(1)?, analysis.shape(view.base).len());
+    let is_vector = Some(view.sizes[last]) == channels
+        && len == view.sizes[last]
+        && view.stride(0..last) == Some(0)
+        && view.is_dense_from(last);
+    (len == 1 || is_vector).then_some(view.base)
+}
+
+fn convolve(
+    analysis: &Analysis<'_>,
+    patch: &mut Patch<'_>,
+    (node, conv): (&Node, &Conv),
+    tail: &Tail,
+) -> Option<()> {
+    let (&[input, weights], slides) = (&node.operands[..], slides(analysis, node)?) else {
+        return None;
+    };
+    // A signal is an image one pixel high.
+    let lifted = |view: &View, axes: &[usize], at: usize| {
+        let mut strides = permuted(&view.strides, axes);
+        strides.splice(at..at, (axes.len() == 3).then_some(0));
+        <[usize; 4]>::try_from(strides).ok()
+    };
+    let [outputs, inputs] = [0, 1].map(|axis| analysis.sizes(weights)[conv.filter[axis]]);
+    let sizes = [outputs, inputs, slides[0].taps, slides[1].taps];
+    let images = analysis.sizes(input)[conv.input[0]];
+    let may_transform = conv.precision == Precision::Default && analysis.is_fixed(weights);
+    let filter = Filter { sizes, groups: conv.groups, method: Method::Direct };
+    let filter = Filter { method: method(filter, images, &slides, may_transform), ..filter };
+
+    let [scale, bias] = tail.folded(&mut patch.build(), outputs);
+    let stored = analysis.view(weights, true);
+    let stored = (stored.base, float(stored.dtype)?, lifted(&stored, &conv.filter, 2)?);
+    let packed = patch.packed(filter, stored, scale);
+
+    let axes = [&conv.input[..1], &conv.input[2..], &conv.input[1..2]].concat();
+    let view = analysis.view(input, false);
+    let (input, strides) = if filter.method == Method::Direct
+        && inputs * conv.groups <= FEW_CHANNELS
+        && view.dtype == analysis.shape(view.base).dtype()
+    {
+        (view.base, lifted(&view, &axes, 1)?)
+    } else {
+        let dense = patch.build().transposed(input, &axes);
+        let view = View::whole(dense, patch.build().types[dense]);
+        (dense, lifted(&view, &Vec::from_iter(0..axes.len()), 1)?)
+    };
+
+    let layout = ConvLayout { images, slides, filter, strides };
+    let (residual, added) = tail.residual.unzip();
+    let call = ConvCall { layout, bias: bias.is_some(), residual, activation: tail.activation };
+    let operands = [Some(patch.operand_as(input, DType::F32)), Some(packed), bias, added];
+    let result = patch.result_as(tail.result, DType::F32);
+    patch.call(
+        Call::Conv(Box::new(call)),
+        &Vec::from_iter(operands.into_iter().flatten()),
+        &[result],
+    );
+    Some(())
+}
+
+/// Winograd's methods need this many channels on each side to repay their transforms.
+const WINOGRAD_CHANNELS: usize = 32;
+
+/// Reading one float of a filter from memory takes about as long as this many multiplications.
+const FETCH: usize = 12;
+
+/// Transforming one float of a tile, on its way in or out, takes about as long as this many.
+const TRANSFORM: usize = 24;
+
+/// The method that should take the least time.
+fn method(filter: Filter, images: usize, slides: &[Slide; 2], may_transform: bool) -> Method {
+    let [outputs, inputs, ..] = filter.sizes;
+    if filter.groups > 1 && [outputs, inputs] == [filter.groups, 1] {
+        return Method::Depthwise;
+    }
+    let is_plain = |it: &Slide| [it.taps, it.stride, it.dilation, it.spread] == [3, 1, 1, 1];
+    let is_wide = filter.groups == 1 && outputs.min(inputs) >= WINOGRAD_CHANNELS;
+    if !(may_transform && is_wide && slides.iter().all(is_plain)) {
+        return Method::Direct;
+    }
+    // With each, the outputs along a tile's side and the products for a tile.
+    let methods = [(Method::Direct, 1, 9), (Method::Winograd2, 2, 16), (Method::Winograd4, 4, 36)];
+    let cost = |&(method, side, products): &(Method, usize, usize)| {
+        let tiles = images * slides.iter().map(|it| it.outputs.div_ceil(side)).product::<usize>();
+        let transforms = if method == Method::Direct { 0 } else { TRANSFORM * (inputs + outputs) };
+        let fetch: usize = std::env::var("FETCH").map_or(FETCH, |it| it.parse().unwrap());
+        let each = (inputs * outputs + transforms).saturating_mul(tiles);
+        each.saturating_add(fetch * inputs * outputs).saturating_mul(products)
+    };
+    methods.into_iter().min_by_key(cost).map_or(Method::Direct, |(method, ..)| method)
+}

@@ -1,0 +1,79 @@
+//! The float dots that no other kernel took. Their operands are read through strides.
+
+use zmlc_kernel_abi::{Call, DotLayout};
+use zmlc_runtime::DType;
+
+use super::{
+    analysis::Analysis,
+    matrices::SHORTEST,
+    operands::{View, float},
+    rewrite::{Patch, Rewrite},
+};
+use crate::{
+    ir::{Block, Dot, Node, Op},
+    ops::axes::others,
+    passes::permuted,
+};
+
+/// XLA's own loops do better on a product of short sums with fewer multiplications than this.
+const TINY: usize = 512;
+
+/// With fewer multiplications than this, a dot in a decomposition is not worth breaking XLA's fusions for.
+const LIGHT: usize = 1 << 16;
+
+pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
+    let mut rewrite = Rewrite::new(analysis.block);
+    for (index, node) in analysis.block.nodes.iter().enumerate() {
+        if let Op::Dot(dot) = &node.op {
+            let least = if analysis.is_live(index) { 1 } else { LIGHT };
+            rewrite.patch(index, node, |patch| multiply(analysis, patch, (node, dot), least));
+        }
+    }
+    rewrite.finish()
+}
+
+/// Gives up on fewer multiplications than `least`.
+fn multiply(
+    analysis: &Analysis<'_>,
+    patch: &mut Patch<'_>,
+    (node, Dot { batch, summed, .. }): (&Node, &Dot),
+    least: usize,
+) -> Option<()> {
+    let shapes = [0, 1].map(|side| analysis.shape(node.operands[side]));
+    shapes
+        .iter()
+        .chain([&analysis.shape(node.results[0])])
+        .try_for_each(|it| float(it.dtype()).map(drop))?;
+    let kept = [0, 1].map(|side| others(shapes[side], &[&batch[side][..], &summed[side]].concat()));
+    let count = |side: usize, axes: &[usize]| -> usize {
+        axes.iter().map(|&axis| shapes[side].dims()[axis].size()).product()
+    };
+    let sizes @ [_, _, depth] = [count(0, &kept[0]), count(1, &kept[1]), count(0, &summed[0])];
+    let each = sizes.into_iter().fold(1, usize::saturating_mul);
+    let is_tiny = depth <= 1 || (depth < SHORTEST && each < TINY);
+    (!is_tiny && each.saturating_mul(count(0, &batch[0])) >= least).then_some(())?;
+
+    let [left, right] = [0, 1].map(|side| {
+        let (value, groups) = (node.operands[side], [&kept[side], &summed[side]]);
+        let view = analysis.view(value, true);
+        if let [Some(lines), Some(terms)] = groups.map(|axes| view.stride(axes.iter().copied())) {
+            let outer = permuted(&view.strides, &batch[side]);
+            return (view.base, view.dtype, outer, [lines, terms]);
+        }
+        let order = [&batch[side][..], groups[0], groups[1]].concat();
+        let turned = patch.build().transposed(value, &order);
+        let mut view = View::whole(turned, patch.build().types[turned]);
+        view.strides.truncate(batch[side].len());
+        (turned, view.dtype, view.strides, [depth, 1])
+    });
+    let outer = batch[0].iter().enumerate();
+    let layout = DotLayout {
+        batch: outer.map(|(at, &axis)| [count(0, &[axis]), left.2[at], right.2[at]]).collect(),
+        sizes,
+        floats: [float(left.1)?, float(right.1)?],
+        strides: [left.3, right.3],
+    };
+    let result = patch.result_as(node.results[0], DType::F32);
+    patch.call(Call::Dot(Box::new(layout)), &[left.0, right.0], &[result]);
+    Some(())
+}

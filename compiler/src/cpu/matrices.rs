@@ -1,0 +1,176 @@
+//! Finding the dots that multiply tokens by a matrix, and bringing them into the product kernels' form:
+//! the tokens first, and both summed over their last axis. A fixed matrix is packed where that pays.
+
+use zmlc_kernel_abi::{Encoding, Filter, Float};
+use zmlc_runtime::DType;
+
+use super::{
+    analysis::{Analysis, rewrite_blocks},
+    fixed::Scope,
+    operands::float,
+    rewrite::{Patch, Rewrite},
+};
+use crate::{
+    ir::{Composite, Dot, Graph, Node, Op, Precision, ValueId},
+    ops::axes::others,
+    passes::permuted,
+};
+
+/// The product kernels gain nothing on float rows shorter than this.
+pub(super) const SHORTEST: usize = 16;
+
+/// Up to this many tokens, reading a matrix takes longer than the arithmetic, so packing gains nothing.
+const FEW: usize = 4;
+
+/// Weights of more bytes than this are read where they are mapped, since packing copies them.
+const LARGEST: usize = 1 << 30;
+
+pub(super) fn find(graph: &mut Graph) {
+    // A decoder's one-token program reads the matrices as they are, so packing would hold them twice.
+    let decodes = graph.main.any(&|node| matches!(node.op, Op::Composite(Composite::Write { .. })));
+    let may_pack = !decodes && Scope::of_main(graph).weights <= LARGEST;
+    rewrite_blocks(graph, |analysis| {
+        let mut rewrite = Rewrite::new(analysis.block);
+        for (index, node) in analysis.live() {
+            if let Some(product) = Product::of(analysis, node) {
+                rewrite.patch(index, node, |patch| product.rewrite(analysis, patch, may_pack));
+            }
+        }
+        rewrite.finish()
+    });
+}
+
+/// One operand of a dot without batch axes.
+struct Side {
+    value: ValueId,
+    /// The axes that the result keeps, and those that are summed.
+    axes: [Vec<usize>; 2],
+    /// Its sizes along them.
+    sizes: [Vec<usize>; 2],
+}
+
+impl Side {
+    fn counts(&self) -> [usize; 2] {
+        [0, 1].map(|part| self.sizes[part].iter().product())
+    }
+
+    /// How it is stored, if it lies as a matrix with a row for each output.
+    fn as_rows(&self, analysis: &Analysis<'_>) -> Option<Encoding> {
+        let (view, [rows, columns]) = (analysis.view(self.value, false), self.counts());
+        let strides = self.axes.clone().map(|axes| view.stride(axes));
+        let is_whole = analysis.sizes(view.base) == [rows, columns]
+            && (rows == 1 || strides[0] == Some(columns))
+            && (columns == 1 || strides[1] == Some(1));
+        Some(analysis.matrix(view.base).filter(|_| is_whole)?.0.encoding)
+    }
+
+    /// Whether it is the same on every call, as far as can be seen.
+    fn is_weight(&self, analysis: &Analysis<'_>) -> bool {
+        let stored = analysis.matrix(analysis.view(self.value, false).base);
+        analysis.is_fixed(self.value) || stored.is_some_and(|(_, it)| analysis.is_captured(it[0]))
+    }
+}
+
+struct Product {
+    input: Side,
+    matrix: Side,
+    /// Whether the matrix is the left operand, so that its rows come first in the result.
+    rows_first: bool,
+    precision: Precision,
+    result: ValueId,
+}
+
+impl Product {
+    fn of(analysis: &Analysis<'_>, node: &Node) -> Option<Product> {
+        let Op::Dot(Dot { batch, summed, precision }) = &node.op else { return None };
+        let is_floats = |&id: &ValueId| {
+            float(analysis.shape(id).dtype()).is_some() && !analysis.shape(id).is_empty()
+        };
+        (batch[0].is_empty() && node.operands.iter().chain(&node.results).all(is_floats))
+            .then_some(())?;
+        let [left, right] = [0, 1].map(|at| {
+            let value = node.operands[at];
+            let axes = [others(analysis.shape(value), &summed[at]), summed[at].clone()];
+            let sizes = axes.clone().map(|axes| permuted(&analysis.sizes(value), &axes));
+            Side { value, axes, sizes }
+        });
+        // How well a side serves as the matrix. A fixed one can be rearranged once.
+        let merit = |side: &Side| {
+            let is_rows = side.as_rows(analysis).is_some();
+            (is_rows || analysis.is_fixed(side.value)).then(|| (side.is_weight(analysis), is_rows))
+        };
+        let rows_first = merit(&left) > merit(&right);
+        let (input, matrix) = if rows_first { (right, left) } else { (left, right) };
+        merit(&matrix)?;
+        let suits = match matrix.as_rows(analysis) {
+            // These kernels round the input.
+            Some(Encoding::Q4 | Encoding::Q8) => *precision == Precision::Default,
+            // The dot kernel spares the transposes of many columns and of their result.
+            _ if rows_first && input.counts()[0] > FEW && input.as_rows(analysis).is_none() => {
+                false
+            }
+            _ => matrix.counts()[1] >= SHORTEST,
+        };
+        let (precision, result) = (*precision, node.results[0]);
+        suits.then_some(Product { input, matrix, rows_first, precision, result })
+    }
+
+    fn rewrite(
+        &self,
+        analysis: &Analysis<'_>,
+        patch: &mut Patch<'_>,
+        may_pack: bool,
+    ) -> Option<()> {
+        let Product { input, matrix, .. } = self;
+        let ([tokens, depth], [rows, _]) = (input.counts(), matrix.counts());
+        let mut build = patch.build();
+        let turned = build.transposed(input.value, &input.axes.concat());
+        let flat = build.reshaped(turned, &[&input.sizes[0][..], &[depth]].concat());
+
+        let encoding = matrix.as_rows(analysis);
+        let arranged = match encoding {
+            Some(_) => analysis.view(matrix.value, false).base,
+            // It is rearranged in the floats that it is stored in.
+            None => {
+                let stored = analysis.unconverted(matrix.value).0;
+                let turned = build.transposed(stored, &matrix.axes.concat());
+                let flat = build.reshaped(turned, &[rows, depth]);
+                build.converted(flat, analysis.shape(matrix.value).dtype())
+            }
+        };
+        let view = analysis.view(matrix.value, true);
+        let is_wide =
+            encoding.map_or(view.dtype == DType::F32, |it| it == Encoding::Dense(Float::F32));
+        let mut marked = arranged;
+        if may_pack && tokens > FEW && is_wide && analysis.is_fixed(matrix.value) {
+            let (base, [down, across]) = match matrix.axes.clone().map(|axes| view.stride(axes)) {
+                [Some(down), Some(across)] => (view.base, [down, across]),
+                _ => (arranged, [depth, 1]),
+            };
+            let stored = (base, Float::F32, [down, across, 0, 0]);
+            let packed = patch.packed(Filter::matrix([rows, depth]), stored, None);
+            marked = patch.build().apply(
+                Op::Composite(Composite::Packed),
+                &[packed, arranged],
+                &[rows, depth],
+            );
+        }
+
+        let (mut build, kept) = (patch.build(), input.sizes[0].len());
+        let sizes = [&input.sizes[0][..], &[rows]].concat();
+        let dot = Dot {
+            batch: Default::default(),
+            summed: [vec![kept], vec![1]],
+            precision: self.precision,
+        };
+        let plain = build.value(analysis.shape(self.result).dtype(), &sizes);
+        build.define(plain, Op::Dot(dot), &[flat, marked]);
+        let product =
+            build.apply(Op::Composite(Composite::Product), &[flat, marked, plain], &sizes);
+        let product = build.reshaped(product, &[&input.sizes[0][..], &matrix.sizes[0]].concat());
+        let mut order: Vec<usize> = (0..kept + matrix.sizes[0].len()).collect();
+        order.rotate_left(if self.rows_first { kept } else { 0 });
+        build.define(self.result, Op::Transpose { order }, &[product]);
+        Some(())
+    }
+}

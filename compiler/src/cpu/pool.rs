@@ -1,0 +1,91 @@
+//! Pooling: the greatest value or the sum of windows, or of whole images.
+
+use zmlc_kernel_abi::{Call, PoolLayout, Pooling, Slide};
+use zmlc_runtime::DType;
+
+use super::{analysis::Analysis, conv, operands::float, rewrite::Rewrite};
+use crate::ir::{Binary, Block, Node, Op, WindowAxis};
+
+/// A longer window that is mostly padding is a running total, which XLA computes in less than quadratic time.
+const SHORT: usize = 16;
+
+pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
+    let mut rewrite = Rewrite::new(analysis.block);
+    for (index, node) in analysis.live() {
+        let Some(layout) = layout(analysis, node) else { continue };
+        rewrite.patch(index, node, |patch| {
+            let input = patch.operand_as(node.operands[0], DType::F32);
+            let result = patch.result_as(node.results[0], DType::F32);
+            patch.call(Call::Pool(Box::new(layout)), &[input], &[result]);
+            Some(())
+        });
+    }
+    rewrite.finish()
+}
+
+/// What a reduction of floats computes, if it starts from what the kernel pads with.
+fn pooling(analysis: &Analysis<'_>, node: &Node) -> Option<Pooling> {
+    let (&[input, initial], &[result]) = (&node.operands[..], &node.results[..]) else {
+        return None;
+    };
+    float(analysis.shape(input).dtype())?;
+    [input, result].iter().all(|&id| !analysis.shape(id).is_empty()).then_some(())?;
+    match (node.combiner()?, analysis.splat(initial)?) {
+        (Binary::Add, 0.0) => Some(Pooling::Sum),
+        (Binary::Maximum, f32::NEG_INFINITY) => Some(Pooling::Max),
+        _ => None,
+    }
+}
+
+/// The pooling that `node` is, and the one or two axes that its windows move along.
+pub(super) fn windows(analysis: &Analysis<'_>, node: &Node) -> Option<(Pooling, Vec<usize>)> {
+    let Op::ReduceWindow(windows) = &node.op else { return None };
+    let is_still =
+        |it: &WindowAxis| [it.size, it.stride, it.spread] == [1; 3] && it.padding == [0; 2];
+    let pooled: Vec<usize> = (0..windows.len()).filter(|&axis| !is_still(&windows[axis])).collect();
+    let suits = |&WindowAxis { size, padding, dilation, spread, .. }: &WindowAxis| {
+        let padded = padding[0].max(padding[1]).unsigned_abs() as usize;
+        spread == 1 && (size <= SHORT || padded <= size.saturating_mul(dilation) / 2)
+    };
+    ((1..=2).contains(&pooled.len()) && windows.iter().all(suits))
+        .then_some((pooling(analysis, node)?, pooled))
+}
+
+fn layout(analysis: &Analysis<'_>, node: &Node) -> Option<PoolLayout> {
+    let (pooling, pooled) = match &node.op {
+        Op::Reduce { axes } => {
+            // XLA fuses any other operand into the reduction.
+            let is_kernels = matches!(analysis.maker(node.operands[0])?.op, Op::Kernel(_));
+            (pooling(analysis, node).filter(|_| is_kernels)?, axes.clone())
+        }
+        _ => windows(analysis, node)?,
+    };
+    let [input, output] = [node.operands[0], node.results[0]].map(|id| analysis.sizes(id));
+    let (first, last) = (*pooled.iter().min()?, *pooled.iter().max()?);
+    (last - first + 1 == pooled.len() && pooled.len() <= 2).then_some(())?;
+    let slide = |axis: usize| match &node.op {
+        Op::ReduceWindow(windows) => {
+            let WindowAxis { size: taps, stride, padding: [pad, _], dilation, spread } =
+                windows[axis];
+            Slide {
+                inputs: input[axis],
+                outputs: output[axis],
+                taps,
+                stride,
+                dilation,
+                spread,
+                pad,
+            }
+        }
+        _ => Slide { outputs: 1, taps: input[axis], ..Slide::pointwise(input[axis]) },
+    };
+    let slides = [if first < last { slide(first) } else { Slide::pointwise(1) }, slide(last)];
+    let [images, channels] = [&input[..first], &input[last + 1..]].map(|it| it.iter().product());
+    let is_worthwhile = channels >= SHORT || matches!(node.op, Op::ReduceWindow(_));
+    (is_worthwhile && slides.iter().all(conv::is_bounded)).then_some(PoolLayout {
+        images,
+        slides,
+        channels,
+        pooling,
+    })
+}

@@ -1,0 +1,73 @@
+//! Making new nodes in a pass.
+
+use std::panic::Location;
+
+use zmlc_runtime::{DType, Shape};
+
+use crate::{
+    intern,
+    ir::{Node, Op, ValueId},
+};
+
+/// Appends nodes to a list, and their results to a block's types.
+pub(crate) struct Builder<'a> {
+    pub types: &'a mut Vec<&'static Shape>,
+    pub nodes: &'a mut Vec<Node>,
+    pub location: &'static Location<'static>,
+}
+
+/// The order that undoes this one.
+pub(crate) fn inverse(order: &[usize]) -> Vec<usize> {
+    let mut places = vec![0; order.len()];
+    order.iter().enumerate().for_each(|(place, &axis)| places[axis] = place);
+    places
+}
+
+/// The items at these places.
+pub(crate) fn permuted<T: Copy>(items: &[T], order: &[usize]) -> Vec<T> {
+    order.iter().map(|&at| items[at]).collect()
+}
+
+impl Builder<'_> {
+    pub fn sizes(&self, value: ValueId) -> Vec<usize> {
+        self.types[value].sizes().collect()
+    }
+
+    /// A value that no node makes yet.
+    pub fn value(&mut self, dtype: DType, sizes: &[usize]) -> ValueId {
+        self.types.push(intern::shape(Shape::new(dtype, sizes.iter().copied())));
+        self.types.len() - 1
+    }
+
+    pub fn define(&mut self, result: ValueId, op: Op, operands: &[ValueId]) {
+        self.nodes.push(Node::new(op, operands.to_vec(), vec![result], self.location));
+    }
+
+    /// The result of an op, which has these sizes and the dtype of the last operand.
+    pub fn apply(&mut self, op: Op, operands: &[ValueId], sizes: &[usize]) -> ValueId {
+        let result = self.value(self.types[operands[operands.len() - 1]].dtype(), sizes);
+        self.define(result, op, operands);
+        result
+    }
+
+    pub fn transposed(&mut self, value: ValueId, order: &[usize]) -> ValueId {
+        if order.is_sorted() {
+            return value;
+        }
+        let sizes = permuted(&self.sizes(value), order);
+        self.apply(Op::Transpose { order: order.to_vec() }, &[value], &sizes)
+    }
+
+    pub fn reshaped(&mut self, value: ValueId, sizes: &[usize]) -> ValueId {
+        if self.sizes(value) == sizes { value } else { self.apply(Op::Reshape, &[value], sizes) }
+    }
+
+    pub fn converted(&mut self, value: ValueId, dtype: DType) -> ValueId {
+        if self.types[value].dtype() == dtype {
+            return value;
+        }
+        let result = self.value(dtype, &self.sizes(value));
+        self.define(result, Op::Convert, &[value]);
+        result
+    }
+}
