@@ -18,14 +18,18 @@ use crate::{
 /// XLA's own loops do better on a product of short sums with fewer multiplications than this.
 const TINY: usize = 512;
 
-/// With fewer multiplications than this, a dot in a decomposition is not worth breaking XLA's fusions for.
+/// With fewer multiplications than this, a dot in a decomposition, or of decoded blocks, is not worth
+/// breaking XLA's fusions for.
 const LIGHT: usize = 1 << 16;
 
 pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);
     for (index, node) in analysis.block.nodes.iter().enumerate() {
         if let Op::Dot(dot) = &node.op {
-            let least = if analysis.is_live(index) { 1 } else { LIGHT };
+            let is_decoded =
+                |&id: &_| analysis.unconverted(analysis.view(id, true).base).1.is_some();
+            let is_fused = !analysis.is_live(index) || node.operands.iter().any(is_decoded);
+            let least = if is_fused { LIGHT } else { 1 };
             rewrite.patch(index, node, |patch| multiply(analysis, patch, (node, dot), least));
         }
     }

@@ -1,7 +1,7 @@
 //! Finding the dots that multiply tokens by a matrix, and bringing them into the product kernels' form:
 //! the tokens first, and both summed over their last axis. A fixed matrix is packed where that pays.
 
-use zmlc_kernel_abi::{Encoding, Filter, Float};
+use zmlc_kernel_abi::{Encoding, Filter, Float, MatrixCall};
 use zmlc_runtime::DType;
 
 use super::{
@@ -54,20 +54,33 @@ impl Side {
         [0, 1].map(|part| self.sizes[part].iter().product())
     }
 
-    /// How it is stored, if it lies as a matrix with a row for each output.
-    fn as_rows(&self, analysis: &Analysis<'_>) -> Option<Encoding> {
+    /// If it is a matrix with a row for each output, or the transpose of one: that matrix, how it is
+    /// stored, and the value that stores it.
+    fn as_rows(&self, analysis: &Analysis<'_>) -> Option<(ValueId, MatrixCall, ValueId)> {
         let (view, [rows, columns]) = (analysis.view(self.value, false), self.counts());
         let strides = self.axes.clone().map(|axes| view.stride(axes));
         let is_whole = analysis.sizes(view.base) == [rows, columns]
             && (rows == 1 || strides[0] == Some(columns))
             && (columns == 1 || strides[1] == Some(1));
-        Some(analysis.matrix(view.base).filter(|_| is_whole)?.0.encoding)
+        let plain = (self.axes == [[0], [1]]).then_some(self.value);
+        let matrix = is_whole.then_some(view.base).or(plain)?;
+        let (call, operands) = analysis.matrix(matrix)?;
+        Some((matrix, call, operands[0]))
+    }
+
+    fn encoding(&self, analysis: &Analysis<'_>) -> Option<Encoding> {
+        self.as_rows(analysis).map(|(_, call, _)| call.encoding)
     }
 
     /// Whether it is the same on every call, as far as can be seen.
     fn is_weight(&self, analysis: &Analysis<'_>) -> bool {
-        let stored = analysis.matrix(analysis.view(self.value, false).base);
-        analysis.is_fixed(self.value) || stored.is_some_and(|(_, it)| analysis.is_captured(it[0]))
+        let stored = self.as_rows(analysis).map(|(.., stored)| stored);
+        analysis.is_fixed(self.value) || stored.is_some_and(|it| analysis.is_captured(it))
+    }
+
+    /// Whether the elements of each sum are adjacent.
+    fn lies_along_sums(&self, analysis: &Analysis<'_>) -> bool {
+        analysis.view(self.value, false).stride(self.axes[1].iter().copied()) == Some(1)
     }
 }
 
@@ -102,13 +115,11 @@ impl Product {
         let rows_first = merit(&left) > merit(&right);
         let (input, matrix) = if rows_first { (right, left) } else { (left, right) };
         merit(&matrix)?;
-        let suits = match matrix.as_rows(analysis) {
+        let suits = match matrix.encoding(analysis) {
             // These kernels round the input.
             Some(Encoding::Q4 | Encoding::Q8) => *precision == Precision::Default,
             // The dot kernel spares the transposes of many columns and of their result.
-            _ if rows_first && input.counts()[0] > FEW && input.as_rows(analysis).is_none() => {
-                false
-            }
+            _ if rows_first && input.counts()[0] > FEW && !input.lies_along_sums(analysis) => false,
             _ => matrix.counts()[1] >= SHORTEST,
         };
         let (precision, result) = (*precision, node.results[0]);
@@ -127,9 +138,9 @@ impl Product {
         let turned = build.transposed(input.value, &input.axes.concat());
         let flat = build.reshaped(turned, &[&input.sizes[0][..], &[depth]].concat());
 
-        let encoding = matrix.as_rows(analysis);
-        let arranged = match encoding {
-            Some(_) => analysis.view(matrix.value, false).base,
+        let encoding = matrix.encoding(analysis);
+        let arranged = match matrix.as_rows(analysis) {
+            Some((rows, ..)) => rows,
             // It is rearranged in the floats that it is stored in.
             None => {
                 let stored = analysis.unconverted(matrix.value).0;
@@ -165,8 +176,11 @@ impl Product {
         };
         let plain = build.value(analysis.shape(self.result).dtype(), &sizes);
         build.define(plain, Op::Dot(dot), &[flat, marked]);
-        let product =
-            build.apply(Op::Composite(Composite::Product), &[flat, marked, plain], &sizes);
+        let product = build.apply(
+            Op::Composite(Composite::Product { turned: self.rows_first && kept > 0 }),
+            &[flat, marked, plain],
+            &sizes,
+        );
         let product = build.reshaped(product, &[&input.sizes[0][..], &matrix.sizes[0]].concat());
         let mut order: Vec<usize> = (0..kept + matrix.sizes[0].len()).collect();
         order.rotate_left(if self.rows_first { kept } else { 0 });

@@ -49,10 +49,10 @@ pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {
     for (index, node) in analysis.live() {
         let begun = begin(analysis, node);
         let is_wide = |value: ValueId| analysis.shape(value).dtype() == DType::F32;
-        if let Some(branch) =
-            begun.as_ref().filter(|it| !is_wide(it.input) || !is_wide(node.results[0]))
-        {
-            rewrite.patch(index, node, |patch| widened(patch, node, branch));
+        let is_turned = node.op == Op::Composite(Composite::Product { turned: true });
+        let fuses = |it: &Branch| is_wide(it.input) && is_wide(node.results[0]) && !is_turned;
+        if let Some(branch) = begun.as_ref().filter(|it| !fuses(it)) {
+            rewrite.patch(index, node, |patch| alone(patch, node, branch));
         } else if let Some(branch) = begun.or_else(|| extend(analysis, node, &mut branches)) {
             branches.insert(node.results[0], branch);
         }
@@ -105,7 +105,7 @@ pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {
 
 /// A bare product.
 fn begin(analysis: &Analysis<'_>, node: &Node) -> Option<Branch> {
-    let (Composite::Product, &[input, matrix]) = node.composite()? else { return None };
+    let (Composite::Product { .. }, &[input, matrix]) = node.composite()? else { return None };
     let (matrix, operands) = analysis.matrix(matrix)?;
     let affine = AffineCall { matrix, bias: None };
     let call = BranchCall { affine, activation: None, factor: None, residual: false };
@@ -215,8 +215,8 @@ impl Chain {
     }
 }
 
-/// A product of narrower floats, between conversions.
-fn widened(patch: &mut Patch<'_>, node: &Node, branch: &Branch) -> Option<()> {
+/// A product in a call of its own, between the conversions that it needs.
+fn alone(patch: &mut Patch<'_>, node: &Node, branch: &Branch) -> Option<()> {
     let input = patch.operand_as(branch.input, DType::F32);
     let result = patch.result_as(node.results[0], DType::F32);
     let call = Call::Project { norm: None, branches: vec![branch.call] };

@@ -269,8 +269,9 @@ impl Hash for KernelCall {
 pub(crate) enum Composite {
     /// The f32 values of interleaved blocks.
     Decode(Quantization),
-    /// An input times a matrix, over the input's last axis and the matrix's columns.
-    Product,
+    /// An input times a matrix, over the input's last axis and the matrix's columns. If it is
+    /// `turned`, the result is only transposed.
+    Product { turned: bool },
     /// A matrix, given what the pack kernel made of it.
     Packed,
     /// Of an f32 input.

@@ -22,26 +22,33 @@ pub(crate) use self::{
 };
 use crate::{
     Error, Result,
+    error::Fault,
     ir::{Block, Graph},
 };
 
 /// Its name, and what it does.
 pub(crate) type Pass = (&'static str, fn(&mut Graph));
 
+/// The last pass must leave what is overwritten isolated.
 pub(crate) fn run(mut graph: Graph, pipeline: &[Pass]) -> Result<Graph> {
     for (name, pass) in pipeline {
         pass(&mut graph);
-        verified(&graph, name)?;
+        check(name, || verify::verify_values(&graph))?;
     }
+    check("the last pass", || verify::verify_writes(&graph.main, true))?;
     Ok(graph)
 }
 
 /// In a debug build, checks the graph that `step` left.
 pub(crate) fn verified<'a>(graph: &'a Graph, step: &str) -> Result<&'a Graph> {
-    if cfg!(debug_assertions) {
-        verify::verify(graph).map_err(|fault| Error::Mlir(format!("after {step}: {}", fault.0)))?;
+    check(step, || verify::verify(graph)).map(|()| graph)
+}
+
+fn check(step: &str, verify: impl FnOnce() -> Result<(), Fault>) -> Result<()> {
+    match cfg!(debug_assertions) {
+        true => verify().map_err(|fault| Error::Mlir(format!("after {step}: {}", fault.0))),
+        false => Ok(()),
     }
-    Ok(graph)
 }
 
 /// Applies `pass` to the bodies of the block's loops and branches at any depth, then to the block.

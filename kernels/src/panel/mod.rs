@@ -44,10 +44,6 @@ pub(crate) struct Panels<'a> {
 }
 
 impl Panels<'_> {
-    pub fn count<S: Simd>(&self) -> usize {
-        self.columns.div_ceil(S::PANEL)
-    }
-
     /// Where a panel starts, its columns, and the distance between its lines.
     pub fn panel<S: Simd>(&self, index: usize) -> (usize, Range<usize>, usize) {
         let columns = index * S::PANEL..self.columns.min((index + 1) * S::PANEL);

@@ -13,11 +13,17 @@ use crate::{
 };
 
 pub(super) fn verify(graph: &Graph) -> Result<(), Fault> {
+    verify_values(graph)?;
+    verify_writes(&graph.main, true)
+}
+
+/// Every value has the type that its op gives, and is defined once, before it is used.
+pub(super) fn verify_values(graph: &Graph) -> Result<(), Fault> {
     for (index, function) in graph.functions.iter().enumerate() {
-        check_block(&function.body, &graph.functions[..index], false)?;
+        check_block(&function.body, &graph.functions[..index])?;
     }
     let main = &graph.main;
-    check_block(main, &graph.functions, true)?;
+    check_block(main, &graph.functions)?;
     let mut taken = vec![false; main.results.len()];
     for (input, output) in graph.aliases.iter().enumerate() {
         let Some(output) = *output else { continue };
@@ -32,7 +38,7 @@ pub(super) fn verify(graph: &Graph) -> Result<(), Fault> {
 }
 
 /// `functions` are those that it may call.
-fn check_block(block: &Block, functions: &[Function], is_main: bool) -> Result<(), Fault> {
+fn check_block(block: &Block, functions: &[Function]) -> Result<(), Fault> {
     let mut defined = Defined(vec![false; block.types.len()]);
     block.arguments.iter().chain(&block.captures).try_for_each(|&id| defined.add(id))?;
     for node in &block.nodes {
@@ -40,7 +46,7 @@ fn check_block(block: &Block, functions: &[Function], is_main: bool) -> Result<(
             node.reads().try_for_each(|id| defined.check(id))?;
             node.results.iter().try_for_each(|&id| defined.add(id))?;
             for region in &node.regions {
-                check_block(&region.block, functions, false)?;
+                check_block(&region.block, functions)?;
                 let (outer, inner) =
                     (block.shapes(&region.captured), region.block.shapes(&region.block.captures));
                 ensure!(same_types(&outer, &inner), "a region captures {outer:?} as {inner:?}");
@@ -50,10 +56,14 @@ fn check_block(block: &Block, functions: &[Function], is_main: bool) -> Result<(
         };
         check().map_err(|fault| blame(node, fault))?;
     }
-    block.results.iter().try_for_each(|&id| defined.check(id))?;
+    block.results.iter().try_for_each(|&id| defined.check(id))
+}
 
+/// No kernel can see its own write through another operand.
+pub(super) fn verify_writes(block: &Block, is_main: bool) -> Result<(), Fault> {
     let buffers = Buffers::of(block, is_main);
     for node in &block.nodes {
+        node.regions.iter().try_for_each(|region| verify_writes(&region.block, false))?;
         if let Some((_, place)) =
             in_place(node).iter().find(|(_, place)| buffers.is_shared(&node.operands, *place))
         {
