@@ -153,3 +153,22 @@ fn a_donated_input_that_no_result_fits_is_made_afresh() {
         json!(["donated", 3, 16_000])
     );
 }
+
+#[test]
+fn xla_s_time_is_not_charged_to_the_next_op() {
+    let sandbox = Sandbox::new();
+    let program =
+        trace_fn(|n| n.matmul(n).sum([0, 1]).print("sum"), shape![400, 400; i32]).unwrap();
+    Artifact::builder().entry("f", &program).platform(cpu()).write(sandbox.path("m.zmlc")).unwrap();
+    let table = sandbox.zmlc("bench m.zmlc --runs 3 --ops").succeeds().out;
+    let rows = table.lines().filter_map(|line| line.trim().split_once("% "));
+    let rows: Vec<(f32, &str)> = rows.map(|(share, rest)| (share.parse().unwrap(), rest)).collect();
+    assert!(rows[0].1.contains("  XLA, before ") && rows[0].1.ends_with("print"), "{table}");
+    assert_eq!(rows.iter().filter(|(_, rest)| !rest.contains("XLA")).count(), 1, "{table}");
+    assert_close(&[rows.iter().map(|(share, _)| share).sum()], &[100.0], 0.3);
+
+    let report = sandbox.zmlc("bench m.zmlc --runs 3 --ops --json").succeeds().json();
+    let bucket = &report["entries"][0]["buckets"][0];
+    let parts = numbers(&json!([bucket["ops"][0]["xla_before_ms"], bucket["xla_after_ms"]]));
+    assert_close(&numbers(&bucket["xla_ms"]), &[parts.iter().sum()], 1e-2);
+}

@@ -10,7 +10,7 @@ use super::{
     manifest::{BucketRecord, LoweredRecord, NativeRecord},
 };
 use crate::{
-    Bytes, Error, MemoryNeeds, Mismatch, Platform, Result, Shape, Signature, Target,
+    Bytes, Error, MemoryNeeds, Mismatch, Platform, PlatformKind, Result, Shape, Signature, Target,
     compile::source::Source,
     derive,
     platform::machine::{Machine, check_kernels},
@@ -100,6 +100,12 @@ impl<'a> Bucket<'a> {
     /// Its portable form: StableHLO text, or bytecode if that is what it was built from.
     pub fn stablehlo(self) -> Result<Bytes> {
         self.entry.artifact.section(self.record().portable)
+    }
+
+    /// Its [lowered](Form::Lowered) form for `platform` as StableHLO text, if it has one that this release can run.
+    pub fn lowered_stablehlo(self, platform: PlatformKind) -> Result<Option<Bytes>> {
+        let form = self.record().lowered_for(platform);
+        form.map(|form| self.entry.artifact.section(form.section)).transpose()
     }
 
     /// Its native executables.

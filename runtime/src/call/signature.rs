@@ -1,8 +1,8 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use zmlc_shape::Escaped;
 
+use super::listing::list;
 use crate::{
     Error, Mesh, Result, Shape, call::sharded::Spread, custom::RequiredOp, data::layout::Layout,
 };
@@ -181,31 +181,19 @@ impl Signature {
     }
 
     pub(crate) fn describe_inputs(&self) -> String {
-        let describe = |input: &Parameter| {
+        list(self.inputs().map(|input| {
             let donated = if input.role == Role::Donated { "donated " } else { "" };
-            format!("{}: {donated}{}", Escaped(&input.name), input.shape)
-        };
-        list(self.inputs().map(describe))
+            (input.name.as_str(), format!("{donated}{}", input.shape))
+        }))
     }
 }
 
-fn list(items: impl Iterator<Item = String>) -> String {
-    const SHOWN: usize = 12;
-    let mut items: Vec<String> = items.collect();
-    if items.len() > SHOWN {
-        let more = format!("and {} more", items.len() - SHOWN);
-        items.splice(SHOWN.., [more]);
-    }
-    format!("({})", items.join(", "))
-}
-
-/// `(arg0: u8[h=28, w=28]) -> (result0: u8[])`, without the weights.
+/// `(arg0: u8[h=28, w=28]) -> (result0: u8[])`, without the weights. A run of like arrays is one item,
+/// such as `cache.*: 60 x f32[8]`.
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outputs = self
-            .outputs
-            .iter()
-            .map(|output| format!("{}: {}", Escaped(&output.name), output.shape));
+        let outputs =
+            self.outputs.iter().map(|output| (output.name.as_str(), output.shape.to_string()));
         write!(f, "{} -> {}", self.describe_inputs(), list(outputs))
     }
 }

@@ -1,6 +1,6 @@
 //! Where a call's time goes.
 
-use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use zmlc_ffi::internal::{Bindings, Stopwatch};
 use zmlc_shape::Escaped;
@@ -9,7 +9,7 @@ use crate::{Arg, Executable, Result, Value};
 
 /// Calls an [`Executable`] and adds up the time of each kernel and custom op. It displays as a table.
 ///
-/// The plugin cannot time XLA's own ops one by one. Their time is listed with the next op that is timed.
+/// The plugin cannot time XLA's own ops one by one. Each stretch of them is known by the timed op that follows it.
 ///
 /// ```no_run
 /// # fn example(model: &zmlc_runtime::Executable, input: &zmlc_runtime::Array) -> zmlc_runtime::Result<()> {
@@ -82,7 +82,7 @@ impl Profiler {
     /// Each kind of op, the one with the most time in and before it first.
     pub fn ops(&self) -> Vec<OpTime> {
         let mut ops: Vec<OpTime> = self.ops.values().cloned().collect();
-        ops.sort_by_key(|op| std::cmp::Reverse(op.time + op.xla_before));
+        ops.sort_by_key(|op| Reverse(op.time + op.xla_before));
         ops
     }
 
@@ -90,29 +90,68 @@ impl Profiler {
     pub fn xla_after(&self) -> Duration {
         self.trailing
     }
+
+    /// All the time outside kernels and custom ops, summed: XLA's own ops, and PJRT's work on each call.
+    pub fn xla_time(&self) -> Duration {
+        self.ops.values().map(|op| op.xla_before).sum::<Duration>() + self.trailing
+    }
 }
 
 /// Figures are for one run, on average.
 impl fmt::Display for Profiler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (ops, runs) = (self.ops(), f64::from(self.runs.max(1)));
-        let total = ops.iter().map(|op| op.time + op.xla_before).sum::<Duration>() + self.trailing;
-        let micros = |time: Duration| time.as_secs_f64() * 1e6 / runs;
-        let mut row = |cells: [String; 4], name: &str| {
-            let [share, calls, time, xla] = cells;
-            writeln!(f, "{share:>6} {calls:>6} {time:>10} {xla:>14}  {}", Escaped(name))
-        };
-        row(["share", "calls", "µs", "XLA before, µs"].map(String::from), "op")?;
-        let end =
-            OpTime { name: "(the end)".into(), xla_before: self.trailing, ..OpTime::default() };
-        for op in ops.iter().chain([&end]) {
-            let share = 100.0 * micros(op.time + op.xla_before) / micros(total).max(1e-9);
-            let [time, xla] = [op.time, op.xla_before].map(|time| format!("{:.1}", micros(time)));
-            row(
-                [format!("{share:.1}%"), format!("{:.0}", op.calls as f64 / runs), time, xla],
-                &op.name,
-            )?;
+        let total = ops.iter().map(|op| op.time).sum::<Duration>() + self.xla_time();
+        let share = |time: Duration| 100.0 * time.as_secs_f64() / total.as_secs_f64().max(1e-12);
+        writeln!(f, "{:>6} {:>6} {:>10}  op", "share", "calls", "µs")?;
+        for Row { name, calls, time } in rows(&ops, self.trailing, total) {
+            let calls = calls.map_or(String::new(), |calls| format!("{:.0}", calls as f64 / runs));
+            let micros = time.as_secs_f64() * 1e6 / runs;
+            writeln!(f, "{:>5.1}% {calls:>6} {micros:>10.1}  {}", share(time), Escaped(&name))?;
         }
-        Ok(())
+        writeln!(f, "XLA's rows come to {:.1}%", share(self.xla_time()))
     }
+}
+
+struct Row {
+    name: String,
+    /// XLA's rows have none.
+    calls: Option<u64>,
+    time: Duration,
+}
+
+/// The longest first. XLA's stretches of under 1% share a row, since every call has a little before it.
+fn rows(ops: &[OpTime], trailing: Duration, total: Duration) -> Vec<Row> {
+    let xla = |place: &str, time| Row { name: format!("XLA, {place}"), calls: None, time };
+    let before = ops.iter().map(|op| xla(&format!("before {}", op.name), op.xla_before));
+    let end = xla(if ops.is_empty() { "the whole program" } else { "at the end" }, trailing);
+    let (mut rows, short): (Vec<Row>, Vec<Row>) =
+        before.chain([end]).partition(|row| row.time >= total / 100);
+    if !short.is_empty() {
+        rows.push(xla("elsewhere", short.iter().map(|row| row.time).sum()));
+    }
+    rows.extend(ops.iter().map(|op| Row {
+        name: op.name.clone(),
+        calls: Some(op.calls),
+        time: op.time,
+    }));
+    rows.sort_by_key(|row| Reverse(row.time));
+    rows
+}
+
+#[test]
+fn xla_has_rows_of_its_own() {
+    let ms = Duration::from_millis;
+    let op = |name: &str, time, before| OpTime {
+        name: name.into(),
+        calls: 1,
+        time: ms(time),
+        xla_before: ms(before),
+    };
+    let rows = rows(&[op("norm", 20, 600), op("dot", 370, 4)], ms(6), ms(1000));
+    let rows: Vec<_> = rows.iter().map(|row| (row.name.as_str(), row.time.as_millis())).collect();
+    assert_eq!(
+        rows,
+        [("XLA, before norm", 600), ("dot", 370), ("norm", 20), ("XLA, elsewhere", 10)]
+    );
 }

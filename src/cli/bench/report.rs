@@ -74,6 +74,7 @@ impl Report {
             };
             row["ops"] = profiler.ops().into_iter().map(op).collect();
             row["xla_after_ms"] = json!(each(profiler.xla_after()));
+            row["xla_ms"] = json!(each(profiler.xla_time()));
         }
         row
     }

@@ -3,6 +3,7 @@
 mod compile;
 mod help;
 mod hub;
+mod inspect;
 mod plugin;
 mod run;
 

@@ -1,5 +1,7 @@
 //! `zmlc inspect`.
 
+mod heavy_ops;
+
 use std::{
     io::{self, IsTerminal, Write},
     path::PathBuf,
@@ -8,15 +10,19 @@ use std::{
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use zmlc_runtime::{
-    Artifact, Shape, Weights,
+    Artifact, PlatformKind, Shape, Weights,
     artifact::{Bucket, Entry},
     shapes::{Escaped, Quantization},
 };
 
+use self::heavy_ops::HeavyOp;
 use super::{
     compile::peek,
     console::{bytes, say, say_json},
 };
+
+/// The most kinds of op without a kernel that are printed for one program.
+const SHOWN_OPS: usize = 8;
 
 /// Describe an artifact or a weights file
 #[derive(clap::Args)]
@@ -102,6 +108,26 @@ fn stored_weights(artifact: &Artifact) -> Vec<Listed<'_>> {
         .collect()
 }
 
+/// The heavy ops that the CPU leaves to XLA. It is `None` for bytecode, and for damage, which is logged.
+fn without_kernel(bucket: Bucket<'_>) -> Option<Vec<(HeavyOp, u64)>> {
+    let lowered = bucket.lowered_stablehlo(PlatformKind::Cpu).transpose();
+    let code = lowered.unwrap_or_else(|| bucket.stablehlo());
+    let code = code.inspect_err(|error| tracing::warn!("{error}")).ok()?;
+    str::from_utf8(&code).ok().map(heavy_ops::find)
+}
+
+fn print_without_kernel(bucket: Bucket<'_>) -> io::Result<()> {
+    let line = |text: String| say!("    no CPU kernel: {text}");
+    let Some(ops) = without_kernel(bucket) else {
+        return line("unknown, as the program is bytecode or damaged".into());
+    };
+    ops.iter().take(SHOWN_OPS).try_for_each(|(op, count)| line(format!("{count} x {op}")))?;
+    match ops.len().saturating_sub(SHOWN_OPS) {
+        0 => Ok(()),
+        more => line(format!("{more} more kind(s), which --json lists")),
+    }
+}
+
 fn artifact_json(artifact: &Artifact) -> Value {
     let bucket = |bucket: Bucket<'_>| {
         let native = bucket.native_code().map(|code| {
@@ -113,7 +139,7 @@ fn artifact_json(artifact: &Artifact) -> Value {
                 "custom_calls": Value::from_iter(code.custom_calls()),
             })
         });
-        let signature = bucket.signature();
+        let (signature, left) = (bucket.signature(), without_kernel(bucket));
         json!({
             "inputs": signature.inputs().collect::<Vec<_>>(),
             "outputs": signature.outputs(),
@@ -121,6 +147,7 @@ fn artifact_json(artifact: &Artifact) -> Value {
             "custom_ops": signature.custom_ops(),
             "mesh": signature.mesh(),
             "native": native.collect::<Vec<_>>(),
+            "without_kernel": left.map(|ops| Value::from_iter(ops.iter().map(|(op, count)| op.json(*count)))),
         })
     };
     let entry = |entry: Entry<'_>| json!({ "name": entry.name(), "buckets": entry.buckets().map(bucket).collect::<Vec<_>>() });
@@ -169,6 +196,7 @@ fn describe_artifact(artifact: &Artifact) -> Result<()> {
                 collectives.collect::<String>()
             )?;
         }
+        print_without_kernel(bucket)?;
     }
     if artifact.weights().len() > 0 {
         print_tensors("weights", &stored_weights(artifact))?;
