@@ -11,7 +11,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use zmlc_models::{ModelOptions, add_model};
 use zmlc_runtime::{Artifact, Bytes, DType, Target, Weights, shapes::Quantization, weights::file};
 
-use super::{arg_names, console::bytes, package, plugin, worker};
+use super::{arg_names, console::bytes, package, plugin, remarks, worker};
 use crate::{ArtifactBuilder, Program};
 
 /// Compile a model into an artifact, or add targets to one
@@ -68,7 +68,7 @@ impl Flags {
     /// Checks what can be checked before any long work, and gives a builder with the targets set.
     pub fn builder(&self) -> Result<ArtifactBuilder> {
         let (output, mut builder) = (self.output.display(), ArtifactBuilder::default());
-        builder.kernels(!self.no_kernels);
+        builder.kernels(!self.no_kernels).around_recompiling(remarks::hide);
         for target in &self.targets {
             builder.target(target)?;
         }

@@ -13,6 +13,7 @@ pub(crate) mod export;
 mod inspect;
 mod package;
 pub(crate) mod plugin;
+mod remarks;
 mod run;
 mod targets;
 mod text;

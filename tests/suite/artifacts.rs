@@ -274,3 +274,29 @@ fn every_flipped_byte_and_every_truncation_is_caught() {
         "the checksum of its section `weights/w` is wrong",
     );
 }
+
+/// XLA uses LZCNT here, which the target lacks, so the program is compiled twice.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn holding_code_to_its_level_leaves_stderr_to_the_program() {
+    let program = trace_fn(|x| x.leading_zeros(), shape![; u64]).unwrap();
+    let mut builder = Artifact::builder();
+    builder.entry("f", &program).target("cpu:x86-64-v2").unwrap().platform(cpu());
+    let needs_lzcnt = |builder: &zmlc::ArtifactBuilder| {
+        let artifact = builder.build().unwrap();
+        let bucket = artifact.entry("f").unwrap().buckets().next().unwrap();
+        bucket.native_code().flat_map(|code| code.features()).any(|name| name == "lzcnt")
+    };
+
+    let stderr = || std::fs::read_link("/proc/self/fd/2").unwrap();
+    let before = stderr();
+    std::thread::scope(|scope| {
+        let building = scope.spawn(|| assert!(!needs_lzcnt(&builder)));
+        while !building.is_finished() {
+            assert_eq!(stderr(), before);
+            std::thread::yield_now();
+        }
+    });
+    assert!(!needs_lzcnt(builder.around_recompiling(|compile| compile())));
+    assert!(needs_lzcnt(builder.around_recompiling(|_| ())));
+}

@@ -154,7 +154,12 @@ impl Assembly {
     }
 
     /// `cpu` is used for the CPU's targets if it suits them, and else replaced.
-    pub fn compile(&mut self, target: &Target, cpu: &mut Option<Platform>) -> Result<()> {
+    pub fn compile(
+        &mut self,
+        target: &Target,
+        cpu: &mut Option<Platform>,
+        wrapper: Option<confine::Wrapper>,
+    ) -> Result<()> {
         self.add_target(target.as_ref());
         let Some(kind) = target.platform() else { return Ok(()) };
         let devices = self
@@ -184,7 +189,7 @@ impl Assembly {
                         let callable =
                             |source: &&Source| source.version() == 0 || cpu.kernel_isa().is_some();
                         let source = forms.cpu.as_ref().filter(callable).unwrap_or(&forms.portable);
-                        (confine::compile(cpu, source, target)?, source.version())
+                        (confine::compile(cpu, source, target, wrapper)?, source.version())
                     }
                     None => ((internal::cross_compile(target, &forms.portable)?, Vec::new()), 0),
                 };

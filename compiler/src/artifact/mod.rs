@@ -45,6 +45,7 @@ pub struct ArtifactBuilder {
     targets: Vec<Target>,
     platform: Option<Platform>,
     no_kernels: bool,
+    around_recompiling: Option<confine::Wrapper>,
 }
 
 /// What [`ArtifactBuilder::write`] did.
@@ -115,6 +116,16 @@ impl ArtifactBuilder {
         self
     }
 
+    /// Has `wrapper` make each call that compiles CPU code again, to hold it to its x86-64 level.
+    ///
+    /// Meanwhile LLVM writes harmless lines to stderr: `Function in CSV file at line 1 does not exist.`
+    /// A program that owns its stderr can hide them here. If `wrapper` does not make the call, the
+    /// code stays as it was, and the artifact records what it needs beyond the level.
+    pub fn around_recompiling(&mut self, wrapper: fn(&mut dyn FnMut())) -> &mut Self {
+        self.around_recompiling = Some(wrapper);
+        self
+    }
+
     /// Compiles and writes the file. An existing one is replaced only on success.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<BuildReport> {
         let Assembly { writer, manifest, .. } = self.assemble()?;
@@ -152,7 +163,7 @@ impl ArtifactBuilder {
         self.store_weights(&mut assembly)?;
         let mut platform = self.platform.clone();
         for target in &targets {
-            assembly.compile(target, &mut platform)?;
+            assembly.compile(target, &mut platform, self.around_recompiling)?;
         }
         Ok(assembly)
     }
