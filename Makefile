@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-data test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -26,6 +26,18 @@ test: setup
 ifdef ZMLC_TEST_DATA
 	$(MAKE) test-data
 endif
+
+# All that CI runs, and then what is too slow for it. One after another, since they share the build folder.
+test-all:
+	.ci/run
+	$(MAKE) semver
+	$(MAKE) test-device
+	$(MAKE) test-install
+
+# The public API against the last release's.
+semver:
+	scripts/system-packages.sh
+	scripts/semver.sh
 
 # The tests that need the data set in ZMLC_TEST_DATA.
 test-data: setup $(TARGET)/venv/data

@@ -11,6 +11,7 @@ use crate::{
     attributes::Attribute,
     bindings::KernelOutput,
     buffers::{Data, Slots},
+    primitive::dtype_from_xla,
 };
 
 pub(crate) type List<T> = SmallVec<[T; 4]>;
@@ -181,7 +182,7 @@ impl<'a> Raw<'a> {
         // SAFETY: the caller's promise. Sizes are never negative, so they read as `usize`.
         unsafe {
             let buffer = &*buffer.cast::<sys::XLA_FFI_Buffer>();
-            let dtype = DType::from_xla_primitive(buffer.dtype)
+            let dtype = dtype_from_xla(buffer.dtype)
                 .ok_or("a buffer has a dtype that zmlc does not support")?;
             let dims = borrowed(buffer.dims.cast(), buffer.rank as usize);
             Ok(Raw { dtype, dims, data: buffer.data.cast() })
@@ -327,9 +328,8 @@ unsafe fn text<'a>(span: *const sys::XLA_FFI_ByteSpan) -> &'a [u8] {
 /// `value` must be a live attribute of this kind.
 unsafe fn read(kind: sys::XLA_FFI_AttrType, value: *mut c_void) -> Result<Attribute, String> {
     let unsupported = || "an attribute has a type that zmlc does not support".to_owned();
-    let dtype = |code| {
-        DType::from_xla_primitive(code).filter(|dtype| !dtype.is_complex()).ok_or_else(unsupported)
-    };
+    let dtype =
+        |code| dtype_from_xla(code).filter(|dtype| !dtype.is_complex()).ok_or_else(unsupported);
     // SAFETY: the caller's promise; each kind has the layout that it is cast to.
     unsafe {
         Ok(match kind {

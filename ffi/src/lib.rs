@@ -10,6 +10,7 @@ mod frame;
 #[allow(unsafe_code)]
 mod handler;
 mod op;
+mod primitive;
 mod stopwatch;
 
 pub use buffers::{AnyIn, AnyOut, In, InOut, Inputs, Out, Outputs};
@@ -28,6 +29,7 @@ pub mod internal {
             kernel_handler, named_handler, shared_handler,
         },
         op::stand_in_call,
+        primitive::dtype_from_xla,
         stopwatch::{Lap, Stopwatch},
     };
 }

@@ -7,7 +7,7 @@ use zmlc_compiler::{
     runtime::{
         Bytes,
         shapes::Escaped,
-        weights::{ModelFiles, file},
+        weights::{ModelFiles, internal::file},
     },
 };
 

@@ -22,15 +22,19 @@ mod signals;
 mod tpu;
 mod wheels;
 
-#[doc(hidden)]
-pub use environment::with_variable;
 pub use error::Error;
 pub use home::home;
-#[doc(hidden)]
-pub use identity::record_identity;
 #[cfg(feature = "install")]
 pub use install::{Installer, Progress};
 pub use kind::PlatformKind;
 pub use load::Plugin;
 pub use locate::{Origin, PluginFile, locate};
 pub use pins::{Pin, Wheel};
+
+/// What the runtime and the command line need from this crate. Not public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        environment::with_variable, identity::record_identity, load::api, locate::bundled_files,
+    };
+}

@@ -110,12 +110,11 @@ impl Plugin {
     pub fn api_version(&self) -> (i32, i32) {
         (self.api.pjrt_api_version.major_version, self.api.pjrt_api_version.minor_version)
     }
+}
 
-    /// The raw function table, whose type follows the pinned headers.
-    #[doc(hidden)]
-    pub fn api(&self) -> &sys::PJRT_Api {
-        &self.api
-    }
+/// The raw function table, whose type follows the pinned headers.
+pub fn api(plugin: &Plugin) -> &sys::PJRT_Api {
+    &plugin.api
 }
 
 impl std::fmt::Debug for Plugin {

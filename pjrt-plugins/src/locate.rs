@@ -46,18 +46,6 @@ impl PluginFile {
         Ok(())
     }
 
-    /// Each file that a bundle needs of this plugin, the library first, and its path in the bundle.
-    #[doc(hidden)]
-    pub fn bundled_files(&self, kind: PlatformKind) -> Result<Vec<(PathBuf, PathBuf)>, Error> {
-        let mut names = Pin::of(kind)?.files().map(PathBuf::from);
-        let library = names.next().unwrap_or_default();
-        // Another build brings its own libraries, from wherever the system has them.
-        let root = self.path.ancestors().find(|root| root.join(&library) == self.path);
-        let root = root.filter(|_| self.origin != Origin::Variable);
-        let others = names.filter_map(|name| Some((root?.join(&name), name)));
-        Ok([(self.path.clone(), library)].into_iter().chain(others).collect())
-    }
-
     pub(crate) fn lacks_part_of(&self, pin: &Pin) -> bool {
         let home = self.path.ancestors().find(|home| pin.library(home) == self.path);
         home.is_some_and(|home| !pin.has(home, |_| true))
@@ -68,6 +56,20 @@ impl PluginFile {
         pin.has(home, |wheel| !wheel.only_for_running)
             .then(|| PluginFile { path: pin.library(home), origin: Origin::Installed })
     }
+}
+
+/// Each file that a bundle needs of `plugin`, the library first, and its path in the bundle.
+pub fn bundled_files(
+    plugin: &PluginFile,
+    kind: PlatformKind,
+) -> Result<Vec<(PathBuf, PathBuf)>, Error> {
+    let mut names = Pin::of(kind)?.files().map(PathBuf::from);
+    let library = names.next().unwrap_or_default();
+    // Another build brings its own libraries, from wherever the system has them.
+    let root = plugin.path.ancestors().find(|root| root.join(&library) == plugin.path);
+    let root = root.filter(|_| plugin.origin != Origin::Variable);
+    let others = names.filter_map(|name| Some((root?.join(&name), name)));
+    Ok([(plugin.path.clone(), library)].into_iter().chain(others).collect())
 }
 
 /// Finds the plugin for `kind`: the one that `ZMLC_<PLATFORM>_PLUGIN` names, else one beside the

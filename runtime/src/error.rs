@@ -120,7 +120,7 @@ impl Error {
         let hint = match among.len() {
             0 => "there are none".to_owned(),
             1..=8 => format!("there are: {}", quoted(among)),
-            _ => format!("nearest names: {}", quoted(zmlc_weights::nearest(name, among))),
+            _ => format!("nearest names: {}", quoted(zmlc_weights::internal::nearest(name, among))),
         };
         Error::NotFound { kind, name: name.to_owned(), hint }
     }

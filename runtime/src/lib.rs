@@ -65,14 +65,19 @@ pub mod internal {
     pub use zmlc_ffi::internal as ffi;
 
     pub use crate::{
-        artifact::manifest::*,
+        artifact::{
+            manifest::*,
+            stored::{manifest_of, section_of},
+        },
         compile::{
             compile, compile_native,
             compiled::{Compiled, Contents},
             cross::{check_for, cross_compile},
             learn_signature,
+            options::with_llvm_option,
             source::Source,
         },
+        custom::taps::Tap,
         data::{
             blocks::{device_array, device_blocks},
             container::{SectionId, Writer},

@@ -114,33 +114,6 @@ impl DType {
         }
     }
 
-    /// The dtype with this number in XLA's `PrimitiveType`, as protos and FFI call frames use it.
-    #[doc(hidden)]
-    pub const fn from_xla_primitive(code: u32) -> Option<DType> {
-        Some(match code {
-            1 => Self::Bool,
-            2 => Self::I8,
-            3 => Self::I16,
-            4 => Self::I32,
-            5 => Self::I64,
-            6 => Self::U8,
-            7 => Self::U16,
-            8 => Self::U32,
-            9 => Self::U64,
-            10 => Self::F16,
-            11 => Self::F32,
-            12 => Self::F64,
-            15 => Self::Complex64,
-            16 => Self::BF16,
-            18 => Self::Complex128,
-            19 => Self::F8E5M2,
-            20 => Self::F8E4M3FN,
-            21 => Self::I4,
-            22 => Self::U4,
-            _ => return None,
-        })
-    }
-
     /// The values of an integer type or of bool.
     pub const fn integer_range(self) -> Option<std::ops::RangeInclusive<i128>> {
         if self.is_signed_integer() {

@@ -4,7 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use zmlc_runtime::{Weights, shapes::Escaped, weights::nearest};
+use zmlc_runtime::{
+    Weights,
+    shapes::Escaped,
+    weights::internal::{file, nearest},
+};
 
 use crate::Program;
 
@@ -19,7 +23,7 @@ pub(super) enum Name {
 
 pub(super) fn read(path: &Path) -> Result<Vec<Name>> {
     let parse = || -> Result<Vec<Name>> {
-        let text = zmlc_runtime::weights::file::utf8(std::fs::read(path)?.into());
+        let text = file::utf8(std::fs::read(path)?.into());
         let Value::Array(items) = serde_json::from_slice(&text)? else {
             bail!("it must be a JSON array")
         };

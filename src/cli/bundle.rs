@@ -13,7 +13,7 @@ use zmlc_runtime::{
     artifact::Entry,
     plugins::{self, Origin, Pin},
     shapes::Escaped,
-    weights::file,
+    weights::internal::file,
 };
 
 use super::{compile::same_file, console::bytes};
@@ -56,7 +56,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         let plugin = plugins::locate(kind)?;
         plugin.check_runnable()?;
         warn_of_other_builds(&artifact, kind, &plugin.id()?);
-        let members = plugin.bundled_files(kind)?;
+        let members = plugins::internal::bundled_files(&plugin, kind)?;
         libraries.extend(members.first().map(|(_, name)| dir.join(name)));
         files.extend(members);
         let wheels = Pin::of(kind)?.wheels.iter();
@@ -80,7 +80,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         total += copy(from, &to)
             .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))?;
     }
-    libraries.iter().try_for_each(|library| plugins::record_identity(library))?;
+    libraries.iter().try_for_each(|library| plugins::internal::record_identity(library))?;
     let path = dir.join(NOTICE);
     file::replace(&path, |out| out.write_all(notice.as_bytes()))
         .with_context(|| format!("cannot write {}", path.display()))?;

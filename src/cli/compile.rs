@@ -9,7 +9,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use zmlc_models::{ModelOptions, add_model};
-use zmlc_runtime::{Artifact, Bytes, DType, Target, Weights, shapes::Quantization, weights::file};
+use zmlc_runtime::{
+    Artifact, Bytes, DType, Target, Weights, shapes::Quantization, weights::internal::file,
+};
 
 use super::{arg_names, console::bytes, package, plugin, remarks, worker};
 use crate::{ArtifactBuilder, Program};

@@ -5,16 +5,14 @@
 
 mod archive;
 mod error;
-#[doc(hidden)]
-pub mod file;
+mod file;
 mod folder;
 mod format;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod index;
-#[doc(hidden)]
-pub mod json;
+mod json;
 mod model;
 mod numpy;
 mod safetensors;
@@ -27,7 +25,16 @@ mod weights;
 pub use error::Error;
 pub use format::Format;
 pub use model::ModelFiles;
-#[doc(hidden)]
-pub use suggest::nearest;
 pub use tensor::Storage;
 pub use weights::Weights;
+
+/// What zmlc's other crates need from this one. Not public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{json::excess as json_excess, suggest::nearest};
+
+    /// Reading and replacing whole files.
+    pub mod file {
+        pub use crate::file::*;
+    }
+}

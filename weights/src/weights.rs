@@ -9,9 +9,10 @@ use crate::{
     file, folder,
     format::{self, Contents},
     index::{self, Locate},
-    model, nearest,
+    model,
     safetensors::Plan,
     stored::Stored,
+    suggest::nearest,
     tensor::Tensor,
 };
 

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, io::Write};
 
 use zmlc_runtime::{
     Platform, Target,
-    internal::{Compiled, Source, compile_native},
+    internal::{Compiled, Source, compile_native, with_llvm_option},
 };
 
 use super::machine_code;
@@ -41,7 +41,8 @@ pub(super) fn compile(
         let (Ok(()), Some(path)) = (file.write_all(table.as_bytes()), file.path().to_str()) else {
             break;
         };
-        let options = source.options.clone().llvm_option(
+        let options = with_llvm_option(
+            source.options.clone(),
             &compiled.debug_options,
             "-forceattrs-csv-path",
             path,

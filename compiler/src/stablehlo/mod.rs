@@ -4,7 +4,7 @@
 //! recognized by the names that such a module holds.
 
 use memchr::memmem;
-use zmlc_runtime::{Bytes, Platform, Signature, internal, weights::file};
+use zmlc_runtime::{Bytes, Platform, Signature, internal, weights::internal::file};
 
 use crate::{Error, Result};
 

@@ -4,6 +4,7 @@ mod entry;
 mod include;
 mod load;
 pub(crate) mod manifest;
+pub(crate) mod stored;
 mod uploads;
 
 use std::{
@@ -17,7 +18,7 @@ pub use entry::{Bucket, Entry, Form, NativeCode};
 pub use load::{LoadOptions, LoadedArtifact};
 use manifest::{ARTIFACT, Manifest, PLAIN, WeightRecord};
 use zmlc_shape::Escaped;
-use zmlc_weights::file::{self, Mapping};
+use zmlc_weights::internal::file::{self, Mapping};
 
 use crate::{
     Array, Bytes, Error, Result, Shape,
@@ -223,13 +224,11 @@ impl Artifact {
         }
     }
 
-    #[doc(hidden)]
-    pub fn manifest(&self) -> &Manifest {
+    fn manifest(&self) -> &Manifest {
         &self.0.manifest
     }
 
-    #[doc(hidden)]
-    pub fn section(&self, id: SectionId) -> Result<Bytes> {
+    fn section(&self, id: SectionId) -> Result<Bytes> {
         self.0.container.section(id)
     }
 }

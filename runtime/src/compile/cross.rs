@@ -99,7 +99,7 @@ pub fn cross_compile(target: &Target, source: &Source) -> Result<Compiled> {
 /// no call that hands them out.
 fn gpu_config(plugin: &Plugin, accelerator: &Accelerator) -> Result<String> {
     let path = plugin.path();
-    let library = zmlc_weights::file::map(path).map_err(|cause| Error::Io {
+    let library = zmlc_weights::internal::file::map(path).map_err(|cause| Error::Io {
         action: "read",
         path: path.into(),
         cause,

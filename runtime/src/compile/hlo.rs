@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use prost::Message;
-use zmlc_ffi::internal::TARGET;
+use zmlc_ffi::internal::{TARGET, dtype_from_xla};
 
 use super::compiled::Contents;
 use crate::{
-    DType, Error, Output, Parameter, Result, Role, Shape, Signature,
+    Error, Output, Parameter, Result, Role, Shape, Signature,
     custom::RequiredOp,
     pjrt::{RawExecutable, RawProgram},
 };
@@ -176,8 +176,9 @@ fn shape(name: &str, proto: &ShapeProto) -> Result<Shape> {
                 "is a token\n  help: export it without ordered effects, such as printing",
             ));
         }
-        code => DType::from_xla_primitive(code)
-            .ok_or_else(|| refuse("has a dtype that zmlc does not support"))?,
+        code => {
+            dtype_from_xla(code).ok_or_else(|| refuse("has a dtype that zmlc does not support"))?
+        }
     };
     if proto.dynamic.contains(&true) || proto.dims.iter().any(|&size| size < 0) {
         return Err(refuse("has a dynamic shape\n  help: export it again with concrete shapes"));

@@ -55,15 +55,6 @@ impl CompileOptions {
         Self { no_kernels: !enabled, ..self }
     }
 
-    /// Passes LLVM one of its own options. No flag can, so this replaces XLA's whole `DebugOptions`
-    /// message, whose other fields `debug_options` supplies from an earlier compile.
-    #[doc(hidden)]
-    pub fn llvm_option(self, debug_options: &[u8], name: &str, value: &str) -> Self {
-        let added = DebugProto { backend_options: [(name.to_owned(), value.to_owned())].into() };
-        // Two messages in a row read as one.
-        Self { debug_options: Some([debug_options, &added.encode_to_vec()].concat()), ..self }
-    }
-
     #[doc(hidden)]
     pub fn allows_kernels(&self) -> bool {
         !self.no_kernels
@@ -97,6 +88,22 @@ impl CompileOptions {
             self.debug_options.clone(),
             devices,
         )
+    }
+}
+
+/// Passes LLVM one of its own options. No flag can, so this replaces XLA's whole `DebugOptions`
+/// message, whose other fields `debug_options` supplies from an earlier compile.
+pub fn with_llvm_option(
+    options: CompileOptions,
+    debug_options: &[u8],
+    name: &str,
+    value: &str,
+) -> CompileOptions {
+    let added = DebugProto { backend_options: [(name.to_owned(), value.to_owned())].into() };
+    // Two messages in a row read as one.
+    CompileOptions {
+        debug_options: Some([debug_options, &added.encode_to_vec()].concat()),
+        ..options
     }
 }
 

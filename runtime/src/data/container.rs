@@ -84,7 +84,7 @@ impl Writer {
     /// Replaces `path` only on success. Gives the file's size.
     pub fn save(&self, kind: &Kind, manifest: &impl Serialize, path: &Path) -> Result<u64> {
         let head = self.head(kind, manifest)?;
-        zmlc_weights::file::replace(path, |out| self.write(&head, out))
+        zmlc_weights::internal::file::replace(path, |out| self.write(&head, out))
             .map_err(|cause| Error::Io { action: "write", path: path.into(), cause })?;
         Ok((head.len() + self.end()) as u64)
     }
@@ -113,7 +113,7 @@ impl Writer {
                 "the manifest would exceed its limit of {MAX_MANIFEST} bytes"
             )));
         }
-        if let Some(excess) = zmlc_weights::json::excess(&json) {
+        if let Some(excess) = zmlc_weights::internal::json_excess(&json) {
             return Err(Error::Unsupported(format!("the manifest would have {excess}")));
         }
         let start = (PREFIX + json.len()).next_multiple_of(ALIGNMENT);
@@ -282,7 +282,7 @@ fn read_prefix<'a>(kind: &Kind, bytes: &'a [u8], origin: &str) -> Result<(u32, &
     if xxh3_128(json) != field(32, 16) {
         return Err(damaged("the checksum of its manifest is wrong".into()));
     }
-    if let Some(excess) = zmlc_weights::json::excess(json) {
+    if let Some(excess) = zmlc_weights::internal::json_excess(json) {
         return Err(damaged(format!("its manifest has {excess}")));
     }
     Ok((version, json))

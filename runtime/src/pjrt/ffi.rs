@@ -103,7 +103,7 @@ pub(super) fn find_extension(
 ) -> Option<NonNull<sys::PJRT_Extension_Base>> {
     // SAFETY: every link of the list is such a table.
     let read = |base: &NonNull<sys::PJRT_Extension_Base>| unsafe { base.read() };
-    let first = NonNull::new(plugin.api().extension_start);
+    let first = NonNull::new(zmlc_pjrt_plugins::internal::api(plugin).extension_start);
     std::iter::successors(first, |base| NonNull::new(read(base).next))
         .find(|base| read(base).type_ == type_)
 }

@@ -9,7 +9,7 @@ macro_rules! call {
         let plugin: &'static zmlc_pjrt_plugins::Plugin = $plugin;
         #[allow(clippy::needless_update)]
         let mut args = sys::$args { struct_size: size_of::<sys::$args>(), $($field $(: $value)?,)* ..Default::default() };
-        match plugin.api().$function {
+        match zmlc_pjrt_plugins::internal::api(plugin).$function {
             Some(function) => $crate::pjrt::status::check(plugin, $action, function(&mut args)).map(|()| args),
             None => Err($crate::pjrt::status::lacking(plugin, stringify!($function))),
         }

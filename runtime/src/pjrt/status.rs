@@ -34,7 +34,11 @@ pub(super) unsafe fn check(
     error: *mut sys::PJRT_Error,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    if error.is_null() { Ok(()) } else { Err(unsafe { take(plugin.api(), action, error) }) }
+    if error.is_null() {
+        Ok(())
+    } else {
+        Err(unsafe { take(zmlc_pjrt_plugins::internal::api(plugin), action, error) })
+    }
 }
 
 #[cold]

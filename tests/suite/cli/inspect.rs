@@ -1,5 +1,8 @@
 use serde_json::json;
-use zmlc::prelude::*;
+use zmlc::{
+    ops::{Dot, Window},
+    prelude::*,
+};
 
 use crate::support::*;
 

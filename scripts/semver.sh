@@ -1,0 +1,64 @@
+#!/usr/bin/env bash
+# Fails if a crate's public API breaks that of the last release, or of another commit.
+# Usage: scripts/semver.sh [COMMIT]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+release=${1:-e28d7274b12ac73310beed2f5ba3fa9854944b8e}
+# It must know the JSON that the compiler's rustdoc writes.
+tool_version=0.51.0
+# zmlc-derive has only macros, which the tool does not read.
+crates=(zmlc zmlc-compiler zmlc-ffi zmlc-models zmlc-pjrt-plugins zmlc-runtime zmlc-shape zmlc-text zmlc-weights)
+
+if ! commit=$(git rev-parse --quiet --verify "$release^{commit}"); then
+    echo "error: this clone has no commit $release" >&2
+    echo "  help: if it is shallow, run \`git fetch --unshallow\`" >&2
+    exit 1
+fi
+work=$(realpath -m "${CARGO_TARGET_DIR:-target}/semver")
+mkdir -p "$work"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+tool=$work/tool-$tool_version/bin/cargo-semver-checks
+if [ ! -x "$tool" ]; then
+    # Optimising it would take longer than many runs of it.
+    CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false cargo install --locked --debug cargo-semver-checks \
+        --version "$tool_version" --root "$work/tool-$tool_version" --target-dir "$scratch/tool"
+fi
+
+# JSON is an unstable output. Unlocking it for rustdoc alone leaves the dependencies as they always build.
+printf '#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc "$@"\n' >"$work/rustdoc"
+chmod +x "$work/rustdoc"
+
+# describe TREE FOLDER: writes the API of each crate of TREE. Left to itself, the tool would
+# build MLIR's bindings for every crate, and without the lock file.
+describe() (
+    cd "$1"
+    export CARGO_TARGET_DIR=$work/build RUSTDOC=$work/rustdoc
+    export RUSTDOCFLAGS="-Z unstable-options --output-format json --document-private-items --document-hidden-items --cap-lints allow"
+    # The trees share their dependencies, and Cargo would mistake one's crates for the other's.
+    cargo clean --quiet --locked --workspace
+    rm -rf "$2" "$CARGO_TARGET_DIR/doc"
+    cargo doc --locked --lib --no-deps --all-features "${crates[@]/#/--package=}"
+    mv "$CARGO_TARGET_DIR/doc" "$2"
+)
+
+baseline=$work/$commit-$(rustc --version | cut -d' ' -f2)
+if [ ! -d "$baseline" ]; then
+    git archive --prefix=release/ "$commit" | tar --extract --directory "$scratch"
+    describe "$scratch/release" "$baseline"
+fi
+describe . "$work/current"
+
+broken=()
+for crate in "${crates[@]}"; do
+    json=${crate//-/_}.json
+    echo "== $crate" >&2
+    # Whatever the version numbers say, nothing may break.
+    "$tool" semver-checks --release-type minor \
+        --baseline-rustdoc "$baseline/$json" --current-rustdoc "$work/current/$json" || broken+=("$crate")
+done
+if [ ${#broken[@]} -gt 0 ]; then
+    echo "error: the check against $release failed for ${broken[*]}" >&2
+    exit 1
+fi
