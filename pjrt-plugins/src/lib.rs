@@ -22,6 +22,8 @@ mod signals;
 mod tpu;
 mod wheels;
 
+#[doc(hidden)]
+pub use environment::with_variable;
 pub use error::Error;
 pub use home::home;
 #[cfg(feature = "install")]
@@ -34,7 +36,5 @@ pub use pins::{Pin, Wheel};
 /// What the runtime and the command line need from this crate. Not public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::{
-        environment::with_variable, identity::record_identity, load::api, locate::bundled_files,
-    };
+    pub use crate::{identity::record_identity, load::api, locate::bundled_files};
 }

@@ -65,10 +65,7 @@ pub mod internal {
     pub use zmlc_ffi::internal as ffi;
 
     pub use crate::{
-        artifact::{
-            manifest::*,
-            stored::{manifest_of, section_of},
-        },
+        artifact::manifest::*,
         compile::{
             compile, compile_native,
             compiled::{Compiled, Contents},
@@ -77,7 +74,6 @@ pub mod internal {
             options::with_llvm_option,
             source::Source,
         },
-        custom::taps::Tap,
         data::{
             blocks::{device_array, device_blocks},
             container::{SectionId, Writer},

@@ -174,10 +174,10 @@ fn three_forms(edit: impl FnOnce(&mut Manifest)) -> Result<Artifact, zmlc::runti
     let [native, lowered, portable] =
         [1, 2, 3].map(|n| trace_fn(|x| x + n, shape![; i32]).unwrap());
     let built = Artifact::builder().entry("f", &native).platform(cpu()).build().unwrap();
-    let (mut manifest, mut writer) = (internal::manifest_of(&built).clone(), Writer::default());
+    let (mut manifest, mut writer) = (built.manifest().clone(), Writer::default());
     let bucket = &mut manifest.entries[0].buckets[0];
-    bucket.native[0].section = writer
-        .add("native".into(), internal::section_of(&built, bucket.native[0].section).unwrap());
+    bucket.native[0].section =
+        writer.add("native".into(), built.section(bucket.native[0].section).unwrap());
     bucket.portable = writer.add("portable".into(), portable.stablehlo().unwrap().into());
     let section = writer.add("lowered".into(), lowered.stablehlo().unwrap().into());
     bucket.lowered.push(LoweredRecord { platform: "cpu".into(), kernels: 0, section });

@@ -110,11 +110,10 @@ fn the_embedded_example_is_small_links_no_llvm_and_runs_beside_its_plugin() {
 }
 
 /// `artifact` with its manifest changed. Sections keep their order, so their numbers still hold.
-fn edited(artifact: &Artifact, edit: impl FnOnce(&mut Manifest)) -> Artifact {
-    let (mut manifest, mut writer) = (internal::manifest_of(artifact).clone(), Writer::default());
-    let sections = (0..).map_while(|id| {
-        internal::section_of(artifact, serde_json::from_value(id.into()).unwrap()).ok()
-    });
+pub fn edited(artifact: &Artifact, edit: impl FnOnce(&mut Manifest)) -> Artifact {
+    let (mut manifest, mut writer) = (artifact.manifest().clone(), Writer::default());
+    let sections =
+        (0..).map_while(|id| artifact.section(serde_json::from_value(id.into()).unwrap()).ok());
     sections.for_each(|content| _ = writer.add(String::new(), content));
     edit(&mut manifest);
     Artifact::from_bytes(writer.to_bytes(&internal::ARTIFACT, &manifest).unwrap()).unwrap()

@@ -203,10 +203,7 @@ fn an_artifact_keeps_its_plan_and_holds_one_copy_of_each_weight() {
     };
     let native = rebuild(&lowered, "cpu");
     let copied = rebuild(&native, "portable");
-    assert_eq!(
-        internal::manifest_of(&copied).entries[0].buckets[0].native[0].kernels,
-        Plan::VERSION
-    );
+    assert_eq!(copied.manifest().entries[0].buckets[0].native[0].kernels, Plan::VERSION);
     for (artifact, form) in
         [(&lowered, Form::Lowered), (&native, Form::Native), (&copied, Form::Native)]
     {
@@ -228,11 +225,10 @@ fn an_artifact_keeps_its_plan_and_holds_one_copy_of_each_weight() {
         assert_eq!((in_use(&platform), result(&rebound)), (16, TRANSPOSED.to_vec()));
     }
 
-    let mut manifest = internal::manifest_of(&native).clone();
+    let mut manifest = native.manifest().clone();
     let mut writer = Writer::default();
-    let sections = (0..).map_while(|id| {
-        internal::section_of(&native, serde_json::from_value(id.into()).unwrap()).ok()
-    });
+    let sections =
+        (0..).map_while(|id| native.section(serde_json::from_value(id.into()).unwrap()).ok());
     sections.for_each(|content| _ = writer.add(String::new(), content));
     manifest.entries[0].buckets[0].plans.clear();
     let lost =

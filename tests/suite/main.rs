@@ -14,6 +14,7 @@ mod kernels;
 mod memory;
 mod models;
 mod modules;
+mod non_finite;
 mod ops;
 mod runtime;
 mod sharding;

@@ -9,9 +9,8 @@ mod grey;
 use std::{ptr::without_provenance_mut as address, sync::atomic::Ordering};
 
 use zmlc::{
-    custom::{CustomOp, Print, Taps},
+    custom::{CustomOp, Print, Tap, Taps},
     prelude::*,
-    runtime::internal::Tap,
     runtime::internal::ffi::stand_in_call,
 };
 

@@ -76,7 +76,7 @@ impl Assembly {
 
     /// Copies everything but weights, and native code for `replaced`.
     pub fn copy(&mut self, base: &Artifact, replaced: &[Target]) -> Result<()> {
-        for entry in &internal::manifest_of(base).entries {
+        for entry in &base.manifest().entries {
             let mut buckets = Vec::new();
             for (index, old) in entry.buckets.iter().enumerate() {
                 let path = format!("entries/{}/{index}", entry.name);
@@ -85,7 +85,7 @@ impl Assembly {
                 let sources = Sources { portable: old.source(base, None)?, cpu: cpu.transpose()? };
                 let mut new = self.add_bucket(&path, sources);
                 let mut copy = |kind: &str, name: &str, section| {
-                    let content = internal::section_of(base, section);
+                    let content = base.section(section);
                     content.map(|content| self.writer.add(format!("{path}/{kind}/{name}"), content))
                 };
                 for (platform, &section) in &old.plans {

@@ -4,7 +4,6 @@ mod entry;
 mod include;
 mod load;
 pub(crate) mod manifest;
-pub(crate) mod stored;
 mod uploads;
 
 use std::{
@@ -224,11 +223,13 @@ impl Artifact {
         }
     }
 
-    fn manifest(&self) -> &Manifest {
+    #[doc(hidden)]
+    pub fn manifest(&self) -> &Manifest {
         &self.0.manifest
     }
 
-    fn section(&self, id: SectionId) -> Result<Bytes> {
+    #[doc(hidden)]
+    pub fn section(&self, id: SectionId) -> Result<Bytes> {
         self.0.container.section(id)
     }
 }

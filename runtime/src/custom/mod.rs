@@ -1,13 +1,13 @@
 //! Custom ops: Rust code that a compiled program calls. Start at [`CustomOp`].
 
 mod print;
-pub(crate) mod taps;
+mod taps;
 
 use std::sync::Arc;
 
 pub use print::Print;
 use serde::{Deserialize, Serialize};
-pub use taps::{TapReport, Taps, Tolerance};
+pub use taps::{Tap, TapReport, Taps, Tolerance};
 use zmlc_ffi::internal::{
     Bindings, KERNEL_TARGET, TARGET, kernel_handler, named_handler, shared_handler,
 };

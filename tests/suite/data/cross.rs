@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 use zmlc::{
     Mesh, PlatformKind, Sharding, Target,
     prelude::*,
-    runtime::{internal, plugins, weights::ModelFiles},
+    runtime::{plugins, weights::ModelFiles},
 };
 
 use super::data;
@@ -65,12 +65,10 @@ fn check_three_targets(sandbox: &Sandbox, weight_bytes: u64) {
         offline(sandbox, &format!("verify m.zmlc --strict --target {target}")).succeeds();
     }
     let artifact = Artifact::open(sandbox.path("m.zmlc")).unwrap();
-    let manifest = serde_json::to_value(internal::manifest_of(&artifact)).unwrap();
+    let manifest = serde_json::to_value(artifact.manifest()).unwrap();
     let sections = |value: &Json| -> u64 {
         let size = |id: &Json| {
-            internal::section_of(&artifact, serde_json::from_value(id.clone()).unwrap())
-                .unwrap()
-                .len() as u64
+            artifact.section(serde_json::from_value(id.clone()).unwrap()).unwrap().len() as u64
         };
         value.as_array().unwrap().iter().map(|item| size(&item["section"])).sum()
     };
