@@ -52,11 +52,11 @@ describe . "$work/current"
 
 broken=()
 for crate in "${crates[@]}"; do
-    json=${crate//-/_}.json
+    before=$baseline/${crate//-/_}.json now=$work/current/${crate//-/_}.json
     echo "== $crate" >&2
     # Whatever the version numbers say, nothing may break.
-    "$tool" semver-checks --release-type minor \
-        --baseline-rustdoc "$baseline/$json" --current-rustdoc "$work/current/$json" || broken+=("$crate")
+    "$tool" semver-checks --release-type minor --baseline-rustdoc "$before" --current-rustdoc "$now" &&
+        python3 scripts/reexports.py "$before" "$now" || broken+=("$crate")
 done
 if [ ${#broken[@]} -gt 0 ]; then
     echo "error: the check against $release failed for ${broken[*]}" >&2
