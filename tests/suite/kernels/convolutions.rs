@@ -70,6 +70,21 @@ fn every_kind_of_convolution_is_one_call() {
 }
 
 #[test]
+fn narrow_floats_are_summed_in_f32() {
+    for dtype in [DType::F16, DType::BF16] {
+        for channels in [3, 20] {
+            let lowering =
+                Lowering::of(&[noise(0, shape![2, channels, 9, 9; dtype])], |supply, x| {
+                    let filter = supply.scaled(shape![17, channels, 3, 3; dtype], 1.0);
+                    x[0].conv(filter, &Convolution::new().pad(1).accumulate(DType::F32))
+                });
+            lowering.assert_is_one_call("x conv");
+            lowering.assert_agrees(REORDERED);
+        }
+    }
+}
+
+#[test]
 fn a_filter_that_is_an_input_is_packed_on_each_call() {
     let inputs = [noise(0, shape![1, 32, 12, 12; f32]), noise(1, shape![32, 32, 3, 3; f32])];
     let lowering = Lowering::of(&inputs, |_, x| x[0].conv(x[1], &Convolution::new().pad(1)));

@@ -300,7 +300,7 @@ impl Draw {
     pub fn weight(&mut self, sizes: &[usize], fill: Fill) -> Named {
         let dtype = self.one_of(&[DType::F32, DType::F32, DType::F32, DType::F16, DType::BF16]);
         let (storage, mut stored) = (Storage::Dense(dtype), sizes.to_vec());
-        match self.rng.usize(..16) {
+        match self.rng.usize(..20) {
             0 | 1 => {
                 let last = stored.len() - 1;
                 stored.swap(0, last);
@@ -324,6 +324,18 @@ impl Draw {
                     *a * 0.75 + b.reverse(0) * 0.25,
                     format!("{a} * 0.75 + {b}.reverse(0) * 0.25"),
                 )
+            }
+            5 if sizes[0] > 1 => {
+                let [a, b] = [1, sizes[0] - 1].map(|rows| {
+                    stored[0] = rows;
+                    self.stored(&stored, fill, storage)
+                });
+                self.name(Tensor::concat([*a, *b], 0), format!("concat({a}, {b}, 0)"))
+            }
+            6 => {
+                let w = self.stored(sizes, fill, F32);
+                let normed = *w * ((*w * *w).mean(0) + 1).rsqrt();
+                self.name(normed, format!("{w} * rsqrt(({w} * {w}).mean(0) + 1)"))
             }
             _ => self.stored(sizes, fill, storage),
         }

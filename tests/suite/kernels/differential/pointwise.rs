@@ -61,16 +61,43 @@ fn batch_norm(draw: &mut Draw, x: Named, axis: usize) -> Named {
     draw.define(y, format!("batch_norm({x}, {mean}, {variance}) * {scale}{plus} along {axis}"))
 }
 
+/// Arithmetic with one number, or with one for each position of an axis.
+fn affine(draw: &mut Draw, x: Named, usual: usize) -> Named {
+    let axis = if draw.one_in(4) { draw.rng.usize(..x.rank()) } else { usual };
+    let (mut sizes, fill) = (vec![1; x.rank() - axis], Fill::Between(0.75, 1.25));
+    sizes[0] = if draw.one_in(4) { 1 } else { x.dim(axis) };
+    let by = match draw.rng.usize(..4) {
+        0 => draw.name(Tensor::new(0.75f32), "0.75".into()),
+        1 => draw.input(&sizes, fill, DType::F32),
+        _ => draw.weight(&sizes, fill),
+    };
+    let wide = by.convert(DType::F32);
+    let (y, how) = match draw.rng.usize(..5) {
+        0 => (wide * *x, format!("{by} * {x}")),
+        1 => (*x / wide, format!("{x} / {by}")),
+        2 => (*x - wide, format!("{x} - {by}")),
+        3 => (wide - *x, format!("{by} - {x}")),
+        _ => (wide + *x, format!("{by} + {x}")),
+    };
+    draw.define(y, how)
+}
+
 /// Some of what follows a product or a convolution whose outputs lie along `axis`.
 pub fn finish(draw: &mut Draw, mut x: Named, axis: usize, batch_norms: usize) -> Named {
     for _ in 0..batch_norms {
         x = batch_norm(draw, x, axis);
+    }
+    while draw.one_in(5) {
+        x = affine(draw, x, axis);
     }
     if draw.one_in(4) {
         x = residual(draw, x);
     }
     if !draw.one_in(3) {
         x = activation(draw, x);
+    }
+    if draw.one_in(10) {
+        x = affine(draw, x, axis);
     }
     if draw.one_in(4) {
         x = residual(draw, x);

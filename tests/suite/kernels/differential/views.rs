@@ -31,7 +31,9 @@ pub fn view(draw: &mut Draw, x: Named) -> Named {
             (x.reshape(sizes), "reshape()".into())
         }
         3 | 4 if x.rank() < 5 => {
-            let part = draw.rng.choice((1..=size).filter(|it| size % it == 0).collect::<Vec<_>>());
+            let part = draw
+                .rng
+                .choice((1..=size).filter(|&it| size.is_multiple_of(it)).collect::<Vec<_>>());
             sizes.splice(axis..=axis, part.into_iter().flat_map(|part| [part, size / part]));
             (x.reshape(sizes), "reshape()".into())
         }

@@ -101,7 +101,7 @@ impl Geometry {
         let (groups, outputs) = match draw.rng.usize(..6) {
             0 | 1 => (inputs, inputs * draw.one_of(&[1, 1, 1, 2])),
             2 | 3 => {
-                let groups = (2..inputs).find(|it| inputs % it == 0).unwrap_or(1);
+                let groups = (2..inputs).find(|&it| inputs.is_multiple_of(it)).unwrap_or(1);
                 (groups, rows.next_multiple_of(groups))
             }
             _ => (1, rows),
