@@ -9,7 +9,7 @@ use crate::{
     floats::typed,
     gather::Strided,
     panel::{
-        BAND, cuts, part, pass_lines, rows_at,
+        BAND, PASS_LINES, cuts, part, rows_at,
         tile::{Pass, ROWS, Run, Start},
     },
     product::dense::{Rows, dots},
@@ -110,7 +110,7 @@ impl Dots<'_> {
 
     fn tiles<S: Simd>(&self, s: S, item: usize, rows: Range<usize>, panels: Range<usize>) {
         let ([height, width, depth], [left, right]) = (self.layout.sizes, self.matrices(item));
-        let passes = depth.div_ceil(pass_lines::<S>());
+        let passes = depth.div_ceil(PASS_LINES);
         // Rows a power of two apart would share the sets of the cache.
         let pitch = depth.div_ceil(passes).next_multiple_of(16) | 16;
         let (mut scratch, mut room) = (Scratch::take(Use::Task), [[0; 2]; BAND]);

@@ -9,6 +9,7 @@ mod data;
 mod deployment;
 mod derived;
 mod examples;
+mod frozen;
 mod hardship;
 mod kernels;
 mod memory;

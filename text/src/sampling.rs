@@ -63,11 +63,8 @@ impl Sampler {
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
         // Better first; of equals, the lower id.
         let rank = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
-        let best = (0..logits.len())
-            .min_by(rank)
-            .filter(|&best| logits[best].is_finite() && !logits.iter().any(|logit| logit.is_nan()));
         let (best, GenerateOptions { temperature, top_k, top_p, .. }) =
-            (best.ok_or(Error::NotFinite)?, &self.options);
+            (best(logits).ok_or(Error::NotFinite)?, &self.options);
         if *temperature == 0.0 {
             return Ok(best as u32);
         }
@@ -92,9 +89,49 @@ impl Sampler {
     }
 }
 
+/// The first of the greatest, unless that is not finite or any is NaN.
+fn best(logits: &[f32]) -> Option<usize> {
+    // Integers in the order of `total_cmp`, whose extremes the compiler finds with vectors.
+    let key = |logit: &f32| {
+        let bits = logit.to_bits().cast_signed();
+        bits ^ ((bits >> 31) & i32::MAX)
+    };
+    let extremes = |part: &[f32]| {
+        part.iter()
+            .map(key)
+            .fold([i32::MAX, i32::MIN], |[low, high], it| [low.min(it), high.max(it)])
+    };
+    let (mut lowest, mut top) = (i32::MAX, (i32::MIN, 0));
+    for (start, part) in (0..).step_by(256).zip(logits.chunks(256)) {
+        let [low, high] = extremes(part);
+        lowest = lowest.min(low);
+        top = if high > top.0 { (high, start) } else { top };
+    }
+    let best = top.1 + logits[top.1..].iter().position(|logit| key(logit) == top.0)?;
+    (logits[best].is_finite() && lowest >= key(&f32::NEG_INFINITY)).then_some(best)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_best_is_the_first_of_the_greatest() {
+        let with = |changes: &[(usize, f32)]| {
+            let mut logits = vec![-3.0; 1000];
+            changes.iter().for_each(|&(at, logit)| logits[at] = logit);
+            best(&logits)
+        };
+        assert_eq!(
+            with(&[(5, f32::NEG_INFINITY), (700, -1.0), (999, -1.0), (300, -2.0)]),
+            Some(700)
+        );
+        assert_eq!([with(&[]), with(&[(999, 0.5)])], [Some(0), Some(999)]);
+        for odd in [f32::NAN, -f32::NAN, f32::INFINITY] {
+            assert_eq!(with(&[(3, 9.0), (600, odd)]), None);
+        }
+        assert_eq!([best(&[]), best(&[f32::NEG_INFINITY; 2])], [None; 2]);
+    }
 
     #[test]
     fn frequencies_follow_the_options() {

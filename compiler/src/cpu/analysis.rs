@@ -11,6 +11,8 @@ use crate::{
 /// A block in which each composite counts as one op, without its decomposition.
 pub(super) struct Analysis<'a> {
     pub block: &'a Block,
+    /// The bytes in all of the program's weights.
+    pub weights: usize,
     fixed: Vec<bool>,
     makers: Vec<Option<usize>>,
     live: Vec<bool>,
@@ -32,7 +34,7 @@ pub(super) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> 
         for region in nodes.flat_map(|node| &mut node.regions) {
             visit(&mut region.block, &scope.within(&fixed, &region.captured), pass);
         }
-        if let Some(rewritten) = pass(&Analysis::of(block, fixed)) {
+        if let Some(rewritten) = pass(&Analysis::of(block, fixed, scope.weights)) {
             *block = rewritten;
         }
     }
@@ -41,7 +43,7 @@ pub(super) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> 
 }
 
 impl<'a> Analysis<'a> {
-    fn of(block: &'a Block, fixed: Vec<bool>) -> Analysis<'a> {
+    fn of(block: &'a Block, fixed: Vec<bool>, weights: usize) -> Analysis<'a> {
         let (live, uses) = liveness(block, inputs);
         let mut users = vec![Vec::new(); block.types.len()];
         for (index, node) in block.nodes.iter().enumerate().filter(|&(index, _)| live[index]) {
@@ -51,7 +53,7 @@ impl<'a> Analysis<'a> {
                 .chain(node.captured())
                 .for_each(|id| users[id].push(index));
         }
-        Analysis { block, fixed, makers: block.makers(), live, uses, users }
+        Analysis { block, weights, fixed, makers: block.makers(), live, uses, users }
     }
 
     pub fn live(&self) -> impl DoubleEndedIterator<Item = (usize, &'a Node)> {

@@ -5,6 +5,7 @@ use zmlc_runtime::DType;
 
 use super::{
     analysis::Analysis,
+    method::{Choice, choose},
     operands::{View, float},
     rewrite::{Patch, Rewrite},
 };
@@ -60,16 +61,34 @@ fn slides(analysis: &Analysis<'_>, node: &Node) -> Option<[Slide; 2]> {
 pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);
     let mut taken = vec![false; analysis.block.nodes.len()];
+    let (mut found, mut choices) = (Vec::new(), Vec::new());
     // Of two that are added, the later takes the sum.
     for (index, node) in analysis.live().rev() {
         let Op::Conv(conv) = &node.op else { continue };
         let is_laid_out = |axes: &[usize]| axes[0] == 0 && axes[1] == axes.len() - 1;
         if suits(analysis, node) && is_laid_out(&conv.output) && conv.output[2..].is_sorted() {
-            let tail = Tail::after(analysis, index, &mut taken);
-            rewrite.patch(tail.end, node, |patch| convolve(analysis, patch, (node, conv), &tail));
+            found.push((node, conv, Tail::after(analysis, index, &mut taken)));
+            choices.push(choice(analysis, node, conv)?);
         }
     }
+    choose(&mut choices, analysis.weights);
+    for ((node, conv, tail), choice) in found.into_iter().zip(choices) {
+        rewrite
+            .patch(tail.end, node, |patch| convolve(analysis, patch, (node, conv), choice, &tail));
+    }
     rewrite.finish()
+}
+
+fn choice(analysis: &Analysis<'_>, node: &Node, conv: &Conv) -> Option<Choice> {
+    let (input, weights, slides) = (node.operands[0], node.operands[1], slides(analysis, node)?);
+    let [outputs, inputs] = [0, 1].map(|axis| analysis.sizes(weights)[conv.filter[axis]]);
+    let sizes = [outputs, inputs, slides[0].taps, slides[1].taps];
+    Some(Choice {
+        images: analysis.sizes(input)[conv.input[0]],
+        slides,
+        filter: Filter { sizes, groups: conv.groups, method: Method::Direct },
+        may_transform: conv.precision == Precision::Default && analysis.is_fixed(weights),
+    })
 }
 
 /// The ops after a convolution that its kernel takes over.
@@ -198,24 +217,17 @@ fn convolve(
     analysis: &Analysis<'_>,
     patch: &mut Patch<'_>,
     (node, conv): (&Node, &Conv),
+    Choice { images, slides, filter, .. }: Choice,
     tail: &Tail,
 ) -> Option<()> {
-    let (&[input, weights], slides) = (&node.operands[..], slides(analysis, node)?) else {
-        return None;
-    };
+    let (input, weights, [outputs, inputs, ..]) =
+        (node.operands[0], node.operands[1], filter.sizes);
     // A signal is an image one pixel high.
     let lifted = |view: &View, axes: &[usize], at: usize| {
         let mut strides = permuted(&view.strides, axes);
         strides.splice(at..at, (axes.len() == 3).then_some(0));
         <[usize; 4]>::try_from(strides).ok()
     };
-    let [outputs, inputs] = [0, 1].map(|axis| analysis.sizes(weights)[conv.filter[axis]]);
-    let sizes = [outputs, inputs, slides[0].taps, slides[1].taps];
-    let images = analysis.sizes(input)[conv.input[0]];
-    let may_transform = conv.precision == Precision::Default && analysis.is_fixed(weights);
-    let filter = Filter { sizes, groups: conv.groups, method: Method::Direct };
-    let filter = Filter { method: method(filter, images, &slides, may_transform), ..filter };
-
     let [scale, bias] = tail.folded(&mut patch.build(), outputs);
     let stored = analysis.view(weights, true);
     let stored = (stored.base, float(stored.dtype)?, lifted(&stored, &conv.filter, 2)?);
@@ -245,36 +257,4 @@ fn convolve(
         &[result],
     );
     Some(())
-}
-
-/// Winograd's methods need this many channels on each side to repay their transforms.
-const WINOGRAD_CHANNELS: usize = 32;
-
-/// Reading one float of a filter from memory takes about as long as this many multiplications.
-const FETCH: usize = 12;
-
-/// Transforming one float of a tile, on its way in or out, takes about as long as this many.
-const TRANSFORM: usize = 24;
-
-/// The method that should take the least time.
-fn method(filter: Filter, images: usize, slides: &[Slide; 2], may_transform: bool) -> Method {
-    let [outputs, inputs, ..] = filter.sizes;
-    if filter.groups > 1 && [outputs, inputs] == [filter.groups, 1] {
-        return Method::Depthwise;
-    }
-    let is_plain = |it: &Slide| [it.taps, it.stride, it.dilation, it.spread] == [3, 1, 1, 1];
-    let is_wide = filter.groups == 1 && outputs.min(inputs) >= WINOGRAD_CHANNELS;
-    if !(may_transform && is_wide && slides.iter().all(is_plain)) {
-        return Method::Direct;
-    }
-    // With each, the outputs along a tile's side and the products for a tile.
-    let methods = [(Method::Direct, 1, 9), (Method::Winograd2, 2, 16), (Method::Winograd4, 4, 36)];
-    let cost = |&(method, side, products): &(Method, usize, usize)| {
-        let tiles = images * slides.iter().map(|it| it.outputs.div_ceil(side)).product::<usize>();
-        let transforms = if method == Method::Direct { 0 } else { TRANSFORM * (inputs + outputs) };
-        let fetch: usize = std::env::var("FETCH").map_or(FETCH, |it| it.parse().unwrap());
-        let each = (inputs * outputs + transforms).saturating_mul(tiles);
-        each.saturating_add(fetch * inputs * outputs).saturating_mul(products)
-    };
-    methods.into_iter().min_by_key(cost).map_or(Method::Direct, |(method, ..)| method)
 }

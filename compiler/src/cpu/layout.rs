@@ -77,6 +77,12 @@ fn demanded(analysis: &Analysis<'_>, node: &Node, order: Option<&[usize]>) -> Op
             let sizes = analysis.sizes(node.operands[0]);
             let (_, pooled) = pool::windows(analysis, node)?;
             let order = order.map_or_else(|| (0..sizes.len()).collect(), <[usize]>::to_vec);
+            let places = permuted(&inverse(&order), &pooled);
+            let (first, last) = (*places.iter().min()?, *places.iter().max()?);
+            if last - first < pooled.len() && order[last + 1..].iter().any(|&axis| sizes[axis] > 1)
+            {
+                return carried(analysis, node, &order);
+            }
             let mut rest: Vec<usize> =
                 order.iter().copied().filter(|it| !pooled.contains(it)).collect();
             let channels = rest.iter().rposition(|&axis| sizes[axis] > 1).map(|at| rest.remove(at));

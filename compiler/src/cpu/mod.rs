@@ -4,6 +4,7 @@
 
 mod analysis;
 mod attention;
+mod batches;
 mod conv;
 mod dependencies;
 mod derive;
@@ -12,6 +13,7 @@ mod fixed;
 mod join;
 mod layout;
 mod matrices;
+mod method;
 mod operands;
 mod pool;
 mod product;
@@ -24,7 +26,7 @@ use self::analysis::rewrite_blocks;
 use crate::{
     Result,
     ir::{Block, Graph, Op},
-    passes::{self, Pass, canonicalize, each_block, inline, isolate, prune},
+    passes::{self, Pass, canonicalize, each_block, inline, isolate, outline, prune},
 };
 
 const PIPELINE: &[Pass] = &[
@@ -38,9 +40,11 @@ const PIPELINE: &[Pass] = &[
     ("simplify", simplify),
     ("select composites", |graph| rewrite_blocks(graph, select::select)),
     ("select dots", |graph| rewrite_blocks(graph, dot::select)),
+    ("split batches", |graph| each_block(&mut graph.main, batches::split)),
     ("derive weights", derive::derive),
     ("join weights", join::join),
     ("isolate", isolate),
+    ("outline", outline),
 ];
 
 fn simplify(graph: &mut Graph) {
@@ -51,7 +55,9 @@ fn simplify(graph: &mut Graph) {
 /// The graph with kernels and the least version that serves it, or `None` if it has no use for any.
 pub(crate) fn lower(graph: &Graph) -> Result<Option<(Graph, u32)>> {
     let graph = passes::run(graph.clone(), PIPELINE)?;
-    let version = version(&graph.main).max(graph.plan.as_ref().map_or(0, |_| Plan::VERSION));
+    let blocks = graph.functions.iter().map(|function| &function.body).chain([&graph.main]);
+    let least = graph.plan.as_ref().map_or(0, |_| Plan::VERSION);
+    let version = blocks.map(version).fold(least, u32::max);
     Ok((version > 0).then_some((graph, version)))
 }
 

@@ -21,7 +21,7 @@ use melior::{
             DictionaryAttribute, FlatSymbolRefAttribute, FloatAttribute, IntegerAttribute,
             StringAttribute, TypeAttribute,
         },
-        operation::{OperationBuilder, OperationLike, OperationPrintingFlags},
+        operation::{OperationBuilder, OperationLike, OperationMutLike, OperationPrintingFlags},
         r#type::{FunctionType, IntegerType, RankedTensorType},
     },
 };
@@ -30,7 +30,7 @@ use zmlc_runtime::{Array, Bytes, DType, Mesh, Shape, Signature, shape};
 use self::{attribute::Attribute, syntax::spell};
 use crate::{
     Error, Result,
-    ir::{Block, Graph, Node, Op, ValueId},
+    ir::{Block, Function, Graph, Node, Op, ValueId},
 };
 
 /// One module, printed twice.
@@ -263,9 +263,14 @@ impl<'c> Lowering<'c> {
             (look_up(values, &node.operands)?, self.types(body, &node.results)?);
         let location = self.location(node.location);
         if let Op::Call { function } = node.op {
-            let callee =
-                FlatSymbolRefAttribute::new(self.context, &self.graph.functions[function].name);
-            return Ok(func::call(self.context, callee, &operands, &results, location));
+            let Function { name, apart, .. } = &self.graph.functions[function];
+            let callee = FlatSymbolRefAttribute::new(self.context, name);
+            let mut call = func::call(self.context, callee, &operands, &results, location);
+            if *apart {
+                let (name, value) = syntax::not_inlined();
+                call.set_attribute(name, self.attribute(&value)?);
+            }
+            return Ok(call);
         }
         let mut shapes = body.shapes(&node.operands);
         if let Some((value, shape)) = description {

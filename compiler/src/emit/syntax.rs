@@ -161,6 +161,12 @@ pub(super) fn spell(
     })
 }
 
+/// What keeps XLA from inlining a call.
+pub(super) fn not_inlined() -> (&'static str, Attribute) {
+    let entry = ("inlineable".into(), Attribute::Text("false".into()));
+    ("mhlo.frontend_attributes", Attribute::Dictionary(vec![entry]))
+}
+
 /// What sets a custom call apart from every other, so that XLA merges it with none.
 pub(super) fn serial(number: usize) -> (&'static str, Attribute) {
     ("backend_config", Attribute::Dictionary(vec![("serial".into(), Attribute::index(number))]))

@@ -29,6 +29,8 @@ pub(crate) struct Graph {
 pub(crate) struct Function {
     pub name: String,
     pub body: Block,
+    /// Whether XLA must not inline it.
+    pub apart: bool,
 }
 
 /// Straight-line code. It refers to nothing outside itself, so equal blocks compute the same thing.

@@ -6,6 +6,7 @@ mod build;
 mod canonicalize;
 mod inline;
 mod isolate;
+mod outline;
 mod prune;
 mod sort;
 #[cfg(test)]
@@ -17,6 +18,7 @@ pub(crate) use self::{
     canonicalize::{canonicalize, origins},
     inline::inline,
     isolate::isolate,
+    outline::outline,
     prune::{liveness, prune},
     sort::sort,
 };

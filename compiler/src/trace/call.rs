@@ -108,7 +108,11 @@ impl Trace {
             .unwrap_or_default();
         let plain: String = plain.chars().filter(char::is_ascii_alphanumeric).collect();
         let index = self.functions.len();
-        self.functions.push(Function { name: format!("{plain}_{index}"), body: body.clone() });
+        self.functions.push(Function {
+            name: format!("{plain}_{index}"),
+            body: body.clone(),
+            apart: false,
+        });
         self.function_index.insert(body, index);
         index
     }

@@ -87,7 +87,7 @@ impl<'a> Job<'a> {
                 len: inputs,
             })
         });
-        Job { convolution, phases, sizes, parts, staged, strides, terms: Terms::new::<S>(runs) }
+        Job { convolution, phases, sizes, parts, staged, strides, terms: Terms::new(runs) }
     }
 
     fn run<S: Simd>(&self, s: S, cpu: &Cpu) {

@@ -12,7 +12,7 @@ use super::Convolution;
 use crate::{
     Cpu, Out,
     finish::{self, Finish},
-    panel::{BAND, Panels, Product, Terms, part, rows_at, tile::Run, tune},
+    panel::{BAND, Panels, Product, Terms, part, rows_at, tile::Run},
     scratch::{Scratch, Use},
     simd::{Simd, vectorized},
     volume,
@@ -21,6 +21,8 @@ use crate::{
 // F(4, 3) interpolates at 0, ±A, ±B and infinity. These round several times less than ±1 and ±2.
 const A: f32 = 0.625;
 const B: f32 = 1.5;
+/// The floats of transformed input that a task should have: a part of the second-level cache.
+const TRANSFORMED: usize = 48 << 10;
 
 /// The transforms along one axis.
 trait Transform<const M: usize, const N: usize> {
@@ -124,14 +126,14 @@ impl<const M: usize, const N: usize> Tiles<'_, M, N> {
         let ([outputs, inputs, ..], [down, across]) = (layout.filter.sizes, self.grid());
         let (tiles, panels) = (layout.images * down * across, outputs.div_ceil(S::PANEL));
         // Each band reads the whole filter, so one that the cache cannot keep wants fewer and longer ones.
-        let least = if self.0.weights.len() > 160 << 10 { tune(6, 50) } else { 12 };
-        let bands = tiles.div_ceil(((tune(7, 48) << 10) / (N * N * inputs)).clamp(least, BAND));
+        let least = if self.0.weights.len() > 160 << 10 { 50 } else { 12 };
+        let bands = tiles.div_ceil((TRANSFORMED / (N * N * inputs)).clamp(least, BAND));
         let (bands, cuts) = match bands < threads {
             true => (bands, threads.div_ceil(bands).min(panels)),
             false => (bands.next_multiple_of(threads).min(tiles), 1),
         };
         let terms = |position: usize| {
-            Terms::new::<S>([Run { input: 0, line: position * inputs, len: inputs }].into_iter())
+            Terms::new([Run { input: 0, line: position * inputs, len: inputs }].into_iter())
         };
         let terms: Vec<Terms> = (0..N * N).map(terms).collect();
         cpu.pool.for_each(bands * cuts, volume([tiles, self.0.weights.len()]), |task| {

@@ -21,19 +21,10 @@ use crate::{
 
 /// The most rows in one task.
 pub(crate) const BAND: usize = 256;
-
-pub(crate) fn tune(index: usize, default: usize) -> usize {
-    static T: std::sync::LazyLock<Vec<usize>> = std::sync::LazyLock::new(|| {
-        (0..10).map(|i| std::env::var(format!("T{i}")).map_or(0, |v| v.parse().unwrap())).collect()
-    });
-    if T[index] == 0 { default } else { T[index] }
-}
-
 /// The most lines of a panel that are multiplied in one pass.
-#[inline(always)]
-pub(crate) fn pass_lines<S: Simd>() -> usize {
-    tune(0, 256)
-}
+pub(crate) const PASS_LINES: usize = 256;
+/// The tasks that each thread should have, so that one that starts late or is slowed delays little.
+const TASKS: usize = 8;
 
 /// A packed matrix.
 #[derive(Clone, Copy)]
@@ -61,9 +52,9 @@ pub(crate) struct Terms {
 
 impl Terms {
     /// Joins the runs that continue each other, and cuts them into passes of equal length.
-    pub fn new<S: Simd>(given: impl Iterator<Item = Run> + Clone) -> Terms {
+    pub fn new(given: impl Iterator<Item = Run> + Clone) -> Terms {
         let total: usize = given.clone().map(|run| run.len).sum();
-        let limit = total.div_ceil(total.div_ceil(pass_lines::<S>()).max(1));
+        let limit = total.div_ceil(total.div_ceil(PASS_LINES).max(1));
         let (mut runs, mut ends, mut room) = (Vec::<Run>::new(), Vec::new(), limit);
         for mut run in given {
             while run.len > 0 {
@@ -89,8 +80,8 @@ impl Terms {
     }
 
     /// A sum over `len` adjacent values.
-    pub fn plain<S: Simd>(len: usize) -> Terms {
-        Terms::new::<S>([Run { input: 0, line: 0, len }].into_iter())
+    pub fn plain(len: usize) -> Terms {
+        Terms::new([Run { input: 0, line: 0, len }].into_iter())
     }
 }
 
@@ -134,7 +125,7 @@ impl Product<'_> {
                     start,
                     residual: residual.filter(|_| last),
                     limits: limits.filter(|_| last),
-                    next: &next[..next.len().min(lines.len().min(pass_lines::<S>()) * stride)],
+                    next: &next[..next.len().min(lines.len().min(PASS_LINES) * stride)],
                     ..Pass::new((input, runs), (panel, stride), (out, columns.len()))
                 };
                 let finish = |rows: &[Place]| {
@@ -155,16 +146,17 @@ impl Product<'_> {
 /// How many rows a task should take, if each has `inputs` floats that stay in the second-level cache
 /// while `weights` floats pass by.
 pub(crate) fn band(inputs: usize, weights: usize) -> usize {
-    match weights <= tune(3, 48) << 10 {
+    match weights <= 48 << 10 {
         // The weights stay there too, and short bands keep the output's stream in order.
-        true => tune(4, 48),
-        false => ((tune(1, 100) << 10) / inputs.max(1)).clamp(tune(2, 96), BAND),
+        true => 48,
+        // 400 KiB of inputs, but enough rows to repay fetching the weights.
+        false => ((100 << 10) / inputs.max(1)).clamp(96, BAND),
     }
 }
 
 /// Into how many tasks to cut the `panels` of each of `bands`, so that the threads end together.
 pub(crate) fn cuts(pool: &Pool, bands: usize, panels: usize) -> usize {
-    let wanted = if pool.threads() > 1 { tune(5, 8) * pool.threads() } else { 1 };
+    let wanted = if pool.threads() > 1 { TASKS * pool.threads() } else { 1 };
     let least = wanted.div_ceil(bands).min(panels);
     (least..panels).find(|&cuts| panels.is_multiple_of(cuts)).unwrap_or(panels)
 }

@@ -196,7 +196,8 @@ fn pooling_gets_a_kernel_in_the_layout_of_its_neighbours() {
 
 #[test]
 fn global_pooling_needs_no_transpose_of_its_input() {
-    let pools: [Function; 3] = [
+    let pools: [Function; 4] = [
+        |x| x.adaptive_avg_pool([(2, 1), (3, 1)]).squeeze([2, 3]),
         |x| x.mean([2, 3]),
         |x| x.max([2, 3]),
         |x| x.avg_pool([2, 3], Window::new(7)).squeeze([2, 3]),
@@ -209,6 +210,25 @@ fn global_pooling_needs_no_transpose_of_its_input() {
         assert_eq!(lowering.count("transpose"), 0, "{}", lowering.text);
         lowering.assert_agrees(REORDERED);
     }
+}
+
+/// Seven images of 1.3 MB make three parts of three, the last of which overlaps the second.
+#[test]
+fn a_large_batch_runs_in_parts() {
+    let inputs = [noise(0, shape![7, 3, 100, 100; f32]), noise(1, shape![7, 32; f32])];
+    let lowering = Lowering::of(&inputs, |supply, x| {
+        let first = normed(supply, x[0], 32, 1, 1).relu();
+        let gated = first.tanh() * x[1].reshape([7, 32, 1, 1]);
+        let second = normed(supply, gated.reverse(3), 32, 3, 32) + first;
+        let both = Tensor::concat([second.slice(1, ..8), first.slice(1, 8..)], 1);
+        let small = normed(supply, both.max_pool([2, 3], Window::new(10)), 32, 1, 1);
+        // This mixes the images, so it must stay outside the loop.
+        small + second.reverse(0).slice(2, ..10).slice(3, ..10)
+    });
+    lowering.assert_agrees(REORDERED);
+    assert_eq!(lowering.count("while"), 1, "{}", lowering.text);
+    let counts = Vec::from_iter(lowering.calls.iter().map(|call| &call[..8]));
+    assert_eq!(counts, ["1 x conv", "3 x conv", "3 x dept", "3 x max "]);
 }
 
 #[test]

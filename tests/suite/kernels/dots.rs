@@ -133,3 +133,14 @@ fn nan_and_infinity_reach_the_sums_that_they_are_in_and_no_others() {
         }
     }
 }
+
+#[test]
+fn hundreds_of_calls_are_cut_into_functions() {
+    let lowering = Lowering::of(&[noise(0, shape![2, 16; f32])], |supply, x| {
+        let layer = |sum: Tensor, _| (x[0] + sum).matmul(supply.weight(&[16, 16])).tanh();
+        (0..300).fold(x[0], layer)
+    });
+    assert_eq!(lowering.calls, ["300 x matmul f32[16, 16]"]);
+    assert_eq!(lowering.text.matches("inlineable").count(), 2);
+    lowering.assert_agrees(1e-5);
+}

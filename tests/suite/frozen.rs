@@ -1,0 +1,60 @@
+//! The kernels of artifacts that releases wrote. The files are never written again: see the README beside them.
+
+use zmlc::{
+    prelude::*,
+    runtime::{Form, LoadOptions, include_artifact},
+};
+
+use crate::{deployment::edited, support::*};
+
+/// The results of an entry, and the names of the kernels that it ran.
+fn run(artifact: &Artifact, entry: &str, input: &Array, form: Form) -> (Vec<f32>, Vec<String>) {
+    let artifact = edited(artifact, |manifest| {
+        for bucket in manifest.entries.iter_mut().flat_map(|entry| &mut entry.buckets) {
+            bucket.native.retain(|_| form == Form::Native);
+            bucket.lowered.retain(|_| form != Form::Portable);
+        }
+    });
+    let options = LoadOptions::default().strict(form == Form::Native);
+    let executable = artifact.load_with(cpu(), options).entry(entry).unwrap();
+    assert_eq!(executable.form(), Some(form));
+    let mut profiler = executable.profiler().unwrap();
+    let results = profiler.call(input).unwrap().to_vec().unwrap();
+    (results, profiler.ops().into_iter().map(|op| op.name).collect())
+}
+
+#[test]
+fn kernels_of_version_1_run_in_strict_mode() {
+    let frozen = include_artifact!("../fixtures/frozen/v1.zmlc").unwrap();
+    let ones = Array::from_scalars(shape![32; f32], [1; 32]).unwrap();
+    let (results, kernels) = run(&frozen, "rows", &ones, Form::Native);
+    assert_close(&results, &Vec::from_iter((0..32).map(|row| 64.0 * row as f32)), 0.6);
+    assert!(kernels.iter().any(|name| name.contains("matmul q8_0[32, 32]")), "{kernels:?}");
+}
+
+#[test]
+fn kernels_of_version_2_run_in_each_form_and_agree_with_the_portable_one() {
+    let frozen = include_artifact!("../fixtures/frozen/kernels-v2.zmlc").unwrap();
+    frozen.verify().unwrap();
+    let image: &[&str] =
+        &["conv [32, 3, 3, 3]", "winograd", "depthwise", "groups", "max pool", "sum pool"];
+    let cases = [
+        ("image", shape![1, 3, 24, 24; f32], image),
+        ("tiles", shape![32, 64, 2, 2; f32], &["winograd"]),
+        ("tokens", shape![2, 8, 16; f32], &["matmul f32[16, 16]", "dot f32[8, 16] by f32[16, 8]"]),
+        ("many", shape![16; f32], &["and a chain of"]),
+    ];
+    for (entry, shape, wanted) in cases {
+        let values = (0..shape.len()).map(|at| (at as f64).sin());
+        let input = Array::from_scalars(shape, values).unwrap();
+        let (expected, none) = run(&frozen, entry, &input, Form::Portable);
+        assert!(none.is_empty() && expected.iter().any(|value| value.abs() > 0.1));
+        for form in [Form::Native, Form::Lowered] {
+            let (results, kernels) = run(&frozen, entry, &input, form);
+            assert_close(&results, &expected, 2e-5);
+            for part in wanted {
+                assert!(kernels.iter().any(|name| name.contains(part)), "{part}: {kernels:?}");
+            }
+        }
+    }
+}
