@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-all semver test-data test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -31,6 +31,7 @@ endif
 test-all:
 	.ci/run
 	$(MAKE) semver
+	$(MAKE) test-graphs
 	$(MAKE) test-device
 	$(MAKE) test-install
 
@@ -43,6 +44,10 @@ semver:
 test-data: setup $(TARGET)/venv/data
 	ZMLC_TEST_PYTHON=$(abspath $(TARGET))/venv/data/bin/python \
 		cargo test --locked --workspace --test suite -- --ignored data::
+
+# Kernels on against kernels off, for many more random graphs than `test` draws.
+test-graphs: setup
+	cargo test --locked --workspace --test suite -- --ignored kernels::differential::
 
 # What the real CUDA plugin can confirm on a machine without NVIDIA's driver.
 test-no-gpu: setup

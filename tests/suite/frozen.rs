@@ -48,7 +48,8 @@ fn kernels_of_version_2_run_in_each_form_and_agree_with_the_portable_one() {
         let values = (0..shape.len()).map(|at| (at as f64).sin());
         let input = Array::from_scalars(shape, values).unwrap();
         let (expected, none) = run(&frozen, entry, &input, Form::Portable);
-        assert!(none.is_empty() && expected.iter().any(|value| value.abs() > 0.1));
+        assert!(none.is_empty(), "{entry}: {none:?}");
+        assert!(expected.iter().any(|value| value.abs() > 0.1), "{entry}: {expected:?}");
         for form in [Form::Native, Form::Lowered] {
             let (results, kernels) = run(&frozen, entry, &input, form);
             assert_close(&results, &expected, 2e-5);

@@ -116,15 +116,17 @@ pub(crate) struct Rounded {
 }
 
 impl Rounded {
-    /// What to multiply by before rounding. A block with a NaN or an infinity keeps it in its scale.
+    /// What to multiply by before rounding.
     #[inline(always)]
     fn inverse(largest: f32) -> f32 {
         if largest > 1e-35 { 127.0 / largest } else { 0.0 }
     }
 
+    /// The bytes of a block with an infinity mean nothing, not even their signs, so its scale is NaN.
     #[inline(always)]
     fn new(values: [i32; 8], largest: f32, sum: i32) -> Rounded {
-        Rounded { values, scale: largest * (1.0 / 127.0), offsets: [sum * -8, sum * -128] }
+        let scale = if largest.is_finite() { largest * (1.0 / 127.0) } else { f32::NAN };
+        Rounded { values, scale, offsets: [sum * -8, sum * -128] }
     }
 }
 

@@ -386,8 +386,8 @@ fn activations_hold_over_their_whole_range() {
 #[test]
 fn extreme_blocks_neither_saturate_nor_hide_a_nan() {
     let logical = shape![1, 32; f32];
-    let input =
-        [[1.0; 32], [-1.0; 32], [0.0; 32], std::array::from_fn(|at| [f32::NAN, 1.0][at.min(1)])];
+    let led_by = |first: f32| std::array::from_fn(|at| [first, 1.0][at.min(1)]);
+    let input = [[1.0; 32], [-1.0; 32], [0.0; 32], led_by(f32::NAN), led_by(f32::INFINITY)];
     for (format, encoding, byte, value) in [
         (Quantization::Q4_0, Encoding::Q4, 0xff, 7.0),
         (Quantization::Q4_0, Encoding::Q4, 0x00, -8.0),
@@ -399,7 +399,7 @@ fn extreme_blocks_neither_saturate_nor_hide_a_nan() {
         let woven = format.interleave(&logical, &block).unwrap();
         let affine =
             Affine { matrix: Matrix::new(encoding, [1, 32], woven.bytes()).unwrap(), bias: None };
-        check(&[32.0 * value, -32.0 * value, 0.0, f64::NAN], 1e-6, |cpu, out| {
+        check(&[32.0 * value, -32.0 * value, 0.0, f64::NAN, f64::NAN], 1e-6, |cpu, out| {
             cpu.project(input.as_flattened(), None, &mut [Branch::new(affine, out)]).unwrap();
         });
     }
