@@ -102,7 +102,8 @@ fn carried(analysis: &Analysis<'_>, node: &Node, order: &[usize]) -> Option<Form
     // The CPU plugin aborts when it has to copy packed elements into another layout.
     let is_movable = |&id: &ValueId| {
         let shape = analysis.shape(id);
-        !shape.is_empty() && !(shape.dtype().is_integer() && shape.dtype().bits() < 8)
+        let is_packed = shape.dtype().is_integer() && shape.dtype().bits() < 8;
+        !shape.is_empty() && !is_packed
     };
     node.operands.iter().chain(&node.results).all(is_movable).then_some(())?;
     let (places, mut given, mut arrays) = (inverse(order), order.to_vec(), node.results.len());

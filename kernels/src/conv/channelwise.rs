@@ -152,7 +152,7 @@ impl Channelwise<'_> {
         let mut pixel = 0;
         macro_rules! tiles {
             ($pixels:expr, $vectors:literal) => {
-                while pixel + $pixels <= pixels.count {
+                while pixels.count - pixel >= $pixels {
                     let mut channel = 0;
                     // SAFETY: the caller's promise, for pixels and channels that there are.
                     unsafe {

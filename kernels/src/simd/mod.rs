@@ -309,6 +309,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
         let r = self.sub(clamped, self.sub(biased, self.splat(MAGIC)));
         // The least greatest error from -1/2 to 1/2.
         let mut series = self.splat(0.001_326_472_7);
+        #[expect(clippy::approx_constant, reason = "a fitted term, which is only near ln 2")]
         for term in [0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0] {
             series = self.fma(series, r, self.splat(term));
         }

@@ -33,10 +33,10 @@ pub(super) unsafe fn check(
     action: &'static str,
     error: *mut sys::PJRT_Error,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
     if error.is_null() {
         Ok(())
     } else {
+        // SAFETY: the caller's promise.
         Err(unsafe { take(zmlc_pjrt_plugins::internal::api(plugin), action, error) })
     }
 }
