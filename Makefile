@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-all semver test-data test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-tpu test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -43,7 +43,16 @@ semver:
 # The tests that need the data set in ZMLC_TEST_DATA.
 test-data: setup $(TARGET)/venv/data
 	ZMLC_TEST_PYTHON=$(abspath $(TARGET))/venv/data/bin/python \
-		cargo test --locked --workspace --test suite -- --ignored data::
+		cargo test --locked --workspace --test suite -- --ignored data:: --skip data::cross::tpu::
+	@case "$$($(TARGET)/debug/zmlc plugin install tpu --compile-only 2>&1)" in \
+		*"from versions: none"*) echo "NOT RUN: make test-tpu, because pip's index offers no version of libtpu" ;; \
+		*) $(MAKE) test-tpu ;; \
+	esac
+
+# Those of them that need the TPU plugin. This fails if it cannot be installed.
+test-tpu: setup
+	$(TARGET)/debug/zmlc plugin install tpu --compile-only
+	cargo test --locked --workspace --test suite -- --ignored data::cross::tpu::
 
 # Kernels on against kernels off, for many more random graphs than `test` draws.
 test-graphs: setup

@@ -45,7 +45,9 @@ fn kernels_of_version_2_run_in_each_form_and_agree_with_the_portable_one() {
         ("many", shape![16; f32], &["and a chain of"]),
     ];
     for (entry, shape, wanted) in cases {
-        let values = (0..shape.len()).map(|at| (at as f64).sin());
+        // That entry averages its images, which leaves little of them.
+        let size = if entry == "tiles" { 8.0 } else { 1.0 };
+        let values = (0..shape.len()).map(|at| size * (at as f64).sin());
         let input = Array::from_scalars(shape, values).unwrap();
         let (expected, none) = run(&frozen, entry, &input, Form::Portable);
         assert!(none.is_empty(), "{entry}: {none:?}");

@@ -1,5 +1,7 @@
 //! Compiling for accelerators with their real plugins and no device. The first run downloads about 530 MB.
 
+mod tpu;
+
 use std::{path::PathBuf, process::Command, sync::LazyLock};
 
 use serde_json::{Value as Json, json};
@@ -18,14 +20,30 @@ fn plugin(kind: PlatformKind) -> PathBuf {
     installer.install(|_| {}).unwrap().path
 }
 
-/// `zmlc` with the CUDA and TPU plugins, in a network namespace that has no interface up.
+/// Targets that go into one artifact, each with the device that its code names.
+#[derive(Clone, Copy)]
+struct Targets(&'static [(&'static str, &'static str)]);
+
+const CPU: (&str, &str) = ("cpu", std::env::consts::ARCH);
+const H100: (&str, &str) = ("cuda:h100", "sm_90");
+const TWO: Targets = Targets(&[CPU, H100]);
+
+impl Targets {
+    fn flags(self) -> String {
+        self.0.iter().map(|(target, _)| format!(" --target {target}")).collect()
+    }
+}
+
+/// `zmlc` in a network namespace that has no interface up. It has the CUDA plugin, and the TPU's if `args` name one.
 fn offline(sandbox: &Sandbox, args: &str) -> Command {
-    static PLUGINS: LazyLock<[PathBuf; 2]> =
-        LazyLock::new(|| [PlatformKind::Cuda, PlatformKind::Tpu].map(plugin));
+    static CUDA: LazyLock<PathBuf> = LazyLock::new(|| plugin(PlatformKind::Cuda));
+    static TPU: LazyLock<PathBuf> = LazyLock::new(|| plugin(PlatformKind::Tpu));
     let mut command = unshared(sandbox, "n");
     command.arg(env!("CARGO_BIN_EXE_zmlc")).args(args.split_whitespace());
-    command.env("ZMLC_CUDA_PLUGIN", &PLUGINS[0]).env("ZMLC_TPU_PLUGIN", &PLUGINS[1]);
-    command.env("TPU_SKIP_MDS_QUERY", "1");
+    command.env("ZMLC_CUDA_PLUGIN", &*CUDA).env("TPU_SKIP_MDS_QUERY", "1");
+    if args.contains("--target tpu:") {
+        command.env("ZMLC_TPU_PLUGIN", &*TPU);
+    }
     command
 }
 
@@ -47,13 +65,9 @@ fn calls_zmlc(code: &Json) -> bool {
     code["custom_calls"].as_object().unwrap().keys().any(|target| target.starts_with("zmlc."))
 }
 
-const THREE: &str = "--target cpu --target cuda:h100 --target tpu:v5e:2x2";
-
 /// Only the CPU's code calls kernels, and each target's holds at least the weights.
-fn check_three_targets(sandbox: &Sandbox, weight_bytes: u64) {
-    for (target, device) in
-        [("cpu", std::env::consts::ARCH), ("cuda:h100", "sm_90"), ("tpu:v5e:2x2", "TPU v5 lite")]
-    {
+fn check_targets(sandbox: &Sandbox, targets: Targets, weight_bytes: u64) {
+    for &(target, device) in targets.0 {
         for code in native(sandbox, "m.zmlc", target) {
             assert_eq!(
                 (&code["device"], calls_zmlc(&code)),
@@ -84,18 +98,18 @@ fn check_three_targets(sandbox: &Sandbox, weight_bytes: u64) {
     assert!(rest < weight_bytes / 10, "{rest} bytes are unaccounted for");
 }
 
-#[test]
-#[ignore = "needs ZMLC_TEST_DATA and the vendors' plugins"]
-fn mnist_for_three_platforms_still_runs_here() {
+/// Leaves `m.zmlc`.
+fn mnist_still_runs_here(targets: Targets) -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.example("mnist", "--export first.zmlc").arg(data("mnist/mnist.pt")).succeeds();
-    let printed = offline(&sandbox, &format!("compile first.zmlc -o m.zmlc {THREE}")).succeeds();
+    let compile = format!("compile first.zmlc -o m.zmlc {}", targets.flags());
+    let printed = offline(&sandbox, &compile).succeeds();
     assert!(
         printed.err.lines().all(|line| line.starts_with("compiling") || line.starts_with("wrote")),
         "{}",
         printed.err
     );
-    check_three_targets(&sandbox, 4 * (500 * 785 + 10 * 501));
+    check_targets(&sandbox, targets, 4 * (500 * 785 + 10 * 501));
     let files = ["mnist/t10k-images-idx3-ubyte.gz", "mnist/t10k-labels-idx1-ubyte.gz"].map(data);
     assert!(
         sandbox
@@ -105,21 +119,28 @@ fn mnist_for_three_platforms_still_runs_here() {
             .out
             .ends_with("correct: 9826/10000\n")
     );
+    sandbox
+}
 
-    let verdict = |target: &str| {
-        offline(&sandbox, &format!("verify m.zmlc --target {target}")).succeeds().out
-    };
-    assert!(verdict("cuda:h200").contains("loads natively"));
-    assert!(verdict("cuda:a100").contains("it needs:  sm_90\n  this host: sm_80"));
-    assert!(
-        verdict("tpu:v5e:2x4")
-            .contains("it needs:  the topology 2x2x1\n  this host: the topology 2x4x1")
-    );
+fn verdict(sandbox: &Sandbox, target: &str) -> String {
+    offline(sandbox, &format!("verify m.zmlc --target {target}")).succeeds().out
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA and the vendors' plugins"]
+fn mnist_for_two_platforms_still_runs_here() {
+    let sandbox = mnist_still_runs_here(TWO);
+    assert!(verdict(&sandbox, "cuda:h200").contains("loads natively"));
+    assert!(verdict(&sandbox, "cuda:a100").contains("it needs:  sm_90\n  this host: sm_80"));
 }
 
 #[test]
 #[ignore = "needs the hub and the vendors' plugins"]
-fn smollm2_for_three_platforms_still_generates_here() {
+fn smollm2_for_two_platforms_still_generates_here() {
+    smollm2_still_generates_here(TWO);
+}
+
+fn smollm2_still_generates_here(targets: Targets) {
     let files = ModelFiles::open("hf://HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
     let names = [
         "config.json",
@@ -134,9 +155,10 @@ fn smollm2_for_three_platforms_still_generates_here() {
         [("", 2 * matrices + norms), ("--quantize q4_0", matrices / 32 * 18 + norms)]
     {
         let sandbox = Sandbox::new();
-        let compile = format!("compile -o m.zmlc --context 256 --lengths 1 {THREE} {flags}");
+        let compile =
+            format!("compile -o m.zmlc --context 256 --lengths 1 {} {flags}", targets.flags());
         offline(&sandbox, &compile).arg(paths[0].parent().unwrap()).succeeds();
-        check_three_targets(&sandbox, weight_bytes);
+        check_targets(&sandbox, targets, weight_bytes);
         let alone = format!("compile -o alone.zmlc --context 256 --lengths 1 {flags}");
         sandbox.zmlc(&alone).arg(paths[0].parent().unwrap()).succeeds();
         let [text, wanted] = ["m", "alone"].map(|name| {
@@ -171,28 +193,29 @@ fn four_ways(program: &Program) -> Program {
         .unwrap()
 }
 
-#[test]
-#[ignore = "needs the vendors' plugins"]
-fn a_sharded_model_holds_collectives_and_a_quarter_of_its_weights() {
+/// Leaves the portable artifact.
+fn sharded_holds_collectives_and_a_quarter_of_its_weights(targets: Targets) -> Sandbox {
     let sandbox = Sandbox::new();
     write_portable(&sandbox, &four_ways(&mlp(4096)));
-    offline(&sandbox, &format!("compile p.zmlc -o m.zmlc {THREE}")).succeeds();
-    for target in ["cpu", "cuda:h100", "tpu:v5e:2x2"] {
+    offline(&sandbox, &format!("compile p.zmlc -o m.zmlc {}", targets.flags())).succeeds();
+    for (target, _) in targets.0 {
         let code = &native(&sandbox, "m.zmlc", target)[0];
         assert!(code["collectives"] == json!({ "all-reduce": 1 }) && !calls_zmlc(code), "{code}");
         assert_eq!(code["memory"]["arguments"], 4 * (2 * 1024 * 1024 + 8 * 1024));
     }
-    offline(&sandbox, "compile p.zmlc -o m.zmlc --target tpu:v5e:1x1")
-        .fails(&["sharded over 4 devices, but tpu:v5e:1x1 has 1"]);
+    sandbox
 }
 
 #[test]
 #[ignore = "needs the vendors' plugins"]
-fn every_cuda_and_tpu_target_compiles() {
+fn a_sharded_model_holds_collectives_and_a_quarter_of_its_weights() {
+    sharded_holds_collectives_and_a_quarter_of_its_weights(TWO);
+}
+
+fn every_target_compiles(platforms: &[PlatformKind]) {
     let sandbox = Sandbox::new();
     write_portable(&sandbox, &trace_fn(|x| x.tanh() + 1, shape![8; f32]).unwrap());
-    let wanted =
-        |target: &Target| matches!(target.platform(), Some(PlatformKind::Cuda | PlatformKind::Tpu));
+    let wanted = |target: &Target| target.platform().is_some_and(|it| platforms.contains(&it));
     let targets: Vec<Target> = Target::all().filter(wanted).collect();
     let flags: String = targets.iter().map(|target| format!(" --target {target}")).collect();
     offline(&sandbox, &format!("compile p.zmlc -o m.zmlc{flags}")).succeeds();
@@ -204,39 +227,44 @@ fn every_cuda_and_tpu_target_compiles() {
 
 #[test]
 #[ignore = "needs the vendors' plugins"]
-fn what_does_not_fit_the_device_is_refused() {
-    let sandbox = Sandbox::new();
-    let compile = |program: &Program, target: &str| {
-        write_portable(&sandbox, program);
-        offline(&sandbox, &format!("compile p.zmlc -o m.zmlc --target {target}"))
-    };
-    // 32 GiB of weights.
-    let large = mlp(1 << 22);
-    compile(&large, "tpu:v5e")
-        .fails(&["does not fit in the memory of tpu:v5e:2x2", "each device: 17179869184 bytes"]);
-    compile(&four_ways(&large), "tpu:v5e").succeeds();
+fn every_cuda_target_compiles() {
+    every_target_compiles(&[PlatformKind::Cuda]);
+}
 
-    // Small arguments, and 16 GiB in between.
+/// The command that compiles `program` into `m.zmlc`.
+fn compile(sandbox: &Sandbox, program: &Program, target: &str) -> Command {
+    write_portable(sandbox, program);
+    offline(sandbox, &format!("compile p.zmlc -o m.zmlc --target {target}"))
+}
+
+/// Small arguments, and 16 GiB in between.
+fn wasteful() -> Program {
     let pairs = |x: Tensor| Tensor::barrier(x.outer(x.rename("a", "b"))).sum(..);
-    let wasteful = trace_fn(pairs, shape![a = 1 << 16; f32]).unwrap();
-    compile(&wasteful, "cuda:h100-mig")
-        .fails(&["does not fit in the memory of cuda:h100-mig", "of temporaries"]);
-    compile(&wasteful, "tpu:v5e").fails(&["memory"]);
-    compile(&wasteful, "cuda:h100").succeeds();
+    trace_fn(pairs, shape![a = 1 << 16; f32]).unwrap()
 }
 
 #[test]
 #[ignore = "needs the vendors' plugins"]
-fn a_custom_op_compiles_only_where_it_has_a_body() {
+fn what_does_not_fit_the_device_is_refused() {
     let sandbox = Sandbox::new();
-    write_portable(&sandbox, &trace_fn(|x| x.print("x") + 1, shape![4; f32]).unwrap());
-    offline(&sandbox, "compile p.zmlc -o m.zmlc --target cuda:h100").succeeds();
+    compile(&sandbox, &wasteful(), "cuda:h100-mig")
+        .fails(&["does not fit in the memory of cuda:h100-mig", "of temporaries"]);
+    compile(&sandbox, &wasteful(), "cuda:h100").succeeds();
+}
+
+fn printing() -> Program {
+    trace_fn(|x| x.print("x") + 1, shape![4; f32]).unwrap()
+}
+
+#[test]
+#[ignore = "needs the vendors' plugins"]
+fn a_custom_op_compiles_where_it_has_a_body() {
+    let sandbox = Sandbox::new();
+    compile(&sandbox, &printing(), "cuda:h100").succeeds();
     assert_eq!(
         native(&sandbox, "m.zmlc", "cuda:h100")[0]["custom_calls"],
         json!({ "zmlc.call": 1 })
     );
-    offline(&sandbox, "compile p.zmlc -o m.zmlc --target tpu:v5e")
-        .fails(&["custom op `zmlc.print` has no body for tpu"]);
 }
 
 /// The real ROCm plugin. Its libraries are absent, or are stand-ins whose functions do nothing.
