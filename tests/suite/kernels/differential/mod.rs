@@ -71,7 +71,7 @@ fn random_graphs_give_the_same_results() {
 }
 
 #[test]
-#[ignore = "takes a quarter of an hour"]
+#[ignore = "takes up to half an hour"]
 fn many_more_graphs_give_the_same_results() {
     at_each_level("many_more_graphs_give_the_same_results", 1000..2000);
 }
