@@ -1,13 +1,13 @@
 //! Replacing some of a block's nodes. Where a replacement stands among the others does not matter.
 
-use std::{collections::HashMap, panic::Location};
+use std::collections::HashMap;
 
 use zmlc_kernel_abi::{Call, Description, Feeder, Filter, Float, PackCall};
 use zmlc_runtime::{DType, Shape};
 
 use super::dependencies::Dependencies;
 use crate::{
-    ir::{Block, KernelCall, Node, Op, ValueId},
+    ir::{Block, KernelCall, Node, Op, Place, ValueId},
     passes::{Builder, prune, sort},
 };
 
@@ -82,7 +82,7 @@ pub(super) struct Patch<'a> {
     /// These follow `nodes`, in reverse order.
     last: Vec<Node>,
     absorbed: Vec<usize>,
-    location: &'static Location<'static>,
+    location: Place,
 }
 
 impl Patch<'_> {

@@ -30,7 +30,7 @@ use zmlc_runtime::{Array, Bytes, DType, Mesh, Shape, Signature, shape};
 use self::{attribute::Attribute, syntax::spell};
 use crate::{
     Error, Result,
-    ir::{Block, Function, Graph, Node, Op, ValueId},
+    ir::{Block, Function, Graph, Node, Op, Place, ValueId},
 };
 
 /// One module, printed twice.
@@ -361,13 +361,16 @@ impl<'c> Lowering<'c> {
         Ok(RankedTensorType::new(&sizes, *element, None).into())
     }
 
-    fn location(&self, at: &std::panic::Location<'_>) -> Location<'c> {
-        Location::new(
-            self.context,
-            stable_path(at.file()),
-            at.line() as usize,
-            at.column() as usize,
-        )
+    fn location(&self, place: Place) -> Location<'c> {
+        match place {
+            Place::Line(at) => {
+                let (line, column) = (at.line() as usize, at.column() as usize);
+                Location::new(self.context, stable_path(at.file()), line, column)
+            }
+            Place::Label(label) => {
+                Location::name(self.context, label, Location::unknown(self.context))
+            }
+        }
     }
 }
 

@@ -13,6 +13,14 @@ pub(crate) use self::{elementwise::*, op::*};
 /// A value of one block: an index into [`Block::types`].
 pub(crate) type ValueId = usize;
 
+/// Where a node came from, as errors and profiles name it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    Line(&'static Location<'static>),
+    /// Something in an imported model, such as one of its nodes.
+    Label(&'static str),
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Graph {
     pub main: Block,
@@ -22,7 +30,7 @@ pub(crate) struct Graph {
     pub functions: Vec<Function>,
     /// Where the arguments and captures of `main` come from, unless they are the signature's parameters.
     pub plan: Option<Plan>,
-    pub location: &'static Location<'static>,
+    pub location: Place,
 }
 
 #[derive(Debug, Clone)]
@@ -50,7 +58,7 @@ pub(crate) struct Node {
     pub operands: Vec<ValueId>,
     pub results: Vec<ValueId>,
     pub regions: Vec<Region>,
-    pub location: &'static Location<'static>,
+    pub location: Place,
 }
 
 /// A block inside an operation.
@@ -94,12 +102,7 @@ impl Block {
 
 impl Node {
     /// One without regions.
-    pub fn new(
-        op: Op,
-        operands: Vec<ValueId>,
-        results: Vec<ValueId>,
-        location: &'static Location<'static>,
-    ) -> Node {
+    pub fn new(op: Op, operands: Vec<ValueId>, results: Vec<ValueId>, location: Place) -> Node {
         Node { op, operands, results, regions: Vec::new(), location }
     }
 

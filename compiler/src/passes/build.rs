@@ -1,19 +1,17 @@
 //! Making new nodes in a pass.
 
-use std::panic::Location;
-
 use zmlc_runtime::{DType, Shape};
 
 use crate::{
     intern,
-    ir::{Node, Op, ValueId},
+    ir::{Node, Op, Place, ValueId},
 };
 
 /// Appends nodes to a list, and their results to a block's types.
 pub(crate) struct Builder<'a> {
     pub types: &'a mut Vec<&'static Shape>,
     pub nodes: &'a mut Vec<Node>,
-    pub location: &'static Location<'static>,
+    pub location: Place,
 }
 
 /// The order that undoes this one.

@@ -14,7 +14,7 @@ use self::{state::Trace, taps::TapState};
 use crate::{
     Program, Result, Spec, Tensor, Tree,
     error::{Fault, refuse},
-    ir::Graph,
+    ir::{Graph, Place},
     tensor::Origin,
     tree::rebuild,
 };
@@ -105,7 +105,14 @@ fn record<M: Tree, S: Spec, R: Tree>(
     let signature = Signature::new(inputs.chain(weights).collect(), outputs.collect())?
         .with_custom_ops(trace.custom_ops);
     Ok(Program::traced(
-        Graph { main, aliases, functions: trace.functions, plan: None, location }.into(),
+        Graph {
+            main,
+            aliases,
+            functions: trace.functions,
+            plan: None,
+            location: Place::Line(location),
+        }
+        .into(),
         signature,
     ))
 }

@@ -16,7 +16,7 @@ use crate::{
     Tensor, TraceError,
     error::{Fault, ensure, refuse},
     intern,
-    ir::{Block, Function, Node, Op, Region, ValueId},
+    ir::{Block, Function, Node, Op, Place, Region, ValueId},
     tensor::Origin,
 };
 
@@ -41,6 +41,8 @@ pub(crate) struct Trace {
     pub(super) decode: Option<fn(Tensor) -> Tensor>,
     /// The op that the user called. Ops that it is made of report as it.
     pub(super) site: Option<Site>,
+    /// What stands in for the lines of the ops that are being recorded.
+    pub(super) label: Option<&'static str>,
     pub(super) error: Option<TraceError>,
 }
 
@@ -181,7 +183,8 @@ impl Trace {
         };
         let (results, tensors) =
             shapes.into_iter().map(|shape| frame.tensor(shape)).collect::<Result<_, _>>()?;
-        frame.block.nodes.push(Node { op, operands, results, regions, location: site.location });
+        let location = self.label.map_or(Place::Line(site.location), Place::Label);
+        frame.block.nodes.push(Node { op, operands, results, regions, location });
         Ok(tensors)
     }
 }
