@@ -3,7 +3,7 @@
 mod elementwise;
 mod op;
 
-use std::panic::Location;
+use std::{fmt, panic::Location};
 
 use zmlc_kernel_abi::Plan;
 use zmlc_runtime::Shape;
@@ -19,6 +19,15 @@ pub(crate) enum Place {
     Line(&'static Location<'static>),
     /// Something in an imported model, such as one of its nodes.
     Label(&'static str),
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(line) => line.fmt(f),
+            Self::Label(label) => f.write_str(label),
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
