@@ -86,6 +86,9 @@ pub enum Error {
     Structure { expected: String, got: String },
     #[error("invalid signature: {0}")]
     Signature(String),
+    /// Sizes cannot be added to a [`Dims`](crate::artifact::Dims).
+    #[error("{0}")]
+    Dims(String),
 
     #[error("{origin} is not a zmlc {kind}")]
     #[non_exhaustive]

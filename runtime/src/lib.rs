@@ -25,7 +25,7 @@ mod pjrt;
 mod platform;
 mod profile;
 
-pub use artifact::{Artifact, Form, LoadOptions, LoadedArtifact};
+pub use artifact::{Artifact, Form, LoadOptions, LoadedArtifact, LoadedEntry};
 pub use call::{
     arg::Arg,
     executable::{Executable, MemoryNeeds},
@@ -65,7 +65,10 @@ pub mod internal {
     pub use zmlc_ffi::internal as ffi;
 
     pub use crate::{
-        artifact::manifest::*,
+        artifact::{
+            dimension::{Place, ShapeTable, same_names},
+            manifest::*,
+        },
         compile::{
             compile, compile_native,
             compiled::{Compiled, Contents},

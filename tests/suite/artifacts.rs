@@ -153,7 +153,7 @@ fn buckets_and_assets() {
             .unwrap(),
         6
     );
-    assert_error(model.entry_for("sum", &[shape![3; i32]]), "(arg0: i32[n=2]) or (arg0: i32[n=4])");
+    assert_error(model.entry_for("sum", &[shape![3; i32]]), "`n` = 2 or 4");
     assert_error(model.entry("sum"), "several buckets");
     assert_eq!(artifact.asset("note.txt").unwrap(), "hello");
 

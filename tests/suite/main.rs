@@ -8,6 +8,7 @@ mod custom_calls;
 mod data;
 mod deployment;
 mod derived;
+mod dimensions;
 mod examples;
 mod frozen;
 mod hardship;

@@ -107,6 +107,7 @@ impl Assembly {
             }
             self.manifest.entries.push(EntryRecord { name: entry.name.clone(), buckets });
         }
+        self.manifest.dimensions.extend(base.manifest().dimensions.clone());
         base.targets().for_each(|target| self.add_target(target));
         for (name, _) in base.assets() {
             self.add_asset(name, base.asset(name)?);

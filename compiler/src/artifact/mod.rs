@@ -2,14 +2,20 @@
 
 mod assembly;
 mod confine;
+mod dimensions;
 mod machine_code;
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    path::Path,
+};
 
 use zmlc_runtime::{
     Array, Artifact, Bytes, Platform, Shape, Target, Weights,
+    artifact::{Declaration, Dimension},
     internal::{self, Manifest, WeightRecord, Writer},
     shapes::{Escaped, Quantization},
+    weights::internal::nearest,
 };
 
 use self::assembly::Assembly;
@@ -40,6 +46,10 @@ impl BuildArtifact for Artifact {}
 pub struct ArtifactBuilder {
     bases: Vec<Artifact>,
     entries: Vec<(String, Vec<Program>)>,
+    /// Each with the name of its entry.
+    dimensions: Vec<(String, Dimension)>,
+    declared: BTreeMap<String, Declaration>,
+    fixed: Vec<Weights>,
     weights: Vec<Weights>,
     assets: Vec<(String, Bytes)>,
     targets: Vec<Target>,
@@ -71,6 +81,47 @@ impl ArtifactBuilder {
         programs: impl IntoIterator<Item = &'a Program>,
     ) -> &mut Self {
         self.entries.push((name.into(), programs.into_iter().cloned().collect()));
+        self
+    }
+
+    /// Names a dimension of an entry: the inputs and outputs that have it, each as a name and an axis.
+    ///
+    /// A named axis is a dimension without this, and so is `INPUT:AXIS`. An output's axis that has
+    /// the dimension's size in every bucket need not be listed, if there are several sizes.
+    pub fn dimension(
+        &mut self,
+        entry: impl Into<String>,
+        name: impl Into<String>,
+        inputs: &[(&str, usize)],
+        outputs: &[(&str, usize)],
+    ) -> &mut Self {
+        let [inputs, outputs] = [inputs, outputs]
+            .map(|places| places.iter().map(|&(array, axis)| (array.to_owned(), axis)).collect());
+        self.dimensions.push((entry.into(), Dimension::new(name.into(), inputs, outputs)));
+        self
+    }
+
+    /// Declares, for every entry that has this dimension, that zeros at its end change no other
+    /// position. A [call](zmlc_runtime::LoadedEntry::call) then pads it to the next bucket.
+    ///
+    /// The name is that of an axis or a [dimension](Self::dimension), or is `INPUT:AXIS`. Building
+    /// fails if no entry has it, or if an output's size depends on it without being equal to it.
+    pub fn pad(&mut self, dimension: impl Into<String>) -> &mut Self {
+        self.declared.entry(dimension.into()).or_insert(Declaration::Pad);
+        self
+    }
+
+    /// Like [`pad`](Self::pad), and declares its rows independent, so that a call that passes the
+    /// largest bucket is split. Every output and every donated input must have it, once.
+    pub fn batch(&mut self, dimension: impl Into<String>) -> &mut Self {
+        self.declared.insert(dimension.into(), Declaration::Batch);
+        self
+    }
+
+    /// Replaces the inputs that have the names of these arrays with constants, in every entry that is
+    /// not [included](Self::include). An imported StableHLO module takes them as stored weights.
+    pub fn fix(&mut self, arrays: &Weights) -> &mut Self {
+        self.fixed.push(arrays.clone());
         self
     }
 
@@ -141,6 +192,42 @@ impl ArtifactBuilder {
     }
 
     fn assemble(&self) -> Result<Assembly> {
+        match self.fixed.is_empty() {
+            true => self.assemble_as_it_is(),
+            false => self.with_inputs_fixed()?.assemble_as_it_is(),
+        }
+    }
+
+    fn with_inputs_fixed(&self) -> Result<ArtifactBuilder> {
+        let (mut builder, mut stored) = (self.clone(), BTreeMap::new());
+        for arrays in &self.fixed {
+            let programs = builder.entries.iter().flat_map(|(_, programs)| programs);
+            let inputs: BTreeSet<&str> =
+                programs.flat_map(|it| it.signature().inputs()).map(|it| &*it.name).collect();
+            if let Some((name, _)) = arrays.iter().find(|(name, _)| !inputs.contains(name)) {
+                let near = nearest(name, inputs).into_iter().map(|it| format!("`{}`", Escaped(it)));
+                return Err(Error::Invalid(format!(
+                    "cannot fix `{}` of {}: there is no such input\n  nearest names: {}",
+                    Escaped(name),
+                    arrays.origin(),
+                    near.collect::<Vec<_>>().join(", ")
+                )));
+            }
+            for program in builder.entries.iter_mut().flat_map(|(_, programs)| programs) {
+                let (fixed, weights) = program.with_fixed(arrays)?;
+                *program = fixed;
+                stored.extend(weights);
+            }
+            for (_, dimension) in &mut builder.dimensions {
+                dimension.inputs.retain(|(input, _)| !arrays.contains(input));
+            }
+        }
+        builder.dimensions.retain(|(_, dimension)| !dimension.inputs.is_empty());
+        builder.weights.extend((!stored.is_empty()).then(|| Weights::from_arrays(stored)));
+        Ok(builder)
+    }
+
+    fn assemble_as_it_is(&self) -> Result<Assembly> {
         let targets =
             if self.targets.is_empty() { vec![Target::default()] } else { self.targets.clone() };
         let manifest = Manifest {
@@ -158,6 +245,13 @@ impl ArtifactBuilder {
             assembly.add_asset(name, content.clone());
         }
         assembly.check_names()?;
+        for (name, dimension) in &self.dimensions {
+            if assembly.manifest.entries.iter().all(|entry| entry.name != *name) {
+                return Err(Error::Invalid(format!("there is no entry `{}`", Escaped(name))));
+            }
+            assembly.manifest.dimensions.entry(name.clone()).or_default().push(dimension.clone());
+        }
+        dimensions::resolve(&mut assembly.manifest, &self.declared)?;
         targets.iter().try_for_each(|target| assembly.check_target(target))?;
         // Before compiling, so that a missing weight is reported at once.
         self.store_weights(&mut assembly)?;

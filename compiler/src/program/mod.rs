@@ -1,6 +1,7 @@
+mod fix;
 mod forms;
 
-use std::fmt;
+use std::{collections::HashSet, fmt};
 
 use zmlc_runtime::{CompileOptions, Output, Parameter, Role, Signature, Weights, shapes::Escaped};
 
@@ -136,6 +137,11 @@ fn rename_heads(
             heads.len(),
             names.len()
         )));
+    }
+    let mut seen = HashSet::new();
+    if let Some(name) = names.iter().map(AsRef::as_ref).find(|&name| !seen.insert(name)) {
+        let problem = format!("the name `{}` is used twice", Escaped(name));
+        return Err(zmlc_runtime::Error::Signature(problem).into());
     }
     for (path, position) in paths.into_iter().zip(positions) {
         path.replace_range(..heads[position].len(), names[position].as_ref());

@@ -3,11 +3,11 @@
 use std::{fmt, sync::Arc};
 
 use zmlc_kernel_abi::Plan;
-use zmlc_shape::Escaped;
 
 use super::{
-    Artifact,
-    manifest::{BucketRecord, LoweredRecord, NativeRecord},
+    Artifact, Dimension,
+    dimension::ShapeTable,
+    manifest::{BucketRecord, EntryRecord, LoweredRecord, NativeRecord},
 };
 use crate::{
     Bytes, Error, MemoryNeeds, Mismatch, Platform, PlatformKind, Result, Shape, Signature, Target,
@@ -40,6 +40,8 @@ impl fmt::Display for Form {
 }
 
 /// A named entry point: one program, or several that differ in their input shapes.
+///
+/// This describes it; a [`LoadedEntry`](super::LoadedEntry) calls it.
 #[derive(Debug, Clone, Copy)]
 pub struct Entry<'a> {
     pub(super) artifact: &'a Artifact,
@@ -47,36 +49,34 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
+    pub(super) fn record(self) -> &'a EntryRecord {
+        &self.artifact.manifest().entries[self.index]
+    }
+
+    pub(super) fn table(self) -> &'a ShapeTable {
+        &self.artifact.0.tables[self.index]
+    }
+
     /// Its name.
     pub fn name(self) -> &'a str {
-        &self.artifact.manifest().entries[self.index].name
+        &self.record().name
     }
 
     /// Its programs; there is at least one.
     pub fn buckets(self) -> impl ExactSizeIterator<Item = Bucket<'a>> + Clone {
-        let count = self.artifact.manifest().entries[self.index].buckets.len();
-        (0..count).map(move |index| Bucket { entry: self, index })
+        (0..self.record().buckets.len()).map(move |index| Bucket { entry: self, index })
     }
 
-    /// The bucket whose inputs, in order, have these shapes.
+    /// Its named dimensions. If it has any, all its buckets name their inputs and outputs alike.
+    pub fn dimensions(self) -> &'a [Dimension] {
+        self.artifact.manifest().dimensions.get(self.name()).map_or(&[], Vec::as_slice)
+    }
+
+    /// The bucket whose inputs, in order, have exactly these shapes.
     pub fn bucket_for(self, inputs: &[Shape]) -> Result<Bucket<'a>> {
-        let fits = |bucket: &Bucket<'_>| {
-            let expected = bucket.signature().inputs();
-            expected.clone().count() == inputs.len()
-                && expected.zip(inputs).all(|(input, given)| input.shape.accepts(given))
-        };
-        self.buckets().find(fits).ok_or_else(|| {
-            self.no_bucket(format!(
-                "no bucket of entry `{}` takes {inputs:?}",
-                Escaped(self.name())
-            ))
-        })
-    }
-
-    pub(super) fn no_bucket(self, problem: String) -> Error {
-        let choices: Vec<String> =
-            self.buckets().map(|bucket| bucket.signature().describe_inputs()).collect();
-        Error::Arguments { problem, expected: choices.join(" or ") }
+        let all: Vec<usize> = (0..self.buckets().len()).collect();
+        let index = self.table().exact(&all, inputs);
+        Ok(Bucket { entry: self, index: index.ok_or_else(|| self.misfit(&all, inputs, false))? })
     }
 }
 
@@ -89,7 +89,7 @@ pub struct Bucket<'a> {
 
 impl<'a> Bucket<'a> {
     pub(super) fn record(self) -> &'a BucketRecord {
-        &self.entry.artifact.manifest().entries[self.entry.index].buckets[self.index]
+        &self.entry.record().buckets[self.index]
     }
 
     /// What it takes and returns.

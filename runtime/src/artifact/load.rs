@@ -8,9 +8,12 @@ use std::{
 use zmlc_ffi::internal::Bindings;
 use zmlc_shape::Escaped;
 
-use super::{Artifact, Bucket, Form, uploads::Uploads};
+use super::{
+    Artifact, Bucket, Form,
+    uploads::{Store, Uploads},
+};
 use crate::{
-    Device, Error, Executable, Params, Platform, Result, Shape,
+    Device, Error, Executable, Params, Platform, Result, Shape, Weights,
     compile::compile_announcing,
     custom::{self, CustomOp},
     pjrt::RawExecutable,
@@ -22,6 +25,7 @@ pub struct LoadOptions {
     strict: bool,
     device: Option<Device>,
     ops: Bindings,
+    weights: Option<Weights>,
 }
 
 impl LoadOptions {
@@ -34,6 +38,12 @@ impl LoadOptions {
     /// Binds a custom op to every entry, which all share its state.
     pub fn bind_op(mut self, op: impl CustomOp) -> Self {
         self.ops.insert(op);
+        self
+    }
+
+    /// Binds every entry to these weights, by their full names, instead of any that the artifact stores.
+    pub fn weights(mut self, weights: &Weights) -> Self {
+        self.weights = Some(weights.root());
         self
     }
 
@@ -98,9 +108,16 @@ impl LoadedArtifact {
     /// A weight that they hold only in a derived form is uploaded now, and is on the device for as
     /// long as the result is. If the memory limit forbids that, it is left out with a warning.
     pub fn params(&self) -> Params {
-        let Shared { artifact, platform, options, weights, .. } = &*self.0;
-        weights
-            .params(artifact, &options.device.clone().unwrap_or_else(|| platform.default_device()))
+        self.0.weights.params(self.store(), &self.device())
+    }
+
+    /// The one that it runs on, or the first of those.
+    pub(super) fn device(&self) -> Device {
+        self.0.options.device.clone().unwrap_or_else(|| self.0.platform.default_device())
+    }
+
+    fn store(&self) -> Store<'_> {
+        self.0.options.weights.as_ref().map_or(Store::Artifact(&self.0.artifact), Store::Given)
     }
 
     /// The program of an entry that has one bucket, bound to the artifact's weights if it stores them.
@@ -108,10 +125,15 @@ impl LoadedArtifact {
         let entry = self.0.artifact.entry(name)?;
         match entry.buckets().collect::<Vec<_>>()[..] {
             [only] => self.bucket(only),
-            _ => Err(entry.no_bucket(format!(
-                "entry `{}` has several buckets: pick one with `entry_for`",
-                Escaped(name)
-            ))),
+            _ => {
+                let choices: Vec<String> =
+                    entry.buckets().map(|bucket| bucket.signature().describe_inputs()).collect();
+                let problem = format!(
+                    "entry `{}` has several buckets: pick one with `entry_for`, or let each call pick with `entry_point`",
+                    Escaped(name)
+                );
+                Err(Error::Arguments { problem, expected: choices.join(" or ") })
+            }
         }
     }
 
@@ -120,7 +142,7 @@ impl LoadedArtifact {
         self.bucket(self.0.artifact.entry(name)?.bucket_for(inputs)?)
     }
 
-    fn bucket(&self, bucket: Bucket<'_>) -> Result<Executable> {
+    pub(super) fn bucket(&self, bucket: Bucket<'_>) -> Result<Executable> {
         let slot = &self.0.executables[&(bucket.entry.index, bucket.index)];
         let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(executable) = &*slot {
@@ -130,8 +152,8 @@ impl LoadedArtifact {
         if let Some(device) = &self.0.options.device {
             executable = executable.on(device)?;
         }
-        if self.0.artifact.weights().len() != 0 {
-            executable = self.0.weights.bind(&self.0.artifact, &executable)?;
+        if self.0.artifact.weights().len() != 0 || self.0.options.weights.is_some() {
+            executable = self.0.weights.bind(self.store(), &executable)?;
         }
         Ok(slot.insert(executable).clone())
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use zmlc_kernel_abi::{Plan, VERSION};
 use zmlc_shape::Quantization;
 
+use super::Dimension;
 use crate::{
     CompileOptions, MemoryNeeds, PlatformKind, Shape, Signature,
     compile::compiled::Contents,
@@ -29,11 +30,14 @@ pub fn encoding(blocks: Option<Quantization>) -> &'static str {
     INTERLEAVED.iter().find(|(format, _)| Some(*format) == blocks).map_or(PLAIN, |(_, name)| name)
 }
 
+/// The most targets, entries and assets, and the most buckets and dimensions of an entry.
+pub const MAX_ITEMS: usize = 4096;
+
 /// Lists that are searched from the start at each use. Writers and readers share their limit.
 mod few {
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-    const MAX: usize = 4096;
+    use super::MAX_ITEMS as MAX;
 
     fn check(count: usize) -> Result<(), String> {
         match count {
@@ -67,6 +71,9 @@ pub struct Manifest {
     pub targets: Vec<String>,
     #[serde(with = "few")]
     pub entries: Vec<EntryRecord>,
+    /// By the name of their entry.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub dimensions: BTreeMap<String, Vec<Dimension>>,
     #[serde(default)]
     pub weights: Vec<WeightRecord>,
     #[serde(default, with = "few")]

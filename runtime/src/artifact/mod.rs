@@ -1,20 +1,29 @@
 //! Reading `.zmlc` files: entries in up to three forms, weights and assets.
 
+pub(crate) mod dimension;
+mod dims;
 mod entry;
 mod include;
 mod load;
+mod loaded_entry;
 pub(crate) mod manifest;
+mod misfit;
+mod schedule;
 mod uploads;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fmt,
     path::Path,
     sync::Arc,
 };
 
+use dimension::ShapeTable;
+pub use dimension::{Declaration, Dimension};
+pub use dims::Dims;
 pub use entry::{Bucket, Entry, Form, NativeCode};
 pub use load::{LoadOptions, LoadedArtifact};
+pub use loaded_entry::LoadedEntry;
 use manifest::{ARTIFACT, Manifest, PLAIN, WeightRecord};
 use zmlc_shape::Escaped;
 use zmlc_weights::internal::file::{self, Mapping};
@@ -37,6 +46,8 @@ struct Shared {
     mapping: Option<Mapping>,
     manifest: Manifest,
     weight_index: HashMap<String, usize>,
+    /// One for each entry.
+    tables: Vec<ShapeTable>,
 }
 
 impl Artifact {
@@ -65,7 +76,7 @@ impl Artifact {
     }
 
     fn parse(bytes: Bytes, mapping: Option<Mapping>, origin: String) -> Result<Artifact> {
-        let (container, manifest) = Container::parse::<Manifest>(&ARTIFACT, bytes, origin)?;
+        let (container, mut manifest) = Container::parse::<Manifest>(&ARTIFACT, bytes, origin)?;
         let encodings = manifest
             .weights
             .iter()
@@ -84,7 +95,19 @@ impl Artifact {
             .enumerate()
             .map(|(i, weight)| (weight.name.clone(), i))
             .collect();
-        let artifact = Artifact(Arc::new(Shared { container, mapping, manifest, weight_index }));
+        let mut tables = Vec::new();
+        for entry in &manifest.entries {
+            let dimensions = manifest.dimensions.get_mut(&entry.name).map_or(&mut [][..], |it| it);
+            let damaged = |problem| format!("entry `{}`: {problem}", Escaped(&entry.name));
+            let table =
+                ShapeTable::new(entry, dimensions).map_err(|it| container.damaged(damaged(it)))?;
+            for (dimension, located) in dimensions.iter_mut().zip(&table.dimensions) {
+                dimension.sizes = Vec::from_iter(BTreeSet::from_iter(located.sizes.clone()));
+            }
+            tables.push(table);
+        }
+        let shared = Shared { container, mapping, manifest, weight_index, tables };
+        let artifact = Artifact(Arc::new(shared));
         artifact.check_names()?;
         artifact.check_references()?;
         Ok(artifact)

@@ -8,7 +8,53 @@ use std::{
 use zmlc_shape::Escaped;
 
 use super::Artifact;
-use crate::{Buffer, Device, Executable, Params, Result, Role, derive::Derived};
+use crate::{
+    Array, Buffer, Bytes, Device, Executable, Params, Result, Role, Shape, Weights,
+    data::blocks::{device_array, device_blocks},
+    derive::Derived,
+};
+
+/// Where weights are read from, each as a device holds it.
+#[derive(Clone, Copy)]
+pub(super) enum Store<'a> {
+    Artifact(&'a Artifact),
+    Given(&'a Weights),
+}
+
+impl Store<'_> {
+    fn shape(self, name: &str) -> Result<Shape> {
+        match self {
+            Self::Artifact(artifact) => artifact.stored_weight(name)?.stored_shape(),
+            Self::Given(weights) => Ok(match device_blocks(weights, name)? {
+                Some(blocks) => blocks.interleaved_shape(weights.shape(name)?)?,
+                None => weights.shape(name)?.clone(),
+            }),
+        }
+    }
+
+    fn array(self, name: &str) -> Result<Array> {
+        match self {
+            Self::Artifact(artifact) => artifact.weight(name),
+            Self::Given(weights) => device_array(weights, name),
+        }
+    }
+
+    fn bytes_to_consume(self, name: &str) -> Result<Bytes> {
+        match self {
+            Self::Artifact(artifact) => artifact.weight_to_consume(name),
+            Self::Given(_) => Ok(self.array(name)?.bytes().clone()),
+        }
+    }
+
+    fn upload(self, name: &str, executable: &Executable, position: usize) -> Result<Buffer> {
+        let buffer = executable.enqueue_for(position, &self.array(name)?)?;
+        // A given weight may be a converted copy, and those must not pile up on the host.
+        if let Self::Given(_) = self {
+            buffer.wait()?;
+        }
+        Ok(buffer)
+    }
+}
 
 /// Executables own the buffers, so an entry that fails to load leaves nothing on the device.
 #[derive(Debug, Default)]
@@ -20,26 +66,23 @@ pub(super) struct Uploads {
 }
 
 impl Uploads {
-    pub fn bind(&self, artifact: &Artifact, executable: &Executable) -> Result<Executable> {
+    pub fn bind(&self, store: Store<'_>, executable: &Executable) -> Result<Executable> {
         let mut stored = self.stored.lock().unwrap_or_else(PoisonError::into_inner);
         let (parameters, taken) = (executable.signature().parameters(), executable.program.taken());
         let weights = parameters.iter().enumerate().filter(|(_, it)| it.role == Role::Weight);
         let mut buffers = vec![None; parameters.len()];
         for (position, weight) in weights.clone() {
-            executable
-                .check_shape(position, &artifact.stored_weight(&weight.name)?.stored_shape()?)?;
+            executable.check_shape(position, &store.shape(&weight.name)?)?;
             if taken[position] {
                 let mut live =
                     stored.get(&weight.name).into_iter().flatten().filter_map(Weak::upgrade);
                 buffers[position] = Some(match live.find(|it| executable.can_take(position, it)) {
                     Some(known) => known,
-                    None => {
-                        Arc::new(executable.enqueue_for(position, &artifact.weight(&weight.name)?)?)
-                    }
+                    None => Arc::new(store.upload(&weight.name, executable, position)?),
                 });
             }
         }
-        let read = |position: usize| artifact.weight_to_consume(&parameters[position].name);
+        let read = |position: usize| store.bytes_to_consume(&parameters[position].name);
         let bound = executable.bind_checked(&buffers, &self.derived, &read)?;
         for (position, weight) in weights {
             let copies = stored.entry(weight.name.clone()).or_default();
@@ -50,13 +93,13 @@ impl Uploads {
     }
 
     /// Those that no entry holds are uploaded to `device`, for as long as the result lives.
-    pub fn params(&self, artifact: &Artifact, device: &Device) -> Params {
+    pub fn params(&self, store: Store<'_>, device: &Device) -> Params {
         let mut stored = self.stored.lock().unwrap_or_else(PoisonError::into_inner);
         let buffers = stored.iter_mut().filter_map(|(name, copies)| {
             if let Some(live) = copies.iter().find_map(Weak::upgrade) {
                 return Some((name.clone(), live));
             }
-            let fresh = artifact.weight(name).and_then(|array| device.enqueue(&array));
+            let fresh = store.array(name).and_then(|array| device.enqueue(&array));
             let warn = |error| tracing::warn!("leaving out weight `{}`: {error}", Escaped(name));
             let fresh = Arc::new(fresh.map_err(warn).ok()?);
             *copies = vec![Arc::downgrade(&fresh)];

@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use zmlc_shape::Escaped;
 
 use crate::{
-    Array, Buffer, Shape, Value,
+    Array, Buffer, Error, Result, Shape, Signature, Value,
     data::{
         layout::{Layout, is_positional},
         value::Node,
@@ -19,7 +19,7 @@ use crate::{
 /// | `Array`, `&Array`, a scalar such as `3i32` | uploaded for this call |
 /// | `&Buffer`, `&Value` | lent |
 /// | `Buffer`, `Value` | moved, as a donated input must be |
-/// | a tuple, `Vec`, array or slice of these | matched by position |
+/// | a tuple, `Vec`, array or slice of these | matched by position, to the groups or to all the arrays in order |
 /// | [`Arg::named`], or a `Value` that came from a struct | matched by name |
 pub struct Arg<'a>(Tree<'a>);
 
@@ -52,6 +52,22 @@ impl Given<'_> {
             Given::Moved(buffer) => Some(buffer),
         }
     }
+
+    pub fn lend(&self) -> Given<'_> {
+        match self {
+            Given::Host(array) => Given::Host(Cow::Borrowed(array)),
+            Given::Lent(buffer) => Given::Lent(buffer),
+            Given::Moved(buffer) => Given::Lent(buffer),
+        }
+    }
+
+    pub fn to_array(&self) -> Result<Array> {
+        match self {
+            Given::Host(array) => Ok(Array::clone(array)),
+            Given::Lent(buffer) => buffer.to_array(),
+            Given::Moved(buffer) => buffer.to_array(),
+        }
+    }
 }
 
 impl<'a> Arg<'a> {
@@ -62,6 +78,31 @@ impl<'a> Arg<'a> {
         Arg(Tree::Named(
             fields.into_iter().map(|(name, arg)| (name.as_ref().into(), arg.into())).collect(),
         ))
+    }
+
+    pub(crate) fn leaf(given: Given<'a>) -> Arg<'a> {
+        Arg(Tree::Leaf(given))
+    }
+
+    /// The same arguments, with none of them moved.
+    pub(crate) fn lend(&self) -> Arg<'_> {
+        Arg(match &self.0 {
+            Tree::Leaf(given) => Tree::Leaf(given.lend()),
+            Tree::List(items) => Tree::List(items.iter().map(Arg::lend).collect()),
+            Tree::Named(fields) => {
+                Tree::Named(fields.iter().map(|(name, arg)| (name.clone(), arg.lend())).collect())
+            }
+        })
+    }
+
+    /// One array for each input of `signature`, which the leaves of `layout` count.
+    pub(crate) fn flatten(self, layout: &Layout, signature: &Signature) -> Result<Vec<Given<'a>>> {
+        let wrong = |problem| Error::Arguments { problem, expected: signature.describe_inputs() };
+        let mut slots: Vec<Option<Given<'a>>> = signature.inputs().map(|_| None).collect();
+        self.place(layout, "", &mut slots).map_err(wrong)?;
+        let missing = |name| wrong(format!("input `{}` was not given", Escaped(name)));
+        let slots = slots.into_iter().zip(signature.inputs());
+        slots.map(|(slot, input)| slot.ok_or_else(|| missing(&input.name))).collect()
     }
 
     /// Empty groups are dropped, as they leave no trace in a signature either.
@@ -110,6 +151,15 @@ impl<'a> Arg<'a> {
             }
             (Tree::List(mut items), _, _) if items.len() == 1 => {
                 items.swap_remove(0).place(layout, name, slots)
+            }
+            // Names such as `input.1` and `input.3` spell a group that nobody meant.
+            (Tree::List(items), _, _)
+                if name.is_empty()
+                    && items.len() == slots.len()
+                    && items.iter().all(|item| matches!(item.0, Tree::Leaf(_))) =>
+            {
+                let mut items = items.into_iter().enumerate();
+                items.try_for_each(|(index, item)| item.place(&Layout::Leaf(index), name, slots))
             }
             // A lone struct or tuple parameter may be given without a tuple around it.
             (Tree::Named(fields), _, [(inner, only @ Layout::Branch(_))])

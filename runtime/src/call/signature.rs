@@ -109,7 +109,7 @@ fn check_mesh_rank(rank: usize) -> Result<()> {
 }
 
 impl Signature {
-    /// Checks that the inputs' names form a tree, and the outputs' names another.
+    /// Checks that the inputs' names are distinct and within the limits, and so are the outputs'.
     #[doc(hidden)]
     pub fn new(parameters: Vec<Parameter>, outputs: Vec<Output>) -> Result<Signature> {
         let signature = Signature { parameters, outputs, custom_ops: Vec::new(), mesh: None };

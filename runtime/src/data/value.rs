@@ -5,7 +5,7 @@ use crate::{Array, Buffer, Element, Error, Result, data::layout::Layout, error::
 /// A named tree of buffers: what a call returns, and something that another call can take.
 ///
 /// A tuple's fields are `result0`, `result1`, ... at the top and `0`, `1`, ... below; a struct's
-/// fields keep their names. A tree with a single buffer can be used as that buffer.
+/// fields keep their names. Names that spell no tree, such as `a` and `a.b`, are all fields of the top. A tree with a single buffer can be used as that buffer.
 pub struct Value(pub(crate) Node);
 
 pub(crate) enum Node {
@@ -69,6 +69,9 @@ impl Value {
 
     /// Borrows the field at a dotted path.
     pub fn get(&self, path: &str) -> Result<&Value> {
+        if let Some((_, field)) = self.fields().find(|(name, _)| *name == path) {
+            return Ok(field);
+        }
         path.split('.').try_fold(self, |value, head| {
             let found = value.fields().find(|(name, _)| *name == head).map(|(_, field)| field);
             found.ok_or_else(|| {
@@ -79,8 +82,8 @@ impl Value {
 
     /// Removes the field at a dotted path and returns it, to keep it or to donate it.
     pub fn take(&mut self, path: &str) -> Result<Value> {
-        let (head, rest) =
-            path.split_once('.').map_or((path, None), |(head, rest)| (head, Some(rest)));
+        let parts = path.split_once('.').filter(|_| self.fields().all(|(name, _)| name != path));
+        let (head, rest) = parts.map_or((path, None), |(head, rest)| (head, Some(rest)));
         let at = self.fields().position(|(name, _)| name == head);
         match (&mut self.0, at, rest) {
             (Node::Branch(fields), Some(at), None) => Ok(fields.remove(at).1),

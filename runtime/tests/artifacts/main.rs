@@ -8,6 +8,7 @@ use capped::capped;
 use serde_json::{Value, json};
 use zmlc_runtime::{
     Artifact,
+    artifact::Declaration,
     internal::{ARTIFACT, Manifest, Writer},
 };
 
@@ -58,17 +59,37 @@ fn contradictions_are_refused_on_opening() {
     refused(with("/weights/1/name", json!("w")), "two weights are named `w`");
     refused(with("/assets/0/name", json!("config.json")), "two assets are named");
     refused(with("/weights/1/dims", json!([33])), "weight `q` does not fit its encoding");
-    for (name, cause) in [
-        ("cache", "both an array and a group"),
-        ("cache.0.keys.a", "both an array and a group"),
-        ("cache.0.keys", "used twice"),
-        ("\x1b..", r"`\u{1b}..` is not a usable name"),
-    ] {
+    for (name, cause) in [("cache.0.keys", "used twice"), ("", "`` is not a usable name")] {
         refused(with_signature("/parameters/0/name", json!(name)), cause);
     }
+    for (field, value, cause) in [
+        ("inputs", json!([]), "`b` is on no input"),
+        ("inputs/0/0", json!("\x1b"), r"axis 0 of input `\u{1b}`, which does not exist"),
+        ("inputs/0/1", json!(2), "axis 2 of input `arg0`, which does not exist"),
+        ("inputs/0/1", json!(1), "is 28 where axis 0 of output `result0` is 1"),
+        ("inputs", json!([["arg0", 0], ["arg0", 0]]), "already has a dimension"),
+        ("outputs", json!([]), "could not be joined"),
+    ] {
+        refused(with(&format!("/dimensions/classify/0/{field}"), value), cause);
+    }
+    refused(
+        with("/entries/1/buckets/1/signature/outputs/0/name", json!("y")),
+        "differ in the names",
+    );
+    refused(
+        with("/entries/1/buckets/1/signature/outputs/0/dtype", json!("i8")),
+        "cannot be cut back",
+    );
     refused(with_signature("/parameters/1/split", json!(["model"])), "its split has 1 axes");
     refused(with_signature("/parameters/1/split/0", json!("x")), "which the mesh");
     refused(with_signature("/mesh/1/1", json!(3)), "does not divide");
+}
+
+#[test]
+fn an_unknown_declaration_allows_nothing() {
+    let artifact = Artifact::from_bytes(with("/dimensions/classify/0/declared", json!("wrap")));
+    let dimension = artifact.unwrap().entry("classify").unwrap().dimensions()[0].clone();
+    assert_eq!((dimension.declared, dimension.sizes), (Declaration::Exact, vec![1, 4]));
 }
 
 #[test]
@@ -94,6 +115,8 @@ fn claims_and_counts_are_limited() {
             };
             refused(with(list, vec![item; 4097].into()), "may have 4096 items");
         }
+        let dimensions = vec![manifest()["dimensions"]["classify"][0].clone(); 4097];
+        refused(with("/dimensions/classify", dimensions.into()), "4097 dimensions");
         let axes: Vec<Value> = (0..50_000).map(|at| json!([at.to_string(), 1])).collect();
         refused(with_signature("/mesh", axes.into()), "a mesh may have 32 axes");
         refused(with_signature("/mesh/0/1", json!(u64::MAX)), "1024 devices");

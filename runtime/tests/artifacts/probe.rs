@@ -5,7 +5,7 @@ use std::{collections::HashSet, fmt::Display};
 
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
-use zmlc_runtime::{Artifact, Shape, Signature};
+use zmlc_runtime::{Array, Artifact, Shape, Signature, artifact::Entry};
 
 /// The bytes after the manifest, as many as the sections of `manifest.json` take.
 const BODY: [u8; 416] = [3; 416];
@@ -93,6 +93,14 @@ pub fn exercise(file: Vec<u8>) -> bool {
             printable(signature);
             let inputs: Vec<Shape> = signature.inputs().map(|input| input.shape.clone()).collect();
             entry.bucket_for(&inputs).unwrap();
+            let small =
+                |shape: &Shape| Shape::new(shape.dtype(), shape.sizes().map(|it| it % 7 + 2));
+            let inputs: Vec<Shape> = inputs.iter().map(small).collect();
+            shown(entry.bucket_for(&inputs));
+            if inputs.iter().all(|shape| shape.rank() < 4) && is_small(entry) {
+                let zeros = inputs.into_iter().map(|shape| Array::zeros(shape).unwrap());
+                shown(entry.runs_for(signature, &zeros.collect::<Vec<_>>()));
+            }
             rebuild(signature).unwrap();
             shown(bucket.stablehlo());
             for code in bucket.native_code() {
@@ -113,6 +121,11 @@ pub fn exercise(file: Vec<u8>) -> bool {
     }
     _ = (shown(artifact.entry("?")), shown(artifact.weight("?")), shown(artifact.asset("?")));
     true
+}
+
+/// Whether padding to any of its buckets is cheap.
+fn is_small(entry: Entry<'_>) -> bool {
+    entry.buckets().flat_map(|it| it.signature().inputs()).all(|it| it.shape.len() < 1 << 16)
 }
 
 /// A file must not yield a signature that the constructors would refuse.
