@@ -1,7 +1,10 @@
 //! NumPy's `.npy` files, and `.npz` archives of them.
 
+use std::io::{self, Write};
+
 use bytes::Bytes;
-use zmlc_shape::{DType, Escaped, Shape};
+use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
+use zmlc_shape::{ALIGNMENT, Array, DType, Escaped, Shape};
 
 use crate::{
     archive::{Archive, Blob},
@@ -13,6 +16,27 @@ pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// NumPy itself refuses headers beyond 10,000 bytes.
 const MAX_HEADER: usize = 1 << 14;
+
+/// Writing takes the first match, so the 4-bit types, which NumPy lacks, are widened.
+const DTYPES: &[(&str, DType)] = &[
+    ("b1", DType::Bool),
+    ("?", DType::Bool),
+    ("i1", DType::I8),
+    ("i2", DType::I16),
+    ("i4", DType::I32),
+    ("i8", DType::I64),
+    ("u1", DType::U8),
+    ("u2", DType::U16),
+    ("u4", DType::U32),
+    ("u8", DType::U64),
+    ("f2", DType::F16),
+    ("f4", DType::F32),
+    ("f8", DType::F64),
+    ("c8", DType::Complex64),
+    ("c16", DType::Complex128),
+    ("i1", DType::I4),
+    ("u1", DType::U4),
+];
 
 pub(crate) fn read_npy(bytes: Bytes, name: &str) -> Result<Tensors, Fault> {
     Ok(Tensors::from([(name.to_owned(), array(Blob::Mapped(bytes))?)]))
@@ -77,26 +101,72 @@ fn array(blob: Blob) -> Result<Stored, Fault> {
 }
 
 fn dtype(descr: &str) -> Result<DType, Fault> {
-    Ok(match descr.trim_start_matches(['<', '>', '|', '=']) {
-        "b1" | "?" => DType::Bool,
-        "i1" => DType::I8,
-        "i2" => DType::I16,
-        "i4" => DType::I32,
-        "i8" => DType::I64,
-        "u1" => DType::U8,
-        "u2" => DType::U16,
-        "u4" => DType::U32,
-        "u8" => DType::U64,
-        "f2" => DType::F16,
-        "f4" => DType::F32,
-        "f8" => DType::F64,
-        "c8" => DType::Complex64,
-        "c16" => DType::Complex128,
-        "V1" | "V2" => {
+    let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    match DTYPES.iter().find(|(theirs, _)| *theirs == code) {
+        Some(&(_, dtype)) => Ok(dtype),
+        None if matches!(code, "V1" | "V2") => Err(fault!(
+            "NumPy did not record its dtype, as happens with bfloat16\n  help: save it as safetensors"
+        )),
+        None => Err(fault!("NumPy dtype `{}` is not supported", Escaped(descr))),
+    }
+}
+
+/// The name and header of each array of a file that is to be written.
+pub(crate) struct Plan<'a> {
+    arrays: Vec<(&'a str, Vec<u8>)>,
+    zipped: bool,
+}
+
+impl<'a> Plan<'a> {
+    /// For a `.npz` file if `zipped`, and else for a `.npy` file.
+    pub fn new(tensors: Vec<(&'a str, &Shape)>, zipped: bool) -> Result<Plan<'a>, Fault> {
+        if !zipped && tensors.len() != 1 {
+            let count = tensors.len();
             return Err(fault!(
-                "NumPy did not record its dtype, as happens with bfloat16\n  help: save it as safetensors"
+                "a .npy file holds one array, and there are {count}\n  help: name it .npz"
             ));
         }
-        _ => return Err(fault!("NumPy dtype `{}` is not supported", Escaped(descr))),
-    })
+        let planned =
+            |(name, shape)| Ok((name, header(shape).map_err(|fault| fault.in_tensor(name))?));
+        Ok(Plan { arrays: tensors.into_iter().map(planned).collect::<Result<_, Fault>>()?, zipped })
+    }
+
+    /// Holds one array at a time.
+    pub fn write(
+        &self,
+        out: &mut dyn Write,
+        read: impl Fn(&str) -> io::Result<Array>,
+    ) -> io::Result<()> {
+        let write = |out: &mut dyn Write, (name, header): &(&str, Vec<u8>)| {
+            out.write_all(header)?;
+            out.write_all(read(name)?.bytes())
+        };
+        if !self.zipped {
+            return write(out, &self.arrays[0]);
+        }
+        let mut zip = ZipWriter::new_stream(out);
+        let options = SimpleFileOptions::default()
+            .compression_method(CompressionMethod::Stored)
+            .large_file(true);
+        for array in &self.arrays {
+            zip.start_file(format!("{}.npy", array.0), options)?;
+            write(&mut zip, array)?;
+        }
+        Ok(zip.finish().map(drop)?)
+    }
+}
+
+/// All that comes before an array's data, in version 1.0 of the format.
+fn header(shape: &Shape) -> Result<Vec<u8>, Fault> {
+    let dtype = shape.dtype();
+    let Some((code, _)) = DTYPES.iter().find(|(_, ours)| *ours == dtype) else {
+        return Err(fault!("NumPy has no dtype for {dtype}\n  help: name the file .safetensors"));
+    };
+    let sizes: String = shape.sizes().map(|size| format!("{size},")).collect();
+    let text = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({sizes})}}");
+    // The magic is followed by two bytes of version and two of length.
+    let start = MAGIC.len() + 4;
+    let len = (start + text.len() + 1).next_multiple_of(ALIGNMENT) - start;
+    let text = format!("{text:0$}\n", len - 1);
+    Ok([MAGIC, &[1, 0], &u16::try_from(len)?.to_le_bytes(), text.as_bytes()].concat())
 }

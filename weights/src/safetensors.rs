@@ -93,6 +93,9 @@ impl<'a> Plan<'a> {
             let Some(&(dtype, _)) = DTYPES.iter().find(|(_, ours)| *ours == shape.dtype()) else {
                 return Err(fault!("safetensors cannot hold {}", shape.dtype()).in_tensor(name));
             };
+            if name == "__metadata__" {
+                return Err(fault!("safetensors reserves that name").in_tensor(name));
+            }
             let data_offsets = (end, end.saturating_add(shape.byte_size()));
             end = data_offsets.1;
             infos.push((

@@ -9,8 +9,7 @@ use crate::{
     file, folder,
     format::{self, Contents},
     index::{self, Locate},
-    model,
-    safetensors::Plan,
+    model, numpy, safetensors,
     stored::Stored,
     suggest::nearest,
     tensor::Tensor,
@@ -231,15 +230,25 @@ impl Weights {
         }
     }
 
-    /// Writes the tensors under the prefix as a safetensors file, replacing `path` only on success.
+    /// Writes the tensors under the prefix, replacing `path` only on success. The file is NumPy's if
+    /// its name ends in `.npz`, or in `.npy` for a lone tensor, and else safetensors.
     ///
-    /// That format has no 4-bit integers, which are widened to 8 bits, and no complex128, which is an error.
+    /// 4-bit integers are widened to 8 bits. It is an error to write complex128 as safetensors, and
+    /// bf16 or an 8-bit float as NumPy.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
-        let plan = Plan::new(self.iter().collect());
-        let plan = plan.map_err(|Fault(reason)| Error::Unwritable { path: path.into(), reason })?;
-        file::replace(path, |out| plan.write(out, |name| self.read(name).map_err(io::Error::other)))
-            .map_err(|cause| Error::Io { action: "write", path: path.into(), cause })
+        let named =
+            |extension| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(extension));
+        let unwritable = |Fault(reason)| Error::Unwritable { path: path.into(), reason };
+        let read = |name: &str| self.read(name).map_err(io::Error::other);
+        let written = if named("npz") || named("npy") {
+            let plan = numpy::Plan::new(self.iter().collect(), named("npz")).map_err(unwritable)?;
+            file::replace(path, |out| plan.write(out, read))
+        } else {
+            let plan = safetensors::Plan::new(self.iter().collect()).map_err(unwritable)?;
+            file::replace(path, |out| plan.write(out, read))
+        };
+        written.map_err(|cause| Error::Io { action: "write", path: path.into(), cause })
     }
 
     fn blame(&self, name: &str, fault: Fault) -> Error {
