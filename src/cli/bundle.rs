@@ -16,7 +16,7 @@ use zmlc_runtime::{
     weights::internal::file,
 };
 
-use super::{compile::same_file, console::bytes};
+use super::{compile::same_file, console::bytes, stdin};
 
 /// The file that lists the plugins' licences.
 const NOTICE: &str = "PLUGINS.txt";
@@ -26,6 +26,7 @@ const NOTICE: &str = "PLUGINS.txt";
 #[command(after_help = "Example:\n  zmlc bundle model.zmlc -o dist --platform cpu")]
 pub(super) struct Args {
     /// The artifact
+    #[arg(value_parser = stdin::or_path())]
     file: PathBuf,
     /// The folder, which is created if need be; files of other names in it are left alone
     #[arg(short, long, value_name = "DIR")]
@@ -47,7 +48,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
     ensure!(program.is_file(), "the program {} is not a file", program.display());
     let name_of = |path: &Path| PathBuf::from(path.file_name().unwrap_or_default());
     let program_name = if args.program.is_some() { name_of(&program) } else { "zmlc".into() };
-    let mut files = vec![(args.file.clone(), name_of(&args.file)), (program, program_name)];
+    let name = if stdin::is_stdin(&args.file) { "model.zmlc".into() } else { name_of(&args.file) };
+    let mut files = vec![(args.file.clone(), name), (program, program_name)];
 
     let (mut libraries, mut notice) =
         (Vec::new(), String::from("The plugins in this folder come from:\n"));

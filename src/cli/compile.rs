@@ -10,24 +10,26 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use zmlc_models::{ModelOptions, add_model};
 use zmlc_runtime::{
-    Artifact, Bytes, DType, Target, Weights, shapes::Quantization, weights::internal::file,
+    Artifact, Bytes, DType, Target, Weights, artifact::Dims, shapes::Quantization,
+    weights::internal::file,
 };
 
-use super::{arg_names, console::bytes, package, plugin, remarks, worker};
-use crate::{ArtifactBuilder, Program};
+use super::{console::bytes, package, plugin, pytorch, remarks, stablehlo, stdin, worker};
+use crate::ArtifactBuilder;
 
 /// Compile a model into an artifact, or add targets to one
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json"
+    after_help = "Examples:\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json\n  zmlc compile batch1.mlir batch8.mlir -o model.zmlc --batch arg0:0"
 )]
 pub(super) struct Args {
-    /// hf://org/name, a model folder, a GGUF file, a StableHLO file, a .zmlc file, or a Cargo package that uses `export_main`
-    source: PathBuf,
+    /// hf://org/name, a model folder, a GGUF file, a .zmlc file, a Cargo package that uses `export_main`, or StableHLO files, one for each bucket
+    #[arg(required = true, value_name = "SOURCE", value_parser = stdin::or_path())]
+    sources: Vec<PathBuf>,
     #[command(flatten)]
     flags: Flags,
     /// A JSON array with a name for each argument of a StableHLO file; names in --weights are stored
-    #[arg(long, value_name = "NAMES.json")]
+    #[arg(long, value_name = "NAMES.json", value_parser = stdin::or_path())]
     arg_names: Option<PathBuf>,
     /// Token counts to compile for: a generator's prompt chunks, or an embedding model's padded lengths
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
@@ -50,7 +52,7 @@ pub(super) struct Flags {
     #[arg(long = "target", value_name = "TARGET")]
     pub targets: Vec<String>,
     /// Weights to store in the artifact
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = stdin::or_path())]
     pub weights: Option<PathBuf>,
     /// Store float weights in this dtype
     #[arg(long, value_parser = PossibleValuesParser::new(["f32", "f16", "bf16"]).try_map(|name| name.parse::<DType>()))]
@@ -61,26 +63,59 @@ pub(super) struct Flags {
     /// The most tokens that the model takes; a generator's default is 2048
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
+    /// The sizes of a named dimension; there is a bucket for each combination. May be repeated
+    #[arg(long = "dim", value_name = "NAME=N[,N...]")]
+    pub dims: Vec<String>,
+    /// Zeros at the end of this dimension change no other position, so calls are padded to the next bucket; may be repeated
+    #[arg(long = "pad", value_name = "NAME")]
+    pub padded: Vec<String>,
+    /// The rows of this dimension are independent, so calls are padded, or split past the largest bucket; may be repeated
+    #[arg(long = "batch", value_name = "NAME")]
+    pub batched: Vec<String>,
+    /// A safetensors or .npz file whose arrays replace the inputs of those names with constants
+    #[arg(long, value_name = "INPUTS", value_parser = stdin::or_path())]
+    pub fix: Option<PathBuf>,
     /// Leave the CPU to XLA alone: slower, but activations are never rounded to 8 bits
     #[arg(long)]
     pub no_kernels: bool,
 }
 
 impl Flags {
-    /// Checks what can be checked before any long work, and gives a builder with the targets set.
+    /// Checks what can be checked before any long work, and gives a builder with the targets and declarations set.
     pub fn builder(&self) -> Result<ArtifactBuilder> {
         let (output, mut builder) = (self.output.display(), ArtifactBuilder::default());
         builder.kernels(!self.no_kernels).around_recompiling(remarks::hide);
         for target in &self.targets {
             builder.target(target)?;
         }
+        for name in &self.padded {
+            builder.pad(name);
+        }
+        for name in &self.batched {
+            builder.batch(name);
+        }
+        self.dims()?;
         ensure!(!self.output.is_dir(), "cannot write {output}: it is a folder");
         ensure!(
             file::folder_of(&self.output).is_dir(),
             "cannot write {output}: its folder does not exist"
         );
         self.refuse_to_overwrite(self.weights.as_deref())?;
+        self.refuse_to_overwrite(self.fix.as_deref())?;
         Ok(builder)
+    }
+
+    /// The sizes of `--dim`.
+    pub fn dims(&self) -> Result<Dims> {
+        Dims::parse(&self.dims).context("invalid --dim")
+    }
+
+    /// The arrays of `--fix`.
+    pub fn fixed(&self) -> Result<Option<Weights>> {
+        let Some(path) = &self.fix else { return Ok(None) };
+        let arrays = Weights::open(path)?;
+        ensure!(!arrays.is_empty(), "{} holds no array, so --fix would do nothing", path.display());
+        Ok(Some(arrays))
     }
 
     pub fn model_options(&self) -> ModelOptions {
@@ -125,6 +160,29 @@ enum Source {
 }
 
 impl Source {
+    /// There is at least one path.
+    fn of_all(paths: &[PathBuf]) -> Result<Source> {
+        let kinds: Vec<Source> =
+            paths.iter().map(|path| Source::of(path)).collect::<Result<_>>()?;
+        match kinds.iter().zip(paths).find(|(kind, _)| **kind != Source::StableHlo) {
+            Some((kind, path)) if paths.len() > 1 => bail!(
+                "{} is {}, and only StableHLO files can be compiled together",
+                path.display(),
+                kind.describe()
+            ),
+            _ => Ok(kinds[0]),
+        }
+    }
+
+    fn describe(self) -> &'static str {
+        match self {
+            Source::Package => "a Cargo package",
+            Source::Model => "a model folder, hub model or GGUF file",
+            Source::Artifact => "an artifact",
+            Source::StableHlo => "a StableHLO file",
+        }
+    }
+
     fn of(path: &Path) -> Result<Source> {
         if path.as_os_str().as_encoded_bytes().starts_with(b"hf:") {
             return Ok(Source::Model);
@@ -134,13 +192,20 @@ impl Source {
             if like_a_hub_name { "\n  help: a hub model is written hf://org/name" } else { "" };
         fs::metadata(path)
             .map_err(|error| anyhow!("cannot open {}: {error}{hint}", path.display()))?;
+        let content = peek(path);
+        ensure!(
+            !content.starts_with(b"version https://git-lfs"),
+            "{} is a Git LFS pointer, not the file itself\n  help: run `git lfs pull`",
+            path.display()
+        );
         Ok(if path.ends_with("Cargo.toml") || path.join("Cargo.toml").is_file() {
             Source::Package
-        } else if path.is_dir() || peek(path).starts_with(b"GGUF") {
+        } else if path.is_dir() || content.starts_with(b"GGUF") {
             Source::Model
-        } else if Artifact::recognizes(&peek(path)) {
+        } else if Artifact::recognizes(&content) {
             Source::Artifact
         } else {
+            pytorch::refuse(path, &content)?;
             Source::StableHlo
         })
     }
@@ -155,40 +220,44 @@ impl Args {
     /// A flag that would do nothing is an error, so that nobody believes it did something.
     fn check_flags(&self, kind: Source) -> Result<()> {
         let (model, package) = (kind == Source::Model, kind == Source::Package);
+        let stablehlo = kind == Source::StableHlo;
+        ensure!(
+            self.flags.dims.is_empty() || !stablehlo,
+            "--dim does not apply to a StableHLO file, whose shapes are fixed\n  help: export a file for each size, and give them all"
+        );
         let flags = [
-            ("--arg-names", self.arg_names.is_some(), kind == Source::StableHlo),
+            ("--arg-names", self.arg_names.is_some(), stablehlo),
             ("--weights", self.flags.weights.is_some(), !model),
             ("--dtype", self.flags.dtype.is_some(), model || package),
             ("--quantize", self.flags.quantize.is_some(), model || package),
             ("--context", self.flags.context.is_some(), model || package),
-            ("--no-kernels", self.flags.no_kernels, model || package),
+            ("--no-kernels", self.flags.no_kernels, kind != Source::Artifact),
+            ("--dim", !self.flags.dims.is_empty(), package),
+            ("--fix", self.flags.fix.is_some(), package || stablehlo),
             ("--tensor-parallel", self.tensor_parallel.is_some(), model),
             ("--lengths", self.lengths.is_some(), model),
             ("--batches", self.batches.is_some(), model),
         ];
-        let what = match kind {
-            Source::Package => "a Cargo package",
-            Source::Model => "a model folder, hub model or GGUF file",
-            Source::Artifact => "an artifact",
-            Source::StableHlo => "a StableHLO file",
-        };
         match flags.into_iter().find(|&(_, given, applies)| given && !applies) {
-            Some((flag, ..)) => bail!("{flag} does not apply to {what}"),
+            Some((flag, ..)) => bail!("{flag} does not apply to {}", kind.describe()),
             None => Ok(()),
         }
     }
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
-    let Args { source, flags, arg_names, lengths, batches, tensor_parallel } = args;
-    let (kind, mut builder) = (Source::of(source)?, flags.builder()?);
+    let Args { sources, flags, arg_names, lengths, batches, tensor_parallel } = args;
+    let (kind, mut builder) = (Source::of_all(sources)?, flags.builder()?);
     args.check_flags(kind)?;
     flags.refuse_to_overwrite(arg_names.as_deref())?;
-    flags.refuse_to_overwrite(Some(source.as_path()).filter(|_| kind != Source::Artifact))?;
+    for source in sources.iter().filter(|_| kind != Source::Artifact) {
+        flags.refuse_to_overwrite(Some(source))?;
+    }
     if kind != Source::Package && !worker::is_worker() {
-        return worker::rerun(source);
+        return worker::rerun(sources);
     }
 
+    let source = &sources[0];
     let weights = flags
         .weights
         .as_ref()
@@ -210,40 +279,14 @@ pub(super) fn run(args: &Args) -> Result<()> {
         }
         Source::Artifact => _ = builder.include(&Artifact::open(source)?),
         Source::StableHlo => {
-            let content =
-                file::map(source).with_context(|| format!("cannot open {}", source.display()))?;
-            import(args, content, weights.as_ref(), &mut builder)?;
+            if let Some(arrays) = flags.fixed()? {
+                builder.fix(&arrays);
+            }
+            stablehlo::import(sources, arg_names.as_deref(), weights.as_ref(), &mut builder)?;
         }
     }
     if let Some(weights) = &weights {
         builder.weights(weights);
     }
     flags.write(&mut builder)
-}
-
-fn import(
-    args: &Args,
-    content: Bytes,
-    weights: Option<&Weights>,
-    builder: &mut ArtifactBuilder,
-) -> Result<()> {
-    let source = args.source.display();
-    if weights.is_some() && args.arg_names.is_none() {
-        bail!("--weights needs --arg-names, to say which argument of {source} is which weight");
-    }
-    if args.source.is_file() && Weights::open(&args.source).is_ok() {
-        bail!(
-            "{source} holds weights, not a program\n  help: give the model's folder, or give this to --weights with a program as the source"
-        );
-    }
-    let names = args.arg_names.as_deref().map(arg_names::read).transpose()?;
-    let platform = plugin::cpu()?;
-    let mut program = Program::from_stablehlo(content, &platform)
-        .with_context(|| format!("cannot compile {source}"))?;
-    if let Some(names) = names {
-        program = arg_names::apply(&names, program, weights)?;
-    }
-    tracing::info!("main{}", program.signature());
-    builder.entry("main", &program).platform(&platform);
-    Ok(())
 }

@@ -1,14 +1,15 @@
 //! `export_main`: a user's program with the flags of `zmlc compile`.
 
 use std::{
+    collections::BTreeSet,
     ops::{Deref, DerefMut},
     process::ExitCode,
 };
 
 use clap::Parser;
-use zmlc_runtime::Weights;
+use zmlc_runtime::{Weights, artifact::Dims, shapes::Escaped};
 
-use super::{compile::Flags, console};
+use super::{compile::Flags, parse_and_run};
 use crate::{ArtifactBuilder, Error};
 
 /// Compiles this package's model into a zmlc artifact.
@@ -24,9 +25,35 @@ pub struct Export {
     builder: ArtifactBuilder,
     weights: Option<Weights>,
     context: Option<usize>,
+    dims: Dims,
+    /// The names that the package has asked for.
+    asked: BTreeSet<String>,
 }
 
 impl Export {
+    /// The sizes that `--dim` gives to any of these dimensions, which are those that the package
+    /// takes. A `--dim` that it never asks for is an error.
+    pub fn given_dims(&mut self, names: &[&str]) -> crate::Result<Dims> {
+        self.asked.extend(names.iter().map(|&name| name.to_owned()));
+        let mut dims = Dims::default();
+        for (name, sizes) in self.dims.iter().filter(|(name, _)| names.contains(name)) {
+            dims.insert(name, sizes.iter().copied())?;
+        }
+        Ok(dims)
+    }
+
+    fn check_dims_were_used(&self) -> anyhow::Result<()> {
+        let Some((name, _)) = self.dims.iter().find(|(name, _)| !self.asked.contains(*name)) else {
+            return Ok(());
+        };
+        let known: Vec<String> = self.asked.iter().map(|it| format!("`{}`", Escaped(it))).collect();
+        let help = match known.is_empty() {
+            true => "help: its `main` must read the sizes with `given_dims`".to_owned(),
+            false => format!("there are: {}", known.join(", ")),
+        };
+        anyhow::bail!("the package has no dimension `{}` for --dim\n  {help}", Escaped(name))
+    }
+
     /// The number given with `--context`.
     pub fn given_context(&self) -> Option<usize> {
         self.context
@@ -63,7 +90,12 @@ impl DerefMut for Export {
 ///
 /// fn main() -> std::process::ExitCode {
 ///     zmlc::export_main(|builder| {
-///         builder.entry("double", &trace_fn(|x| x * 2, shape![n = 4; f32])?);
+///         let mut programs = Vec::new();
+///         for sizes in builder.given_dims(&["n"])?.combinations() {
+///             let n = sizes.get("n").copied().unwrap_or(4);
+///             programs.push(trace_fn(|x| x * 2, shape![n = n; f32])?);
+///         }
+///         builder.buckets("double", &programs);
 ///         Ok(())
 ///     })
 /// }
@@ -71,8 +103,7 @@ impl DerefMut for Export {
 pub fn export_main(
     add_entries: impl FnOnce(&mut Export) -> Result<(), Box<dyn std::error::Error + Send + Sync>>,
 ) -> ExitCode {
-    let Cli { flags } = Cli::parse();
-    console::run(|| {
+    parse_and_run(|Cli { flags }| {
         let converts = flags.dtype.is_some() || flags.quantize.is_some();
         anyhow::ensure!(
             !converts || flags.weights.is_some(),
@@ -84,11 +115,17 @@ pub fn export_main(
             builder: flags.builder()?,
             weights: weights.transpose()?,
             context: flags.context,
+            dims: flags.dims()?,
+            asked: BTreeSet::new(),
         };
         if let Some(weights) = &export.weights {
             export.builder.weights(weights);
         }
+        if let Some(arrays) = flags.fixed()? {
+            export.builder.fix(&arrays);
+        }
         add_entries(&mut export).map_err(anyhow::Error::from_boxed)?;
+        export.check_dims_were_used()?;
         flags.write(&mut export.builder)
     })
 }

@@ -10,11 +10,15 @@ mod console;
 mod convert;
 mod devices;
 pub(crate) mod export;
+mod inputs;
 mod inspect;
 mod package;
 pub(crate) mod plugin;
+mod pytorch;
 mod remarks;
 mod run;
+mod stablehlo;
+mod stdin;
 mod targets;
 mod text;
 mod verify;
@@ -73,10 +77,16 @@ pub fn command() -> clap::Command {
     Cli::command()
 }
 
+/// Runs `command` on the process's arguments.
+fn parse_and_run<P: Parser>(command: impl FnOnce(P) -> anyhow::Result<()>) -> ExitCode {
+    let matches = P::command().get_matches();
+    let args = P::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    console::run(|| stdin::prepare(&matches).and_then(|()| command(args)))
+}
+
 /// Exits with 0 when done, 1 on failure and 2 on wrong usage.
 pub fn main() -> ExitCode {
-    let Cli { command } = Cli::parse();
-    console::run(|| match command {
+    parse_and_run(|Cli { command }| match command {
         Command::Compile(args) => compile::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Bench(args) => bench::run(&args),

@@ -16,8 +16,12 @@ pub(super) fn compile(source: &Path, flags: &Flags) -> Result<()> {
         .args(["--", "--output"])
         .arg(&flags.output);
     cargo.args(flags.targets.iter().flat_map(|target| ["--target", target]));
-    if let Some(weights) = &flags.weights {
-        cargo.arg("--weights").arg(weights);
+    for (flag, path) in [("--weights", &flags.weights), ("--fix", &flags.fix)] {
+        cargo.args(path.iter().flat_map(|path| [flag.as_ref(), path.as_os_str()]));
+    }
+    for (flag, values) in [("dim", &flags.dims), ("pad", &flags.padded), ("batch", &flags.batched)]
+    {
+        cargo.args(values.iter().map(|value| format!("--{flag}={value}")));
     }
     cargo.args(flags.dtype.map(|dtype| format!("--dtype={dtype}")));
     cargo.args(flags.quantize.map(|blocks| format!("--quantize={blocks}")));

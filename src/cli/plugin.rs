@@ -29,7 +29,7 @@ pub(super) enum Command {
         #[arg(long)]
         compile_only: bool,
         /// Take the wheels from this file or folder instead of downloading them with pip; may be repeated
-        #[arg(long, value_name = "WHEEL")]
+        #[arg(long, value_name = "WHEEL", value_parser = super::stdin::or_path())]
         from: Vec<PathBuf>,
     },
     /// Show which plugins are present

@@ -18,6 +18,7 @@ use super::{
 #[derive(clap::Args)]
 struct Model {
     /// The artifact
+    #[arg(value_parser = super::stdin::or_path())]
     file: PathBuf,
     /// Fail instead of compiling if there is no native code for this machine
     #[arg(long)]

@@ -16,6 +16,7 @@ use super::{
 #[command(after_help = "Example:\n  zmlc verify model.zmlc --target cpu:x86-64-v2 --strict")]
 pub(super) struct Args {
     /// The artifact
+    #[arg(value_parser = super::stdin::or_path())]
     file: PathBuf,
     /// Ask about the least machine of this target, instead of this one
     #[arg(long)]

@@ -1,6 +1,6 @@
 //! Compiling in a child process. XLA aborts on some malformed programs, and that should be an error.
 
-use std::{os::unix::process::ExitStatusExt, path::Path, process::Command};
+use std::{os::unix::process::ExitStatusExt, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -21,7 +21,9 @@ pub(super) fn is_worker() -> bool {
 }
 
 /// Runs this same command again as a child.
-pub(super) fn rerun(source: &Path) -> Result<()> {
+pub(super) fn rerun(sources: &[PathBuf]) -> Result<()> {
+    let sources: Vec<_> = sources.iter().map(|path| path.to_string_lossy()).collect();
+    let sources = sources.join(", ");
     let mut child = Command::new(std::env::current_exe().context("cannot find the zmlc program")?);
     let status = child
         .args(std::env::args_os().skip(1))
@@ -32,11 +34,10 @@ pub(super) fn rerun(source: &Path) -> Result<()> {
         None if status.success() => Ok(()),
         None if status.code() == Some(EXPLAINED.into()) => Err(Reported.into()),
         Some(signal) if signal == Signal::KILL.as_raw() => {
-            bail!("compiling {} was killed, perhaps for lack of memory", source.display())
+            bail!("compiling {sources} was killed, perhaps for lack of memory")
         }
         _ => bail!(
-            "XLA gave up while compiling {} ({status}); the program may be damaged or invalid",
-            source.display()
+            "XLA gave up while compiling {sources} ({status}); the program may be damaged or invalid"
         ),
     }
 }

@@ -19,7 +19,8 @@ use zmlc_runtime::{
 use self::{caller::Caller, report::Report};
 use super::{
     console::{say, say_json},
-    run::{pick_bucket, pick_entry, platform_for},
+    inputs,
+    run::{pick_entry, platform_for},
 };
 
 /// Every call's time is kept, at 16 bytes each.
@@ -34,15 +35,16 @@ const PROFILED_RUNS: usize = 100;
 #[command(after_help = "Example:\n  zmlc bench model.zmlc --entry decode --time 5")]
 pub(super) struct Args {
     /// The artifact
+    #[arg(value_parser = super::stdin::or_path())]
     file: PathBuf,
     /// The entry to measure; the default is all of them
     #[arg(long, value_name = "NAME")]
     entry: Option<String>,
-    /// The inputs, as for `zmlc run`, which pick one bucket of one entry; the default is zeros
-    #[arg(short, long, value_name = "IN")]
+    /// The inputs, as for `zmlc run`, which pick the buckets of one entry; the default is zeros
+    #[arg(short, long, value_name = "IN", value_parser = super::stdin::or_path())]
     input: Option<PathBuf>,
     /// The weights, for an artifact that stores none
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = super::stdin::or_path())]
     weights: Option<PathBuf>,
     /// How long to keep calling each bucket
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
@@ -127,8 +129,12 @@ struct Case<'a> {
 fn select<'a>(args: &Args, artifact: &'a Artifact) -> Result<Vec<(&'a str, Vec<Case<'a>>)>> {
     if let Some(path) = &args.input {
         let entry = pick_entry(artifact, args.entry.as_deref())?;
-        let (signature, arrays) = pick_bucket(entry, Some(&Weights::open(path)?))?;
-        return Ok(vec![(entry.name(), vec![Case { signature, arrays }])]);
+        let (signature, inputs) = inputs::read(entry, Some(path))?;
+        let cases = entry.runs_for(signature, &inputs)?.into_iter().map(|(bucket, arrays)| {
+            let names = signature.inputs().map(|input| input.name.clone());
+            Case { signature: bucket.signature(), arrays: names.zip(arrays).collect() }
+        });
+        return Ok(vec![(entry.name(), cases.collect())]);
     }
     let entries = match &args.entry {
         Some(name) => vec![artifact.entry(name)?],

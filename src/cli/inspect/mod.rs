@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use zmlc_runtime::{
     Artifact, PlatformKind, Shape, Weights,
-    artifact::{Bucket, Entry},
+    artifact::{Bucket, Declaration, Dimension, Entry},
     shapes::{Escaped, Quantization},
 };
 
@@ -23,12 +23,15 @@ use super::{
 
 /// The most kinds of op without a kernel that are printed for one program.
 const SHOWN_OPS: usize = 8;
+/// The most inputs, and outputs, that are printed for one dimension.
+const SHOWN_PLACES: usize = 8;
 
 /// Describe an artifact or a weights file
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  zmlc inspect model.zmlc --json")]
 pub(super) struct Args {
     /// An artifact or a weights file
+    #[arg(value_parser = super::stdin::or_path())]
     file: PathBuf,
     /// Print one JSON value
     #[arg(long)]
@@ -128,6 +131,23 @@ fn print_without_kernel(bucket: Bucket<'_>) -> io::Result<()> {
     }
 }
 
+fn print_dimension(dimension: &Dimension) -> io::Result<()> {
+    let [inputs, outputs] = [&dimension.inputs, &dimension.outputs].map(|places| {
+        let shown = places.iter().take(SHOWN_PLACES);
+        let shown = shown.map(|(array, axis)| format!("{}:{axis}", Escaped(array)));
+        let more = places.len().saturating_sub(SHOWN_PLACES);
+        shown.chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
+    });
+    let sizes: Vec<String> = dimension.sizes.iter().map(usize::to_string).collect();
+    let others = match dimension.declared {
+        Declaration::Pad => "padded",
+        Declaration::Batch => "padded or split",
+        _ => "refused",
+    };
+    let (name, sizes) = (Escaped(&dimension.name), sizes.join(", "));
+    say!("  {name} = {sizes} on ({inputs}) -> ({outputs}); other sizes are {others}")
+}
+
 fn artifact_json(artifact: &Artifact) -> Value {
     let bucket = |bucket: Bucket<'_>| {
         let native = bucket.native_code().map(|code| {
@@ -150,7 +170,18 @@ fn artifact_json(artifact: &Artifact) -> Value {
             "without_kernel": left.map(|ops| Value::from_iter(ops.iter().map(|(op, count)| op.json(*count)))),
         })
     };
-    let entry = |entry: Entry<'_>| json!({ "name": entry.name(), "buckets": entry.buckets().map(bucket).collect::<Vec<_>>() });
+    let dimension = |dimension: &Dimension| {
+        let mut fields = json!(dimension);
+        fields["sizes"] = json!(dimension.sizes);
+        fields
+    };
+    let entry = |entry: Entry<'_>| {
+        json!({
+            "name": entry.name(),
+            "dimensions": entry.dimensions().iter().map(dimension).collect::<Vec<_>>(),
+            "buckets": entry.buckets().map(bucket).collect::<Vec<_>>(),
+        })
+    };
     json!({
         "format": "zmlc",
         "format_version": artifact.format_version(),
@@ -197,6 +228,10 @@ fn describe_artifact(artifact: &Artifact) -> Result<()> {
             )?;
         }
         print_without_kernel(bucket)?;
+    }
+    for entry in artifact.entries().filter(|entry| !entry.dimensions().is_empty()) {
+        say!("dimensions of {}:", Escaped(entry.name()))?;
+        entry.dimensions().iter().try_for_each(print_dimension)?;
     }
     if artifact.weights().len() > 0 {
         print_tensors("weights", &stored_weights(artifact))?;

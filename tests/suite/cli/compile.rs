@@ -88,7 +88,18 @@ fn bad_sources_are_explained_and_leave_the_output_alone() {
     sandbox.write("dynamic", DOUBLE.replace("3xf32", "?xf32"));
     sandbox.write("truncated", &sandbox.read("jax/mlp.mlirbc")[..200]);
     sandbox.write("tuple", "func.func @main(%x: tuple<tensor<f32>>) -> tuple<tensor<f32>> { return %x : tuple<tensor<f32>> }");
-    let cases: [(&str, &[&str]); 17] = [
+    sandbox.write(
+        "pointer.onnx",
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
+    );
+    sandbox.write("exported.pt2", "PK\x03\x04");
+    sandbox.write("script", "PK\x03\x04 m/data.pkl m/constants.pkl");
+    std::fs::copy(repository("weights/tests/fixtures/legacy.pt"), sandbox.path("legacy")).unwrap();
+    let cases: [(&str, &[&str]); 21] = [
+        ("pointer.onnx", &["Git LFS pointer", "git lfs pull"]),
+        ("exported.pt2", &["torch.onnx.export(torch.export.load(\"exported.pt2\")"]),
+        ("script", &["TorchScript", "torch.jit.load(\"script\")", "torch.onnx.export"]),
+        ("legacy", &["load_state_dict(torch.load(\"legacy\"))", "torch.onnx.export"]),
         ("absent", &["absent", "No such file"]),
         ("empty", &["empty"]),
         ("syntax", &["syntax", "2:26", "undeclared SSA value"]),
@@ -181,6 +192,15 @@ fn a_cargo_package_is_built_and_run() {
         sandbox.zmlc("run out.zmlc --input in --strict").succeeds().out,
         "class: i32[] = 1\n"
     );
+
+    compile("--weights weights --dim row=2").fails(&["no dimension `row`", "there are: `rows`"]);
+    compile("--weights weights --dim rows=1,2 --batch rows --target portable").succeeds();
+    let rows = Array::new(shape![3, 3; f32], &[1f32, 0.0, 0.0, 0.0, 1.0, 0.0, 1.0, 2.0, 0.0]);
+    Weights::from_arrays([("features", rows.unwrap())]).save(sandbox.path("rows")).unwrap();
+    let classes = "class: i32[rows=3] = [0, 1, 1]\n";
+    assert_eq!(sandbox.zmlc("run out.zmlc --input rows").succeeds().out, classes);
+    compile("--weights weights --dim rows=3 --fix rows").succeeds();
+    assert_eq!(sandbox.zmlc("run out.zmlc").succeeds().out, classes);
 
     std::fs::create_dir_all(sandbox.path("plain/src")).unwrap();
     sandbox

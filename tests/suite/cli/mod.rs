@@ -1,5 +1,6 @@
 //! The `zmlc` program.
 
+mod buckets;
 mod compile;
 mod help;
 mod hub;

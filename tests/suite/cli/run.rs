@@ -1,4 +1,4 @@
-use std::process::Stdio;
+use std::{io::Write, process::Stdio};
 
 use zmlc::prelude::*;
 
@@ -65,6 +65,59 @@ fn the_inputs_pick_a_bucket_and_are_read_once() {
         (DOUBLED, 1)
     );
     run(&[0.0; 4]).fails(&["no bucket of entry `f`"]);
+}
+
+#[test]
+fn numpy_files_go_in_and_come_out() {
+    let sandbox = sandbox();
+    let vector_shape = shape![2; f32];
+    let both = trace_fn(|[a, b]| [a - b, a.convert(DType::BF16)], [&vector_shape; 2]).unwrap();
+    let pair = trace_fn(|[a, b]| [a - b, b], [&vector_shape; 2]).unwrap();
+    let pair = pair.with_output_names(["/head/Add_output_0", "out.1"]).unwrap();
+    let mut builder = Artifact::builder();
+    builder.entry("main", &trace_fn(|x| -x, &vector_shape).unwrap()).entry("pair", &pair);
+    builder.entry("narrow", &both).platform(cpu()).write(sandbox.path("f.zmlc")).unwrap();
+    let [a, b] = [vector(&[5f32, 7.0]), vector(&[1f32, 2.0])];
+    Weights::from_arrays([("any", a.clone())]).save(sandbox.path("x.npy")).unwrap();
+    Weights::from_arrays([("arr_0", a), ("arr_1", b.clone())])
+        .save(sandbox.path("xy.npz"))
+        .unwrap();
+
+    sandbox.zmlc("run f.zmlc -i x.npy -o y.npy").succeeds();
+    let header = "{'descr': '<f4', 'fortran_order': False, 'shape': (2,)}";
+    let header = format!("{header:117}\n");
+    let data = vector(&[-5f32, -7.0]);
+    let expected = [b"\x93NUMPY\x01\0\x76\0", header.as_bytes(), data.bytes()].concat();
+    assert_eq!(sandbox.read("y.npy"), expected);
+
+    sandbox.zmlc("run f.zmlc --entry pair -i xy.npz -o out.npz").succeeds();
+    let out = Weights::open(sandbox.path("out.npz")).unwrap();
+    assert!(sandbox.read("out.npz").starts_with(b"PK"));
+    assert_eq!(out.read("/head/Add_output_0").unwrap(), vector(&[4f32, 5.0]));
+    assert_eq!(out.read("out.1").unwrap(), b);
+
+    sandbox.zmlc("run f.zmlc --entry pair -i x.npy").fails(&["holds one array", "numpy.savez"]);
+    sandbox.zmlc("run f.zmlc --entry pair -i xy.npz -o y.npy").fails(&["there are 2", ".npz"]);
+    sandbox
+        .zmlc("run f.zmlc --entry narrow -i xy.npz -o y.npz")
+        .fails(&["`result1`", "NumPy has no dtype for bf16"]);
+}
+
+#[test]
+fn a_dash_is_standard_input() {
+    let sandbox = sandbox();
+    let piped = |file: &str, args: &str| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(&sandbox.read(file)).unwrap();
+        let mut command = sandbox.zmlc(args);
+        command.stdin(reader);
+        command
+    };
+    piped("double.mlir", "compile - -o f.zmlc --no-kernels").succeeds();
+    assert_eq!(piped("in", "run f.zmlc --input -").succeeds().out, DOUBLED);
+    assert_eq!(piped("f.zmlc", "run - --input in").succeeds().out, DOUBLED);
+    assert!(piped("f.zmlc", "inspect -").succeeds().out.contains("main(arg0: f32[3])"));
+    piped("in", "run - --input -").fails(&["only one file"]);
 }
 
 #[test]
