@@ -26,7 +26,8 @@ pub(super) fn refuse(path: &Path, content: &[u8]) -> Result<()> {
         || has("archive_format")
         || has("serialized_exported_program")
     {
-        let export = format!("torch.onnx.export(torch.export.load({file}), f=\"model.onnx\")");
+        let export =
+            format!("torch.onnx.export(torch.export.load({file}), f=\"model.onnx\", dynamo=True)");
         ("a program from `torch.export`", vec![export])
     } else if has("constants.pkl") {
         let load = format!("model = torch.jit.load({file}).eval()");

@@ -1,7 +1,7 @@
 //! Shapes that vary: named dimensions, their declarations, and calls that pick their buckets.
 
 use zmlc::{
-    Arg, ArtifactBuilder, LoadOptions,
+    Arg, ArtifactBuilder, LoadOptions, Mesh, Sharding,
     prelude::*,
     runtime::artifact::{Declaration, Dimension, Dims},
 };
@@ -120,6 +120,18 @@ fn an_exact_fit_copies_nothing_and_donation_holds_at_any_size() {
 }
 
 #[test]
+fn a_sharded_entry_is_padded_and_split() {
+    let sharding = Sharding::new(Mesh::new([("data", 2)]).unwrap()).split("b", "data");
+    let program = trace_fn(|x| x + 1, shape![b = 4; i32]).unwrap().sharded(&sharding).unwrap();
+    let platform = Platform::new(&options().cpu_devices(2)).unwrap();
+    let model = builder(&[program]).batch("b").build().unwrap().load(&platform);
+    for rows in [1, 5] {
+        let got = model.entry_point("f").unwrap().call(ramp(shape![rows; i32])).unwrap();
+        assert_eq!(got.to_vec::<i32>().unwrap(), Vec::from_iter(1..=rows as i32));
+    }
+}
+
+#[test]
 fn buckets_load_when_needed_and_share_given_weights() {
     let weights = Weights::from_arrays([("w", ramp(shape![256; i32]))]);
     let programs = [1, 2].map(|b| {
@@ -156,6 +168,9 @@ fn unnamed_axes_follow_and_an_included_artifact_keeps_them() {
     assert_eq!(places(&found.inputs), ["arg0:0", "arg1:1"]);
     assert_eq!(places(&found.outputs), ["result0:1", "result1:0"]);
     assert_eq!(dimensions(again.batch("arg0:0"))[0].declared, Declaration::Batch);
+
+    let mixed = [2, 3].map(|b| trace_fn(|(_, y)| y, (shape![b; f32], shape![b = b; f32])).unwrap());
+    assert_eq!(places(&dimensions(builder(&mixed).batch("b"))[0].inputs), ["arg0:0", "arg1:0"]);
 
     let lone = [trace_fn(|x| x.sum(1), shape![2, 3; f32]).unwrap()];
     assert_eq!(places(&dimensions(builder(&lone).batch("arg0:0"))[0].outputs), ["result0:0"]);

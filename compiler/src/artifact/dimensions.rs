@@ -213,17 +213,25 @@ impl<'a> Finder<'a> {
     /// Gives a dimension to each axis of the inputs in which the buckets differ. One that is known
     /// by its position takes its name from `declared`, if that has one for it.
     fn find_varying(&mut self, declared: &BTreeMap<String, Declaration>) {
-        let asked: Vec<usize> = declared.keys().filter_map(|name| self.position(name)).collect();
+        let is_open = |axis: &Axis<'_>| axis.owner.is_none() && varies(&axis.sizes);
         let mut taken: HashSet<String> = self.found.iter().map(|it| it.name.clone()).collect();
+        for at in 0..self.inputs.len() {
+            let name = self.inputs[at].name.filter(|_| is_open(&self.inputs[at]));
+            if let Some(name) = name.filter(|&name| taken.insert(name.to_owned())) {
+                // A name that stands for several sizes is no dimension, which matters only if it is declared.
+                let _ = self.add_named(name);
+            }
+        }
+        let asked: Vec<usize> = declared.keys().filter_map(|name| self.position(name)).collect();
         for at in asked.into_iter().chain(0..self.inputs.len()) {
             let axis = &self.inputs[at];
-            if axis.owner.is_some() || !varies(&axis.sizes) {
+            if !is_open(axis) {
                 continue;
             }
-            // A name that stands for several sizes is no dimension, which matters only if it is declared.
-            let name = axis.name.filter(|&name| taken.insert(name.to_owned()));
-            if name.is_none_or(|name| self.add_named(name).is_err()) {
-                let _ = self.add_position(at);
+            let mut equal = (0..self.found.len()).filter(|&it| self.found[it].sizes == axis.sizes);
+            match (axis.name, equal.next(), equal.next()) {
+                (None, Some(only), None) => self.inputs[at].owner = Some(only),
+                _ => _ = self.add_position(at),
             }
         }
     }
