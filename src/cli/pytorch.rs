@@ -30,7 +30,8 @@ pub(super) fn refuse(path: &Path, content: &[u8]) -> Result<()> {
             format!("torch.onnx.export(torch.export.load({file}), f=\"model.onnx\", dynamo=True)");
         ("a program from `torch.export`", vec![export])
     } else if has("constants.pkl") {
-        let load = format!("model = torch.jit.load({file}).eval()");
+        let load =
+            format!("model = torch.jit.load({file}).eval()  # needs a PyTorch from before 2.16");
         let export = "torch.onnx.export(model, (x,), \"model.onnx\", dynamo=False)";
         ("a TorchScript module", vec![load, example.into(), export.into()])
     } else if named("pt") || named("pth") || has("data.pkl") || is_checkpoint() {
