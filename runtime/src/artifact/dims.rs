@@ -60,7 +60,7 @@ impl Dims {
         let count = self.count().saturating_mul(sizes.len());
         let problem = if name.is_empty() {
             return Err(Error::Dims("a dimension needs a name".into()));
-        } else if self.0.contains_key(&name) {
+        } else if self.get(&name).is_some() {
             "is given twice\n  help: list all its sizes at once, with commas".to_owned()
         } else if sizes.is_empty() {
             "has no size".to_owned()
