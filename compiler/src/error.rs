@@ -41,6 +41,7 @@ pub struct TraceError {
     pub(crate) problem: String,
     pub(crate) operands: Vec<String>,
     pub(crate) location: &'static Location<'static>,
+    pub(crate) label: Option<&'static str>,
 }
 
 impl TraceError {
@@ -67,6 +68,10 @@ impl fmt::Display for TraceError {
                 .iter()
                 .enumerate()
                 .try_for_each(|(i, operand)| writeln!(f, "  operand {i}: {operand}"))?,
+        }
+        // The advice is for those who write Rust.
+        if let Some(label) = self.label {
+            return write!(f, "  at {label}");
         }
         write!(f, "  at {}", self.location)?;
         help.map_or(Ok(()), |help| write!(f, "\n  help: {help}"))

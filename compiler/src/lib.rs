@@ -32,10 +32,10 @@ pub use program::Program;
 pub use sharding::Sharding;
 pub use spec::{Donated, Spec, donated};
 pub use tensor::Tensor;
-pub use trace::{eval, trace, trace_fn, trace_with_taps};
+pub use trace::{eval, labelled, trace, trace_fn, trace_with_taps};
 pub use tree::{Tree, Walk};
 pub use zmlc_derive::{Module, Tree};
-pub use zmlc_runtime::{self as runtime, Weights, custom};
+pub use zmlc_runtime::{self as runtime, Weights, artifact::Dims, custom};
 
 /// What nearly every model needs: `use zmlc::prelude::*`.
 pub mod prelude {

@@ -1,6 +1,7 @@
 //! The graph that tracing records, passes rewrite and `emit` turns into MLIR. It is plain data.
 
 mod elementwise;
+mod evaluate;
 mod op;
 
 use std::{fmt, panic::Location};
@@ -8,7 +9,7 @@ use std::{fmt, panic::Location};
 use zmlc_kernel_abi::Plan;
 use zmlc_runtime::Shape;
 
-pub(crate) use self::{elementwise::*, op::*};
+pub(crate) use self::{elementwise::*, evaluate::evaluate, op::*};
 
 /// A value of one block: an index into [`Block::types`].
 pub(crate) type ValueId = usize;

@@ -15,7 +15,7 @@ use crate::{
     trace::{node::emit, site::op},
 };
 
-/// One number for all spatial axes, or an array with one for each.
+/// One number for all spatial axes, or an array or a slice with one for each.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PerAxis(Vec<usize>);
 
@@ -27,6 +27,12 @@ impl From<usize> for PerAxis {
 
 impl<const N: usize> From<[usize; N]> for PerAxis {
     fn from(values: [usize; N]) -> PerAxis {
+        PerAxis(values.into())
+    }
+}
+
+impl From<&[usize]> for PerAxis {
+    fn from(values: &[usize]) -> PerAxis {
         PerAxis(values.into())
     }
 }

@@ -1,6 +1,7 @@
 //! Running a model's Rust code once, to record a [`Program`].
 
 pub(crate) mod call;
+mod fold;
 pub(crate) mod node;
 pub(crate) mod site;
 pub(crate) mod state;
@@ -10,11 +11,13 @@ use std::{collections::HashMap, panic::Location, sync::OnceLock};
 
 use zmlc_runtime::{Array, Output, Parameter, Platform, Role, Signature, shapes::Escaped};
 
+pub use self::site::labelled;
 use self::{state::Trace, taps::TapState};
 use crate::{
     Program, Result, Spec, Tensor, Tree,
     error::{Fault, refuse},
     ir::{Graph, Place},
+    passes,
     tensor::Origin,
     tree::rebuild,
 };
@@ -81,10 +84,14 @@ fn record<M: Tree, S: Spec, R: Tree>(
             })?;
         Ok(Some((main.block, pair_donations(&inputs, &outputs)?, outputs)))
     };
-    let ((main, aliases, outputs), trace) =
+    let ((mut main, aliases, outputs), mut trace) =
         site::record(Trace::new(taps, Tensor::decoded), || {
             site::op_at(location, "trace", &[], |_| None, body)
         })?;
+    if trace.has_folded {
+        let bodies = trace.functions.iter_mut().map(|function| &mut function.body);
+        bodies.chain([&mut main]).for_each(|block| passes::each_block(block, passes::prune));
+    }
 
     let role = |input: Tensor| if is_donated(input) { Role::Donated } else { Role::Input };
     let inputs = inputs

@@ -24,8 +24,13 @@ impl Trace {
     fn fail(&mut self, Fault(problem): Fault) {
         if let (None, Some(site)) = (&self.error, &self.site) {
             let operands = site.operands.iter().map(Tensor::to_string).collect();
-            self.error =
-                Some(TraceError { op: site.op, problem, operands, location: site.location });
+            self.error = Some(TraceError {
+                op: site.op,
+                problem,
+                operands,
+                location: site.location,
+                label: self.label,
+            });
         }
     }
 }
@@ -59,6 +64,7 @@ pub(crate) fn report(name: &'static str, operand: Tensor, fault: Fault) {
         problem: fault.0,
         operands: vec![operand.to_string()],
         location: Location::caller(),
+        label: None,
     };
     DEFERRED.set(DEFERRED.take().or(Some(error)));
 }
@@ -144,4 +150,25 @@ pub(crate) fn as_user<R>(body: impl FnOnce() -> R) -> R {
     let result = body();
     let _ = with(|trace| Ok(std::mem::replace(&mut trace.site, site)));
     result
+}
+
+/// Records the ops of `body` under `label`, which errors then show in place of a line of Rust.
+/// An importer gives it the name of the node that it is translating.
+///
+/// It fails if the trace has failed, so that the caller can stop there.
+///
+/// ```
+/// use zmlc_compiler::{labelled, prelude::*};
+///
+/// let wrong = trace_fn(|x| labelled("layer 3", || x.sum(5)).unwrap_or(x), shape![2; f32]);
+/// assert!(wrong.unwrap_err().to_string().ends_with("at layer 3"));
+/// ```
+pub fn labelled<R>(label: &str, body: impl FnOnce() -> R) -> Result<R, TraceError> {
+    let outer = with(|trace| Ok(trace.label.replace(intern::text(label.into())))).ok().flatten();
+    let result = body();
+    let error = with(|trace| {
+        trace.label = outer;
+        Ok(trace.error.clone())
+    });
+    error.ok().flatten().map_or(Ok(result), Err)
 }

@@ -9,9 +9,9 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use zmlc_runtime::{Shape, custom::RequiredOp, shapes::Escaped};
+use zmlc_runtime::{Array, Shape, custom::RequiredOp, shapes::Escaped};
 
-use super::taps::TapState;
+use super::{fold::Constants, taps::TapState};
 use crate::{
     Tensor, TraceError,
     error::{Fault, ensure, refuse},
@@ -43,6 +43,8 @@ pub(crate) struct Trace {
     pub(super) site: Option<Site>,
     /// What stands in for the lines of the ops that are being recorded.
     pub(super) label: Option<&'static str>,
+    /// Whether values were evaluated, which leaves the ops that made them unused.
+    pub(super) has_folded: bool,
     pub(super) error: Option<TraceError>,
 }
 
@@ -55,6 +57,7 @@ struct Frame {
     imported: HashMap<ValueId, ValueId>,
     /// The quantized weights that this block has decoded.
     decoded: HashMap<&'static str, Tensor>,
+    constants: Constants,
 }
 
 pub(super) struct Site {
@@ -164,6 +167,13 @@ impl Trace {
     /// The quantized weights that the innermost block has decoded, by name.
     pub fn decoded(&mut self) -> Result<&mut HashMap<&'static str, Tensor>, Fault> {
         Ok(&mut self.frames.last_mut().ok_or_else(no_trace)?.decoded)
+    }
+
+    pub(super) fn constant_value(&mut self, tensor: Tensor) -> Option<Array> {
+        let Origin::Value { frame, id } = tensor.origin else { return None };
+        self.has_folded = true;
+        let frame = self.frames.iter_mut().rfind(|open| open.serial == frame)?;
+        frame.constants.value(&frame.block, id)
     }
 
     fn resolve_all(&mut self, tensors: &[Tensor]) -> Result<Vec<ValueId>, Fault> {
