@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-all semver test-data test-tpu test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-onnx test-tpu test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -31,6 +31,7 @@ endif
 test-all:
 	.ci/run
 	$(MAKE) semver
+	$(MAKE) test-onnx
 	$(MAKE) test-graphs
 	$(MAKE) test-device
 	$(MAKE) test-install
@@ -49,7 +50,12 @@ test-data: setup $(TARGET)/venv/data
 		*) $(MAKE) test-tpu ;; \
 	esac
 
-# Those of them that need the TPU plugin. This fails if it cannot be installed.
+# The standard's node tests, and small models against ONNX Runtime.
+test-onnx: setup $(TARGET)/venv/onnx
+	ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
+		cargo test --locked --workspace --test suite -- --ignored --nocapture onnx::cases::
+
+# Those of the tests on the data that need the TPU plugin. This fails if it cannot be installed.
 test-tpu: setup
 	$(TARGET)/debug/zmlc plugin install tpu --compile-only
 	cargo test --locked --workspace --test suite -- --ignored data::cross::tpu::
@@ -128,7 +134,8 @@ bindings:
 $(TARGET)/venv/lint: scripts/lint-requirements.txt
 $(TARGET)/venv/bench: bench/requirements.txt
 $(TARGET)/venv/data: tests/requirements.txt
-$(TARGET)/venv/lint $(TARGET)/venv/bench $(TARGET)/venv/data:
+$(TARGET)/venv/onnx: tests/onnx/requirements.txt
+$(TARGET)/venv/lint $(TARGET)/venv/bench $(TARGET)/venv/data $(TARGET)/venv/onnx:
 	scripts/system-packages.sh
 	python3 -m venv --clear $@
 	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; exit 1; }

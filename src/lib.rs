@@ -14,10 +14,11 @@ pub use cli::{
 };
 pub use zmlc_compiler::*;
 pub use zmlc_models as models;
+pub use zmlc_onnx as onnx;
 pub use zmlc_runtime::{
     Arg, Array, Artifact, Buffer, CompileOptions, DType, Device, Executable, LoadOptions,
-    LoadedArtifact, MemoryStats, Mesh, Params, Platform, PlatformKind, PlatformOptions, Profiler,
-    Shape, Target, Value, include_artifact, shape,
+    LoadedArtifact, LoadedEntry, MemoryStats, Mesh, Params, Platform, PlatformKind,
+    PlatformOptions, Profiler, Shape, Target, Value, include_artifact, shape,
 };
 pub use zmlc_text as text;
 

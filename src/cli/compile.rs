@@ -15,15 +15,15 @@ use zmlc_runtime::{
 };
 
 use super::{console::bytes, package, plugin, pytorch, remarks, stablehlo, stdin, worker};
-use crate::ArtifactBuilder;
+use crate::{ArtifactBuilder, onnx};
 
 /// Compile a model into an artifact, or add targets to one
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json\n  zmlc compile batch1.mlir batch8.mlir -o model.zmlc --batch arg0:0"
+    after_help = "Examples:\n  zmlc compile model.onnx -o model.zmlc --dim batch=1,8 --batch batch\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json\n  zmlc compile batch1.mlir batch8.mlir -o model.zmlc --batch arg0:0"
 )]
 pub(super) struct Args {
-    /// hf://org/name, a model folder, a GGUF file, a .zmlc file, a Cargo package that uses `export_main`, or StableHLO files, one for each bucket
+    /// An ONNX file, hf://org/name[/path/model.onnx], a model folder, a GGUF file, a .zmlc file, a Cargo package that uses `export_main`, or StableHLO files, one for each bucket
     #[arg(required = true, value_name = "SOURCE", value_parser = stdin::or_path())]
     sources: Vec<PathBuf>,
     #[command(flatten)]
@@ -31,6 +31,9 @@ pub(super) struct Args {
     /// A JSON array with a name for each argument of a StableHLO file; names in --weights are stored
     #[arg(long, value_name = "NAMES.json", value_parser = stdin::or_path())]
     arg_names: Option<PathBuf>,
+    /// Make this intermediate value of an ONNX model one more output; may be repeated
+    #[arg(long = "tap", value_name = "VALUE")]
+    taps: Vec<String>,
     /// Token counts to compile for: a generator's prompt chunks, or an embedding model's padded lengths
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     lengths: Option<Vec<usize>>,
@@ -156,6 +159,7 @@ enum Source {
     Package,
     Model,
     Artifact,
+    Onnx,
     StableHlo,
 }
 
@@ -179,13 +183,17 @@ impl Source {
             Source::Package => "a Cargo package",
             Source::Model => "a model folder, hub model or GGUF file",
             Source::Artifact => "an artifact",
+            Source::Onnx => "an ONNX model",
             Source::StableHlo => "a StableHLO file",
         }
     }
 
     fn of(path: &Path) -> Result<Source> {
+        let named_onnx = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("onnx"));
         if path.as_os_str().as_encoded_bytes().starts_with(b"hf:") {
-            return Ok(Source::Model);
+            // A repository's own name may end like a file's.
+            let is_file = named_onnx && path.components().count() > 3;
+            return Ok(if is_file { Source::Onnx } else { Source::Model });
         }
         let like_a_hub_name = path.components().count() == 2 && !file::folder_of(path).exists();
         let hint =
@@ -204,9 +212,11 @@ impl Source {
             Source::Model
         } else if Artifact::recognizes(&content) {
             Source::Artifact
+        } else if onnx::Model::recognizes(&content) {
+            Source::Onnx
         } else {
             pytorch::refuse(path, &content)?;
-            Source::StableHlo
+            if named_onnx { Source::Onnx } else { Source::StableHlo }
         })
     }
 }
@@ -220,20 +230,21 @@ impl Args {
     /// A flag that would do nothing is an error, so that nobody believes it did something.
     fn check_flags(&self, kind: Source) -> Result<()> {
         let (model, package) = (kind == Source::Model, kind == Source::Package);
-        let stablehlo = kind == Source::StableHlo;
+        let (stablehlo, onnx) = (kind == Source::StableHlo, kind == Source::Onnx);
         ensure!(
             self.flags.dims.is_empty() || !stablehlo,
             "--dim does not apply to a StableHLO file, whose shapes are fixed\n  help: export a file for each size, and give them all"
         );
         let flags = [
             ("--arg-names", self.arg_names.is_some(), stablehlo),
-            ("--weights", self.flags.weights.is_some(), !model),
+            ("--weights", self.flags.weights.is_some(), !model && !onnx),
             ("--dtype", self.flags.dtype.is_some(), model || package),
             ("--quantize", self.flags.quantize.is_some(), model || package),
             ("--context", self.flags.context.is_some(), model || package),
             ("--no-kernels", self.flags.no_kernels, kind != Source::Artifact),
-            ("--dim", !self.flags.dims.is_empty(), package),
-            ("--fix", self.flags.fix.is_some(), package || stablehlo),
+            ("--dim", !self.flags.dims.is_empty(), package || onnx),
+            ("--tap", !self.taps.is_empty(), onnx),
+            ("--fix", self.flags.fix.is_some(), package || stablehlo || onnx),
             ("--tensor-parallel", self.tensor_parallel.is_some(), model),
             ("--lengths", self.lengths.is_some(), model),
             ("--batches", self.batches.is_some(), model),
@@ -246,7 +257,7 @@ impl Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
-    let Args { sources, flags, arg_names, lengths, batches, tensor_parallel } = args;
+    let Args { sources, flags, arg_names, taps, lengths, batches, tensor_parallel } = args;
     let (kind, mut builder) = (Source::of_all(sources)?, flags.builder()?);
     args.check_flags(kind)?;
     flags.refuse_to_overwrite(arg_names.as_deref())?;
@@ -278,6 +289,12 @@ pub(super) fn run(args: &Args) -> Result<()> {
             )?;
         }
         Source::Artifact => _ = builder.include(&Artifact::open(source)?),
+        Source::Onnx => {
+            let options = onnx::ImportOptions::default().dims(flags.dims()?);
+            let options = flags.fixed()?.iter().fold(options, onnx::ImportOptions::fix);
+            let options = taps.iter().fold(options, onnx::ImportOptions::output);
+            onnx::Model::open(source)?.import(&options)?.add_to(&mut builder, "main");
+        }
         Source::StableHlo => {
             if let Some(arrays) = flags.fixed()? {
                 builder.fix(&arrays);

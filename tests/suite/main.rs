@@ -17,6 +17,7 @@ mod memory;
 mod models;
 mod modules;
 mod non_finite;
+mod onnx;
 mod ops;
 mod runtime;
 mod sharding;

@@ -83,16 +83,25 @@ fn read_dense(bytes: Bytes, stem: &str) -> Result<(Format, Tensors), Fault> {
     Err(explain_unknown(&bytes))
 }
 
-fn explain_unknown(bytes: &[u8]) -> Fault {
+/// Why `bytes` are not `what`, if they are one of the things that a download leaves in a file's place.
+pub fn explain_wrapping(bytes: &[u8], what: &str) -> Option<String> {
     let text = bytes[..bytes.len().min(256)].trim_ascii_start().to_ascii_lowercase();
-    if bytes.is_empty() {
-        fault!("the file is empty")
+    Some(if bytes.is_empty() {
+        "the file is empty".into()
     } else if text.starts_with(b"version https://git-lfs") {
-        fault!("it is a Git LFS pointer, not the weights\n  help: run `git lfs pull`")
+        format!("it is a Git LFS pointer, not {what}\n  help: run `git lfs pull`")
     } else if text.starts_with(b"<!doctype") || text.starts_with(b"<html") {
-        fault!("it is a web page, not weights\n  help: download the raw file")
+        format!("it is a web page, not {what}\n  help: download the raw file")
     } else if bytes.starts_with(b"\x1f\x8b") {
-        fault!("it is compressed with gzip\n  help: unpack it first")
+        "it is compressed with gzip\n  help: unpack it first".into()
+    } else {
+        return None;
+    })
+}
+
+fn explain_unknown(bytes: &[u8]) -> Fault {
+    if let Some(reason) = explain_wrapping(bytes, "the weights") {
+        Fault(reason)
     } else if let [0x80, 2..=5, ..] = bytes {
         fault!(
             "it is a bare pickle, not a PyTorch checkpoint\n  help: load it and save it again with torch.save"

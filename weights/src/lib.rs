@@ -31,7 +31,7 @@ pub use weights::Weights;
 /// What zmlc's other crates need from this one. Not public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::{json::excess as json_excess, suggest::nearest};
+    pub use crate::{format::explain_wrapping, json::excess as json_excess, suggest::nearest};
 
     /// Reading and replacing whole files.
     pub mod file {

@@ -52,6 +52,25 @@ impl ModelFiles {
         }
     }
 
+    /// Opens the repository of an address like `hf://org/name[@revision]/path/to/file`, and gives
+    /// that file's name in it. Anything but such an address gives `None`.
+    ///
+    /// The revision is one part of the path, or three if it starts with `refs/`.
+    pub fn with_file(source: impl AsRef<Path>) -> Result<Option<(ModelFiles, String)>, Error> {
+        let Some(address) = source.as_ref().to_str().and_then(|it| it.strip_prefix(SCHEME)) else {
+            return Ok(None);
+        };
+        let is_reference = address.split('/').nth(1).is_some_and(|name| name.ends_with("@refs"));
+        let Some((slash, _)) = address.match_indices('/').nth(if is_reference { 3 } else { 1 })
+        else {
+            return Ok(None);
+        };
+        Ok(Some((
+            Self::on_hub(format!("{SCHEME}{}", &address[..slash]))?,
+            address[slash + 1..].into(),
+        )))
+    }
+
     #[cfg(feature = "hub")]
     fn on_hub(origin: String) -> Result<ModelFiles, Error> {
         use crate::hub::{Repo, Settings};

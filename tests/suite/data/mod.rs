@@ -3,6 +3,7 @@
 mod cross;
 mod hub_models;
 mod mnist;
+mod onnx;
 mod stablehlo;
 mod weights;
 

@@ -1,0 +1,160 @@
+//! The shapes of a model's inputs, and the dimensions that are open in them.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use zmlc_runtime::{DType, Shape, Weights, artifact::Dims, shapes::Escaped};
+
+use crate::{
+    dtype::dtype,
+    fault::{Result, ensure, fault, refuse},
+    proto::{Dimension, Graph, ValueInfo},
+};
+
+pub(crate) struct Input<'m> {
+    pub name: &'m str,
+    dtype: DType,
+    axes: Vec<Size>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Size {
+    Fixed(usize),
+    /// With its name, which is `INPUT:AXIS` if it has none.
+    Open(String),
+}
+
+impl<'m> Input<'m> {
+    /// One that declares no shape has as many axes as `dims` gives it.
+    fn of(info: &'m ValueInfo, dims: &Dims) -> Result<Input<'m>> {
+        let name = &*info.name;
+        let tensor = info
+            .kind
+            .tensor
+            .as_ref()
+            .ok_or_else(|| fault!("only tensors are supported, and it is none"))?;
+        let unnamed = |axis: usize| format!("{name}:{axis}");
+        let axes: Vec<Size> = match &tensor.shape {
+            Some(shape) => {
+                let size = |(axis, dim): (usize, &Dimension)| match (dim.size, &*dim.name) {
+                    (Some(size @ 0..), _) => Size::Fixed(size as usize),
+                    (_, "" | "?") => Size::Open(unnamed(axis)),
+                    (_, name) => Size::Open(name.into()),
+                };
+                shape.dims.iter().enumerate().map(size).collect()
+            }
+            None => (0..)
+                .map(unnamed)
+                .take_while(|name| dims.get(name).is_some())
+                .map(Size::Open)
+                .collect(),
+        };
+        ensure!(
+            tensor.shape.is_some() || !axes.is_empty(),
+            "it has no shape: add {} for each axis",
+            flag(&unnamed(0))
+        );
+        ensure!(axes.len() <= Shape::MAX_RANK, "it has more than {} axes", Shape::MAX_RANK);
+        Ok(Input { name, dtype: dtype(tensor.data_type)?, axes })
+    }
+
+    /// Each open dimension's name and axis.
+    pub fn open(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.axes.iter().enumerate().filter_map(|(axis, size)| match size {
+            Size::Open(name) => Some((&**name, axis)),
+            Size::Fixed(_) => None,
+        })
+    }
+
+    /// `sizes` has every open dimension.
+    pub fn shape(&self, sizes: &BTreeMap<&str, usize>) -> Shape {
+        let size = |size: &Size| match size {
+            Size::Fixed(size) => *size,
+            Size::Open(name) => sizes[&**name],
+        };
+        Shape::new(self.dtype, self.axes.iter().map(size))
+    }
+}
+
+/// The flag that gives a dimension its sizes, as a shell takes it.
+fn flag(name: &str) -> String {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c));
+    let name = Escaped(name).to_string();
+    if is_plain {
+        format!("--dim {name}=N")
+    } else {
+        format!("--dim '{}=N'", name.replace('\'', r"'\''"))
+    }
+}
+
+fn check_fixed(info: &ValueInfo, given: &Shape) -> Result<()> {
+    let Some(tensor) = &info.kind.tensor else {
+        refuse!("only tensors can be fixed, and it is none")
+    };
+    let dtype = dtype(tensor.data_type)?;
+    ensure!(dtype == given.dtype(), "it is {dtype}, but the array that fixes it is {given}");
+    let fits = tensor.shape.as_ref().is_none_or(|shape| {
+        let agrees = |(dim, size): (&Dimension, usize)| {
+            dim.size.is_none_or(|own| own < 0 || own as usize == size)
+        };
+        shape.dims.len() == given.rank() && shape.dims.iter().zip(given.sizes()).all(agrees)
+    });
+    ensure!(fits, "its shape does not allow {given}, which fixes it");
+    Ok(())
+}
+
+/// The inputs that a call passes, and a line for each thing that is wrong with them.
+pub(crate) fn read<'m>(
+    graph: &'m Graph,
+    dims: &Dims,
+    fixed: Option<&Weights>,
+) -> (Vec<Input<'m>>, Vec<String>) {
+    // An initializer is an input's default, which old exporters give to every weight.
+    let stored = graph.initializers.iter().map(|tensor| &*tensor.name);
+    let stored: HashSet<&str> =
+        stored.chain(graph.sparse_initializers.iter().map(|it| &*it.values.name)).collect();
+    let (mut inputs, mut problems, mut names) = (Vec::new(), Vec::new(), HashSet::new());
+    for info in &graph.inputs {
+        let outcome = match fixed
+            .filter(|it| it.contains(&info.name))
+            .and_then(|it| it.shape(&info.name).ok())
+        {
+            _ if !names.insert(&*info.name) => Err(fault!("two inputs have this name")),
+            Some(given) => check_fixed(info, given),
+            None if stored.contains(&*info.name) => Ok(()),
+            None => Input::of(info, dims).map(|input| inputs.push(input)),
+        };
+        problems.extend(
+            outcome
+                .err()
+                .map(|fault| format!("input `{}`: {}", Escaped(&info.name), fault.message)),
+        );
+    }
+    for (name, _) in
+        fixed.iter().flat_map(|arrays| arrays.iter()).filter(|(name, _)| !names.contains(name))
+    {
+        problems.push(format!("cannot fix `{}`: there is no such input", Escaped(name)));
+    }
+
+    let mut open = BTreeSet::new();
+    for input in &inputs {
+        for (name, _) in
+            input.open().filter(|&(name, _)| open.insert(name) && dims.get(name).is_none())
+        {
+            let (dimension, input) = (Escaped(name), Escaped(input.name));
+            problems.push(format!(
+                "dimension `{dimension}` of input `{input}` needs a size: add {}",
+                flag(name)
+            ));
+        }
+    }
+    for (name, _) in dims.iter().filter(|(name, _)| !open.contains(name)) {
+        let known = Vec::from_iter(open.iter().map(|name| format!("`{}`", Escaped(name))));
+        let among = if known.is_empty() {
+            "there are none".into()
+        } else {
+            format!("there are {}", known.join(", "))
+        };
+        problems.push(format!("no input has an open dimension `{}`: {among}", Escaped(name)));
+    }
+    (inputs, problems)
+}

@@ -1,0 +1,112 @@
+//! Convolutions.
+
+use zmlc_compiler::{Tensor, nn, ops::Convolution};
+use zmlc_runtime::{DType, Shape};
+
+use super::{
+    Operator, many, one,
+    sizes::{dims, divided, image, positions, product},
+    sliding::{Padding, Sliding, per_axis},
+};
+use crate::{
+    call::Call,
+    fault::{Result, ensure},
+};
+
+pub(super) const CONV: &str = "auto_pad dilations group kernel_shape pads strides";
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("CausalConvWithState", "activation dilation", causal),
+    one("Col2Im", "dilations pads strides", columns_to_image),
+    one("Conv", CONV, conv),
+    one(
+        "ConvTranspose",
+        "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
+        transposed,
+    ),
+];
+
+/// The spatial sizes of a filter.
+pub(super) fn taps(n: &Call<'_, '_>, filter: Tensor) -> Result<Vec<usize>> {
+    let taps = image(filter)?.2;
+    let stated: Vec<usize> = n.or("kernel_shape", taps.clone())?;
+    ensure!(stated == taps, "`kernel_shape` is {stated:?}, but the filter is {filter}");
+    Ok(taps)
+}
+
+pub(super) fn options(n: &Call<'_, '_>, x: Tensor, filter: Tensor) -> Result<Convolution<'static>> {
+    Ok(Sliding::over(n, &image(x)?.2, taps(n, filter)?)?.convolution(n.positive("group", Some(1))?))
+}
+
+pub(super) fn conv(n: &Call<'_, '_>) -> Result<Tensor> {
+    let [x, filter] = n.first()?;
+    Ok(nn::Conv::new(filter, n.optional(2)?).with(options(n, x, filter)?).forward(x))
+}
+
+fn transposed(n: &Call<'_, '_>) -> Result<Tensor> {
+    let [x, filter] = n.first()?;
+    let input = image(x)?.2;
+    let mut sliding = Sliding::explicit(n, &input, taps(n, filter)?)?;
+    let mut extra = per_axis(n, "output_padding", input.len(), 0)?;
+    let same = || input.iter().zip(&sliding.strides).map(|(size, stride)| size * stride).collect();
+    let is_same = matches!(sliding.padding, Padding::SameUpper | Padding::SameLower);
+    if let Some(wanted) = n.get::<Vec<usize>>("output_shape")?.or_else(|| is_same.then(same)) {
+        // It may have the batch and the channels too.
+        ensure!(
+            [input.len(), input.len() + 2].contains(&wanted.len()),
+            "`output_shape` has {} sizes",
+            wanted.len()
+        );
+        for (axis, &wanted) in wanted[wanted.len() - input.len()..].iter().enumerate() {
+            let full = input[axis].saturating_sub(1) * sliding.strides[axis]
+                + sliding.reach(axis)
+                + extra[axis];
+            sliding.share(axis, full.saturating_sub(wanted));
+            extra[axis] += wanted.saturating_sub(full);
+        }
+    }
+    let options = sliding.convolution(n.positive("group", Some(1))?).transposed(&extra[..]);
+    Ok(nn::Conv::new(filter, n.optional(2)?).with(options).forward(x))
+}
+
+fn causal(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
+    let ([x, filter], dilation) = (n.first()?, n.positive("dilation", Some(1))?);
+    let ([batch, channels, length], [_, _, taps]) = (dims(x)?, dims(filter)?);
+    let shape =
+        Shape::new(x.dtype(), [batch, channels, product(&[taps.saturating_sub(1), dilation])]);
+    let past = n.optional(3)?.unwrap_or_else(|| Tensor::zeros(shape.clone()));
+    ensure!(*past.shape() == shape, "its state must be {shape}, not {past}");
+    let (all, options) =
+        (Tensor::concat([past, x], 2), Convolution::new().dilation(dilation).groups(channels));
+    let y = if length == 0 {
+        x
+    } else {
+        nn::Conv::new(filter, n.optional(2)?).with(options).forward(all)
+    };
+    let is_gated = n.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
+    Ok(vec![if is_gated { y.silu() } else { y }, all.slice(2, length..)])
+}
+
+fn columns_to_image(n: &Call<'_, '_>) -> Result<Tensor> {
+    let (x, wanted) = (n.input(0)?, n.need::<Vec<usize>>(1)?);
+    let ([batch, rows, _], sliding) = (dims(x)?, Sliding::explicit(n, &wanted, n.need(2)?)?);
+    let (channels, count) =
+        (divided(rows, product(&sliding.kernel), "positions of a block")?, wanted.len());
+    let counts = sliding.counts(&wanted);
+    // For each position of a block and each block: where it lies in the image, or past its end.
+    let (mut place, mut is_inside) = (Tensor::new(0i64), Tensor::new(true));
+    for (axis, &size) in wanted.iter().enumerate() {
+        let taps =
+            positions(sliding.kernel[axis], axis, 2 * count, DType::I64) * sliding.dilations[axis];
+        let starts =
+            positions(counts[axis], count + axis, 2 * count, DType::I64) * sliding.strides[axis];
+        let at = taps + starts - sliding.before[axis];
+        (place, is_inside) = (place * size + at, is_inside & at.ge(0) & at.lt(size));
+    }
+    let flat = Tensor::zeros(Shape::new(x.dtype(), [batch, channels, product(&wanted)]));
+    let places = is_inside.select(place, i64::MAX).flatten();
+    let columns = x.reshape([batch, channels, places.shape().len()]);
+    Ok(flat
+        .put_with(2, places, columns, |old, new| old + new)
+        .reshape([batch, channels].into_iter().chain(wanted)))
+}

@@ -1,0 +1,132 @@
+//! Reading and writing at given positions.
+
+use zmlc_compiler::{Tensor, nn, ops::Indexing};
+use zmlc_runtime::{DType, Shape};
+
+use super::{
+    Operator, one,
+    sizes::{along, positions, sizes},
+};
+use crate::{
+    call::Call,
+    fault::{Result, ensure, refuse},
+    value::Value,
+};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("Gather", "axis", gather),
+    one("GatherElements", "axis", |n| {
+        let [x, indices] = n.first()?;
+        let axis = n.axis(0, x.rank())?;
+        let larger = (0..x.rank()).filter(|&at| at != axis && x.dim(at) != indices.dim(at));
+        Ok(larger.fold(x, |x, at| x.slice(at, ..indices.dim(at))).take_along(axis, indices))
+    }),
+    one("GatherND", "batch_dims", |n| {
+        let ([x, indices], batch) = (n.first()?, n.or("batch_dims", 0usize)?);
+        Ok(x.gather(indices, &leading(x, batch, indices.dim(-1))?))
+    }),
+    one("OneHot", "axis", one_hot),
+    one("ReverseSequence", "batch_axis time_axis", |n| {
+        let [x, lengths] = n.first()?;
+        let (batch, time): (usize, usize) = (n.or("batch_axis", 1)?, n.or("time_axis", 0)?);
+        ensure!(
+            batch + time == 1 && x.rank() >= 2,
+            "its batch and time must be the first two axes"
+        );
+        Ok(reverse_sequences(x, time, along(lengths, batch, x.rank())))
+    }),
+    one("Scatter", "axis", scatter_elements),
+    one("ScatterElements", "axis reduction", scatter_elements),
+    one("ScatterND", "reduction", |n| {
+        let [x, indices, updates] = n.first()?;
+        let count = indices.dim(-1);
+        if count > 0 {
+            return Ok(x.scatter(indices, updates, &leading(x, 0, count)?, reduction(n)?));
+        }
+        // An empty index stands for the whole tensor.
+        let first =
+            Tensor::zeros(Shape::new(DType::I32, indices.shape().sizes().take(indices.rank() - 1)));
+        Ok(x.unsqueeze(0).put_with(0, first, updates, reduction(n)?).squeeze(0))
+    }),
+    one("TensorScatter", "axis mode", tensor_scatter),
+];
+
+fn gather(n: &Call<'_, '_>) -> Result<Tensor> {
+    let [x, indices] = n.first()?;
+    let axis = n.axis(0, x.rank())?;
+    if let Value::Known(known) = n.value(1) {
+        let (size, mut all) = (x.dim(axis) as f64, known.scalars().map(|index| index.to_f64()));
+        if let Some(index) = all.clone().find(|index| !(-size..size).contains(index)) {
+            refuse!("the index {index} is outside axis {axis} of {x}");
+        }
+        if let (0, Some(index)) = (indices.rank(), all.next()) {
+            return Ok(x.at(axis, index as isize));
+        }
+    }
+    Ok(if axis == 0 { look_up(x, indices) } else { x.take(axis, indices) })
+}
+
+/// Rows of a table, as an embedding layer if it is a float weight.
+pub(super) fn look_up(table: Tensor, ids: Tensor) -> Tensor {
+    match table.weight_name().is_some() && table.rank() == 2 && table.dtype().is_float() {
+        true => nn::Embedding::new(table).forward(ids).unnamed(),
+        false => table.take(0, ids),
+    }
+}
+
+/// Indexes the `count` axes of `x` that follow its `batch` axes.
+fn leading(x: Tensor, batch: usize, count: usize) -> Result<Indexing<'static>> {
+    ensure!(batch + count <= x.rank(), "{x} has fewer than {} axes", batch + count);
+    let paired = (0..batch).fold(Indexing::new(), |indexing, axis| indexing.batch(axis, axis));
+    Ok((batch..batch + count).fold(paired, Indexing::index))
+}
+
+fn reduction(n: &Call<'_, '_>) -> Result<fn(Tensor, Tensor) -> Tensor> {
+    type Combine = fn(Tensor, Tensor) -> Tensor;
+    let is_bool = n.shape(0)?.dtype() == DType::Bool;
+    let (max, min): (Combine, Combine) = (|a, b| a.maximum(b), |a, b| a.minimum(b));
+    let (add, mul): (Combine, Combine) =
+        if is_bool { (max, min) } else { (|a, b| a + b, |a, b| a * b) };
+    let replace: Combine = |_, new| new;
+    n.choice(
+        "reduction",
+        &[("none", replace), ("add", add), ("mul", mul), ("max", max), ("min", min)],
+    )
+}
+
+fn scatter_elements(n: &Call<'_, '_>) -> Result<Tensor> {
+    let [x, indices, updates] = n.first()?;
+    let axis = n.axis(0, x.rank())?;
+    ensure!(indices.rank() == x.rank(), "{indices} must have as many axes as {x}");
+    let coordinate =
+        |at| if at == axis { indices } else { Tensor::iota(indices.shape().clone(), at) };
+    let coordinates = Tensor::stack((0..x.rank()).map(coordinate), -1, "_");
+    Ok(x.scatter(coordinates, updates, &leading(x, 0, x.rank())?, reduction(n)?))
+}
+
+fn one_hot(n: &Call<'_, '_>) -> Result<Tensor> {
+    let ([indices, _, values], depth) = (n.first()?, n.need::<f64>(1)? as usize);
+    ensure!(sizes(values) == [2] && depth < 1 << 31, "it takes two values, and a depth below 2^31");
+    let (indices, axis) = (indices.convert(DType::I64), n.axis(-1, indices.rank() + 1)?);
+    let hot = indices.lt(0).select(indices + depth, indices).one_hot(depth, DType::Bool);
+    Ok(hot.move_axis(-1, axis).select(values.at(0, 1), values.at(0, 0)))
+}
+
+/// Reverses the first `lengths` positions of `time`. They broadcast against `x`.
+pub(super) fn reverse_sequences(x: Tensor, time: usize, lengths: Tensor) -> Tensor {
+    let steps = positions(x.dim(time), time, x.rank(), lengths.dtype());
+    x.take_along(time, steps.lt(lengths).select(lengths - 1 - steps, steps))
+}
+
+fn tensor_scatter(n: &Call<'_, '_>) -> Result<Tensor> {
+    let [cache, update] = n.first()?;
+    let (axis, is_circular) =
+        (n.axis(-2, cache.rank())?, n.choice("mode", &[("linear", false), ("circular", true)])?);
+    ensure!(axis > 0, "its axis cannot be the batch");
+    let starts =
+        n.optional(2)?.unwrap_or_else(|| Tensor::zeros(Shape::new(DType::I64, [cache.dim(0)])));
+    let places = starts.unsqueeze(1) + Tensor::arange(update.dim(axis), starts.dtype());
+    let places = if is_circular { places % cache.dim(axis) } else { places };
+    let indexing = Indexing::new().batch(0, 0).index(axis);
+    Ok(cache.scatter(places.unsqueeze(-1), update.move_axis(axis, 1), &indexing, |_, new| new))
+}

@@ -1,0 +1,101 @@
+//! Sizes, positions and precision, as many operators need them.
+
+use zmlc_compiler::Tensor;
+use zmlc_runtime::{Array, DType, Scalar, Shape};
+
+use crate::fault::{Result, ensure, fault};
+
+/// The most elements in a table that is computed while importing.
+const MAX_TABLE: usize = 1 << 24;
+
+pub(super) fn sizes(x: Tensor) -> Vec<usize> {
+    x.shape().sizes().collect()
+}
+
+/// The sizes of a tensor that must have `N` axes.
+pub(super) fn dims<const N: usize>(x: Tensor) -> Result<[usize; N]> {
+    sizes(x).try_into().map_err(|_| fault!("{x} must have {N} axes"))
+}
+
+/// The batch, the channels and the spatial sizes.
+pub(super) fn image(x: Tensor) -> Result<(usize, usize, Vec<usize>)> {
+    ensure!(x.rank() >= 2, "{x} must have a batch axis and a channel axis");
+    Ok((x.dim(0), x.dim(1), sizes(x).split_off(2)))
+}
+
+/// One that overflows is too large for any shape, and is refused there.
+pub(super) fn product(sizes: &[usize]) -> usize {
+    sizes.iter().copied().fold(1, usize::saturating_mul)
+}
+
+/// The exact quotient, where `what` names the parts.
+pub(super) fn divided(size: usize, parts: usize, what: &str) -> Result<usize> {
+    ensure!(parts > 0 && size.is_multiple_of(parts), "{size} does not divide into {parts} {what}");
+    Ok(size / parts)
+}
+
+pub(super) fn from(first: usize, x: Tensor) -> Vec<usize> {
+    (first..x.rank()).collect()
+}
+
+/// `x` with `parts` in the place of `count` axes from `axis` on.
+pub(super) fn regrouped(x: Tensor, axis: usize, count: usize, parts: &[usize]) -> Tensor {
+    let sizes = || x.shape().sizes();
+    x.reshape(sizes().take(axis).chain(parts.iter().copied()).chain(sizes().skip(axis + count)))
+}
+
+/// A vector, or a single value, shaped to broadcast along one axis of `rank`.
+pub(super) fn along(values: Tensor, axis: usize, rank: usize) -> Tensor {
+    values.reshape((0..rank).map(|at| if at == axis { values.shape().len() } else { 1 }))
+}
+
+/// 0, 1, 2, ... along one axis of `rank`.
+pub(super) fn positions(count: usize, axis: usize, rank: usize, dtype: DType) -> Tensor {
+    along(Tensor::arange(count, dtype), axis, rank)
+}
+
+/// A reduction of `x` over `axes`, with those axes put back at size 1.
+pub(super) fn kept(reduced: Tensor, x: Tensor, axes: &[usize]) -> Tensor {
+    let size = |(axis, size)| if axes.contains(&axis) { 1 } else { size };
+    reduced.reshape(x.shape().sizes().enumerate().map(size))
+}
+
+/// A tensor of one element, without its axes.
+pub(super) fn single(x: Tensor) -> Tensor {
+    x.reshape([0usize; 0])
+}
+
+/// A constant vector.
+pub(super) fn table<T: Into<Scalar>>(
+    count: usize,
+    dtype: DType,
+    value: impl FnMut(usize) -> T,
+) -> Result<Tensor> {
+    check_table(count)?;
+    Ok(Tensor::constant(&Array::from_scalars(Shape::new(dtype, [count]), (0..count).map(value))?))
+}
+
+pub(super) fn check_table(count: usize) -> Result<()> {
+    ensure!(count <= MAX_TABLE, "it needs a table of {count} values, and the most is {MAX_TABLE}");
+    Ok(())
+}
+
+/// `x` as f32, or as f64 if f32 cannot hold it.
+pub(super) fn wide(x: Tensor) -> Tensor {
+    x.convert(if x.dtype().is_float() && x.dtype().bits() <= 32 { DType::F32 } else { DType::F64 })
+}
+
+/// Computes `f` in [`wide`] floats, and gives the result the type of `x`.
+pub(super) fn in_floats(x: Tensor, f: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+    f(wide(x)).convert(x.dtype())
+}
+
+/// `x` plus `bias`, if there is one.
+pub(super) fn biased(x: Tensor, bias: Option<Tensor>) -> Tensor {
+    bias.map_or(x, |bias| x + bias.convert(x.dtype()).broadcast_to(x.shape()))
+}
+
+/// `x` times `factor`, unless that is 1.
+pub(super) fn scaled(x: Tensor, factor: f64) -> Tensor {
+    if factor == 1.0 { x } else { in_floats(x, |x| x * factor) }
+}

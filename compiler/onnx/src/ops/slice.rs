@@ -1,0 +1,130 @@
+//! Cutting and padding axes.
+
+use zmlc_compiler::{
+    Tensor,
+    ops::{PadMode, Span},
+};
+use zmlc_runtime::DType;
+
+use super::{
+    Operator, many, one,
+    sizes::{check_table, positions, single},
+};
+use crate::{
+    call::{Call, axes},
+    fault::{Result, ensure},
+    setting::Key,
+};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("CenterCropPad", "axes", |n| {
+        let (x, wanted) = (n.input(0)?, n.need::<Vec<usize>>(1)?);
+        Ok(chosen(n, "axes", wanted.len())?.into_iter().zip(wanted).fold(x, |x, (axis, size)| {
+            let growth = size as isize - x.dim(axis) as isize;
+            x.pad(axis, growth / 2, growth - growth / 2, 0)
+        }))
+    }),
+    one("Pad", "mode pads value", pad),
+    one("Slice", "starts ends axes", slice),
+    many("Split", "axis split num_outputs", split),
+    one("Trilu", "upper", |n| {
+        let x = n.input(0)?;
+        ensure!(x.rank() >= 2, "{x} is not a matrix");
+        let at = |back: usize| positions(x.dim(x.rank() - back), 2 - back, 2, DType::I64);
+        let (offset, k) = (at(1) - at(2), n.optional(1)?.map_or(Tensor::new(0i64), single));
+        Ok(if n.or("upper", true)? { offset.ge(k) } else { offset.le(k) }.select(x, 0))
+    }),
+];
+
+/// The `count` axes of the first input that a setting lists. By default they are the first ones.
+pub(super) fn chosen(n: &Call<'_, '_>, key: impl Into<Key>, count: usize) -> Result<Vec<usize>> {
+    let given: Vec<i64> = n.or(key, (0..count as i64).collect())?;
+    ensure!(given.len() == count, "it has values for {count} axes, but lists {}", given.len());
+    axes(&given, n.shape(0)?.rank())
+}
+
+fn slice(n: &Call<'_, '_>) -> Result<Tensor> {
+    let (starts, ends): (Vec<i64>, Vec<i64>) = (n.need(("starts", 1))?, n.need(("ends", 2))?);
+    let (mut x, steps) = (n.input(0)?, n.or(4, vec![1i64; starts.len()])?);
+    ensure!(
+        ends.len() == starts.len() && steps.len() == starts.len(),
+        "its starts, ends and steps differ in number"
+    );
+    for (index, axis) in chosen(n, ("axes", 3), starts.len())?.into_iter().enumerate() {
+        let (size, step) = (x.dim(axis) as i64, steps[index]);
+        ensure!(step != 0, "a step is 0");
+        let [start, end] =
+            [starts[index], ends[index]].map(|at| if at < 0 { at + size } else { at });
+        let (start, end) = match step > 0 {
+            true => (start.clamp(0, size), end.clamp(0, size)),
+            // Counted from the other end.
+            false => (size - 1 - start.max(0).min(size - 1), size - 1 - end.clamp(-1, size - 1)),
+        };
+        x = if step > 0 { x } else { x.reverse(axis) };
+        if (start, end, step.unsigned_abs()) != (0, size, 1) {
+            x = x.slice(axis, Span::stepped(start..end.max(start), step.unsigned_abs() as usize));
+        }
+    }
+    Ok(x)
+}
+
+fn split(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
+    let (x, count) = (n.input(0)?, n.node.outputs.len().max(1));
+    let axis = n.axis(0, x.rank())?;
+    let given = n.get::<Vec<usize>>(("split", 1))?.filter(|given| !given.is_empty());
+    let even = || {
+        let (size, part) = (x.dim(axis), x.dim(axis).div_ceil(count));
+        (0..count).map(|index| size.saturating_sub(index * part).min(part)).collect()
+    };
+    let lengths: Vec<usize> = given.unwrap_or_else(even);
+    ensure!(
+        lengths.len() == count && n.or("num_outputs", count)? == count,
+        "its parts are not as many as its {count} outputs"
+    );
+    parts(x, axis, &lengths)
+}
+
+pub(super) fn parts(x: Tensor, axis: usize, lengths: &[usize]) -> Result<Vec<Tensor>> {
+    let total: usize = lengths.iter().sum();
+    ensure!(total == x.dim(axis), "its parts add up to {total}, but axis {axis} of {x} does not");
+    let mut end = 0;
+    let part = |length: &usize| {
+        end += length;
+        x.slice(axis, end - length..end)
+    };
+    Ok(lengths.iter().map(part).collect())
+}
+
+fn pad(n: &Call<'_, '_>) -> Result<Tensor> {
+    let (mut x, amounts) = (n.input(0)?, n.need::<Vec<i64>>(("pads", 1))?);
+    let count = if n.has(3) { amounts.len() / 2 } else { x.rank() };
+    ensure!(amounts.len() == 2 * count, "`pads` has {} values for {count} axes", amounts.len());
+    let modes = [
+        ("constant", None),
+        ("edge", Some(PadMode::Edge)),
+        ("reflect", Some(PadMode::Reflect)),
+        ("wrap", Some(PadMode::Wrap)),
+    ];
+    let mode = n.choice("mode", &modes)?;
+    let fill = match n.optional(2)?.filter(|fill| !fill.shape().is_empty()) {
+        Some(fill) => single(fill),
+        None => Tensor::scalar(n.or("value", 0.0)?, x.dtype()),
+    };
+    for (index, axis) in chosen(n, 3, count)?.into_iter().enumerate() {
+        let (before, after) = (amounts[index] as isize, amounts[index + count] as isize);
+        x = match mode {
+            _ if (before, after) == (0, 0) => x,
+            None => x.pad(axis, before, after, fill),
+            Some(mode) => {
+                check_table(before.max(after).max(0) as usize)?;
+                let cut = if before.min(after) < 0 {
+                    x.pad(axis, before.min(0), after.min(0), 0)
+                } else {
+                    x
+                };
+                cut.pad_with(axis, before.max(0) as usize, after.max(0) as usize, mode)
+            }
+        };
+    }
+    Ok(x)
+}

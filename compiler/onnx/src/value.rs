@@ -1,0 +1,63 @@
+//! What a name in a graph stands for while it is imported.
+
+use std::rc::Rc;
+
+use zmlc_compiler::Tensor;
+use zmlc_runtime::{Array, Shape};
+
+use crate::fault::{Fault, Result, fault};
+
+/// Results of up to this many elements are evaluated as soon as they follow from constants.
+const FOLDED: usize = 64;
+
+#[derive(Clone)]
+pub(crate) enum Value {
+    /// A small array. It becomes a constant wherever it is used, inside loops too.
+    Known(Array),
+    Traced(Tensor),
+    /// Its length is known now.
+    Sequence(Rc<[Value]>),
+    /// An input that was left out, or an empty optional. A full one is its element.
+    Nothing,
+}
+
+impl Value {
+    pub fn folded(tensor: Tensor) -> Value {
+        let known = (tensor.shape().len() <= FOLDED).then(|| tensor.constant_value()).flatten();
+        known.map_or(Value::Traced(tensor), Value::Known)
+    }
+
+    pub fn tensor(&self) -> Result<Tensor> {
+        match self {
+            Value::Known(array) => Ok(constant(array)),
+            Value::Traced(tensor) => Ok(*tensor),
+            other => Err(other.not_a_tensor()),
+        }
+    }
+
+    pub fn shape(&self) -> Result<&Shape> {
+        match self {
+            Value::Known(array) => Ok(array.shape()),
+            Value::Traced(tensor) => Ok(tensor.shape()),
+            other => Err(other.not_a_tensor()),
+        }
+    }
+
+    fn not_a_tensor(&self) -> Fault {
+        match self {
+            Value::Nothing => fault!("it is missing"),
+            _ => fault!("it is a sequence, where only a tensor is supported"),
+        }
+    }
+}
+
+/// An array of one repeated value is recorded as that value, for passes to recognize.
+fn constant(array: &Array) -> Tensor {
+    let mut elements = array.bytes().chunks(array.dtype().size());
+    match (elements.next(), array.scalars().next()) {
+        (Some(first), Some(value)) if elements.all(|element| element == first) => {
+            Tensor::full(array.shape().clone(), value)
+        }
+        _ => Tensor::constant(array),
+    }
+}

@@ -1,0 +1,95 @@
+"""Writes the ONNX cases that tests/suite/onnx/cases.rs runs.
+
+Usage: cases.py standard|runtime FOLDER
+
+`standard` is the node tests that the onnx package ships. `runtime` is small models of our own, with
+ONNX Runtime's results. Each line of FOLDER/cases.jsonl is one case.
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from models import CASES
+from onnx import TensorProto, numpy_helper
+
+DTYPES = {
+    "bool": "bool",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "f8e4m3fn",
+    "float8_e5m2": "f8e5m2",
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"i{bits}" for bits in (4, 8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (4, 8, 16, 32, 64)},
+}
+PLAIN_TYPES = {*range(1, 14), TensorProto.BFLOAT16} - {TensorProto.STRING}
+NOT_PLAIN = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "ImageDecoder", "Bernoulli"}
+
+
+def encoded(name: str, array: np.ndarray) -> dict | None:
+    """None for a type that zmlc lacks."""
+    dtype = DTYPES.get(array.dtype.name)
+    data = array.tobytes().hex()
+    return dtype and {"name": name, "dtype": dtype, "sizes": array.shape, "data": data}
+
+
+def is_plain(name: str, model: onnx.ModelProto) -> bool:
+    """Ordinary tensors, the default domain, static shapes and nothing random."""
+    graph = model.graph
+    types = {value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]}
+    operators = {node.op_type for node in graph.node}
+    return (
+        types <= PLAIN_TYPES
+        and all(node.domain == "" for node in graph.node)
+        and not operators & NOT_PLAIN
+        and not any(operator.startswith("Random") for operator in operators)
+        and "training_dropout" not in name
+    )
+
+
+def standard(_: Path) -> Iterator[dict]:
+    def stored(folder: Path, kind: str, values: list) -> list:
+        return [
+            encoded(it.name, numpy_helper.to_array(onnx.load_tensor(folder / f"{kind}_{at}.pb")))
+            if it.type.HasField("tensor_type")
+            else None
+            for at, it in enumerate(values)
+        ]
+
+    for folder in sorted((Path(onnx.__file__).parent / "backend/test/data/node").iterdir()):
+        model, data = onnx.load(folder / "model.onnx"), folder / "test_data_set_0"
+        yield {
+            "name": folder.name,
+            "model": str(folder / "model.onnx"),
+            "required": is_plain(folder.name, model),
+            "absolute": 1e-5,
+            "inputs": stored(data, "input", model.graph.input),
+            "outputs": stored(data, "output", model.graph.output),
+        }
+
+
+def runtime(folder: Path) -> Iterator[dict]:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    for name, (model, inputs) in CASES.items():
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        outputs = zip(session.get_outputs(), session.run(None, inputs), strict=True)
+        onnx.save(model, folder / f"{name}.onnx")
+        yield {
+            "name": name,
+            "model": str(folder / f"{name}.onnx"),
+            "required": True,
+            "absolute": 1e-4,
+            "inputs": [encoded(*item) for item in inputs.items()],
+            "outputs": [encoded(output.name, array) for output, array in outputs],
+        }
+
+
+if __name__ == "__main__":
+    write, folder = {"standard": standard, "runtime": runtime}[sys.argv[1]], Path(sys.argv[2])
+    (folder / "cases.jsonl").write_text("".join(json.dumps(it) + "\n" for it in write(folder)))

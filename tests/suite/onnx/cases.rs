@@ -1,0 +1,186 @@
+//! The cases that tests/onnx/cases.py writes. They are ignored unless `ZMLC_TEST_ONNX_PYTHON` can
+//! name a Python that has its packages. `ZMLC_TEST_ONLY` keeps those whose names contain it.
+
+use std::{collections::BTreeMap, process::Command, sync::Mutex, thread};
+
+use serde::Deserialize;
+use zmlc::{
+    Dims,
+    onnx::{ImportOptions, Model},
+    prelude::*,
+    runtime::custom::Tolerance,
+};
+
+use crate::support::{Expect, Sandbox, cpu, repository};
+
+#[derive(Deserialize)]
+struct Case {
+    name: String,
+    model: String,
+    /// Whether it counts towards the share that must pass. Any other may be refused.
+    required: bool,
+    absolute: f64,
+    /// `None` for what is no array of zmlc's.
+    inputs: Vec<Option<Stored>>,
+    outputs: Vec<Option<Stored>>,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    name: String,
+    dtype: DType,
+    sizes: Vec<usize>,
+    data: String,
+}
+
+impl Stored {
+    fn array(&self) -> Array {
+        let byte = |at| u8::from_str_radix(&self.data[at..at + 2], 16).unwrap();
+        let bytes: Vec<u8> = (0..self.data.len()).step_by(2).map(byte).collect();
+        Array::from_bytes(Shape::new(self.dtype, self.sizes.clone()), bytes).unwrap()
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Outcome {
+    Passed,
+    Refused(String),
+    Wrong(String),
+}
+
+/// Sizes and fixed inputs are added only as the errors ask for them.
+fn import(case: &Case) -> Result<zmlc::onnx::Imported, String> {
+    let model = Model::open(&case.model).map_err(|error| error.to_string())?;
+    let (mut fixed, mut dims) = (BTreeMap::new(), Dims::default());
+    loop {
+        let arrays = Weights::from_arrays(fixed.clone());
+        let message = match model.import(&ImportOptions::default().fix(&arrays).dims(dims.clone()))
+        {
+            Ok(imported) => return Ok(imported),
+            Err(error) => error.to_string(),
+        };
+        let (before, asked) =
+            ((fixed.len(), dims.clone()), message.split_once("--fix:").unwrap_or_default().1);
+        for input in case.inputs.iter().flatten() {
+            if asked.contains(&format!("`{}`", input.name)) {
+                fixed.insert(&*input.name, input.array());
+            }
+            for (axis, &size) in input.sizes.iter().enumerate() {
+                let name = format!("{}:{axis}", input.name);
+                if message.contains(&format!("--dim {name}=N")) {
+                    dims.insert(name, [size]).unwrap();
+                }
+            }
+        }
+        if before == (fixed.len(), dims.clone()) {
+            return Err(message);
+        }
+    }
+}
+
+fn run(case: &Case) -> Outcome {
+    let imported = match import(case) {
+        Ok(imported) => imported,
+        Err(message) => return Outcome::Refused(message),
+    };
+    let program = &imported.programs()[0];
+    let call = || -> zmlc::Result<Vec<Array>> {
+        let given =
+            |name: &str| case.inputs.iter().flatten().find(|it| it.name == name).unwrap().array();
+        let inputs: Vec<Array> =
+            program.signature().inputs().map(|input| given(&input.name)).collect();
+        let results =
+            program.compile(cpu())?.bind(&cpu().upload(imported.weights())?)?.call(inputs)?;
+        let result = |expected: &Stored| Ok(results.get(&expected.name)?.to_array()?);
+        case.outputs.iter().map(|expected| result(expected.as_ref().unwrap())).collect()
+    };
+    let results = match call() {
+        Ok(results) => results,
+        Err(error) => return Outcome::Wrong(error.to_string()),
+    };
+    let tolerance = Tolerance { absolute: case.absolute, relative: 1e-3 };
+    for (got, stored) in results.iter().zip(case.outputs.iter().flatten()) {
+        let (expected, name) = (stored.array(), &stored.name);
+        if got.shape() != expected.shape() {
+            return Outcome::Wrong(format!("{name} is {}, not {}", got.shape(), expected.shape()));
+        }
+        let mut pairs = got.scalars().zip(expected.scalars()).enumerate();
+        if let Some((at, (a, b))) = pairs.find(|&(_, (a, b))| !tolerance.accepts(a, b)) {
+            return Outcome::Wrong(format!("{name}[{at}] is {a}, not {b}"));
+        }
+    }
+    Outcome::Passed
+}
+
+/// Runs a set of cases, of which none may be wrong. Gives how many there are, how many of them are
+/// required, and how many of those pass.
+fn check(set: &str) -> [usize; 3] {
+    let python = std::env::var("ZMLC_TEST_ONNX_PYTHON").expect("run this through `make test-onnx`");
+    let (sandbox, only) = (Sandbox::new(), std::env::var("ZMLC_TEST_ONLY").unwrap_or_default());
+    Command::new(python)
+        .arg("-B")
+        .arg(repository("tests/onnx/cases.py"))
+        .arg(set)
+        .arg(sandbox.path(""))
+        .succeeds();
+    let cases = sandbox.read("cases.jsonl");
+    let cases =
+        serde_json::Deserializer::from_slice(&cases).into_iter::<Case>().map(Result::unwrap);
+    let cases: Vec<Case> = cases.filter(|case| case.name.contains(&only)).collect();
+
+    let (pending, outcomes) = (Mutex::new(cases.iter()), Mutex::new(Vec::new()));
+    let work = || {
+        while let Some(case) = { pending.lock().unwrap().next() } {
+            let outcome = run(case);
+            if outcome != Outcome::Passed {
+                println!(
+                    "{}{}: {outcome:?}",
+                    case.name,
+                    if case.required { " (required)" } else { "" }
+                );
+            }
+            outcomes.lock().unwrap().push((case, outcome));
+        }
+    };
+    thread::scope(|scope| {
+        (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
+    });
+    let outcomes = outcomes.into_inner().unwrap();
+    for (case, outcome) in &outcomes {
+        let names_its_cause = |message: &str| {
+            ["not supported", "depends on the data", "only tensors", "random"]
+                .iter()
+                .any(|it| message.contains(it))
+        };
+        match outcome {
+            Outcome::Passed => {}
+            Outcome::Refused(message) => {
+                assert!(names_its_cause(message), "{}: {message}", case.name)
+            }
+            Outcome::Wrong(problem) => panic!("{}: {problem}", case.name),
+        }
+    }
+    let required = || outcomes.iter().filter(|(case, _)| case.required);
+    let counts = [
+        outcomes.len(),
+        required().count(),
+        required().filter(|it| it.1 == Outcome::Passed).count(),
+    ];
+    println!("{} cases; of the {} that are required, {} pass", counts[0], counts[1], counts[2]);
+    counts
+}
+
+#[test]
+#[ignore = "needs the onnx package"]
+fn the_standards_node_tests_pass_or_are_refused_by_name() {
+    let [all, plain, passed] = check("standard");
+    assert_eq!([all, plain], [1765, 1482]);
+    assert!(passed >= 1481, "{passed}");
+}
+
+#[test]
+#[ignore = "needs the onnxruntime package"]
+fn our_own_models_agree_with_onnx_runtime() {
+    let [all, _, passed] = check("runtime");
+    assert!(all > 100 && passed == all, "{passed} of {all}");
+}

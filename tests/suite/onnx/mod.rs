@@ -1,0 +1,3 @@
+//! Importing ONNX.
+
+mod cases;
