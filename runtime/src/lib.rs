@@ -73,8 +73,10 @@ pub mod internal {
             compile, compile_native,
             compiled::{Compiled, Contents},
             cross::{check_for, cross_compile},
+            hlo::parsed_signature,
             learn_signature,
             options::with_llvm_option,
+            parse::parse,
             source::Source,
         },
         data::{

@@ -227,9 +227,7 @@ impl Run {
 }
 
 fn index(build: &mut Builder<'_>, value: usize) -> ValueId {
-    let constant = build.value(DType::I64, &[]);
-    build.define(constant, Op::Constant(Array::scalar(value as i64)), &[]);
-    constant
+    build.constant(Array::scalar(value as i64))
 }
 
 /// Has an op that took all `images` take a `part` of them.

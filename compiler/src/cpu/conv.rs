@@ -192,9 +192,8 @@ fn is_factor(function: Binary) -> bool {
 }
 
 fn reciprocal(build: &mut Builder<'_>, vector: ValueId) -> ValueId {
-    let (one, sizes) = (build.value(DType::F32, &[]), build.sizes(vector));
-    build.define(one, Op::Constant(zmlc_runtime::Array::scalar(1.0f32)), &[]);
-    let ones = build.apply(Op::Broadcast { places: Vec::new() }, &[one], &sizes);
+    let (one, sizes) = (build.constant(zmlc_runtime::Array::scalar(1.0f32)), build.sizes(vector));
+    let ones = build.broadcast(one, &sizes);
     build.apply(Op::Binary(Binary::Divide), &[ones, vector], &sizes)
 }
 

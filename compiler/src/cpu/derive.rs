@@ -5,16 +5,13 @@ use std::collections::{HashMap, HashSet};
 use zmlc_kernel_abi::{Argument, Call, Derivation, Plan, Step};
 
 use super::{
-    fixed::{Scope, derivation, sources},
+    fixed::{SMALL, Scope, derivation, embedded_weight, sources},
     operands::float,
 };
 use crate::{
     ir::{Block, Graph, Node, Op, Region, ValueId},
     passes::{liveness, prune},
 };
-
-/// A value of up to this many bytes may be larger than what it is made from.
-const SMALL: usize = 16 << 10;
 
 /// Derived weights take at most this many times the bytes of the weights, and [`SLACK`] more.
 /// Whatever does not fit is computed on each call.
@@ -74,7 +71,7 @@ fn worthwhile(
     fixed: &[bool],
     mut fits: impl FnMut(ValueId) -> bool,
 ) -> Vec<ValueId> {
-    // The bytes of weights that each value holds. XLA folds what is made of constants alone.
+    // The bytes of weights that each value holds. What is made of small constants alone is left to XLA.
     let mut held = vec![0; block.types.len()];
     block.captures.iter().for_each(|&id| held[id] = block.types[id].byte_size());
     let is_fixed = |node: &Node| matches!(node.results[..], [result] if fixed[result]);
@@ -82,6 +79,7 @@ fn worthwhile(
         let parts = sources(node).iter().map(|&id| held[id]);
         let bytes =
             if let Op::Concat { .. } = node.op { parts.sum() } else { parts.fold(0, usize::max) };
+        let bytes = embedded_weight(node).unwrap_or(bytes);
         held[node.results[0]] = bytes.min(block.types[node.results[0]].byte_size());
     }
 

@@ -11,6 +11,20 @@ use crate::{
 /// No fixed value passes twice the size of all weights by more than this many bytes.
 const SLACK: usize = 16 << 20;
 
+/// A value of up to this many bytes costs little to copy, or to compute on each call.
+pub(super) const SMALL: usize = 16 << 10;
+
+/// The bytes in the constant that `node` makes, if it is so large that it counts as a weight.
+pub(super) fn embedded_weight(node: &Node) -> Option<usize> {
+    let Op::Constant(array) = &node.op else { return None };
+    Some(array.bytes().len()).filter(|&bytes| bytes > SMALL)
+}
+
+fn embedded_weights(block: &Block) -> usize {
+    let inner = block.nodes.iter().flat_map(|it| &it.regions).map(|it| embedded_weights(&it.block));
+    block.nodes.iter().filter_map(embedded_weight).chain(inner).fold(0, usize::saturating_add)
+}
+
 /// What a block knows of the program around it.
 pub(super) struct Scope {
     /// For each capture, whether it is fixed.
@@ -23,7 +37,7 @@ impl Scope {
     pub fn of_main(Graph { main, .. }: &Graph) -> Scope {
         let bytes = main.captures.iter().map(|&id| main.types[id].byte_size());
         let captures = main.captures.iter().map(|&id| is_number(main, id)).collect();
-        Scope { captures, weights: bytes.fold(0, usize::saturating_add) }
+        Scope { captures, weights: bytes.fold(embedded_weights(main), usize::saturating_add) }
     }
 
     /// That of a region which captures these values of a block with these `fixed` ones.

@@ -15,7 +15,7 @@ pub(super) enum Attribute {
     List(Vec<Attribute>),
     Dictionary(Vec<(String, Attribute)>),
     /// An attribute of the StableHLO dialect, which this MLIR can only parse from text.
-    /// It never holds a name that came from a user or a file.
+    /// It never holds a name that came from a user or a file, unless the plugin's MLIR printed it.
     Dialect(String),
 }
 

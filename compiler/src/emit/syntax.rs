@@ -6,12 +6,15 @@ use super::attribute::Attribute;
 use crate::{
     Error, Result,
     ir::{
-        Addressing, Binary, Compare, Conv, Dot, Fft, Op, Orientation, Precision, Setting, Unary,
-        WindowAxis,
+        Addressing, Binary, Compare, Conv, Dot, Fft, Foreign, Op, Orientation, Precision, Setting,
+        Unary, WindowAxis,
     },
 };
 
 pub(super) type Attributes = Vec<(&'static str, Attribute)>;
+
+/// The version of the API of custom calls that passes typed buffers and attributes.
+const TYPED_FFI: i32 = 4;
 
 /// The name and attributes of `op` with these types. A kernel's operands start with its description.
 pub(super) fn spell(
@@ -27,7 +30,7 @@ pub(super) fn spell(
         Op::Iota { axis } => ("stablehlo.iota", vec![("iota_dimension", Attribute::index(*axis))]),
         Op::Unary(function) => (unary(*function), vec![]),
         Op::Binary(function) => (binary(*function), vec![]),
-        Op::Compare(direction) => ("stablehlo.compare", compare(*direction, operands[0])),
+        Op::Compare(direction) => compare(*direction, compare_type(operands[0])),
         Op::Select => ("stablehlo.select", vec![]),
         Op::Clamp => ("stablehlo.clamp", vec![]),
         Op::Convert => ("stablehlo.convert", vec![]),
@@ -77,7 +80,8 @@ pub(super) fn spell(
             )
         }
         Op::Scatter(addressing) => {
-            let numbers = addresses("scatter", SCATTER, addressing, operands[1], operands[2]);
+            let [indices, updates] = [0, 1].map(|at| operands[results.len() + at]);
+            let numbers = addresses("scatter", SCATTER, addressing, indices, updates);
             ("stablehlo.scatter", vec![("scatter_dimension_numbers", numbers)])
         }
         Op::Dot(it) => ("stablehlo.dot_general", dot(it)),
@@ -129,10 +133,7 @@ pub(super) fn spell(
                 ],
             )
         }
-        Op::RandomBits => (
-            "stablehlo.rng_bit_generator",
-            vec![("rng_algorithm", Attribute::case("rng_algorithm", "THREE_FRY"))],
-        ),
+        Op::RandomBits => random_bits("THREE_FRY"),
         Op::While => ("stablehlo.while", vec![]),
         Op::If => ("stablehlo.if", vec![]),
         Op::Case => ("stablehlo.case", vec![]),
@@ -150,6 +151,7 @@ pub(super) fn spell(
             ]);
             ("stablehlo.custom_call", attributes)
         }
+        Op::Foreign(op) => foreign(op, operands, results),
         Op::Kernel(call) => {
             let in_place: Vec<_> =
                 call.in_place.iter().map(|&(result, operand)| (result, operand + 1)).collect();
@@ -236,7 +238,48 @@ fn binary(function: Binary) -> &'static str {
     }
 }
 
-fn compare(direction: Compare, operand: &Shape) -> Attributes {
+fn foreign(op: &Foreign, operands: &[&Shape], results: &[&Shape]) -> (&'static str, Attributes) {
+    match op {
+        Foreign::TotalOrder(direction) => compare(*direction, "TOTALORDER"),
+        Foreign::RandomBits { philox } => random_bits(if *philox { "PHILOX" } else { "DEFAULT" }),
+        Foreign::Random { normal } => {
+            let case = if *normal { "NORMAL" } else { "UNIFORM" };
+            ("stablehlo.rng", vec![("rng_distribution", Attribute::case("rng_distribution", case))])
+        }
+        Foreign::Call { target, api_version, config, row_major, in_place, side_effects } => {
+            let config = match (*api_version, config.is_empty()) {
+                (TYPED_FFI, true) => Attribute::Dictionary(Vec::new()),
+                (TYPED_FFI, false) => Attribute::Dialect(config.clone()),
+                _ => Attribute::Text(config.clone()),
+            };
+            let mut attributes = vec![
+                ("call_target_name", Attribute::Text(target.clone())),
+                ("api_version", Attribute::I32(*api_version)),
+                ("backend_config", config),
+                ("has_side_effect", Attribute::Bool(*side_effects)),
+                aliases(results, in_place),
+            ];
+            attributes.extend(row_major.then(|| layouts(operands, results)).into_iter().flatten());
+            ("stablehlo.custom_call", attributes)
+        }
+    }
+}
+
+fn random_bits(algorithm: &str) -> (&'static str, Attributes) {
+    let algorithm = Attribute::case("rng_algorithm", algorithm);
+    ("stablehlo.rng_bit_generator", vec![("rng_algorithm", algorithm)])
+}
+
+/// It is optional, but without it the plugin folds signed constants as unsigned.
+fn compare_type(operand: &Shape) -> &'static str {
+    match operand.dtype() {
+        dtype if dtype.is_signed_integer() => "SIGNED",
+        dtype if dtype.real().is_float() => "FLOAT",
+        _ => "UNSIGNED",
+    }
+}
+
+fn compare(direction: Compare, compare_type: &str) -> (&'static str, Attributes) {
     let direction = match direction {
         Compare::Eq => "EQ",
         Compare::Ne => "NE",
@@ -245,16 +288,11 @@ fn compare(direction: Compare, operand: &Shape) -> Attributes {
         Compare::Gt => "GT",
         Compare::Ge => "GE",
     };
-    // The type is optional, but without it the plugin folds signed constants as unsigned.
-    let compare_type = match operand.dtype() {
-        dtype if dtype.is_signed_integer() => "SIGNED",
-        dtype if dtype.real().is_float() => "FLOAT",
-        _ => "UNSIGNED",
-    };
-    vec![
+    let attributes = vec![
         ("compare_type", Attribute::case("comparison_type", compare_type)),
         ("comparison_direction", Attribute::case("comparison_direction", direction)),
-    ]
+    ];
+    ("stablehlo.compare", attributes)
 }
 
 const GATHER: [&str; 5] = [
@@ -352,29 +390,37 @@ fn window(axes: &[WindowAxis]) -> Result<Attributes> {
     ])
 }
 
-/// What every custom call states.
+/// What each of zmlc's own custom calls states.
 fn custom_call(
     target: &str,
     operands: &[&Shape],
     results: &[&Shape],
     in_place: &[(usize, usize)],
 ) -> Attributes {
+    let mut attributes = vec![
+        ("call_target_name", Attribute::Text(target.into())),
+        ("api_version", Attribute::I32(TYPED_FFI)),
+        aliases(results, in_place),
+    ];
+    attributes.extend(layouts(operands, results));
+    attributes
+}
+
+fn aliases(results: &[&Shape], in_place: &[(usize, usize)]) -> (&'static str, Attribute) {
     let alias = |&(result, operand): &(usize, usize)| {
         let tuple_indices = if results.len() == 1 { Vec::new() } else { vec![result] };
         Attribute::Dialect(format!(
             "#stablehlo.output_operand_alias<output_tuple_indices = {tuple_indices:?}, operand_index = {operand}, operand_tuple_indices = []>"
         ))
     };
-    vec![
-        ("call_target_name", Attribute::Text(target.into())),
-        ("api_version", Attribute::I32(4)),
-        ("operand_layouts", row_major(operands)),
-        ("result_layouts", row_major(results)),
-        ("output_operand_aliases", Attribute::List(in_place.iter().map(alias).collect())),
-    ]
+    ("output_operand_aliases", Attribute::List(in_place.iter().map(alias).collect()))
 }
 
 /// Without stated layouts, XLA may hand over a transposed operand as it lies.
+fn layouts(operands: &[&Shape], results: &[&Shape]) -> [(&'static str, Attribute); 2] {
+    [("operand_layouts", row_major(operands)), ("result_layouts", row_major(results))]
+}
+
 fn row_major(shapes: &[&Shape]) -> Attribute {
     let layout = |shape: &&Shape| {
         let minor_to_major: Vec<usize> = (0..shape.rank()).rev().collect();

@@ -61,7 +61,7 @@ pub(crate) enum Op {
     },
     /// Of an array and indices.
     Gather(Box<Addressing>),
-    /// Of an array, indices and updates, which its region combines with what is there.
+    /// Of arrays, indices and an update for each array, which its region combines with what is there.
     Scatter(Box<Addressing>),
     Dot(Dot),
     /// Of the input and the filter.
@@ -101,6 +101,7 @@ pub(crate) enum Op {
     Case,
     Barrier,
     Custom(Box<CustomCall>),
+    Foreign(Box<Foreign>),
     /// Calls one of the graph's functions with its arguments, then its captures.
     Call {
         function: usize,
@@ -220,6 +221,28 @@ pub(crate) struct CustomCall {
     /// Pairs of a result and the operand whose memory it is.
     pub in_place: Vec<(usize, usize)>,
     pub side_effects: bool,
+}
+
+/// What only an imported module holds, and is handed back to XLA as it came.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Foreign {
+    /// Compares floats by their bits, so that NaN and -0 have places of their own.
+    TotalOrder(Compare),
+    /// As [`Op::RandomBits`], with Philox or else the algorithm that XLA prefers.
+    RandomBits { philox: bool },
+    /// Of the distribution's two parameters, and the result's sizes.
+    Random { normal: bool },
+    Call {
+        target: String,
+        api_version: i32,
+        /// With version 4 of the API, an MLIR dictionary.
+        config: String,
+        /// Whether the target asks for row-major buffers.
+        row_major: bool,
+        /// As in a [`CustomCall`].
+        in_place: Vec<(usize, usize)>,
+        side_effects: bool,
+    },
 }
 
 /// The attributes of a user's op, in a form that can be compared.

@@ -1,6 +1,6 @@
 //! Making new nodes in a pass.
 
-use zmlc_runtime::{DType, Shape};
+use zmlc_runtime::{Array, DType, Shape};
 
 use crate::{
     intern,
@@ -46,6 +46,24 @@ impl Builder<'_> {
         let result = self.value(self.types[operands[operands.len() - 1]].dtype(), sizes);
         self.define(result, op, operands);
         result
+    }
+
+    pub fn constant(&mut self, array: Array) -> ValueId {
+        let result = self.value(array.dtype(), &Vec::from_iter(array.shape().sizes()));
+        self.define(result, Op::Constant(array), &[]);
+        result
+    }
+
+    /// `value` repeated to these sizes. It is a scalar, or has their rank and 1 where it differs.
+    pub fn broadcast(&mut self, value: ValueId, sizes: &[usize]) -> ValueId {
+        if self.sizes(value) == sizes {
+            return value;
+        }
+        self.apply(
+            Op::Broadcast { places: (0..self.types[value].rank()).collect() },
+            &[value],
+            sizes,
+        )
     }
 
     pub fn transposed(&mut self, value: ValueId, order: &[usize]) -> ValueId {

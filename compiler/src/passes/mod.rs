@@ -21,6 +21,7 @@ pub(crate) use self::{
     outline::outline,
     prune::{liveness, prune},
     sort::sort,
+    verify::verify,
 };
 use crate::{
     Error, Result,
@@ -43,7 +44,7 @@ pub(crate) fn run(mut graph: Graph, pipeline: &[Pass]) -> Result<Graph> {
 
 /// In a debug build, checks the graph that `step` left.
 pub(crate) fn verified<'a>(graph: &'a Graph, step: &str) -> Result<&'a Graph> {
-    check(step, || verify::verify(graph)).map(|()| graph)
+    check(step, || verify(graph)).map(|()| graph)
 }
 
 fn check(step: &str, verify: impl FnOnce() -> Result<(), Fault>) -> Result<()> {

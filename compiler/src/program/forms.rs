@@ -1,10 +1,10 @@
 //! What a program is made from, and the StableHLO forms that are made from that.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use zmlc_kernel_abi::Plan;
 use zmlc_runtime::{
-    Bytes, CompileOptions, Executable, Platform, Signature,
+    Bytes, CompileOptions, Executable, Platform, Role, Signature,
     internal::{self, Source},
 };
 
@@ -13,13 +13,14 @@ use crate::{
     Error, Result, cpu,
     emit::{Lowered, lower},
     ir::Graph,
-    passes, stablehlo,
+    passes,
+    stablehlo::{self, Import},
 };
 
 #[derive(Clone)]
 pub(super) enum Body {
     Traced(Arc<Traced>),
-    Foreign(Bytes),
+    Imported(Arc<Imported>),
 }
 
 /// A graph, and its forms as they come to be needed.
@@ -29,10 +30,55 @@ pub(super) struct Traced {
     with_kernels: OnceLock<Option<WithKernels>>,
 }
 
+pub(super) struct Imported {
+    import: Import,
+    /// The latest form, with the roles that the parameters had: clones may differ in their weights.
+    with_kernels: Mutex<Option<(Vec<Role>, Option<WithKernels>)>>,
+}
+
+#[derive(Clone)]
 struct WithKernels {
-    module: Lowered,
+    module: Arc<Lowered>,
     version: u32,
     plan: Option<Arc<Plan>>,
+}
+
+impl WithKernels {
+    fn new(graph: Graph, version: u32, signature: &Signature) -> Result<WithKernels> {
+        let module = Arc::new(lower(&graph, signature)?);
+        Ok(WithKernels { module, version, plan: graph.plan.map(Arc::new) })
+    }
+}
+
+impl Traced {
+    fn with_kernels(&self, signature: &Signature) -> Result<Option<WithKernels>> {
+        let emit = |(graph, version)| WithKernels::new(graph, version, signature);
+        kept(&self.with_kernels, || cpu::lower(&self.graph)?.map(emit).transpose()).cloned()
+    }
+}
+
+impl Imported {
+    fn graph(&self) -> Result<&Graph> {
+        self.import.graph.as_ref().map_err(|cause| Error::Invalid(cause.clone()))
+    }
+
+    /// It cannot fail, since XLA can always compile the module as it came.
+    fn with_kernels(&self, signature: &Signature) -> Option<WithKernels> {
+        let select = || {
+            let graph = stablehlo::with_weights_last(self.graph()?, signature);
+            let Some((mut graph, version)) = cpu::lower(&graph)? else { return Ok(None) };
+            stablehlo::restore_order(&mut graph, signature);
+            WithKernels::new(graph, version, signature).map(Some)
+        };
+        let roles: Vec<Role> = signature.parameters().iter().map(|it| it.role).collect();
+        let mut latest = self.with_kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        latest.take_if(|(known, _)| *known != roles);
+        let notice = |cause: Error| {
+            tracing::warn!("the imported module gets no CPU kernels: {cause}");
+            None
+        };
+        latest.get_or_insert_with(|| (roles, select().unwrap_or_else(notice))).1.clone()
+    }
 }
 
 fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
@@ -52,11 +98,21 @@ impl Program {
         &traced.graph
     }
 
-    /// Takes a StableHLO module, as text or bytecode, from JAX or elsewhere. It is compiled once on
-    /// `platform` to learn its signature, whose inputs are `arg0`, ... and outputs `result0`, ...
+    /// Takes a StableHLO module, as text or bytecode, from JAX or elsewhere. Its inputs are `arg0`, ...
+    /// and its outputs `result0`, ... The plugin of `platform` reads it, and if that is the CPU's,
+    /// the module gets the CPU kernels as a traced program does.
     pub fn from_stablehlo(code: impl Into<Bytes>, platform: &Platform) -> Result<Program> {
-        let (code, signature) = stablehlo::import(code.into(), platform)?;
-        Ok(Program { body: Body::Foreign(code), signature, options: CompileOptions::default() })
+        let (import, signature) = stablehlo::import(code.into(), platform)?;
+        let body = Body::Imported(Arc::new(Imported { import, with_kernels: Mutex::default() }));
+        Ok(Program { body, signature, options: CompileOptions::default() })
+    }
+
+    /// An imported module with its lifted graph as the portable form too, for tests to run that.
+    #[doc(hidden)]
+    pub fn lifted(&self) -> Result<Program> {
+        let Body::Imported(imported) = &self.body else { return Ok(self.clone()) };
+        let graph = Arc::new(imported.graph()?.clone());
+        Ok(Program::traced(graph, self.signature.clone()).with_options(self.options.clone()))
     }
 
     /// The portable module as text, without source locations. An import from bytecode has no text.
@@ -79,7 +135,8 @@ impl Program {
     /// The portable form.
     pub(crate) fn source(&self) -> Result<Source> {
         Ok(match &self.body {
-            Body::Foreign(code) => {
+            Body::Imported(imported) => {
+                let code = &imported.import.code;
                 self.sourced(&Lowered { located: code.clone(), plain: code.clone() })
             }
             Body::Traced(traced) => self.sourced(kept(&traced.portable, || {
@@ -90,17 +147,14 @@ impl Program {
 
     /// The form that calls the CPU kernels, if it has a use for any.
     pub(crate) fn cpu_source(&self) -> Result<Option<Source>> {
-        let (Body::Traced(traced), true) =
-            (&self.body, self.options.allows_kernels() && self.signature.device_count() == 1)
-        else {
+        if !self.options.allows_kernels() || self.signature.device_count() > 1 {
             return Ok(None);
+        }
+        let form = match &self.body {
+            Body::Traced(traced) => traced.with_kernels(&self.signature)?,
+            Body::Imported(imported) => imported.with_kernels(&self.signature),
         };
-        let select = || {
-            let Some((graph, version)) = cpu::lower(&traced.graph)? else { return Ok(None) };
-            let module = lower(&graph, &self.signature)?;
-            Ok(Some(WithKernels { module, version, plan: graph.plan.map(Arc::new) }))
-        };
-        Ok(kept(&traced.with_kernels, select)?.as_ref().map(|form| Source {
+        Ok(form.map(|form| Source {
             kernels: form.version,
             plan: form.plan.clone(),
             ..self.sourced(&form.module)

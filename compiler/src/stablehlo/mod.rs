@@ -1,12 +1,26 @@
 //! Importing StableHLO that something else wrote.
 //!
-//! This MLIR cannot parse the dialect, so XLA does. What XLA would misread, or explain badly, is
-//! recognized by the names that such a module holds.
+//! This MLIR cannot parse the dialect, so XLA does, and its HLO is lifted into the typed graph. What
+//! XLA would misread, or explain badly, is recognized by the names that such a module holds.
+
+mod control;
+mod erfc;
+mod indexing;
+mod instruction;
+mod lift;
+mod literal;
+mod parameters;
+mod proto;
 
 use memchr::memmem;
 use zmlc_runtime::{Bytes, Platform, Signature, internal, weights::internal::file};
 
-use crate::{Error, Result};
+pub(crate) use self::parameters::{restore_order, with_weights_last};
+use crate::{
+    Error, Result,
+    error::Fault,
+    ir::{Foreign, Graph, Node, Op},
+};
 
 const BYTECODE: &[u8] = b"ML\xefR";
 const SYMBOLIC: &str = "it has symbolic shapes\n  help: export it again with concrete shapes, once for each that you need";
@@ -19,16 +33,37 @@ fn contains(code: &[u8], needle: impl AsRef<[u8]>) -> bool {
     memmem::find(code, needle.as_ref()).is_some()
 }
 
-/// Gives the module as it will be stored, and its signature.
-pub(crate) fn import(code: Bytes, platform: &Platform) -> Result<(Bytes, Signature)> {
+pub(crate) struct Import {
+    /// The module as it will be stored.
+    pub code: Bytes,
+    /// The same function, with every parameter as an argument; or why it could not be lifted.
+    pub graph: Result<Graph, String>,
+}
+
+pub(crate) fn import(code: Bytes, platform: &Platform) -> Result<(Import, Signature)> {
     let code = file::utf8(code);
     if let Some(reason) = refusal(&code) {
         return Err(Error::Invalid(reason.into()));
     }
-    match internal::learn_signature(platform, &code) {
-        Ok(signature) => Ok((code, signature)),
-        Err(error) => Err(explain(&code, error)),
-    }
+    let (graph, parsed) = match lifted(&code, platform) {
+        Ok((graph, signature)) => (Ok(graph), signature),
+        Err(Fault(cause)) => (Err(cause), None),
+    };
+    let signature = parsed.map_or_else(|| internal::learn_signature(platform, &code), Ok);
+    let signature = signature.map_err(|error| explain(&code, error))?;
+    Ok((Import { code, graph }, signature))
+}
+
+/// Also gives the signature, unless only a compile can tell whether XLA takes the module.
+fn lifted(code: &[u8], platform: &Platform) -> Result<(Graph, Option<Signature>), Fault> {
+    let fault = |error: zmlc_runtime::Error| Fault(error.to_string());
+    let hlo = internal::parse(platform, &erfc::marked(code)).map_err(fault)?;
+    let signature = internal::parsed_signature(platform, &hlo).map_err(fault)?;
+    let graph = lift::lift(hlo)?;
+    let is_registered = |target: &str| signature.custom_ops().iter().any(|op| op.name == target);
+    let is_unknown = |node: &Node| matches!(&node.op, Op::Foreign(op) if matches!(&**op, Foreign::Call { target, .. } if !is_registered(target)));
+    let is_settled = !graph.main.any(&is_unknown);
+    Ok((graph, is_settled.then_some(signature)))
 }
 
 fn refusal(code: &[u8]) -> Option<&'static str> {

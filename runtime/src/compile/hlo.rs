@@ -1,4 +1,4 @@
-//! Reads a signature, and what ops there are, out of the `HloModuleProtoWithConfig` of a compiled program.
+//! Reads a signature, and what ops there are, out of XLA's description of a program.
 
 use std::collections::BTreeSet;
 
@@ -7,9 +7,9 @@ use zmlc_ffi::internal::{TARGET, dtype_from_xla};
 
 use super::compiled::Contents;
 use crate::{
-    Error, Output, Parameter, Result, Role, Shape, Signature,
+    Error, Output, Parameter, Platform, Result, Role, Shape, Signature,
     custom::RequiredOp,
-    pjrt::{RawExecutable, RawProgram},
+    pjrt::{Client, RawExecutable, RawProgram},
 };
 
 #[derive(Message)]
@@ -18,6 +18,12 @@ struct ModuleWithConfig {
     module: Module,
     #[prost(message, required, tag = "2")]
     config: Config,
+}
+
+#[derive(Message)]
+struct Parsed {
+    #[prost(message, required, tag = "1")]
+    module: Module,
 }
 
 #[derive(Message)]
@@ -108,8 +114,11 @@ const TUPLE: u32 = 13;
 const TOKEN: u32 = 17;
 
 fn read(program: &RawProgram) -> Result<ModuleWithConfig> {
-    let decoded = ModuleWithConfig::decode(&program.optimized_program()?[..]);
-    decoded.map_err(|error| {
+    decode(&program.optimized_program()?)
+}
+
+fn decode<T: Message + Default>(bytes: &[u8]) -> Result<T> {
+    T::decode(bytes).map_err(|error| {
         Error::Unsupported(format!("cannot read the plugin's description of the program: {error}"))
     })
 }
@@ -132,7 +141,16 @@ pub(crate) fn contents(program: &RawProgram) -> Result<(Contents, Vec<u8>)> {
 
 /// Names the parameters `arg0`, ... and the outputs `result0`, ...
 pub(crate) fn signature(compiled: &RawExecutable) -> Result<Signature> {
-    let Module { computations, shape: program, aliases, donors } = read(&compiled.program)?.module;
+    signature_of(read(&compiled.program)?.module, &compiled.client)
+}
+
+/// The signature of a module that was only [parsed](super::parse::parse).
+pub fn parsed_signature(platform: &Platform, hlo: &[u8]) -> Result<Signature> {
+    signature_of(decode::<Parsed>(hlo)?.module, &platform.client)
+}
+
+fn signature_of(module: Module, client: &Client) -> Result<Signature> {
+    let Module { computations, shape: program, aliases, donors } = module;
     let donated: Vec<u64> = aliases
         .entries
         .iter()
@@ -159,8 +177,7 @@ pub(crate) fn signature(compiled: &RawExecutable) -> Result<Signature> {
     let targets: BTreeSet<String> =
         instructions.map(|instruction| instruction.custom_call_target).collect();
     // XLA has targets of its own, and which ops stand behind the shared one shows only when they run.
-    let ours =
-        targets.into_iter().filter(|name| name != TARGET && compiled.client.is_registered(name));
+    let ours = targets.into_iter().filter(|name| name != TARGET && client.is_registered(name));
     let ops = ours.map(|name| RequiredOp { name, version: None, platforms: Vec::new() }).collect();
     Ok(Signature::new(parameters, outputs)?.with_custom_ops(ops))
 }

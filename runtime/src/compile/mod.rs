@@ -3,8 +3,9 @@
 pub(crate) mod cache;
 pub(crate) mod compiled;
 pub(crate) mod cross;
-mod hlo;
+pub(crate) mod hlo;
 pub(crate) mod options;
+pub(crate) mod parse;
 mod serialized;
 pub(crate) mod source;
 

@@ -49,7 +49,7 @@ pub struct CompileOptions {
 }
 
 impl CompileOptions {
-    /// Whether a traced program may use zmlc's CPU kernels. The default is true. Without them it runs
+    /// Whether a program may use zmlc's CPU kernels. The default is true. Without them it runs
     /// as XLA compiles its portable form, which is slower and never rounds activations to 8 bits.
     pub fn kernels(self, enabled: bool) -> Self {
         Self { no_kernels: !enabled, ..self }
@@ -112,11 +112,32 @@ pub(crate) fn encode_for_loading(devices: &[i64]) -> Vec<u8> {
     encode_with(BTreeMap::new(), None, devices)
 }
 
+/// Has XLA write the module to `folder`, and then stop: it refuses partitions without a partitioner.
+pub(crate) fn encode_for_parsing(folder: &str) -> Vec<u8> {
+    let text = |text: &str| OverrideProto { text: Some(text.into()), ..OverrideProto::default() };
+    let flag = |flag| OverrideProto { flag: Some(flag), ..OverrideProto::default() };
+    let overrides = [
+        ("xla_dump_to", text(folder)),
+        ("xla_dump_hlo_as_proto", flag(true)),
+        // `XLA_FLAGS` may have set these.
+        ("xla_dump_hlo_module_re", text(".*")),
+        ("xla_dump_compress_protos", flag(false)),
+    ];
+    let overrides = overrides.map(|(name, value)| (name.to_owned(), value)).into();
+    let build = BuildProto { spmd: false, shardy: false, ..build(&[0; 2]) };
+    OptionsProto { build: Some(build), any_device: false, overrides }.encode_to_vec()
+}
+
 fn encode_with(
     overrides: BTreeMap<String, OverrideProto>,
     debug_options: Option<Vec<u8>>,
     devices: &[i64],
 ) -> Vec<u8> {
+    let build = BuildProto { debug_options, ..build(devices) };
+    OptionsProto { any_device: !build.spmd, build: Some(build), overrides }.encode_to_vec()
+}
+
+fn build(devices: &[i64]) -> BuildProto {
     let (partitions, sharded) = (devices.len().max(1), devices.len() > 1);
     let assignment = sharded.then(|| AssignmentProto {
         replicas: 1,
@@ -124,16 +145,15 @@ fn encode_with(
         devices: devices.iter().map(|&id| PartitionProto { replica_devices: vec![id] }).collect(),
     });
     let partitions = partitions as i64;
-    let build = BuildProto {
+    BuildProto {
         device_ordinal: -1,
-        debug_options,
+        debug_options: None,
         replicas: 1,
         partitions,
         spmd: sharded,
         assignment,
         shardy: sharded,
-    };
-    OptionsProto { build: Some(build), any_device: !sharded, overrides }.encode_to_vec()
+    }
 }
 
 fn defaults(platform: PlatformKind) -> CompileOptions {

@@ -1,5 +1,8 @@
 //! StableHLO's own test programs, each through compile, artifact, load and run. A program compares
 //! its result with an expected value by calling `check.*`, which are Rust custom calls here.
+//!
+//! Few of them have a use for a kernel, so the graph that each is lifted into is asked for by name.
+//! With `ZMLC_TEST_FULL` set, all are fully optimized, and they also run as they came.
 
 use std::{
     io::Read,
@@ -10,7 +13,7 @@ use std::{
 };
 
 use zmlc::{
-    LoadOptions,
+    CompileOptions, LoadOptions,
     custom::{AnyIn, CustomOp, OpError, Tolerance},
     prelude::*,
 };
@@ -38,6 +41,12 @@ fn tolerance(dtype: DType) -> Tolerance {
 }
 
 const CHECKS: [&str; 3] = ["check.expect_eq", "check.expect_close", "check.expect_almost_eq"];
+
+fn quick_to_compile() -> CompileOptions {
+    CompileOptions::default()
+        .xla_flag("xla_backend_optimization_level", 0)
+        .xla_flag("xla_cpu_use_fusion_emitters", false)
+}
 
 /// Counts the checks that ran.
 struct Check<const KIND: usize>(Arc<AtomicUsize>);
@@ -68,33 +77,45 @@ impl<const KIND: usize> CustomOp for Check<KIND> {
     }
 }
 
+/// Which form of a program runs.
+#[derive(Clone, Copy)]
+enum Form {
+    /// The graph that it is lifted into, with any kernels that this gets.
+    Lifted,
+    /// The module as it came.
+    Portable,
+}
+
 struct Harness {
+    form: Form,
     platform: Platform,
     sandbox: Sandbox,
 }
 
 impl Harness {
-    fn new() -> Harness {
-        // With a cache, learning a program's signature and building its artifact share one compile.
-        let sandbox = Sandbox::new();
-        let platform =
-            Platform::new(&options().cache(true).cache_dir(sandbox.path("cache"))).unwrap();
+    fn new(form: Form) -> Harness {
+        let (sandbox, platform) = (Sandbox::new(), Platform::new(&options()).unwrap());
         platform.register_target::<Check<0>>().unwrap();
         platform.register_target::<Check<1>>().unwrap();
         platform.register_target::<Check<2>>().unwrap();
-        Harness { platform, sandbox }
+        Harness { form, platform, sandbox }
     }
 
-    fn run(&self, name: &str, text: &str) -> anyhow::Result<()> {
+    fn run(&self, name: &str, text: &str, options: CompileOptions) -> anyhow::Result<()> {
         let module = text.replace(
             "{has_side_effect = true}",
             "{has_side_effect = true, api_version = 4 : i32, backend_config = {}}",
         );
         let (path, ran) = (self.sandbox.path(name), Arc::new(AtomicUsize::new(0)));
-        Artifact::builder()
-            .entry("main", &Program::from_stablehlo(module, &self.platform)?)
-            .platform(&self.platform)
-            .write(&path)?;
+        let imported = Program::from_stablehlo(module, &self.platform)?;
+        let program = match self.form {
+            Form::Lifted => imported.lifted()?.with_options(options),
+            Form::Portable => imported.with_options(options.kernels(false)),
+        };
+        // Only zmlc's own printer writes ops in generic form.
+        let is_lifted = program.stablehlo()?.contains("\"stablehlo.");
+        anyhow::ensure!(is_lifted == matches!(self.form, Form::Lifted), "the other form would run");
+        Artifact::builder().entry("main", &program).platform(&self.platform).write(&path)?;
         let options = LoadOptions::default()
             .strict(true)
             .bind_op(Check::<0>(ran.clone()))
@@ -128,16 +149,30 @@ fn programs() -> Vec<(String, String)> {
 
 #[test]
 #[ignore = "needs ZMLC_TEST_DATA"]
-fn every_program_passes_but_the_known_failures() {
-    let (programs, harness, failures) = (programs(), Harness::new(), Mutex::new(Vec::new()));
+fn every_program_passes_lifted_but_the_known_failures() {
+    if std::env::var_os("ZMLC_TEST_FULL").is_none() {
+        return run_all(Form::Lifted, 4);
+    }
+    run_all(Form::Lifted, 1);
+    run_all(Form::Portable, 1);
+}
+
+/// LLVM optimizes one program in every `period`, since that takes most of the time.
+fn run_all(form: Form, period: usize) {
+    let (programs, harness, failures) = (programs(), Harness::new(form), Mutex::new(Vec::new()));
     assert_eq!(programs.len(), 1765);
-    let queue = Mutex::new(programs.iter());
+    let queue = Mutex::new(programs.iter().enumerate());
     let next = || queue.lock().unwrap().next();
     std::thread::scope(|scope| {
         for _ in 0..harness.platform.threads() {
             scope.spawn(|| {
-                while let Some((name, text)) = next() {
-                    if let Err(error) = harness.run(name, text) {
+                while let Some((index, (name, text))) = next() {
+                    let options = if index % period == 0 {
+                        CompileOptions::default()
+                    } else {
+                        quick_to_compile()
+                    };
+                    if let Err(error) = harness.run(name, text, options) {
                         failures.lock().unwrap().push((name.as_str(), error.to_string()));
                     }
                 }
@@ -153,7 +188,7 @@ fn every_program_passes_but_the_known_failures() {
         "{} failed: {failures:#?}",
         failures.len()
     );
-    assert!(programs.len() - failures.len() >= 1760);
+    assert_eq!(programs.len() - failures.len(), 1764);
 }
 
 #[test]
@@ -201,17 +236,15 @@ fn the_harness_fails_on_a_wrong_expected_value_and_on_a_missing_check() {
             }}"
         )
     };
-    let harness = Harness::new();
+    let harness = Harness::new(Form::Lifted);
+    let run = |name, text: &str| harness.run(name, text, CompileOptions::default());
     for target in CHECKS {
         let check = format!(
             "stablehlo.custom_call @{target}(%y, %e) {{has_side_effect = true}} : (tensor<2xf32>, tensor<2xf32>) -> ()"
         );
-        harness.run("right", &program("4.0", &check)).unwrap();
-        assert_error(
-            harness.run("wrong", &program("4.01", &check)),
-            "element 1 is 4, expected 4.01",
-        );
-        assert_error(harness.run("nan", &program("0x7FC00000", &check)), "expected NaN");
+        run("right", &program("4.0", &check)).unwrap();
+        assert_error(run("wrong", &program("4.01", &check)), "element 1 is 4, expected 4.01");
+        assert_error(run("nan", &program("0x7FC00000", &check)), "expected NaN");
     }
-    assert_error(harness.run("unchecked", &program("4.0", "")), "0 of 0 checks ran");
+    assert_error(run("unchecked", &program("4.0", "")), "0 of 0 checks ran");
 }

@@ -5,6 +5,7 @@ mod convolutions;
 mod deployed;
 mod differential;
 mod dots;
+mod imported;
 mod lowering;
 mod products;
 mod rewriting;

@@ -12,7 +12,7 @@ use crate::{
     ir::{Block, Function, Graph, Node, Op, ValueId},
 };
 
-pub(super) fn verify(graph: &Graph) -> Result<(), Fault> {
+pub(crate) fn verify(graph: &Graph) -> Result<(), Fault> {
     verify_values(graph)?;
     verify_writes(&graph.main, true)
 }

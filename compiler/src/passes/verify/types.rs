@@ -122,8 +122,13 @@ fn fits(op: &Op, operands: &[&Shape], results: &[&Shape], functions: &[Function]
         (Op::Gather(addressing), [x, indices], [out]) => {
             is(out, x.dtype(), &slices(addressing, x, indices)?)
         }
-        (Op::Scatter(addressing), [x, indices, updates], [out]) => {
-            is(updates, x.dtype(), &slices(addressing, x, indices)?) && x.same_type(out)
+        (Op::Scatter(addressing), [x, ..], _) => {
+            let (arrays, rest) = operands.split_at_checked(results.len())?;
+            let (indices, updates) = rest.split_first()?;
+            let slices = slices(addressing, x, indices)?;
+            same_types(arrays, results)
+                && updates.len() == arrays.len()
+                && updates.iter().zip(arrays).all(|(new, old)| is(new, old.dtype(), &slices))
         }
         (Op::Dot(it), [left, right], [out]) => {
             left.dtype() == right.dtype() && dot(it, left, right)? == sizes(out)
@@ -182,7 +187,7 @@ fn fits(op: &Op, operands: &[&Shape], results: &[&Shape], functions: &[Function]
                 && same_types(results, &body.shapes(&body.results))
         }
         (Op::Composite(_), [_, .., value], [out]) => value.same_type(out),
-        (Op::Custom(_), ..) => true,
+        (Op::Custom(_) | Op::Foreign(_), ..) => true,
         (Op::Kernel(_), _, [_, ..]) => results.iter().all(|result| !result.is_empty()),
         _ => false,
     })
