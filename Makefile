@@ -75,7 +75,8 @@ test-embedded: setup
 	ZMLC_TEST_EMBEDDED=$(abspath $(TARGET))/embedded/release/embedded \
 		cargo test --locked --workspace --test suite -- --ignored deployment::
 
-fuzz:
+fuzz: $(TARGET)/venv/onnx
+	scripts/system-packages.sh
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 # A folder of programs and fixtures that runs without Rust or LLVM. PROFILE=dev builds it sooner.
@@ -115,7 +116,7 @@ lint: $(TARGET)/venv/lint
 
 # ONLY="decode prefill" measures some of the groups in bench/run.py; ROUNDS=3 takes fewer samples.
 # LEVELS=best or LEVELS="best avx2" measures some of the levels in bench/driver/levels.py.
-bench: $(TARGET)/venv/bench
+bench: $(TARGET)/venv/bench $(TARGET)/venv/torch
 	scripts/system-packages.sh cmake
 	$(BUILD) --release
 	RUSTFLAGS="-C target-cpu=native" cargo build --locked --release $(PEER) --target-dir $(TARGET)/peer
@@ -125,6 +126,7 @@ endif
 	$(TARGET)/release/zmlc plugin install cpu
 	$</bin/python bench/run.py $(TARGET)/release $(TARGET)/peer/release/llama-peer $(TARGET)/bench \
 		--avx2-peer $(TARGET)/peer-avx2/release/llama-peer --levels "$(LEVELS)" \
+		--torch $(TARGET)/venv/torch/bin/python \
 		$(ONLY) $(if $(ROUNDS),--rounds $(ROUNDS))
 
 bindings:
@@ -135,7 +137,8 @@ $(TARGET)/venv/lint: scripts/lint-requirements.txt
 $(TARGET)/venv/bench: bench/requirements.txt
 $(TARGET)/venv/data: tests/requirements.txt
 $(TARGET)/venv/onnx: tests/onnx/requirements.txt
-$(TARGET)/venv/lint $(TARGET)/venv/bench $(TARGET)/venv/data $(TARGET)/venv/onnx:
+$(TARGET)/venv/torch: bench/torch-requirements.txt
+$(addprefix $(TARGET)/venv/,lint bench data onnx torch):
 	scripts/system-packages.sh
 	python3 -m venv --clear $@
 	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; exit 1; }

@@ -5,14 +5,14 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds="${1:-600}"
 targets=("${@:2}")
-[ ${#targets[@]} -gt 0 ] || targets=(artifact gguf index pickle)
+[ ${#targets[@]} -gt 0 ] || targets=(artifact gguf index onnx pickle)
 work="${CARGO_TARGET_DIR:-target}/fuzz"
 fixtures=weights/tests/fixtures
 
 # The readers are safe Rust, so a sanitizer, which needs a nightly compiler, would add little.
-cargo fuzz build --sanitizer none --codegen-units 16 --target-dir "$work"
+cargo fuzz build --features onnx --sanitizer none --codegen-units 16 --target-dir "$work"
 
-mkdir -p "$work"/corpus/{artifact,gguf,index,pickle}
+mkdir -p "$work"/corpus/{artifact,gguf,index,onnx,pickle}
 cp runtime/tests/artifacts/manifest.json "$work/corpus/artifact"
 find tests -name '*.zmlc' -exec cp {} "$work/corpus/artifact" \;
 for file in tests/fixtures/models/*.gguf; do
@@ -22,6 +22,7 @@ printf 'GGUF\3\0\0\0\1\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0a\1\0\0\0\0\
     >"$work/corpus/gguf/one-block"
 cp "$fixtures/index.json" "$work/corpus/index"
 echo '{"weight_map": {"outside": "sub/../../outside"}}' >"$work/corpus/index/outside"
+"$work/../venv/onnx/bin/python" -B tests/onnx/seeds.py "$work/corpus/onnx"
 cp "$fixtures"/*.{pt,npz,npy} "$fixtures/views.expected" "$work/corpus/pickle"
 for name in module nested sparse views views.protocol5; do
     unzip -p "$fixtures/$name.pt" '*data.pkl' >"$work/corpus/pickle/$name.pkl"

@@ -17,6 +17,7 @@ import onnxruntime
 from models import CASES
 from onnx import TensorProto, numpy_helper
 
+NODE_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
 DTYPES = {
     "bool": "bool",
     "bfloat16": "bf16",
@@ -60,7 +61,7 @@ def standard(_: Path) -> Iterator[dict]:
             for at, it in enumerate(values)
         ]
 
-    for folder in sorted((Path(onnx.__file__).parent / "backend/test/data/node").iterdir()):
+    for folder in sorted(NODE_TESTS.iterdir()):
         model, data = onnx.load(folder / "model.onnx"), folder / "test_data_set_0"
         yield {
             "name": folder.name,

@@ -11,7 +11,7 @@ use zmlc::Weights;
 use crate::support::*;
 
 /// Serves `files` as every repository, except that some repositories' names say how they fail.
-fn serve(files: Vec<(&'static str, Vec<u8>)>) -> String {
+pub fn serve(files: Vec<(&'static str, Vec<u8>)>) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {

@@ -3,7 +3,7 @@
 mod buckets;
 mod compile;
 mod help;
-mod hub;
+pub mod hub;
 mod inspect;
 mod plugin;
 mod run;

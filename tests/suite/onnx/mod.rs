@@ -1,3 +1,36 @@
 //! Importing ONNX.
 
 mod cases;
+mod files;
+mod importing;
+mod refusals;
+mod writer;
+
+use zmlc::{
+    Dims,
+    onnx::{ImportOptions, Imported, Model},
+    prelude::*,
+};
+
+use self::writer::*;
+use crate::support::ramp;
+
+fn import(model: &Message, dims: &[&str]) -> zmlc::Result<Imported> {
+    Model::from_bytes(model.0.clone())?.import(&ImportOptions::default().dims(Dims::parse(dims)?))
+}
+
+/// `relu(x w)`, for `x` of `[batch, length, 4]` and a `w` that counts from 0 in `[4, 3]`.
+fn layer(weight: Message) -> Message {
+    let nodes = ["/fc/MatMul_output_0 = MatMul input.1 onnx::w", "out = Relu /fc/MatMul_output_0"];
+    model(&[value("input.1", FLOAT, "batch length 4")], &[weight], &nodes, "out")
+}
+
+fn stored_layer() -> Message {
+    layer(tensor("onnx::w", &ramp(shape![4, 3; f32])))
+}
+
+/// What [`layer`] gives for an input that counts from 0.
+fn layer_results(rows: usize) -> Vec<f32> {
+    let result = |at: usize| (0..4).map(|k| (at / 3 * 4 + k) * (k * 3 + at % 3)).sum::<usize>();
+    (0..rows * 3).map(|at| result(at) as f32).collect()
+}

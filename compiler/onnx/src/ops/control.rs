@@ -65,7 +65,8 @@ fn branch(n: &Call<'_, '_>) -> Result<Vec<Value>> {
         return n.scope.subgraph(if holds { yes } else { no }, Vec::new());
     }
     let (failure, first) = (Failure::default(), RefCell::new(Vec::new()));
-    let run = |graph| tensors(&n.scope.subgraph(graph, Vec::new())?);
+    let varying = || n.depends_on_data(&n.node.inputs[0]);
+    let run = |graph| tensors(&n.scope.subgraph(graph, Vec::new())?).map_err(|_| varying());
     let on_true = || {
         first.replace(failure.or(run(yes), Vec::new()));
         first.borrow().clone()
@@ -73,7 +74,7 @@ fn branch(n: &Call<'_, '_>) -> Result<Vec<Value>> {
     let on_false = || {
         let checked = run(no).and_then(|results| match same_shapes(&results, &first.borrow()) {
             true => Ok(results),
-            false => Err(n.depends_on_data(&n.node.inputs[0])),
+            false => Err(varying()),
         });
         failure.or(
             checked,

@@ -122,6 +122,23 @@ fn mnist_still_runs_here(targets: Targets) -> Sandbox {
     sandbox
 }
 
+fn an_onnx_model_compiles(targets: Targets) {
+    let sandbox = Sandbox::new();
+    let compile = format!("compile -o m.zmlc --dim batch=2 --dim sequence=9{}", targets.flags());
+    offline(&sandbox, &compile).arg(data("onnx/gpt2/model.onnx")).succeeds();
+    for &(target, device) in targets.0 {
+        let [code] = &native(&sandbox, "m.zmlc", target)[..] else { panic!("it has one bucket") };
+        assert_eq!((&code["device"], calls_zmlc(code)), (&json!(device), target == "cpu"));
+        offline(&sandbox, &format!("verify m.zmlc --strict --target {target}")).succeeds();
+    }
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA and the vendors' plugins"]
+fn an_onnx_model_compiles_for_two_platforms() {
+    an_onnx_model_compiles(TWO);
+}
+
 fn verdict(sandbox: &Sandbox, target: &str) -> String {
     offline(sandbox, &format!("verify m.zmlc --target {target}")).succeeds().out
 }

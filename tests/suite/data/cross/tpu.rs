@@ -14,6 +14,12 @@ fn mnist_for_three_platforms_still_runs_here() {
 }
 
 #[test]
+#[ignore = "needs ZMLC_TEST_DATA and the vendors' plugins"]
+fn an_onnx_model_compiles_for_three_platforms() {
+    an_onnx_model_compiles(THREE);
+}
+
+#[test]
 #[ignore = "needs the hub and the vendors' plugins"]
 fn smollm2_for_three_platforms_still_generates_here() {
     smollm2_still_generates_here(THREE);

@@ -1,0 +1,127 @@
+//! Models that cannot be imported.
+
+use super::*;
+use crate::support::{assert_error, vector};
+
+fn x() -> [Message; 1] {
+    [value("x", FLOAT, "2 3")]
+}
+
+#[test]
+fn one_message_lists_every_operator_and_dimension() {
+    let inputs = [value("x", FLOAT, "batch ? a'b"), value("words", 8, "1")];
+    let nodes = ["a = NonZero x", "b = NonZero a", "c = my.lab.Thing b", "d = RandomNormalLike c"]
+        .map(node);
+    let last = node("y = Relu d").with("colour", message().int(3, 1));
+    let graph = graph(&inputs, &[], &[&nodes[..], &[last]].concat(), "y");
+    insta::assert_snapshot!(import(&model_of(graph, 99), &["size=1"]).unwrap_err(), @r"
+    cannot import the ONNX model: it has 10 problems
+      opset 99 is not supported: export the model with opset 29 or lower
+      the attribute `colour` of Relu is not supported: the Relu node `Y`
+      the operator NonZero is not supported, since its shape depends on the data: the NonZero node `A`, and 1 more
+      the operator RandomNormalLike is not supported, since it is random: the RandomNormalLike node `D`
+      the operator my.lab.Thing is not supported: the Thing node `C`
+      input `words`: the type STRING is not supported
+      dimension `batch` of input `x` needs a size: add --dim batch=N
+      dimension `x:1` of input `x` needs a size: add --dim x:1=N
+      dimension `a'b` of input `x` needs a size: add --dim 'a'\''b=N'
+      no input has an open dimension `size`: there are `a'b`, `batch`, `x:1`
+    ");
+}
+
+#[test]
+fn a_mistake_names_its_node() {
+    let wrong = model(
+        &[x()[0].clone(), value("n", FLOAT, "k")],
+        &[],
+        &["t = Relu x", "y = MatMul t n"],
+        "y",
+    );
+    insta::assert_snapshot!(import(&wrong, &["k=3,4"]).unwrap_err(), @r"
+    cannot import the ONNX model: matmul: axis 1 is 3 on the left but 4 on the right
+      left:  f32[2, 3]
+      right: f32[4]
+      at the MatMul node `Y`
+      with the sizes k=4
+    ");
+    let index = [tensor("at", &vector(&[0i64, 2]))];
+    for (nodes, cause) in [
+        (&["y = Add x"][..], "the Add node `Y`: input 1: it is missing"),
+        (&["y = Add x z"], "the Add node `Y`: `z` is neither an input"),
+        (&["y = Gather x at"], "the index 2 is outside axis 0"),
+        (&["y = Reshape x at"], "f32[2, 3] cannot become [0, 2]"),
+        (&["y z = Relu x"], "its output 1 is not supported"),
+        (&["y = Neg t", "t = Neg y"], "a cycle through the Neg node"),
+        (&["y = Neg y"], "a cycle through the Neg node `Y`"),
+        (&["y = Neg x", "y = Abs x"], "two nodes make `y`"),
+        (&["y = SequenceConstruct x"], "output `y`: it is a sequence"),
+    ] {
+        assert_error(import(&model(&x(), &index, nodes, "y"), &[]), cause);
+    }
+}
+
+#[test]
+fn branches_of_other_shapes_depend_on_the_data() {
+    let branch = |nodes: &str| message().bytes(6, graph(&[], &[], &[node(nodes)], "r"));
+    let choice = node("y = If c")
+        .with("then_branch", branch("r = Neg x"))
+        .with("else_branch", branch("r = Transpose x"));
+    let graph = graph(&[x()[0].clone(), value("c", 9, "")], &[], &[choice], "y");
+    assert_error(
+        import(&model_of(graph, 18), &[]),
+        "the If node `Y`: its shape depends on the data in `c`",
+    );
+}
+
+fn function(name: &str, nodes: &[String]) -> Message {
+    let nodes = nodes.iter().map(|text| node(text));
+    message().bytes(1, name).bytes(4, "x").bytes(5, "y").each(7, nodes).bytes(10, "local")
+}
+
+#[test]
+fn nesting_and_expansion_have_limits() {
+    let nested = |depth: usize| {
+        let wrap = |inner: Message, _| {
+            let empty = message().bytes(6, graph(&[], &[], &[], "x"));
+            let choice = node("y = If c")
+                .with("then_branch", message().bytes(6, inner))
+                .with("else_branch", empty);
+            graph(&[], &[], &[choice], "y")
+        };
+        let outermost = (0..depth).fold(graph(&[], &[], &[node("y = Neg x")], "y"), wrap);
+        import(&model_of(outermost.each(11, [x()[0].clone(), value("c", 9, "")]), 18), &[])
+    };
+    nested(30).unwrap();
+    assert_error(nested(31), "nested more than 30 deep");
+    assert_error(nested(200), "nested too deeply");
+
+    let calling = |functions: Vec<Message>| {
+        import(&model(&x(), &[], &["y = local.f0 x"], "y").each(25, functions), &[])
+    };
+    assert_error(
+        calling(vec![function("f0", &["y = local.f0 x".into()])]),
+        "nested more than 30 deep",
+    );
+    // Each calls the next one twice.
+    let doubling = (0..25).map(|at| {
+        function(
+            &format!("f{at}"),
+            &["t = local.NEXT x", "y = local.NEXT t"]
+                .map(|it| it.replace("NEXT", &format!("f{}", at + 1))),
+        )
+    });
+    let last = function("f25", &["y = Identity x".into()]);
+    assert_error(calling(doubling.chain([last]).collect()), "expands to more than 1048576 nodes");
+}
+
+#[test]
+fn a_long_chain_needs_no_stack() {
+    let nodes = Vec::from_iter((0..20_000).rev().map(|at| format!("v{} = Neg v{at}", at + 1)));
+    let chain = model(
+        &[value("v0", FLOAT, "1")],
+        &[],
+        &Vec::from_iter(nodes.iter().map(String::as_str)),
+        "v20000",
+    );
+    assert_eq!(import(&chain, &[]).unwrap().programs()[0].signature().outputs()[0].name, "v20000");
+}
