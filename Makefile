@@ -51,7 +51,7 @@ test-data: setup $(TARGET)/venv/data
 	esac
 
 # The standard's node tests, and small models against ONNX Runtime.
-test-onnx: setup $(TARGET)/venv/onnx
+test-onnx: setup $(TARGET)/venv/onnx/older
 	ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
 		cargo test --locked --workspace --test suite -- --ignored --nocapture onnx::cases::
 
@@ -75,7 +75,7 @@ test-embedded: setup
 	ZMLC_TEST_EMBEDDED=$(abspath $(TARGET))/embedded/release/embedded \
 		cargo test --locked --workspace --test suite -- --ignored deployment::
 
-fuzz: $(TARGET)/venv/onnx
+fuzz: $(TARGET)/venv/onnx/older
 	scripts/system-packages.sh
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
@@ -142,4 +142,9 @@ $(addprefix $(TARGET)/venv/,lint bench data onnx torch):
 	scripts/system-packages.sh
 	python3 -m venv --clear $@
 	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; exit 1; }
+	touch $@
+
+# The last release that ships the standard's node tests as files.
+$(TARGET)/venv/onnx/older: $(TARGET)/venv/onnx
+	$</bin/pip install --quiet --no-deps --upgrade --target $@ onnx==1.22.0
 	touch $@

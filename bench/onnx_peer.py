@@ -1,6 +1,8 @@
 """ONNX Runtime's side of the benchmarks. It has the cases of src/network.rs.
 
-Usage: onnx_peer.py MODEL.onnx THREADS
+Usage: onnx_peer.py MODEL.onnx THREADS [INPUTS]
+
+With INPUTS it only gives one result, and the time from opening the model to having it.
 """
 
 import json
@@ -14,11 +16,17 @@ WINDOW = 0.25
 
 
 def main() -> None:
-    model, threads = sys.argv[1:]
+    model, threads, *once = sys.argv[1:]
+    opened = time.perf_counter()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = int(threads)
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    if once:
+        result = session.run(None, load_file(once[0]))[0]
+        seconds = time.perf_counter() - opened
+        print(json.dumps({"seconds": seconds, "result": result.ravel().tolist()}))
+        return
     for line in sys.stdin:
         case, file = line.split()
         arrays = load_file(file)

@@ -37,4 +37,6 @@ mod manual {
     struct Debugging;
     #[doc = include_str!("../docs/pretrained.md")]
     struct Pretrained;
+    #[doc = include_str!("../docs/onnx.md")]
+    struct Onnx;
 }

@@ -86,8 +86,8 @@ class Graph:
 
 
 def operations(path: pathlib.Path) -> int:
-    """Two for each multiply-add of the products and convolutions in a file that `Graph` wrote."""
-    graph = onnx.load(path).graph
+    """Two for each multiply-add of the products and convolutions in a file that has all shapes."""
+    graph = onnx.load(path, load_external_data=False).graph
     shapes = {constant.name: list(constant.dims) for constant in graph.initializer}
     for value in (*graph.input, *graph.value_info, *graph.output):
         shapes[value.name] = [dim.dim_value for dim in value.type.tensor_type.shape.dim]

@@ -1,23 +1,30 @@
 """Writes the ONNX cases that tests/suite/onnx/cases.rs runs.
 
-Usage: cases.py standard|runtime FOLDER
+Usage: cases.py standard|newest|runtime FOLDER
 
-`standard` is the node tests that the onnx package ships. `runtime` is small models of our own, with
-ONNX Runtime's results. Each line of FOLDER/cases.jsonl is one case.
+`standard` is the node tests of the last onnx package that shipped them. `newest` is those that the
+current one generates for later opsets. `runtime` is small models of our own, with ONNX Runtime's
+results. Each line of FOLDER/cases.jsonl is one case.
 """
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import microsoft
+import models
 import numpy as np
 import onnx
 import onnxruntime
-from models import CASES
+from builder import CASES
 from onnx import TensorProto, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
 
-NODE_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
+# `make` unpacks that older package here.
+NODE_TESTS = Path(sys.prefix) / "older/onnx/backend/test/data/node"
+NEWEST_OPSET_THERE = 27
 DTYPES = {
     "bool": "bool",
     "bfloat16": "bf16",
@@ -73,11 +80,44 @@ def standard(_: Path) -> Iterator[dict]:
         }
 
 
+def newest(folder: Path) -> Iterator[dict]:
+    def stored(arrays: list, values: list) -> list:
+        return [
+            encoded(it.name, as_array(array)) if it.type.HasField("tensor_type") else None
+            for array, it in zip(arrays, values, strict=True)
+        ]
+
+    def as_array(it: object) -> np.ndarray:
+        return numpy_helper.to_array(it) if isinstance(it, TensorProto) else np.asarray(it)
+
+    for case in collect_testcases(None):
+        model, (inputs, outputs) = case.model, case.data_sets[0]
+        # These cast floats that are out of range, which the standard leaves undefined.
+        if re.fullmatch(r"test_cast_FLOAT(16)?_to_U?INT4", case.name):
+            continue
+        if any(it.domain == "" and it.version > NEWEST_OPSET_THERE for it in model.opset_import):
+            onnx.save(model, folder / f"{case.name}.onnx")
+            yield {
+                "name": case.name,
+                "model": str(folder / f"{case.name}.onnx"),
+                "required": is_plain(case.name, model),
+                "absolute": 1e-5,
+                "inputs": stored(inputs, model.graph.input),
+                "outputs": stored(outputs, model.graph.output),
+            }
+
+
+def own_models() -> dict[str, tuple[onnx.ModelProto, dict[str, np.ndarray]]]:
+    for group in (*models.GROUPS, *microsoft.GROUPS):
+        group()
+    return CASES
+
+
 def runtime(folder: Path) -> Iterator[dict]:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
-    for name, (model, inputs) in CASES.items():
+    for name, (model, inputs) in own_models().items():
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         outputs = zip(session.get_outputs(), session.run(None, inputs), strict=True)
         onnx.save(model, folder / f"{name}.onnx")
@@ -92,5 +132,8 @@ def runtime(folder: Path) -> Iterator[dict]:
 
 
 if __name__ == "__main__":
-    write, folder = {"standard": standard, "runtime": runtime}[sys.argv[1]], Path(sys.argv[2])
+    write, folder = (
+        {it.__name__: it for it in (standard, newest, runtime)}[sys.argv[1]],
+        Path(sys.argv[2]),
+    )
     (folder / "cases.jsonl").write_text("".join(json.dumps(it) + "\n" for it in write(folder)))

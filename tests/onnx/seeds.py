@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 
 import onnx
-from cases import NODE_TESTS
-from models import CASES
+from cases import NODE_TESTS, own_models
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for name, (model, _) in CASES.items():
+    for name, (model, _) in own_models().items():
         onnx.save(model, folder / name)
     for test in NODE_TESTS.iterdir():
         model = onnx.load(test / "model.onnx")

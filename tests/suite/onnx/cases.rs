@@ -179,6 +179,14 @@ fn the_standards_node_tests_pass_or_are_refused_by_name() {
 }
 
 #[test]
+#[ignore = "needs the onnx package"]
+fn the_newest_opsets_tests_pass_or_are_refused_by_name() {
+    let [_, plain, passed] = check("newest");
+    // Three have block formats that zmlc lacks.
+    assert!(passed > 100 && passed + 3 >= plain, "{passed} of {plain}");
+}
+
+#[test]
 #[ignore = "needs the onnxruntime package"]
 fn our_own_models_agree_with_onnx_runtime() {
     let [all, _, passed] = check("runtime");

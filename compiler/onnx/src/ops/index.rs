@@ -5,7 +5,7 @@ use zmlc_runtime::{DType, Shape};
 
 use super::{
     Operator, one,
-    sizes::{along, positions, sizes},
+    sizes::{along, positions, sizes, wide},
 };
 use crate::{
     call::Call,
@@ -39,14 +39,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ScatterElements", "axis reduction", scatter_elements),
     one("ScatterND", "reduction", |n| {
         let [x, indices, updates] = n.first()?;
-        let count = indices.dim(-1);
-        if count > 0 {
-            return Ok(x.scatter(indices, updates, &leading(x, 0, count)?, reduction(n)?));
+        if indices.dim(-1) > 0 {
+            return scatter(n, x, indices, updates);
         }
         // An empty index stands for the whole tensor.
-        let first =
-            Tensor::zeros(Shape::new(DType::I32, indices.shape().sizes().take(indices.rank() - 1)));
-        Ok(x.unsqueeze(0).put_with(0, first, updates, reduction(n)?).squeeze(0))
+        Ok(scatter(n, x.unsqueeze(0), indices.pad(-1, 0, 1, 0), updates)?.squeeze(0))
     }),
     one("TensorScatter", "axis mode", tensor_scatter),
 ];
@@ -81,17 +78,24 @@ fn leading(x: Tensor, batch: usize, count: usize) -> Result<Indexing<'static>> {
     Ok((batch..batch + count).fold(paired, Indexing::index))
 }
 
-fn reduction(n: &Call<'_, '_>) -> Result<fn(Tensor, Tensor) -> Tensor> {
+/// The last axis of `indices` has a coordinate for each of the first axes of `x`.
+fn scatter(n: &Call<'_, '_>, x: Tensor, indices: Tensor, updates: Tensor) -> Result<Tensor> {
     type Combine = fn(Tensor, Tensor) -> Tensor;
-    let is_bool = n.shape(0)?.dtype() == DType::Bool;
+    let indexing = leading(x, 0, indices.dim(-1))?;
     let (max, min): (Combine, Combine) = (|a, b| a.maximum(b), |a, b| a.minimum(b));
     let (add, mul): (Combine, Combine) =
-        if is_bool { (max, min) } else { (|a, b| a + b, |a, b| a * b) };
+        if x.dtype() == DType::Bool { (max, min) } else { (|a, b| a + b, |a, b| a * b) };
+    if n.get("reduction")? == Some("mean") {
+        let widened =
+            |x: Tensor| if x.dtype().is_float() { wide(x) } else { x.convert(DType::I64) };
+        let sums = widened(x).scatter(indices, widened(updates), &indexing, add);
+        let counts = sums.full_like(1).scatter(indices, 1, &indexing, add);
+        let means = if x.dtype().is_float() { sums / counts } else { sums.div_floor(counts) };
+        return Ok(means.convert(x.dtype()));
+    }
     let replace: Combine = |_, new| new;
-    n.choice(
-        "reduction",
-        &[("none", replace), ("add", add), ("mul", mul), ("max", max), ("min", min)],
-    )
+    let reductions = [("none", replace), ("add", add), ("mul", mul), ("max", max), ("min", min)];
+    Ok(x.scatter(indices, updates, &indexing, n.choice("reduction", &reductions)?))
 }
 
 fn scatter_elements(n: &Call<'_, '_>) -> Result<Tensor> {
@@ -101,7 +105,7 @@ fn scatter_elements(n: &Call<'_, '_>) -> Result<Tensor> {
     let coordinate =
         |at| if at == axis { indices } else { Tensor::iota(indices.shape().clone(), at) };
     let coordinates = Tensor::stack((0..x.rank()).map(coordinate), -1, "_");
-    Ok(x.scatter(coordinates, updates, &leading(x, 0, x.rank())?, reduction(n)?))
+    scatter(n, x, coordinates, updates)
 }
 
 fn one_hot(n: &Call<'_, '_>) -> Result<Tensor> {
