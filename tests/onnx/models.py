@@ -42,6 +42,9 @@ def standard() -> None:
         axis=2,
         reduction="add",
     )
+    node("Compress", x, fixed([False, True, True], np.bool_), axis=-1)
+    node("Compress", x, fixed([True, False, True], np.bool_))
+    node("NonZero", Stored(ints(np.int32, 0, 2, 3, 4, 2)))
     node("GlobalLpPool", x, p=3)
     node(
         "MaxPool",

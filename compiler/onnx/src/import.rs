@@ -114,7 +114,8 @@ impl<'m> Importer<'m> {
         outputs.retain(|&name| seen.insert(name));
         ensure!(!outputs.is_empty(), "it has no outputs");
         let (inputs, of_inputs) = inputs::read(graph, &options.dims, options.fixed.as_ref());
-        match &[survey::unsupported(&model.proto, &graph.nodes, &outputs)?, of_inputs].concat()[..]
+        match &[survey::unsupported(&model.proto, &graph.nodes, &inputs, &outputs)?, of_inputs]
+            .concat()[..]
         {
             [] => {}
             [only] => refuse!("{only}"),
@@ -151,6 +152,7 @@ impl<'m> Importer<'m> {
             unrolls,
             wants_unrolling: Cell::new(false),
             nodes: Cell::new(0),
+            orders: RefCell::default(),
             read: Cell::new(0),
         };
         let rolled = walk(false);

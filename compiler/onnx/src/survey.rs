@@ -6,7 +6,8 @@ use zmlc_runtime::shapes::Escaped;
 
 use crate::{
     fault::{Result, ensure},
-    ops::{self, MICROSOFT, NEWEST_OPSET},
+    inputs::Input,
+    ops::{self, DEPENDS_ON_DATA, MICROSOFT, NEWEST_OPSET},
     order::{label, needed, output_names, subgraphs},
     proto::{Counted, Function, Model, Node, Opset},
 };
@@ -39,14 +40,16 @@ pub(crate) fn version(opsets: &[Opset]) -> Option<i64> {
 }
 
 /// A line for each kind of thing that is not supported, with the first node that has it.
-pub(crate) fn unsupported(
-    model: &Model,
-    nodes: &[Counted<Node>],
+pub(crate) fn unsupported<'m>(
+    model: &'m Model,
+    nodes: &'m [Counted<Node>],
+    inputs: &[Input<'m>],
     outputs: &[&str],
 ) -> Result<Vec<String>> {
     let functions = Functions::of(model);
     let mut survey = Survey { functions, visited: HashSet::new(), found: BTreeMap::new() };
     survey.visit(nodes, outputs, 0)?;
+    survey.follow_data(&needed(nodes, outputs)?, inputs.iter().map(|input| input.name).collect());
     let mut lines = Vec::new();
     let opsets = model.functions.iter().map(|function| &function.opsets).chain([&model.opsets]);
     if let Some(newest) =
@@ -83,24 +86,48 @@ impl<'m> Survey<'m> {
                     self.visit(&function.nodes, &outputs, depth + 1)?;
                 }
                 Some(_) => {}
-                None => {
-                    if let Some(problem) = problem(node) {
-                        self.found.entry(problem).or_insert_with(|| (label(node), 0)).1 += 1;
-                    }
-                }
+                None => problem(node).into_iter().for_each(|problem| self.report(problem, node)),
             }
             subgraphs(node)
                 .try_for_each(|it| self.visit(&it.nodes, &output_names(it), depth + 1))?;
         }
         Ok(())
     }
+
+    /// Finds the nodes of the main graph that select by what the inputs hold. `data` starts as those inputs.
+    fn follow_data(&mut self, nodes: &[&'m Node], mut data: HashSet<&'m str>) {
+        for node in nodes {
+            let is_data =
+                |at: usize| node.inputs.get(at).is_some_and(|name| data.contains(&**name));
+            match &*node.operator {
+                "Shape" | "Size" => continue,
+                name @ ("NonZero" | "Compress") if is_data(usize::from(name == "Compress")) => {
+                    self.report(missing(name, DEPENDS_ON_DATA), node);
+                }
+                _ => {}
+            }
+            if (0..node.inputs.len()).any(is_data) {
+                data.extend(
+                    node.outputs.iter().map(String::as_str).filter(|name| !name.is_empty()),
+                );
+            }
+        }
+    }
+
+    fn report(&mut self, problem: String, node: &Node) {
+        self.found.entry(problem).or_insert_with(|| (label(node), 0)).1 += 1;
+    }
+}
+
+fn missing(operator: &str, reason: &str) -> String {
+    format!("the operator {operator} is not supported, since {reason}")
 }
 
 fn problem(node: &Node) -> Option<String> {
     let (domain, name) = (domain(&node.domain), Escaped(&node.operator));
     let Some(operator) = ops::find(domain, &node.operator) else {
         return Some(match (domain, ops::why_missing(&node.operator)) {
-            ("", Some(reason)) => format!("the operator {name} is not supported, since {reason}"),
+            ("", Some(reason)) => missing(&node.operator, reason),
             ("", None) => format!("the operator {name} is not supported"),
             _ => format!("the operator {}.{name} is not supported", Escaped(domain)),
         });

@@ -2,7 +2,8 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
+    collections::{HashMap, hash_map::Entry},
+    rc::Rc,
 };
 
 use zmlc_compiler::labelled;
@@ -36,8 +37,25 @@ pub(crate) struct Walk<'w, 'm> {
     /// Whether a loop has failed to trace as a loop.
     pub wants_unrolling: Cell<bool>,
     pub nodes: Cell<usize>,
+    /// By the address of a graph's nodes, since a loop may run it many times.
+    pub orders: RefCell<HashMap<*const Counted<Node>, Rc<[&'m Node]>>>,
     /// The sources of all that the current node has read.
     pub read: Cell<Sources>,
+}
+
+impl<'m> Walk<'_, 'm> {
+    fn order(&self, nodes: &'m [Counted<Node>], outputs: &[&str]) -> Result<Rc<[&'m Node]>> {
+        Ok(match self.orders.borrow_mut().entry(nodes.as_ptr()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => place.insert(needed(nodes, outputs)?.into()).clone(),
+        })
+    }
+
+    fn count(&self, more: usize) -> Result<()> {
+        self.nodes.update(|nodes| nodes + more);
+        ensure!(self.nodes.get() <= MAX_NODES, "the model expands to more than {MAX_NODES} nodes");
+        Ok(())
+    }
 }
 
 /// The names of one graph or function.
@@ -68,14 +86,8 @@ impl<'s, 'm> Scope<'s, 'm> {
     fn inner(&'s self) -> Result<Scope<'s, 'm>> {
         let depth = self.depth + 1;
         ensure!(depth <= MAX_DEPTH, "graphs and functions are nested more than {MAX_DEPTH} deep");
-        self.count()?;
+        self.walk.count(1)?;
         Ok(Scope { outer: Some(self), depth, bindings: HashMap::new(), ..*self })
-    }
-
-    fn count(&self) -> Result<()> {
-        let nodes = self.walk.nodes.replace(self.walk.nodes.get() + 1);
-        ensure!(nodes < MAX_NODES, "the model expands to more than {MAX_NODES} nodes");
-        Ok(())
     }
 
     pub fn bind_initializers(&mut self, graph: &'m Graph) {
@@ -124,6 +136,7 @@ impl<'s, 'm> Scope<'s, 'm> {
         let (taken, given) = (graph.inputs.len(), arguments.len());
         ensure!(taken == given, "its subgraph takes {taken} inputs, but gets {given}");
         let mut inner = self.inner()?;
+        self.walk.count(taken + graph.initializers.len() + graph.sparse_initializers.len())?;
         inner.bind_initializers(graph);
         inner.bind_arguments(graph.inputs.iter().map(|input| &*input.name), arguments);
         inner.run(&graph.nodes, &output_names(graph))
@@ -144,7 +157,7 @@ impl<'s, 'm> Scope<'s, 'm> {
 
     pub fn run(&mut self, nodes: &'m [Counted<Node>], outputs: &[&str]) -> Result<Vec<Value>> {
         let read_outside = self.walk.read.get();
-        for node in needed(nodes, outputs)? {
+        for &node in self.walk.order(nodes, outputs)?.iter() {
             self.walk.read.set(0);
             let label = label(node);
             // An op's own failure comes first, since what follows it sees meaningless shapes.
@@ -165,7 +178,7 @@ impl<'s, 'm> Scope<'s, 'm> {
     }
 
     fn apply(&self, node: &'m Node) -> Result<Vec<Value>> {
-        self.count()?;
+        self.walk.count(1)?;
         let inputs = node.inputs.iter().map(|name| self.get(name)).collect::<Result<_>>()?;
         let attributes = node.attributes.iter().filter_map(|own| match &*own.reference {
             "" => Some((&*own.name, &**own)),

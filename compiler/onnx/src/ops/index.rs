@@ -5,7 +5,7 @@ use zmlc_runtime::{DType, Shape};
 
 use super::{
     Operator, one,
-    sizes::{along, positions, sizes, wide},
+    sizes::{along, check_table, positions, product, sizes, table, wide},
 };
 use crate::{
     call::Call,
@@ -14,6 +14,16 @@ use crate::{
 };
 
 pub(super) const OPERATORS: &[Operator] = &[
+    one("Compress", "axis", |n| {
+        let (x, kept) = (n.input(0)?, true_places(n, 1)?);
+        let x = if n.attribute("axis").is_some() { x } else { x.flatten() };
+        let axis = n.axis(0, x.rank())?;
+        ensure!(
+            kept.last().is_none_or(|&last| last < x.dim(axis)),
+            "its condition is longer than {x}"
+        );
+        Ok(x.take(axis, table(kept.len(), DType::I64, |at| kept[at])?))
+    }),
     one("Gather", "axis", gather),
     one("GatherElements", "axis", |n| {
         let [x, indices] = n.first()?;
@@ -24,6 +34,15 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GatherND", "batch_dims", |n| {
         let ([x, indices], batch) = (n.first()?, n.or("batch_dims", 0usize)?);
         Ok(x.gather(indices, &leading(x, batch, indices.dim(-1))?))
+    }),
+    one("NonZero", "", |n| {
+        let (places, sizes) = (true_places(n, 0)?, Vec::from_iter(n.shape(0)?.sizes()));
+        let coordinate = |at: usize| {
+            let axis = at / places.len();
+            places[at % places.len()] / product(&sizes[axis + 1..]) % sizes[axis]
+        };
+        Ok(table(sizes.len() * places.len(), DType::I64, coordinate)?
+            .reshape([sizes.len(), places.len()]))
     }),
     one("OneHot", "axis", one_hot),
     one("ReverseSequence", "batch_axis time_axis", |n| {
@@ -47,6 +66,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     one("TensorScatter", "axis mode", tensor_scatter),
 ];
+
+/// The offsets of the elements that are not zero, in an input that must be constant.
+fn true_places(n: &Call<'_, '_>, index: usize) -> Result<Vec<usize>> {
+    let values = n.known(index)?;
+    check_table(values.shape().len())?;
+    Ok(values.scalars().enumerate().filter(|(_, it)| it.to_f64() != 0.0).map(|it| it.0).collect())
+}
 
 fn gather(n: &Call<'_, '_>) -> Result<Tensor> {
     let [x, indices] = n.first()?;

@@ -38,6 +38,7 @@ use crate::{call::Call, fault::Result, value::Value};
 
 pub(crate) const NEWEST_OPSET: i64 = 29;
 pub(crate) const MICROSOFT: &str = "com.microsoft";
+pub(crate) const DEPENDS_ON_DATA: &str = "its shape depends on the data";
 
 const STANDARD: &[&[Operator]] = &[
     activation::OPERATORS,
@@ -70,7 +71,7 @@ const STANDARD: &[&[Operator]] = &[
 
 /// The standard's other operators, by what keeps them out.
 const MISSING: [(&str, &str); 3] = [
-    ("its shape depends on the data", "Compress ImageDecoder NonMaxSuppression NonZero Unique"),
+    (DEPENDS_ON_DATA, "ImageDecoder NonMaxSuppression Unique"),
     (
         "it is random",
         "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
