@@ -6,7 +6,7 @@ use zmlc_runtime::{Array, DType, Scalar, Shape};
 use crate::fault::{Result, ensure, fault};
 
 /// The most elements in a table that is computed while importing.
-const MAX_TABLE: usize = 1 << 24;
+const MAX_TABLE: usize = 1 << 22;
 
 pub(super) fn sizes(x: Tensor) -> Vec<usize> {
     x.shape().sizes().collect()
