@@ -26,13 +26,19 @@ use self::analysis::rewrite_blocks;
 use crate::{
     Result,
     ir::{Block, Graph, Op},
-    passes::{self, Pass, canonicalize, each_block, inline, isolate, outline, prune},
+    passes::{
+        self, Pass, canonicalize, collapse_erf, each_block, inline, isolate, outline, prune,
+        recognize,
+    },
 };
 
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
     ("simplify", simplify),
     ("lay out", |graph| rewrite_blocks(graph, layout::lay_out)),
+    ("simplify", simplify),
+    ("collapse erf", |graph| each_block(&mut graph.main, collapse_erf)),
+    ("recognize", |graph| rewrite_blocks(graph, |it| recognize(it.block, |id| it.is_fixed(id)))),
     ("simplify", simplify),
     ("select convolutions", |graph| rewrite_blocks(graph, conv::select)),
     ("select pooling", |graph| rewrite_blocks(graph, pool::select)),

@@ -93,13 +93,13 @@ impl Analysis<'_> {
         view
     }
 
-    /// The vector that `value` repeats along all but its last axis.
-    pub fn vector(&self, value: ValueId) -> Option<(ValueId, Float)> {
+    /// The `len` elements that fill the last axes of `value`, and that it repeats along the others.
+    pub fn vector(&self, value: ValueId, len: usize) -> Option<(ValueId, Float)> {
         let view = self.view(value, true);
-        let last = view.sizes.len().checked_sub(1)?;
-        let repeated = view.stride(0..last) == Some(0) && view.is_dense_from(last);
-        (repeated && self.shape(view.base).len() == view.sizes[last])
-            .then_some((view.base, float(view.dtype)?))
+        let holds = |&first: &usize| view.sizes[first..].iter().product::<usize>() == len;
+        let first = (0..view.sizes.len()).rfind(holds)?;
+        let repeated = view.stride(0..first) == Some(0) && view.is_dense_from(first);
+        (repeated && self.shape(view.base).len() == len).then_some((view.base, float(view.dtype)?))
     }
 
     /// The number that fills `value`, if it is a constant.
@@ -143,7 +143,8 @@ impl Analysis<'_> {
         else {
             return None;
         };
-        let vectors = vectors.iter().map(|&vector| self.vector(vector));
+        let width = self.shape(input).sizes().next_back()?;
+        let vectors = vectors.iter().map(|&vector| self.vector(vector, width));
         let (operands, floats): (Vec<_>, Vec<_>) = vectors.collect::<Option<_>>()?;
         let (weight, bias) = (*floats.first()?, floats.get(1).copied());
         Some((input, NormCall { centered, eps: f32::from_bits(eps), weight, bias }, operands))

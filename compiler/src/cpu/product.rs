@@ -148,14 +148,13 @@ fn extend(
             let mut branch = branches.remove(&own)?;
             let rows = branch.call.affine.matrix.sizes[0];
             let unbiased = branch.is_affine() && branch.call.affine.bias.is_none();
-            let along_rows = analysis.shape(own).sizes().next_back() == Some(rows);
             // For a single token either would do. A weight, or a layer's part of one, is called a bias.
             let repeated = |&(vector, _): &(ValueId, _)| {
                 analysis.shape(own).len() > rows
                     || analysis.is_captured(vector)
                     || analysis.made_by(vector, &Op::Reshape).is_some()
             };
-            match analysis.vector(other).filter(|_| unbiased && along_rows).filter(repeated) {
+            match analysis.vector(other, rows).filter(|_| unbiased).filter(repeated) {
                 Some((bias, float)) => {
                     branch.call.affine.bias = Some(float);
                     branch.operands.push(bias);
@@ -187,11 +186,17 @@ impl Chain {
     fn new(analysis: &Analysis<'_>, group: &[(ValueId, Branch)]) -> (Chain, usize) {
         let (input, branches) = (group[0].1.input, || group.iter().map(|(_, branch)| branch));
         let products = branches().map(Branch::products).sum::<usize>();
-        let (norm, mut operands, reads) =
-            match analysis.norm(input).filter(|_| analysis.uses(input) == products) {
-                Some((input, norm, operands)) => (Some(norm), [vec![input], operands].concat(), 1),
-                None => (None, vec![input], products),
-            };
+        // The tokens may have been merged into one axis after the norm.
+        let width = |value: ValueId| analysis.shape(value).sizes().next_back();
+        let unmerged = analysis.made_by(input, &Op::Reshape).map(|node| node.operands[0]);
+        let normed = unmerged.filter(|&it| analysis.uses(it) == 1 && width(it) == width(input));
+        let (norm, mut operands, reads) = match analysis
+            .norm(normed.unwrap_or(input))
+            .filter(|_| analysis.uses(input) == products)
+        {
+            Some((input, norm, operands)) => (Some(norm), [vec![input], operands].concat(), 1),
+            None => (None, vec![input], products),
+        };
         operands.extend(branches().flat_map(|branch| &branch.operands));
         let branches = branches().map(|branch| branch.call).collect();
         let results = group.iter().map(|&(result, _)| result).collect();

@@ -8,6 +8,7 @@ mod inline;
 mod isolate;
 mod outline;
 mod prune;
+mod recognize;
 mod sort;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -20,6 +21,7 @@ pub(crate) use self::{
     isolate::isolate,
     outline::outline,
     prune::{liveness, prune},
+    recognize::{collapse_erf, recognize},
     sort::sort,
     verify::verify,
 };

@@ -3,7 +3,6 @@
 use zmlc_runtime::{Array, Shape, shape};
 
 use super::{
-    erfc,
     lift::{Site, Value},
     literal,
     proto::{self, ConvAxes, Instruction, list},
@@ -37,7 +36,6 @@ impl Site<'_> {
             "custom-call" if ANNOTATIONS.contains(&&*it.target) => {
                 return Ok(Value::Array(self.exactly::<1>()?[0]));
             }
-            "custom-call" if it.target == erfc::TARGET => Op::Unary(Unary::Erfc),
             "custom-call" => Op::Foreign(Box::new(custom_call(it, operands.len())?)),
             "gather" => return self.gather(it.gather.as_ref().ok_or_else(part)?),
             "scatter" => return self.scatter(it.scatter.as_ref().ok_or_else(part)?),

@@ -4,7 +4,6 @@
 //! XLA would misread, or explain badly, is recognized by the names that such a module holds.
 
 mod control;
-mod erfc;
 mod indexing;
 mod instruction;
 mod lift;
@@ -57,7 +56,7 @@ pub(crate) fn import(code: Bytes, platform: &Platform) -> Result<(Import, Signat
 /// Also gives the signature, unless only a compile can tell whether XLA takes the module.
 fn lifted(code: &[u8], platform: &Platform) -> Result<(Graph, Option<Signature>), Fault> {
     let fault = |error: zmlc_runtime::Error| Fault(error.to_string());
-    let hlo = internal::parse(platform, &erfc::marked(code)).map_err(fault)?;
+    let hlo = internal::parse(platform, code).map_err(fault)?;
     let signature = internal::parsed_signature(platform, &hlo).map_err(fault)?;
     let graph = lift::lift(hlo)?;
     let is_registered = |target: &str| signature.custom_ops().iter().any(|op| op.name == target);

@@ -94,12 +94,12 @@ fn a_decoder_step_is_one_call_unless_its_cache_is_needed_sooner() {
 }
 
 #[test]
-fn rope_takes_a_kernel_where_the_positions_axes_lie_together() {
-    for (shape, kernels) in [
-        (shape![b = 2, s = 3, h = 2, f = 12; f32], 6),
-        (shape![h = 2, b = 2, s = 3, f = 12; f32], 6),
-        (shape![b = 2, h = 2, s = 3, f = 12; f32], 4),
-        (shape![s = 3, b = 2, f = 12; f32], 4),
+fn rope_takes_a_kernel_wherever_the_positions_axes_lie() {
+    for shape in [
+        shape![b = 2, s = 3, h = 2, f = 12; f32],
+        shape![h = 2, b = 2, s = 3, f = 12; f32],
+        shape![b = 2, h = 2, s = 3, f = 12; f32],
+        shape![s = 3, b = 2, f = 12; f32],
     ] {
         let given = [noise(0, shape), ramp(shape![b = 2, s = 3; i32])];
         let calls = calls_of(&no_weights(), &given, 1e-6, |x| {
@@ -108,6 +108,6 @@ fn rope_takes_a_kernel_where_the_positions_axes_lie_together() {
             let positions = [x[1], x[1].at("b", 1), Tensor::new(3)];
             ropes.iter().flat_map(|rope| positions.map(|at| rope.apply(x[0], at))).collect()
         });
-        assert_eq!(calls, [format!("{kernels} x rope")]);
+        assert_eq!(calls, ["6 x rope"]);
     }
 }

@@ -45,7 +45,7 @@ fn a_depthwise_net_gets_kernels() {
         [
             "1 x conv [16, 16, 1, 1], 8x8 to 8x8 + residual",
             "1 x conv [16, 3, 3, 3], 16x16 to 8x8 + bias clamp",
-            "1 x depthwise conv [16, 1, 3, 3], 8x8 to 8x8",
+            "1 x depthwise conv [16, 1, 3, 3], 8x8 to 8x8 hard_swish",
             "1 x matmul f32[10, 16]",
             "1 x max pool 2x2, 16 channels, 8x8 to 4x4"
         ]
@@ -55,7 +55,7 @@ fn a_depthwise_net_gets_kernels() {
 #[test]
 fn a_filter_in_a_loop_is_packed_beforehand_if_it_is_a_weight() {
     let program = fixture("conv_in_loop");
-    let conv = "3 x conv [16, 16, 1, 3], 1x20 to 1x20 + bias clamp";
+    let conv = "3 x conv [16, 16, 1, 3], 1x20 to 1x20 + bias relu";
     assert_eq!(calls_with_weights(&program, &[0, 1]), [conv]);
     // The first program's lowered form must not serve this clone.
     assert_eq!(calls_with_weights(&program, &[1]), ["1 x pack f32[16, 16, 1, 3]", conv]);
@@ -63,7 +63,16 @@ fn a_filter_in_a_loop_is_packed_beforehand_if_it_is_a_weight() {
 
 #[test]
 fn a_transformer_block_gets_kernels() {
-    assert_eq!(calls_with_weights(&fixture("transformer"), &Vec::from_iter(0..10)).len(), 6);
+    assert_eq!(
+        calls_with_weights(&fixture("transformer"), &Vec::from_iter(0..10)),
+        [
+            "1 x attention, 4 heads, 6 by 6",
+            "1 x layer_norm, matmul f32[16, 32] and f32[32, 32] + bias and f32[16, 32]",
+            "1 x layer_norm, matmul f32[48, 32] + bias gelu, matmul f32[32, 48] + residual",
+            "1 x matmul f32[32, 32] + residual",
+            "2 x rope"
+        ]
+    );
 }
 
 #[test]

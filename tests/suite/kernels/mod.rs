@@ -9,6 +9,8 @@ mod imported;
 mod lowering;
 mod products;
 mod rewriting;
+mod spelled;
+mod test_data;
 
 use fastrand::Rng;
 use zmlc::{CompileOptions, prelude::*, runtime::Arg};

@@ -8,7 +8,7 @@ use std::{fmt, ops::Deref};
 use fastrand::Rng;
 use zmlc::{Spec, prelude::*, runtime::weights::Storage};
 
-use super::{control, pointwise, products, sequences, views, windows};
+use super::{control, pointwise, products, sequences, spelled, views, windows};
 
 /// The most elements of a value that a layer is given, and of one of its axes.
 pub const MOST: usize = 20_000;
@@ -20,7 +20,7 @@ pub const F32: Storage = Storage::Dense(DType::F32);
 pub type Layer = fn(&mut Draw, Named) -> Named;
 
 /// Layers with their odds in a graph of images, of sequences, and of both.
-const LAYERS: [(Layer, [usize; 3]); 16] = [
+const LAYERS: [(Layer, [usize; 3]); 19] = [
     (products::linear, [1, 8, 3]),
     (products::gated, [0, 2, 1]),
     (products::rounded, [0, 4, 2]),
@@ -29,10 +29,13 @@ const LAYERS: [(Layer, [usize; 3]); 16] = [
     (windows::convolution, [20, 0, 6]),
     (windows::pool, [5, 0, 2]),
     (sequences::attention, [0, 5, 2]),
-    (sequences::embedding, [0, 1, 0]),
+    (sequences::embedding, [0, 2, 1]),
     (pointwise::norm, [1, 4, 1]),
     (pointwise::activation, [1, 1, 1]),
     (pointwise::combine, [2, 1, 2]),
+    (spelled::attention, [0, 4, 1]),
+    (spelled::norm, [2, 3, 1]),
+    (spelled::activation, [2, 2, 1]),
     (views::view, [3, 3, 5]),
     (control::branch, [1, 1, 1]),
     (control::repeat, [1, 1, 1]),

@@ -8,6 +8,7 @@ mod draw;
 mod pointwise;
 mod products;
 mod sequences;
+mod spelled;
 mod views;
 mod windows;
 
