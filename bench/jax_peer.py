@@ -1,7 +1,8 @@
 """JAX's side of the benchmarks. It speaks the protocol of src/protocol.rs.
 
 With --first-result it classifies one image and exits, as `zmlc run` does. With --load INDEX it
-times loading a sharded checkpoint and exits.
+times loading a sharded checkpoint and exits. With --export NAME STEM it writes one of the models of
+jax_models.py for zmlc, and with --model NAME it serves that model.
 """
 
 import json
@@ -13,7 +14,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
+
+from jax_models import MODELS, draw
 
 WINDOW = 0.25
 
@@ -47,7 +50,30 @@ def load(index: pathlib.Path) -> None:
     print(json.dumps({"seconds": seconds, "result": result}))
 
 
+def export(name: str, stem: str) -> None:
+    weights, x = draw(name)
+    exported = jax.export.export(jax.jit(MODELS[name][0]), platforms=["cpu"])(weights, x)
+    pathlib.Path(f"{stem}.mlir").write_text(exported.mlir_module())
+    pathlib.Path(f"{stem}.json").write_text(json.dumps([*sorted(weights), "x"]))
+    save_file(weights, f"{stem}.safetensors")
+    save_file({"x": x}, f"{stem}-input.safetensors")
+
+
+def serve(name: str) -> None:
+    """Its input stays on the device, which spares JAX the copies that zmlc's side makes."""
+    function, args = jax.jit(MODELS[name][0]), jax.device_put(draw(name))
+    result = np.asarray(function(*args), dtype=np.float64).ravel().tolist()
+    for line in sys.stdin:
+        is_timed = line.strip() == "time"
+        answer = {"seconds": measure(function, *args)} if is_timed else {"result": result}
+        print(json.dumps(answer), flush=True)
+
+
 def main() -> None:
+    if sys.argv[1:2] == ["--export"]:
+        return export(*sys.argv[2:])
+    if sys.argv[1:2] == ["--model"]:
+        return serve(sys.argv[2])
     if sys.argv[1:2] == ["--load"]:
         return load(pathlib.Path(sys.argv[2]))
     weights = jax.device_put(load_file("weights.safetensors"))
