@@ -16,6 +16,7 @@ from driver import (
     checkpoint,
     contention,
     embedding,
+    imported,
     language,
     levels,
     lifted,
@@ -40,6 +41,9 @@ GROUPS = {
     "minilm": embedding.minilm,
     "whisper": whisper.whisper,
     "jax": lifted.lifted,
+    "onnx": imported.exports,
+    "onnx-start": imported.start,
+    "onnx-compile": imported.compiling,
     "add": add.add,
     "quality": language.quality,
     "memory": language.memory,
@@ -64,6 +68,7 @@ def main() -> None:
         help=f"all that the machine has by default: best, {', '.join(levels.LEVELS)}",
     )
     parser.add_argument("--avx2-peer", type=pathlib.Path, help="the peer, built for x86-64-v3")
+    parser.add_argument("--torch", type=pathlib.Path, required=True, help="a Python with PyTorch")
     args = parser.parse_intermixed_args()
     names = [name for group in args.groups for name in group.split(",")] or list(GROUPS)
     if unknown := [name for name in names if name not in GROUPS]:
@@ -75,7 +80,9 @@ def main() -> None:
     os.environ.update(ZMLC_THREADS=threads, PJRT_NPROC=threads)
     os.environ.update(ZMLC_PLATFORM="cpu", JAX_PLATFORMS="cpu", ORT_DISABLE_TELEMETRY="1")
     avx2_peer = args.avx2_peer.resolve() if args.avx2_peer else None
-    bench = Bench(args.release.resolve(), args.peer.resolve(), avx2_peer, int(threads), args.rounds)
+    # Resolving the Python's link would leave its environment.
+    programs = args.release.resolve(), args.peer.resolve(), avx2_peer, args.torch.absolute()
+    bench = Bench(*programs, int(threads), args.rounds)
     args.out.mkdir(parents=True, exist_ok=True)
     os.chdir(args.out)
 

@@ -29,6 +29,8 @@ class Bench:
     peer: pathlib.Path
     # The same program, built for AVX2 and no more.
     avx2_peer: pathlib.Path | None
+    # A Python that has PyTorch.
+    torch: pathlib.Path
     threads: int
     # Overrides each row's own number of rounds.
     rounds: int | None
