@@ -2,6 +2,7 @@
 
 use zmlc::{
     LoadOptions,
+    custom::{CustomOp, In, OpError, Out},
     prelude::*,
     runtime::{Form, Role},
 };
@@ -142,4 +143,88 @@ fn what_cannot_be_lifted_compiles_as_it_came_with_a_notice() {
     assert_eq!(numbers(&results["result0"]["values"]), [1.0, -3.0]);
     let printed = sandbox.zmlc("compile odd.mlir -o odd.zmlc --no-kernels").succeeds().err;
     assert!(!printed.contains("kernels"), "{printed}");
+}
+
+#[test]
+fn ops_of_other_exporters_are_lifted() {
+    let module = r#"!m = tensor<4x16xf32>
+        !v = tensor<16xf32>
+        !s = tensor<f32>
+        func.func @main(%w: tensor<16x16xf32>, %v: !v, %x: !m {jax.buffer_donor = true}) -> (!m, !m, !m, tensor<1x2x4xf32>, tensor<3xf32>) {
+            %placed = stablehlo.custom_call @Sharding(%x) {mhlo.sharding = "{replicated}"} : (!m) -> !m
+            %y = stablehlo.dot_general %placed, %w, contracting_dims = [1] x [0] : (!m, tensor<16x16xf32>) -> !m
+            %variance = stablehlo.abs %v : !v
+            %normed = "stablehlo.batch_norm_inference"(%y, %v, %variance, %v, %variance) {epsilon = 0.5 : f32, feature_index = 1 : i64} : (!m, !v, !v, !v, !v) -> !m
+            %row = stablehlo.constant dense<2> : tensor<1xi32>
+            %both:2 = "stablehlo.scatter"(%x, %y, %row, %v, %variance) ({
+            ^bb0(%a: !s, %b: !s, %c: !s, %d: !s):
+                %sum = stablehlo.add %b, %c : !s
+                stablehlo.return %d, %sum : !s, !s
+            }) {scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [0], inserted_window_dims = [0], scatter_dims_to_operand_dims = [0]>} : (!m, !m, tensor<1xi32>, !v, !v) -> (!m, !m)
+            %signal = stablehlo.reshape %y : (!m) -> tensor<1x4x16xf32>
+            %taps = stablehlo.slice %w [0:12, 0:16] : (tensor<16x16xf32>) -> tensor<12x16xf32>
+            %filter = stablehlo.reshape %taps : (tensor<12x16xf32>) -> tensor<3x16x4xf32>
+            %turned = stablehlo.convolution(%signal, %filter) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {reverse = [true]}
+                {batch_group_count = 1 : i64, feature_group_count = 1 : i64} : (tensor<1x4x16xf32>, tensor<3x16x4xf32>) -> tensor<1x2x4xf32>
+            %low = stablehlo.constant dense<5.0> : !s
+            %high = stablehlo.constant dense<6.0> : !s
+            %sizes = stablehlo.constant dense<3> : tensor<1xi64>
+            %random = stablehlo.rng %low, %high, %sizes, distribution = UNIFORM : (!s, !s, tensor<1xi64>) -> tensor<3xf32>
+            %five = stablehlo.floor %random : tensor<3xf32>
+            return %normed, %both#0, %both#1, %turned, %five : !m, !m, !m, tensor<1x2x4xf32>, tensor<3xf32>
+        }"#;
+    let program = Program::from_stablehlo(module, cpu()).unwrap();
+    assert_eq!(program.signature().parameters()[2].role, Role::Donated);
+    assert_eq!(calls_with_weights(&program, &[0, 1]).len(), 2);
+}
+
+#[test]
+fn a_custom_call_keeps_its_attributes_beside_a_kernel() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Gain {
+        gain: f32,
+    }
+    struct Amplify;
+
+    impl CustomOp for Amplify {
+        const NAME: &'static str = "test.amplify";
+        type Inputs<'a> = In<'a, f32>;
+        type Outputs<'a> = Out<'a, f32>;
+        type Attributes = Gain;
+
+        fn cpu(&self, x: In<'_, f32>, mut y: Out<'_, f32>, it: Gain) -> Result<(), OpError> {
+            y[0] = x[0] * it.gain;
+            Ok(())
+        }
+    }
+
+    let module = "func.func @main(%x: tensor<16xf32>) -> tensor<f32> {
+        %y = stablehlo.dot %x, %x : (tensor<16xf32>, tensor<16xf32>) -> tensor<f32>
+        %z = stablehlo.custom_call @test.amplify(%y) {api_version = 4 : i32, backend_config = {gain = 2.0 : f32}} : (tensor<f32>) -> tensor<f32>
+        return %z : tensor<f32>
+    }";
+    cpu().register_target::<Amplify>().unwrap();
+    let compiled = Program::from_stablehlo(module, cpu()).unwrap().compile(cpu()).unwrap();
+    let (values, calls) = profiled(&compiled.bind_op(Amplify).unwrap(), &[ramp(shape![16; f32])]);
+    assert_eq!(values, [[2480.0]]);
+    assert!(calls.iter().any(|call| call.contains("dot")), "{calls:?}");
+}
+
+#[test]
+fn enough_weights_to_be_joined_may_stand_before_an_input() {
+    let (vector, matrix) = ("tensor<1x16xf32>", "tensor<16x16xf32>");
+    let parameters: String = (0..300).map(|at| format!("%w{at}: {matrix}, ")).collect();
+    let layer = |at: usize| {
+        format!(
+            "%y{at} = stablehlo.dot %x0, %w{at} : ({vector}, {matrix}) -> {vector}
+             %x{} = stablehlo.add %x{at}, %y{at} : {vector}\n",
+            at + 1
+        )
+    };
+    let layers: String = (0..300).map(layer).collect();
+    let module = format!(
+        "func.func @main({parameters}%x0: {vector}) -> {vector} {{ {layers} return %x300 : {vector} }}"
+    );
+    let program = Program::from_stablehlo(module, cpu()).unwrap();
+    assert!(!calls_with_weights(&program, &Vec::from_iter(0..300)).is_empty());
 }
