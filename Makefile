@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-all semver test-data test-onnx test-tpu test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-onnx test-stablehlo test-tpu test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -32,6 +32,7 @@ test-all:
 	.ci/run
 	$(MAKE) semver
 	$(MAKE) test-onnx
+	$(MAKE) test-stablehlo
 	$(MAKE) test-graphs
 	$(MAKE) test-device
 	$(MAKE) test-install
@@ -49,6 +50,11 @@ test-data: setup $(TARGET)/venv/data
 		*"from versions: none"*) echo "NOT RUN: make test-tpu, because pip's index offers no version of libtpu" ;; \
 		*) $(MAKE) test-tpu ;; \
 	esac
+
+# The StableHLO programs of `test-data`, all fully optimized, both lifted and as they came.
+test-stablehlo: setup
+	ZMLC_TEST_DATA="$${ZMLC_TEST_DATA:-../shared/data}" ZMLC_TEST_FULL=1 \
+		cargo test --locked --workspace --test suite -- --ignored data::stablehlo::every_program
 
 # The standard's node tests, and small models against ONNX Runtime.
 test-onnx: setup $(TARGET)/venv/onnx/older

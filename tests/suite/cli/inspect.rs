@@ -76,7 +76,7 @@ fn an_imported_module_is_read_in_its_own_syntax() {
           }
         }"#,
     );
-    sandbox.zmlc("compile m.mlir -o m.zmlc").succeeds();
+    sandbox.zmlc("compile m.mlir -o m.zmlc --no-kernels").succeeds();
     assert_eq!(
         left_to_xla(&sandbox, "m.zmlc"),
         [

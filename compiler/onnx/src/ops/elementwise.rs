@@ -113,7 +113,7 @@ fn modulo(n: &Call<'_, '_>) -> Result<Tensor> {
         true => a % b,
         false if a.dtype().is_float() => {
             let rest = a.rem_floor(b);
-            rest.eq(0).select(b.sign() * 0, rest)
+            rest.eq(0).select(b.sign() * 0.0, rest)
         }
         false => a.rem_floor(b),
     })
