@@ -9,12 +9,14 @@
 
 mod activation;
 mod attention;
+mod blocks;
 mod conv;
 mod cpu;
 mod dot;
 mod finish;
 mod floats;
 mod gather;
+mod integer;
 mod matrix;
 mod norm;
 mod output;
@@ -30,9 +32,11 @@ mod simd;
 mod tests;
 
 pub use attention::{Attention, Causal, Mask};
+pub use blocks::Blocks;
 pub use cpu::{Cpu, Isa};
 pub use finish::Finish;
 pub use floats::Floats;
+pub use integer::{IntegerBranch, IntegerInput, Quantize, Rescale};
 pub use matrix::Matrix;
 pub use norm::Norm;
 pub use output::Out;

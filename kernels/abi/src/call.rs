@@ -10,8 +10,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Activation, AttentionLayout, ConvCall, DotLayout, Encoding, Float, PackCall, PoolLayout,
-    RopeLayout, WriteLayout,
+    Activation, AttentionLayout, BlockCall, Byte, ConvCall, DotLayout, Encoding, Float,
+    IntegerCall, IntegerMatrices, PackCall, PoolLayout, RopeLayout, WriteLayout,
 };
 
 /// The most outputs of one [`Call::Project`].
@@ -47,13 +47,21 @@ pub enum Call {
     LookUp(MatrixCall),
     /// Takes the start and the new rows. Its output is the cache.
     Write(WriteLayout),
-    /// Since version 2, as are all below. Takes the left operand and the right.
+    /// Since version 2, as are the next three. Takes the left operand and the right.
     Dot(Box<DotLayout>),
     /// Lays out a filter or a matrix for this processor's kernels.
     Pack(Box<PackCall>),
     Conv(Box<ConvCall>),
     /// Takes the input.
     Pool(Box<PoolLayout>),
+    /// Since version 3, as are all below. Lays out matrices of bytes for this processor's kernels.
+    PackIntegers(IntegerMatrices),
+    Integer(Box<IntegerCall>),
+    /// Takes f32 values, and gives the least and the greatest. Both are NaN if any is.
+    Range,
+    /// Takes bytes, and gives their values as f32.
+    Widen(Byte),
+    Blocks(BlockCall),
 }
 
 /// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
@@ -153,6 +161,11 @@ impl Description {
             Call::LookUp(table) => table.version(),
             Call::Norm(_) | Call::Attention(_) | Call::Rope(_) | Call::Write(_) => 1,
             Call::Dot(_) | Call::Pack(_) | Call::Conv(_) | Call::Pool(_) => 2,
+            Call::PackIntegers(_)
+            | Call::Integer(_)
+            | Call::Range
+            | Call::Widen(_)
+            | Call::Blocks(_) => 3,
         };
         let parts = if self.parts.is_empty() { 1 } else { 2 };
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)

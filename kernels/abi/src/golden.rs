@@ -169,6 +169,46 @@ fn version_2() {
 }
 
 #[test]
+fn version_3() {
+    let quantize = Some(QuantizeCall { low: -127, high: 255 });
+    let rescale =
+        RescaleCall { bias: true, activation: Some(Activation::Gelu), residual: false, quantize };
+    let branches = vec![
+        IntegerBranchCall { outputs: 4, byte: Byte::I8, offsets: true, rescale: None },
+        IntegerBranchCall { outputs: 5, byte: Byte::U8, offsets: false, rescale: Some(rescale) },
+    ];
+    let product = IntegerCall { sizes: [1, 2, 3], byte: Byte::I8, quantize, branches };
+    let matrices = IntegerMatrices { byte: Byte::U8, sizes: [1, 2, 3], strides: [4, 5, 6] };
+    let blocks = |zeros| {
+        alone(Call::Blocks(BlockCall {
+            sizes: [7, 8],
+            bits: 4,
+            block: 32,
+            scales: Float::F16,
+            zeros,
+        }))
+    };
+    pin(
+        3,
+        vec![
+            (alone(Call::PackIntegers(matrices)), "03010201000a00010203040506"),
+            (
+                alone(Call::Integer(product.into())),
+                "03010201000b0102030101fd01fe030204010100050000010101020001fd01fe03",
+            ),
+            (alone(Call::Range), "03010201000c"),
+            (alone(Call::Widen(Byte::I8)), "03010201000d01"),
+            (blocks(ZeroPoints::Middle), "03010201000e070804200100"),
+            (blocks(ZeroPoints::Codes), "03010201000e070804200101"),
+            (blocks(ZeroPoints::Floats), "03010201000e070804200102"),
+        ],
+    );
+    // Programs declare these sizes.
+    let lens = [[1, 1, 1], [3, 65, 1025]].map(IntegerMatrices::packed_len);
+    assert_eq!(lens, [64 * 19, 3 * 128 * (17 * 17 + 3)]);
+}
+
+#[test]
 fn plans() {
     use {BinaryStep::*, Derivation::*, UnaryStep::*};
     let unary = [Convert, Negate, Abs, Sqrt, Rsqrt, Exp, Log, Tanh].map(Unary);

@@ -13,15 +13,17 @@
 mod call;
 #[cfg(test)]
 mod golden;
+mod integer;
 mod layout;
 mod names;
 mod plan;
 mod window;
 
 pub use call::*;
+pub use integer::*;
 pub use layout::*;
 pub use plan::*;
 pub use window::*;
 
 /// The newest version. A runtime serves this one and every earlier one; 0 stands for no kernels.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;

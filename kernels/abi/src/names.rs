@@ -52,7 +52,42 @@ impl fmt::Display for Call {
                 write!(f, "{kind} pool {down}x{across}, {} channels", layout.channels)?;
                 motion(f, &layout.slides)
             }
+            Call::PackIntegers(IntegerMatrices { byte, sizes, .. }) => {
+                write!(f, "pack {byte}{sizes:?}")
+            }
+            Call::Integer(call) => call.fmt(f),
+            Call::Range => f.write_str("min and max"),
+            Call::Widen(byte) => write!(f, "widen {byte}"),
+            Call::Blocks(BlockCall { sizes, bits, block, .. }) => {
+                write!(f, "matmul u{bits}{sizes:?} in blocks of {block}")
+            }
         }
+    }
+}
+
+impl fmt::Display for IntegerCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [batch, _, depth] = self.sizes;
+        f.write_str(if self.quantize.is_some() { "quantize, matmul" } else { "matmul" })?;
+        for (index, branch) in self.branches.iter().enumerate() {
+            let and = if index > 0 { " and" } else { "" };
+            write!(f, "{and} {}[{}, {depth}]", branch.byte, branch.outputs)?;
+            f.write_str(if branch.offsets { " + offset" } else { "" })?;
+            let Some(RescaleCall { bias, activation, residual, quantize }) = branch.rescale else {
+                continue;
+            };
+            f.write_str(if bias { " * scale + bias" } else { " * scale" })?;
+            activation.map_or(Ok(()), |activation| write!(f, " {activation}"))?;
+            f.write_str(if residual { " + residual" } else { "" })?;
+            f.write_str(if quantize.is_some() { " quantize" } else { "" })?;
+        }
+        if batch > 1 { write!(f, ", batch of {batch}") } else { Ok(()) }
+    }
+}
+
+impl fmt::Display for Byte {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Byte::U8 { "u8" } else { "i8" })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Float;
+use crate::{Description, Float};
 
 /// What a lowered program takes in the place of its signature's parameters.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub enum Derivation {
     Concat(usize),
     /// The operands' bytes in a row, each starting at a multiple of [`JOINED_ALIGNMENT`].
     Join,
-    /// The only output of the kernel call with this encoded [`Description`](crate::Description). The
+    /// The only output of the kernel call with this encoded [`Description`]. The
     /// operands are the custom call's own, after the description.
     Kernel(Vec<u8>),
 }
@@ -96,6 +96,15 @@ pub enum BinaryStep {
 impl Plan {
     /// The version that brought plans.
     pub const VERSION: u32 = 2;
+
+    /// The least version that serves it.
+    pub fn version(&self) -> u32 {
+        let calls = self.steps.iter().filter_map(|step| match &step.derivation {
+            Derivation::Kernel(bytes) => Description::decode(bytes),
+            _ => None,
+        });
+        calls.map(|call| call.version()).fold(Plan::VERSION, u32::max)
+    }
 
     /// Its bytes.
     pub fn encode(&self) -> Vec<u8> {

@@ -8,14 +8,15 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod integer;
 mod portable;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use self::{avx2::Avx2, avx512::Avx512};
+pub(crate) use self::{integer::Integers, portable::Portable};
 use crate::{Isa, floats::Element, output::Slot};
 
 /// How far ahead weights are prefetched, in bytes, always in the order of their addresses: several

@@ -1,5 +1,6 @@
 //! Serving the kernel calls of CPU programs.
 
+mod integer;
 mod operands;
 
 use std::{
@@ -11,9 +12,11 @@ use xxhash_rust::xxh3::xxh3_128;
 use zmlc_ffi::internal::{KernelHost, KernelOutput};
 use zmlc_kernel_abi::{
     AttentionCall, BranchCall, Call, Description, Feeder, NormCall, Residual, UpdateCall,
+    ZeroPoints,
 };
 use zmlc_kernels::{
-    Attention, Branch, Causal, Cpu, Finish, Float, Floats, Isa, Mask, Misfit, Out, RopeLayout,
+    Attention, Blocks, Branch, Causal, Cpu, Finish, Float, Floats, Isa, Mask, Misfit, Out,
+    RopeLayout,
 };
 
 use self::operands::{Operands, cast, floats, updated};
@@ -122,6 +125,23 @@ impl Kernels {
                 cpu.convolve(&call.layout, input, filter, finish, floats(out)?)
             }
             (Call::Pool(layout), [out]) => cpu.pool(layout, given.slice()?, floats(out)?),
+            (Call::PackIntegers(matrices), [out]) => {
+                cpu.pack_integers(matrices, given.bytes()?, floats(out)?)
+            }
+            (Call::Integer(call), outputs) => integer::multiply(cpu, call, given, outputs),
+            (Call::Range, outputs @ [_, _]) => {
+                for (out, value) in outputs.iter_mut().zip(cpu.range(given.slice()?)) {
+                    floats(out)?.zeroed().fill(value);
+                }
+                Ok(())
+            }
+            (&Call::Widen(byte), [out]) => cpu.widen(byte, given.bytes()?, floats(out)?),
+            (&Call::Blocks(call), [out]) => {
+                let (input, codes, scales) =
+                    (given.slice()?, given.bytes()?, given.floats(call.scales)?);
+                let zeros = if call.zeros == ZeroPoints::Middle { &[] } else { given.bytes()? };
+                cpu.multiply_blocks(input, &Blocks { call, codes, scales, zeros }, floats(out)?)
+            }
             _ => Err(OUTPUTS),
         }
     }

@@ -62,6 +62,10 @@ impl<'a> Operands<'a> {
         cast(self.bytes()?)
     }
 
+    pub fn scalar<T: Pod>(&mut self) -> Result<T, Misfit> {
+        if let &[value] = self.slice()? { Ok(value) } else { Err(Misfit("scalar")) }
+    }
+
     #[inline(always)]
     pub fn index(&mut self) -> Result<i32, Misfit> {
         self.slice()?.first().copied().ok_or(Misfit("index"))

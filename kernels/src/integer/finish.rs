@@ -1,0 +1,173 @@
+//! What is done to a tile's sums before they are stored.
+
+use std::ops::Range;
+
+use zmlc_kernel_abi::Byte;
+
+use super::{
+    IntegerBranch, Quantize, Room, WIDTH,
+    pack::Panel,
+    tile::{Sums, Touched},
+    tokens::Tokens,
+};
+use crate::{Activation, activation::activate, simd::Integers};
+
+/// `quantize(activation(sum * scale + bias) + residual)`. The residual is laid out as the output is.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Rescale<'a> {
+    pub scales: &'a [f32],
+    pub bias: Option<&'a [f32]>,
+    pub activation: Option<Activation>,
+    pub residual: Option<&'a [f32]>,
+    pub quantize: Option<Quantize>,
+}
+
+/// A branch's vectors, for the columns of one panel.
+pub(super) struct Columns<'a> {
+    branch: &'a IntegerBranch<'a>,
+    columns: Range<usize>,
+    /// With the correction for the input's zero point.
+    offsets: [i32; WIDTH],
+    /// The negated zero points of the signed weights, unless all are 0.
+    zeros: Option<[i32; WIDTH]>,
+    scales: [f32; WIDTH],
+    bias: [f32; WIDTH],
+}
+
+/// Some columns of a vector that may have one value for all. Any others are 0.
+#[inline(always)]
+fn spread<T: Copy + Default>(vector: Option<&[T]>, columns: &Range<usize>) -> [T; WIDTH] {
+    let mut values = [T::default(); WIDTH];
+    match vector {
+        None => {}
+        Some(&[value]) => values[..columns.len()].fill(value),
+        Some(vector) => values[..columns.len()].copy_from_slice(&vector[columns.clone()]),
+    }
+    values
+}
+
+impl<'a> Columns<'a> {
+    #[inline(always)]
+    pub fn new<S: Integers>(
+        branch: &'a IntegerBranch<'a>,
+        panel: &Panel<'_>,
+        tokens: &Tokens<'_>,
+        first: usize,
+    ) -> Columns<'a> {
+        let (columns, shift) = (first..branch.outputs.min(first + S::PANEL), tokens.shift());
+        let mut offsets = spread(branch.offsets, &columns);
+        for (offset, sum) in offsets.iter_mut().zip(panel.sums) {
+            *offset = offset.wrapping_add(sum.wrapping_mul(shift));
+        }
+        let (flip, mut zeros) = (if branch.zeros.0 == Byte::U8 { 0x80 } else { 0 }, [0; WIDTH]);
+        for (zero, bits) in
+            zeros[..columns.len()].iter_mut().zip(spread(Some(branch.zeros.1), &columns))
+        {
+            *zero = i32::from((bits ^ flip).cast_signed()).wrapping_neg();
+        }
+        Columns {
+            offsets,
+            zeros: (zeros != [0; WIDTH]).then_some(zeros),
+            scales: spread(branch.rescale.map(|it| it.scales), &columns),
+            // Adding -0 changes nothing.
+            bias: spread(branch.rescale.map(|it| it.bias.unwrap_or(&[-0.0])), &columns),
+            branch,
+            columns,
+        }
+    }
+
+    /// The memory that finishing a tile from `row` on will touch.
+    #[inline(always)]
+    pub fn touched(&self, room: &Room<'_>, row: usize) -> Touched {
+        let (outputs, first) =
+            (self.branch.outputs, row * self.branch.outputs + self.columns.start);
+        let part =
+            |start: *const u8, size: usize| (start.wrapping_add(first * size), outputs * size);
+        let (out, residual) =
+            (part(room.0, self.branch.size()), self.branch.rescale.and_then(|it| it.residual));
+        [out, residual.map_or(out, |it| part(it.as_ptr().cast(), 4))]
+    }
+
+    /// Each step is a short loop over the tile, in which the processor overlaps many vectors.
+    ///
+    /// # Safety
+    /// The branch must have been checked, and nothing else may use these rows of these columns of
+    /// its room meanwhile.
+    #[inline(always)]
+    pub unsafe fn finish<S: Integers>(
+        &self,
+        s: S,
+        (tokens, rows): (&Tokens<'_>, Range<usize>),
+        sums: &mut Sums,
+        room: &Room<'_>,
+    ) {
+        let (sums, len) = (&mut sums.0[..rows.len()], self.columns.len());
+        // SAFETY: the arrays hold a panel's columns, and the caller's promise covers the rest.
+        unsafe {
+            macro_rules! each {
+                (|$row:pat_param, $column:ident, $vector:ident| $body:expr) => {
+                    for ($row, sums) in (rows.start..).zip(&mut *sums) {
+                        for v in 0..S::PANEL / S::LANES {
+                            let $column = v * S::LANES;
+                            let $vector = sums.as_mut_ptr().add($column);
+                            $body;
+                        }
+                    }
+                };
+            }
+            macro_rules! activate {
+                ($activation:expr) => {
+                    each!(|_, column, vector| s
+                        .store(vector.cast(), activate(s, $activation, s.load(vector.cast()))))
+                };
+            }
+            macro_rules! sum {
+                ($column:ident, $vector:ident) => {
+                    s.add_i32(s.load_i32($vector), s.load_i32(self.offsets.as_ptr().add($column)))
+                };
+            }
+            let first =
+                |row: usize| row.wrapping_mul(self.branch.outputs).wrapping_add(self.columns.start);
+            if let Some(zeros) = &self.zeros {
+                each!(|row, column, vector| {
+                    let correction = s.mul_i32(
+                        s.load_i32(zeros.as_ptr().add(column)),
+                        s.splat_i32(tokens.sum(row)),
+                    );
+                    s.store_i32(vector, s.add_i32(s.load_i32(vector), correction))
+                });
+            }
+            let Some(Rescale { activation, residual, quantize, .. }) = self.branch.rescale else {
+                each!(|row, column, vector| if column < len {
+                    let to = room.0.cast::<f32>().add(first(row)).add(column);
+                    s.store_some(to, len - column, s.as_floats(sum!(column, vector)));
+                });
+                return;
+            };
+            each!(|_, column, vector| {
+                let y = s.mul(
+                    s.to_floats(sum!(column, vector)),
+                    s.load(self.scales.as_ptr().add(column)),
+                );
+                s.store(vector.cast(), s.add(y, s.load(self.bias.as_ptr().add(column))))
+            });
+            match activation {
+                None => {}
+                Some(Activation::Gelu) => activate!(Activation::Gelu),
+                Some(other) => activate!(other),
+            }
+            each!(|row, column, vector| if column < len {
+                let (at, count, mut y) =
+                    (first(row).wrapping_add(column), len - column, s.load(vector.cast()));
+                if let Some(residual) = residual {
+                    y = s.add(y, s.load_some(residual.as_ptr().add(at), count));
+                }
+                match quantize {
+                    Some(quantize) => quantize.store(s, room.0.add(at), count, y),
+                    None => s.store_some(room.0.cast::<f32>().add(at), count, y),
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Bringing the input into the form that tiles read.
+
+use zmlc_kernel_abi::Byte;
+
+use super::{LINES, Quantize, SPAN};
+use crate::{
+    Cpu, Misfit, fits,
+    scratch::Scratch,
+    simd::{Integers, vectorized},
+    volume,
+};
+
+/// The dense input of [`Cpu::multiply_integers`].
+#[derive(Debug, Clone, Copy)]
+pub struct IntegerInput<'a> {
+    /// Its bytes, or those of its f32 values if there is a `quantize`.
+    pub values: &'a [u8],
+    /// How floats become bytes.
+    pub quantize: Option<Quantize>,
+    /// The type of those bytes.
+    pub byte: Byte,
+    /// Its zero point, of that type.
+    pub zero: u8,
+}
+
+impl IntegerInput<'_> {
+    fn size(&self) -> usize {
+        if self.quantize.is_some() { 4 } else { 1 }
+    }
+
+    pub(super) fn check(&self, sizes: [usize; 3]) -> Result<(), Misfit> {
+        fits(
+            !sizes.contains(&0) && self.values.len() == volume([volume(sizes), self.size()]),
+            "input",
+        )?;
+        fits(self.values.as_ptr().addr().is_multiple_of(self.size()), "alignment")
+    }
+}
+
+/// A record of words for each token:
+///
+/// - its lines, of four unsigned bytes each;
+/// - the sum of its inputs' distances from the zero point;
+///
+/// and unless the inputs are `whole`:
+///
+/// - for each span, the greater of its two halves' sums of squared distances from the `centre`;
+/// - the count of lines with outliers;
+/// - for each of those, its index and the four signed bytes that were cut off.
+#[derive(Clone, Copy)]
+pub(super) struct Tokens<'a> {
+    records: &'a [i32],
+    pub stride: usize,
+    pub spans: usize,
+    pub whole: bool,
+    /// What has been subtracted from each input.
+    base: u8,
+    /// Tiles multiply the distances of the lines' bytes from this.
+    pub centre: u8,
+    zero: u8,
+}
+
+impl<'a> Tokens<'a> {
+    /// The input must have been checked.
+    pub fn new<S: Integers>(
+        s: S,
+        cpu: &Cpu,
+        (input, whole): (&IntegerInput<'_>, bool),
+        [count, depth]: [usize; 2],
+        scratch: &'a mut Scratch,
+    ) -> Tokens<'a> {
+        let flip = if input.byte == Byte::I8 { 0x80 } else { 0 };
+        let (zero, spans) = (input.zero ^ flip, depth.div_ceil(SPAN));
+        // These limits keep what is cut off, and each distance from the centre, within 127.
+        let base = if whole { 0 } else { zero.saturating_sub(64).min(127) };
+        let centre = if whole { 0 } else { (zero - base).clamp(1, 127) };
+        let words = spans * LINES + 1 + if whole { 0 } else { spans + 1 + 2 * spans * LINES };
+        // An odd count of cache lines spreads the records over the cache's sets.
+        let stride = (words.div_ceil(16) | 1) * 16;
+        let form = Tokens { records: &[], stride, spans, whole, base, centre, zero };
+
+        let (records, chunk) = (scratch.slice(count * stride), 8192usize.div_ceil(depth));
+        cpu.pool.for_chunks(records, chunk * stride, 32 * count * depth, |index, records| {
+            let rows = input.values.chunks_exact(depth * input.size()).skip(index * chunk);
+            vectorized!(s, {
+                for (row, record) in rows.zip(records.chunks_exact_mut(stride)) {
+                    let (lines, rest) = record.split_at_mut(spans * LINES);
+                    let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
+                    fill(s, row, input.quantize, &mut bytes[..depth]);
+                    bytes[depth..].fill(input.zero);
+                    form.prepare(bytes, flip, rest);
+                }
+            })
+        });
+        Tokens { records, ..form }
+    }
+
+    /// Makes the bytes unsigned and limits them, and fills the rest of their record.
+    #[inline(always)]
+    fn prepare(&self, bytes: &mut [u8], flip: u8, rest: &mut [i32]) {
+        let mut sum = 0i32;
+        for byte in &mut *bytes {
+            *byte ^= flip;
+            sum = sum.wrapping_add(i32::from(*byte));
+        }
+        rest[0] = sum.wrapping_sub((bytes.len() as i32).wrapping_mul(self.zero.into()));
+        if self.whole {
+            return;
+        }
+        let (energies, rest) = rest[1..].split_at_mut(self.spans);
+        let (base, centre, mut count) = (self.base, self.centre, 0usize);
+        for (index, (span, energy)) in
+            bytes.as_chunks_mut::<SPAN>().0.iter_mut().zip(energies).enumerate()
+        {
+            let (mut cut, mut distances) = ([0u8; SPAN], [0u8; SPAN]);
+            for at in 0..SPAN {
+                let kept = span[at].saturating_sub(base).min(128);
+                cut[at] = span[at].wrapping_sub(base).wrapping_sub(kept);
+                (span[at], distances[at]) =
+                    (kept, kept.saturating_sub(centre) | centre.saturating_sub(kept));
+            }
+            // In sixteenths, rounded up, both halves' sums fit one word.
+            let mut squares: [u16; SPAN / 2] = bytemuck::cast(distances);
+            for pair in &mut squares {
+                let (low, high) = (*pair & 255, *pair >> 8);
+                *pair =
+                    low.wrapping_mul(low).wrapping_add(high.wrapping_mul(high)).wrapping_add(15)
+                        >> 4;
+            }
+            let both =
+                bytemuck::cast::<_, [i32; LINES]>(squares).into_iter().fold(0, i32::wrapping_add);
+            *energy = (both & 0xffff).max(both >> 16) << 4;
+
+            if cut != [0; SPAN] {
+                for (line, word) in (index * LINES..).zip(bytemuck::cast::<_, [i32; LINES]>(cut)) {
+                    rest[1 + 2 * count..][..2].copy_from_slice(&[line as i32, word]);
+                    count += usize::from(word != 0);
+                }
+            }
+        }
+        rest[0] = count as i32;
+    }
+
+    /// How far above the zero point the input lies that tiles multiply as 0.
+    pub fn shift(&self) -> i32 {
+        i32::from(self.base) + i32::from(self.centre) - i32::from(self.zero)
+    }
+
+    /// The records of `count` tokens.
+    #[inline(always)]
+    pub fn records(&self, first: usize, count: usize) -> &'a [i32] {
+        &self.records[first * self.stride..][..count * self.stride]
+    }
+
+    #[inline(always)]
+    pub fn sum(&self, token: usize) -> i32 {
+        self.records(token, 1)[self.spans * LINES]
+    }
+
+    /// Where a record's energies start.
+    #[inline(always)]
+    pub fn energies(&self) -> usize {
+        self.spans * LINES + 1
+    }
+
+    #[inline(always)]
+    pub fn outliers(&self, token: usize) -> &'a [[i32; 2]] {
+        let rest = &self.records(token, 1)[self.energies() + self.spans..];
+        &rest[1..].as_chunks().0[..rest[0] as usize]
+    }
+}
+
+#[inline(always)]
+fn fill<S: Integers>(s: S, row: &[u8], quantize: Option<Quantize>, bytes: &mut [u8]) {
+    let Some(quantize) = quantize else { return bytes.copy_from_slice(row) };
+    let row: &[f32] = bytemuck::cast_slice(row);
+    let whole = bytes.len() - bytes.len() % S::LANES;
+    // SAFETY: each part has that many bytes.
+    unsafe {
+        for (from, to) in row.chunks_exact(S::LANES).zip(bytes.chunks_exact_mut(S::LANES)) {
+            s.prefetch(from.as_ptr().wrapping_add(512));
+            quantize.store(s, to.as_mut_ptr(), S::LANES, s.read(from));
+        }
+        if let rest @ [_, ..] = &mut bytes[whole..] {
+            quantize.store(s, rest.as_mut_ptr(), rest.len(), s.read(&row[whole..]));
+        }
+    }
+}

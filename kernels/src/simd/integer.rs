@@ -1,0 +1,239 @@
+//! The vector operations of products of 8-bit integers. All of their arithmetic wraps.
+
+use super::{Simd, portable::Portable};
+
+/// A lane of [`Simd::I`] is an i32, two halves of 16 bits, or four bytes.
+pub(crate) trait Integers: Simd {
+    /// Whether [`dot`](Self::dot) is one instruction, which never saturates.
+    const VNNI: bool;
+
+    fn splat_i32(self, value: i32) -> Self::I;
+    fn add_i32(self, a: Self::I, b: Self::I) -> Self::I;
+    fn mul_i32(self, a: Self::I, b: Self::I) -> Self::I;
+    fn mul_halves(self, a: Self::I, b: Self::I) -> Self::I;
+    /// The sum of the products of each lane's two halves.
+    fn dot_halves(self, a: Self::I, b: Self::I) -> Self::I;
+    /// Adds to each half the products of its two unsigned bytes of `x`, which must be at most 128,
+    /// with its two signed ones of `weights`.
+    fn dot_pairs(self, sums: Self::I, x: Self::I, weights: Self::I) -> Self::I;
+    /// Likewise for each lane and its four bytes. With VNNI, `x` has no limit.
+    fn dot(self, sums: Self::I, x: Self::I, weights: Self::I) -> Self::I;
+
+    /// `a >> shift & mask`, for a shift below 32.
+    fn field(self, a: Self::I, shift: usize, mask: i32) -> Self::I;
+    /// For each lane, that of `a` with its index, which must be below `LANES`.
+    fn permute(self, a: Self::F, indices: Self::I) -> Self::F;
+    fn to_floats(self, a: Self::I) -> Self::F;
+    /// The same bits.
+    fn as_floats(self, a: Self::I) -> Self::F;
+    fn round_ties_even(self, a: Self::F) -> Self::F;
+
+    /// # Safety
+    /// This and the next three need `LANES` values at the pointer.
+    unsafe fn load_i32(self, from: *const i32) -> Self::I;
+    /// # Safety
+    /// See `load_i32`.
+    unsafe fn store_i32(self, to: *mut i32, value: Self::I);
+    /// # Safety
+    /// See `load_i32`.
+    unsafe fn load_u8(self, from: *const u8) -> Self::F;
+    /// Stores the low byte of each lane's whole part, which is 0 for NaN.
+    ///
+    /// # Safety
+    /// See `load_i32`.
+    unsafe fn store_u8(self, to: *mut u8, value: Self::F);
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::Integers;
+    use crate::simd::{Avx2, Avx512, intrinsics, memory_intrinsics};
+
+    const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+
+    impl Integers for Avx2 {
+        const VNNI: bool = false;
+
+        intrinsics! {
+            fn splat_i32(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+            fn add_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+            fn mul_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
+            fn mul_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi16(a, b) }
+            fn dot_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_madd_epi16(a, b) }
+            fn dot_pairs(sums: __m256i, x: __m256i, weights: __m256i) -> __m256i {
+                _mm256_add_epi16(sums, _mm256_maddubs_epi16(x, weights))
+            }
+            fn dot(sums: __m256i, x: __m256i, weights: __m256i) -> __m256i {
+                _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(x, weights), _mm256_set1_epi16(1)))
+            }
+            fn field(a: __m256i, shift: usize, mask: i32) -> __m256i {
+                _mm256_and_si256(_mm256_srlv_epi32(a, _mm256_set1_epi32(shift as i32)), _mm256_set1_epi32(mask))
+            }
+            fn permute(a: __m256, indices: __m256i) -> __m256 { _mm256_permutevar8x32_ps(a, indices) }
+            fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+            fn as_floats(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+            fn round_ties_even(a: __m256) -> __m256 { _mm256_round_ps::<NEAREST>(a) }
+        }
+
+        memory_intrinsics! {
+            fn load_i32(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
+            fn store_i32(to: *mut i32, value: __m256i) -> () { _mm256_storeu_si256(to.cast(), value) }
+            fn load_u8(from: *const u8) -> __m256 { _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))) }
+            fn store_u8(to: *mut u8, value: __m256) -> () {
+                let low = _mm256_shuffle_epi8(_mm256_cvttps_epi32(value), _mm256_set1_epi32(0x0c08_0400));
+                _mm_storel_epi64(to.cast(), _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
+            }
+        }
+    }
+
+    impl<const VNNI: bool> Integers for Avx512<VNNI> {
+        const VNNI: bool = VNNI;
+
+        intrinsics! {
+            fn splat_i32(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+            fn add_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+            fn mul_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
+            fn mul_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi16(a, b) }
+            fn dot_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_madd_epi16(a, b) }
+            fn dot_pairs(sums: __m512i, x: __m512i, weights: __m512i) -> __m512i {
+                _mm512_add_epi16(sums, _mm512_maddubs_epi16(x, weights))
+            }
+            fn dot(sums: __m512i, x: __m512i, weights: __m512i) -> __m512i {
+                if VNNI {
+                    _mm512_dpbusd_epi32(sums, x, weights)
+                } else {
+                    _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(x, weights), _mm512_set1_epi16(1)))
+                }
+            }
+            fn field(a: __m512i, shift: usize, mask: i32) -> __m512i {
+                _mm512_and_si512(_mm512_srlv_epi32(a, _mm512_set1_epi32(shift as i32)), _mm512_set1_epi32(mask))
+            }
+            fn permute(a: __m512, indices: __m512i) -> __m512 { _mm512_permutexvar_ps(indices, a) }
+            fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+            fn as_floats(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+            fn round_ties_even(a: __m512) -> __m512 { _mm512_roundscale_ps::<NEAREST>(a) }
+        }
+
+        memory_intrinsics! {
+            fn load_i32(from: *const i32) -> __m512i { _mm512_loadu_si512(from.cast()) }
+            fn store_i32(to: *mut i32, value: __m512i) -> () { _mm512_storeu_si512(to.cast(), value) }
+            fn load_u8(from: *const u8) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))) }
+            fn store_u8(to: *mut u8, value: __m512) -> () {
+                _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(value)))
+            }
+        }
+    }
+}
+
+type I = [i32; 8];
+type F = [f32; 8];
+
+#[inline(always)]
+fn zipped<T: Copy, const N: usize>(mut a: [T; N], b: [T; N], f: impl Fn(T, T) -> T) -> [T; N] {
+    for lane in 0..N {
+        a[lane] = f(a[lane], b[lane]);
+    }
+    a
+}
+
+#[inline(always)]
+fn by_halves(a: I, b: I, f: impl Fn(i16, i16) -> i16) -> I {
+    bytemuck::cast(zipped::<i16, 16>(bytemuck::cast(a), bytemuck::cast(b), f))
+}
+
+impl Integers for Portable {
+    const VNNI: bool = false;
+
+    #[inline(always)]
+    fn splat_i32(self, value: i32) -> I {
+        [value; 8]
+    }
+
+    #[inline(always)]
+    fn add_i32(self, a: I, b: I) -> I {
+        zipped(a, b, i32::wrapping_add)
+    }
+
+    #[inline(always)]
+    fn mul_i32(self, a: I, b: I) -> I {
+        zipped(a, b, i32::wrapping_mul)
+    }
+
+    #[inline(always)]
+    fn mul_halves(self, a: I, b: I) -> I {
+        by_halves(a, b, i16::wrapping_mul)
+    }
+
+    #[inline(always)]
+    fn dot_halves(self, a: I, b: I) -> I {
+        let low = |lane: i32| i32::from(lane as i16);
+        zipped(a, b, |a, b| (low(a) * low(b)).wrapping_add((a >> 16) * (b >> 16)))
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: I, x: I, weights: I) -> I {
+        let low = by_halves(x, weights, |x, w| (x & 255).wrapping_mul(w << 8 >> 8));
+        let high = by_halves(x, weights, |x, w| (x >> 8 & 255).wrapping_mul(w >> 8));
+        by_halves(sums, by_halves(low, high, i16::wrapping_add), i16::wrapping_add)
+    }
+
+    /// It takes any `x`, as VNNI does.
+    #[inline(always)]
+    fn dot(self, sums: I, x: I, weights: I) -> I {
+        let low = by_halves(x, weights, |x, w| (x & 255).wrapping_mul(w << 8 >> 8));
+        let high = by_halves(x, weights, |x, w| (x >> 8 & 255).wrapping_mul(w >> 8));
+        let [low, high] = [low, high].map(|it| self.dot_halves(it, [0x0001_0001; 8]));
+        self.add_i32(sums, self.add_i32(low, high))
+    }
+
+    #[inline(always)]
+    fn field(self, a: I, shift: usize, mask: i32) -> I {
+        a.map(|lane| lane >> shift & mask)
+    }
+
+    #[inline(always)]
+    fn permute(self, a: F, indices: I) -> F {
+        indices.map(|index| a[index as usize % 8])
+    }
+
+    #[inline(always)]
+    fn to_floats(self, a: I) -> F {
+        a.map(|lane| lane as f32)
+    }
+
+    #[inline(always)]
+    fn as_floats(self, a: I) -> F {
+        bytemuck::cast(a)
+    }
+
+    #[inline(always)]
+    fn round_ties_even(self, a: F) -> F {
+        a.map(f32::round_ties_even)
+    }
+
+    #[inline(always)]
+    unsafe fn load_i32(self, from: *const i32) -> I {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<I>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store_i32(self, to: *mut i32, value: I) {
+        // SAFETY: the caller's promise.
+        unsafe { *to.cast() = value }
+    }
+
+    #[inline(always)]
+    unsafe fn load_u8(self, from: *const u8) -> F {
+        // SAFETY: the caller's promise.
+        unsafe { *from.cast::<[u8; 8]>() }.map(f32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn store_u8(self, to: *mut u8, value: F) {
+        // SAFETY: the caller's promise.
+        unsafe { *to.cast() = value.map(|lane| lane as i32 as u8) }
+    }
+}
