@@ -90,6 +90,14 @@ def standard() -> None:
         np.uint8(131),
         Stored(ints(np.int8, -9, 9, 7)),
     )
+    for left, right in (((70,), (2, 70, 9)), ((2, 1, 3, 70), (4, 70, 9)), ((3, 70), (70,))):
+        operands = ints(np.uint8, 0, 256, *left), ints(np.uint8, 0, 256, *right)
+        node("MatMulInteger", *operands, np.uint8(3), np.uint8(250))
+    # These sums are beyond what a float holds.
+    for image, taps, group in (((1, 140, 4, 4), (4, 70, 3, 3), 2), ((1, 9, 510), (2, 9, 500), 1)):
+        operands = ints(np.uint8, 200, 256, *image), Stored(ints(np.uint8, 0, 40, *taps))
+        pads = [1] * (2 * len(image) - 4)
+        node("ConvInteger", *operands, np.uint8(2), fixed(253, np.uint8), group=group, pads=pads)
     node("STFT", f32(2, 40), fixed(5), weight(16), fixed(16))
 
 

@@ -47,17 +47,38 @@ fn kernels_of_version_2_run_in_each_form_and_agree_with_the_portable_one() {
     for (entry, shape, wanted) in cases {
         // That entry averages its images, which leaves little of them.
         let size = if entry == "tiles" { 8.0 } else { 1.0 };
-        let values = (0..shape.len()).map(|at| size * (at as f64).sin());
-        let input = Array::from_scalars(shape, values).unwrap();
-        let (expected, none) = run(&frozen, entry, &input, Form::Portable);
-        assert!(none.is_empty(), "{entry}: {none:?}");
-        assert!(expected.iter().any(|value| value.abs() > 0.1), "{entry}: {expected:?}");
-        for form in [Form::Native, Form::Lowered] {
-            let (results, kernels) = run(&frozen, entry, &input, form);
-            assert_close(&results, &expected, 2e-5);
-            for part in wanted {
-                assert!(kernels.iter().any(|name| name.contains(part)), "{part}: {kernels:?}");
-            }
+        forms_agree(&frozen, entry, (shape, size), wanted);
+    }
+}
+
+#[test]
+fn kernels_of_version_3_run_in_each_form_and_agree_with_the_portable_one() {
+    let frozen = include_artifact!("../fixtures/frozen/kernels-v3.zmlc").unwrap();
+    frozen.verify().unwrap();
+    let bytes = [
+        "min and max",
+        "quantize, matmul",
+        "+ offset * scale + bias relu quantize",
+        "u8[8, 32] * scale",
+        "+ residual",
+    ];
+    forms_agree(&frozen, "bytes", (shape![8, 32; f32], 1.0), &bytes);
+    let codes = ["u2[8, 32]", "u4[8, 32]", "u8[8, 32]", "matmul f32[24, 32]"];
+    forms_agree(&frozen, "codes", (shape![8, 32; f32], 1.0), &codes);
+}
+
+/// On an input with values up to `size`, the forms with kernels call those that are `wanted`.
+fn forms_agree(frozen: &Artifact, entry: &str, (shape, size): (Shape, f64), wanted: &[&str]) {
+    let values = (0..shape.len()).map(|at| size * (at as f64).sin());
+    let input = Array::from_scalars(shape, values).unwrap();
+    let (expected, none) = run(frozen, entry, &input, Form::Portable);
+    assert!(none.is_empty(), "{entry}: {none:?}");
+    assert!(expected.iter().any(|value| value.abs() > 0.1), "{entry}: {expected:?}");
+    for form in [Form::Native, Form::Lowered] {
+        let (results, kernels) = run(frozen, entry, &input, form);
+        assert_close(&results, &expected, 2e-5);
+        for part in wanted {
+            assert!(kernels.iter().any(|name| name.contains(part)), "{part}: {kernels:?}");
         }
     }
 }

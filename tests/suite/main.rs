@@ -12,6 +12,7 @@ mod dimensions;
 mod examples;
 mod frozen;
 mod hardship;
+mod integer;
 mod kernels;
 mod memory;
 mod models;

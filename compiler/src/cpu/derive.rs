@@ -80,6 +80,10 @@ fn worthwhile(
         let bytes =
             if let Op::Concat { .. } = node.op { parts.sum() } else { parts.fold(0, usize::max) };
         let bytes = embedded_weight(node).unwrap_or(bytes);
+        // No float kernel reads bytes where they lie, so they count as the f32 that they become.
+        let widens =
+            node.op == Op::Convert && float(block.types[node.operands[0]].dtype()).is_none();
+        let bytes = if widens { 4 * bytes } else { bytes };
         held[node.results[0]] = bytes.min(block.types[node.results[0]].byte_size());
     }
 
@@ -89,7 +93,13 @@ fn worthwhile(
         if is_fixed(node) {
             let value = node.results[0];
             let pays = match &node.op {
-                Op::Kernel(call) if matches!(call.description.call, Call::Pack(_)) => true,
+                Op::Kernel(call)
+                    if matches!(call.description.call, Call::Pack(_) | Call::PackIntegers(_)) =>
+                {
+                    true
+                }
+                // A plan cannot tell i8 from u8, so it gives the program neither.
+                _ if float(block.types[value].dtype()).is_none() => false,
                 Op::Reshape | Op::Broadcast { .. } | Op::Barrier => false,
                 _ => held[value] > 0 && block.types[value].byte_size() <= held[value].max(SMALL),
             };

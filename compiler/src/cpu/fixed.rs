@@ -1,8 +1,12 @@
 //! Which values can be computed before any call, from weights and constants alone.
 
-use zmlc_kernel_abi::{BinaryStep, Call, Derivation, UnaryStep};
+use zmlc_kernel_abi::{BinaryStep, Call, Derivation, Description, UnaryStep};
+use zmlc_runtime::DType;
 
-use super::operands::{View, float};
+use super::{
+    integer::byte,
+    operands::{View, float},
+};
 use crate::{
     ir::{Binary, Block, Composite, Graph, Node, Op, Unary, ValueId},
     passes::origins,
@@ -69,9 +73,10 @@ impl Scope {
     }
 }
 
-/// Whether a plan can compute with it.
+/// Whether a plan can compute with it. Of bytes, it only takes views and makes floats.
 fn is_number(block: &Block, value: ValueId) -> bool {
-    float(block.types[value].dtype()).is_some() && !block.types[value].is_empty()
+    let dtype = block.types[value].dtype();
+    (float(dtype).is_some() || byte(dtype).is_some()) && !block.types[value].is_empty()
 }
 
 /// The operands that its [`derivation`] takes.
@@ -92,6 +97,16 @@ pub(super) fn derivation(block: &Block, node: &Node) -> Option<Derivation> {
     let mut start = 0;
     match &node.op {
         Op::Constant(array) => return Some(Derivation::Constant(array.bytes().to_vec())),
+        Op::Convert if to.dtype() == DType::F32 && byte(from.dtype()).is_some() => {
+            let (call, (feeders, parts)) = (Call::Widen(byte(from.dtype())?), Default::default());
+            let description = Description { buffers: vec![1], feeders, call, parts };
+            return Some(Derivation::Kernel(description.encode()));
+        }
+        Op::Convert | Op::Unary(_) | Op::Binary(_) | Op::Reduce { .. }
+            if byte(from.dtype()).or(byte(to.dtype())).is_some() =>
+        {
+            return None;
+        }
         Op::Convert => return Some(Derivation::Unary(UnaryStep::Convert)),
         Op::Unary(function) => return unary(*function).map(Derivation::Unary),
         Op::Binary(function) => return binary(*function).map(Derivation::Binary),
@@ -100,7 +115,10 @@ pub(super) fn derivation(block: &Block, node: &Node) -> Option<Derivation> {
             return (node.combiner()? == Binary::Add).then(|| Derivation::Sum(axes.clone()));
         }
         Op::Kernel(call) => {
-            let suits = matches!(call.description.call, Call::Pack(_) | Call::Dot(_));
+            let suits = matches!(
+                call.description.call,
+                Call::Pack(_) | Call::PackIntegers(_) | Call::Dot(_)
+            );
             return suits.then(|| Derivation::Kernel(call.description.encode()));
         }
         Op::Reshape | Op::Barrier | Op::Composite(Composite::Activation(_)) => {

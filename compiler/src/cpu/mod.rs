@@ -10,6 +10,7 @@ mod dependencies;
 mod derive;
 mod dot;
 mod fixed;
+mod integer;
 mod join;
 mod layout;
 mod matrices;
@@ -42,6 +43,7 @@ const PIPELINE: &[Pass] = &[
     ("simplify", simplify),
     ("select convolutions", |graph| rewrite_blocks(graph, conv::select)),
     ("select pooling", |graph| rewrite_blocks(graph, pool::select)),
+    ("select integers", |graph| rewrite_blocks(graph, integer::select)),
     ("find matrices", matrices::find),
     ("simplify", simplify),
     ("select composites", |graph| rewrite_blocks(graph, select::select)),
@@ -62,7 +64,7 @@ fn simplify(graph: &mut Graph) {
 pub(crate) fn lower(graph: &Graph) -> Result<Option<(Graph, u32)>> {
     let graph = passes::run(graph.clone(), PIPELINE)?;
     let blocks = graph.functions.iter().map(|function| &function.body).chain([&graph.main]);
-    let least = graph.plan.as_ref().map_or(0, |_| Plan::VERSION);
+    let least = graph.plan.as_ref().map_or(0, Plan::version);
     let version = blocks.map(version).fold(least, u32::max);
     Ok((version > 0).then_some((graph, version)))
 }

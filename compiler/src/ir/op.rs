@@ -295,6 +295,11 @@ pub(crate) enum Composite {
     /// An input times a matrix, over the input's last axis and the matrix's columns. If it is
     /// `turned`, the result is only transposed.
     Product { turned: bool },
+    /// Of 8-bit tokens and an 8-bit matrix with a column for each output, then one zero point for
+    /// the tokens, and one for the matrix or for each column.
+    IntegerProduct,
+    /// The f32 matrix of some bytes of codes, the scales of their blocks and perhaps their zero points.
+    Blocks { bits: u8 },
     /// A matrix, given what the pack kernel made of it.
     Packed,
     /// Of an f32 input.

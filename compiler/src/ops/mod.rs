@@ -49,6 +49,7 @@ pub(crate) mod kinds;
 mod layout;
 mod linalg;
 mod mask;
+mod quantized;
 mod random;
 mod reduce;
 mod resize;

@@ -1,19 +1,22 @@
 //! Products and convolutions of 8-bit integers.
 
-use zmlc_compiler::{Tensor, ops::Dot};
+use zmlc_compiler::{Tensor, ops::Precision};
 use zmlc_runtime::DType;
 
 use super::{
     Operator,
     conv::{CONV, options},
     one,
-    quantize::{Scaling, plain},
-    sizes::{along, biased, kept},
+    quantize::{Scaling, centred, plain},
+    sizes::{along, biased, divided, image, product, regrouped},
 };
 use crate::{
     call::Call,
     fault::{Result, ensure},
 };
+
+/// An f32 holds every integer up to this.
+const EXACT: usize = 1 << 24;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("ConvInteger", CONV, |n| {
@@ -35,17 +38,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// The i32 matrix product of two 8-bit operands, each less its zero point. A vector of those has
 /// one for each row on the left, and for each column on the right.
 pub(super) fn multiply(operands: [Tensor; 2], zeros: [Option<Tensor>; 2]) -> Result<Tensor> {
-    let zeros =
-        [zeros[0].map(|zero| if zero.rank() == 1 { zero.unsqueeze(1) } else { zero }), zeros[1]];
-    if operands[0].rank() < 2 || operands[1].rank() != 2 {
-        return Ok(centred(operands[0], zeros[0])?.matmul(centred(operands[1], zeros[1])?));
-    }
-    // Devices multiply signed bytes fast, so the zero points are taken out of the sums afterwards.
-    let [(a, a_zero), (b, b_zero)] =
-        [signed(operands[0], zeros[0])?, signed(operands[1], zeros[1])?];
-    let product = a.dot_general(b, Dot::new().contract(-1, 0).accumulate(DType::I32));
-    let rows = kept(a.convert(DType::I32).sum(-1), a, &[a.rank() - 1]) - a_zero * a.dim(-1);
-    Ok(product - a_zero * b.convert(DType::I32).sum(0) - rows * b_zero)
+    operands.into_iter().try_for_each(check)?;
+    let rows = zeros[0].map(|zero| if zero.rank() == 1 { zero.unsqueeze(1) } else { zero });
+    Ok(operands[0].matmul_integer(operands[1], [rows, zeros[1]]))
 }
 
 fn check(x: Tensor) -> Result<()> {
@@ -53,33 +48,44 @@ fn check(x: Tensor) -> Result<()> {
     Ok(())
 }
 
-fn centred(x: Tensor, zero: Option<Tensor>) -> Result<Tensor> {
-    check(x)?;
-    let x = x.convert(DType::I32);
-    Ok(zero.map_or(x, |zero| x - zero.convert(DType::I32).broadcast_to(x.shape())))
+/// The input and the filter of a convolution, each less its zero point, as f32.
+fn centred_both([x, filter]: [Tensor; 2], zeros: [Option<Tensor>; 2]) -> Result<[Tensor; 2]> {
+    check(x).and(check(filter))?;
+    Ok([centred(x, zeros[0]), centred(filter, zeros[1].map(|zero| along(zero, 0, filter.rank())))])
 }
 
-/// The same differences from i8 values and an i32 zero point.
-fn signed(x: Tensor, zero: Option<Tensor>) -> Result<(Tensor, Tensor)> {
-    check(x)?;
-    let zero = zero.map_or(Tensor::new(0), |zero| zero.convert(DType::I32));
-    Ok(if x.dtype() == DType::U8 { ((x ^ 128).bitcast(DType::I8), zero - 128) } else { (x, zero) })
-}
-
-fn convolve(
-    n: &Call<'_, '_>,
-    [x, filter]: [Tensor; 2],
-    zeros: [Option<Tensor>; 2],
-) -> Result<Tensor> {
-    let per_output = zeros[1].map(|zero| along(zero, 0, filter.rank()));
-    Ok(centred(x, zeros[0])?.conv(centred(filter, per_output)?, &options(n, x, filter)?))
+/// Only floats have fast convolutions, so each sum is cut into parts that floats hold exactly.
+fn convolve(n: &Call<'_, '_>, operands: [Tensor; 2], zeros: [Option<Tensor>; 2]) -> Result<Tensor> {
+    let [x, filter] = centred_both(operands, zeros)?;
+    let (options, (_, channels, taps)) = (options(n, x, filter)?, image(filter)?);
+    let (groups, taps) = (n.positive("group", Some(1))?, product(&taps));
+    // A long filter meets the input one hexadecimal digit at a time.
+    let (digits, largest) = match taps <= EXACT / (255 * 255) {
+        true => (vec![(x, 1)], 255),
+        false => (vec![((x / 16).floor(), 16), (x - (x / 16).floor() * 16, 1)], 16),
+    };
+    let step = EXACT / (largest * 255) / taps.max(1);
+    if step == 0 || channels == 0 || divided(x.dim(1), groups, "groups")? != channels {
+        return Ok(x.convert(DType::I32).conv(filter.convert(DType::I32), &options));
+    }
+    let options = options.precision(Precision::Highest);
+    let part = |(x, weight): (Tensor, i32), start: usize| {
+        let span = start..channels.min(start + step);
+        let x = regrouped(x, 1, 1, &[groups, channels]).slice(2, span.clone());
+        let sums = regrouped(x, 1, 2, &[groups * span.len()]).conv(filter.slice(1, span), &options);
+        sums.round().convert(DType::I32) * weight
+    };
+    let parts =
+        digits.iter().flat_map(|&digit| (0..channels).step_by(step).map(move |at| (digit, at)));
+    Ok(parts.map(|(digit, at)| part(digit, at)).reduce(|a, b| a + b).expect("there is a channel"))
 }
 
 /// `x` stands for the first input, with its channels first.
 pub(super) fn quantized_conv(n: &Call<'_, '_>, x: Tensor) -> Result<Tensor> {
-    let (filter, input, weights) = (n.input(3)?, Scaling::at(n, 1)?, Scaling::at(n, 4)?);
+    let (input, weights) = (Scaling::at(n, 1)?, Scaling::at(n, 4)?);
+    let [wide, filter] = centred_both([x, n.input(3)?], [input.zero, weights.zero])?;
     let bias = n.optional(8)?.map(|bias| along(bias, 1, x.rank()));
-    let sums = biased(convolve(n, [x, filter], [input.zero, weights.zero])?, bias);
+    let sums = biased(wide.conv(filter, &options(n, x, filter)?), bias);
     Ok(Scaling::at(n, 6)?.quantize(rescaled(sums, [input, weights.along(1, x.rank())]), x.dtype()))
 }
 

@@ -47,11 +47,7 @@ impl Scaling {
 
     /// As f32.
     pub fn dequantize(self, x: Tensor) -> Tensor {
-        let exact = if x.dtype().is_integer() { DType::I32 } else { DType::F32 };
-        let centred = self
-            .zero
-            .map_or(x, |zero| x.convert(exact) - zero.convert(exact).broadcast_to(x.shape()));
-        centred.convert(DType::F32) * self.scale.convert(DType::F32).broadcast_to(x.shape())
+        centred(x, self.zero) * self.scale.convert(DType::F32).broadcast_to(x.shape())
     }
 
     /// To the type of the zero point, or else to `dtype`.
@@ -71,6 +67,14 @@ impl Scaling {
             None => cast(shifted(steps), dtype, saturates),
         }
     }
+}
+
+/// The distances from a zero point, as f32.
+pub(super) fn centred(x: Tensor, zero: Option<Tensor>) -> Tensor {
+    let exact =
+        if x.dtype().is_integer() && x.dtype().bits() > 16 { DType::I32 } else { DType::F32 };
+    zero.map_or(x, |zero| x.convert(exact) - zero.convert(exact).broadcast_to(x.shape()))
+        .convert(DType::F32)
 }
 
 /// A tensor of one element as a scalar, and any other as it is.

@@ -9,7 +9,7 @@ use crate::{
     ops::{
         Operator, one,
         quantize::{Scaling, by_blocks},
-        sizes::{product, regrouped, sizes},
+        sizes::{divided, product, regrouped, sizes},
     },
 };
 
@@ -40,17 +40,13 @@ fn multiply(n: &Call<'_, '_>) -> Result<Tensor> {
     let (depth, rows, block) =
         (n.positive("K", None)?, n.positive("N", None)?, n.positive("block_size", None)?);
     let blocks = depth.div_ceil(block);
-    let codes = unpacked(packed.reshape([rows, blocks, (block * bits).div_ceil(8)]), bits, block);
-    let zero = match n.optional(3)? {
-        Some(zero) if zero.dtype() == DType::U8 => {
-            unpacked(zero.reshape([rows, (blocks * bits).div_ceil(8)]), bits, blocks)
-        }
-        Some(zero) => zero,
-        None => scales.full_like(1 << (bits - 1)),
-    };
-    let per_block = |values: Tensor| values.reshape([rows, blocks, 1]).convert(DType::F32);
-    let matrix = ((codes.convert(DType::F32) - per_block(zero)) * per_block(scales))
-        .reshape([rows, blocks * block]);
+    let codes =
+        packed.reshape([rows, blocks, divided(product(&[block, bits]), 8, "bits of a byte")?]);
+    let zeros = n.optional(3)?.map(|zeros| match zeros.dtype() {
+        DType::U8 => zeros.reshape([rows, (blocks * bits).div_ceil(8)]),
+        _ => zeros.reshape([rows, blocks]),
+    });
+    let matrix = codes.dequantize_blocks(bits, scales.reshape([rows, blocks]), zeros);
     let matrix = if blocks * block == depth { matrix } else { matrix.slice(1, ..depth) };
     Ok(nn::Linear::new(matrix, n.optional(5)?).forward(x))
 }
