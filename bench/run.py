@@ -42,6 +42,7 @@ GROUPS = {
     "whisper": whisper.whisper,
     "jax": lifted.lifted,
     "onnx": imported.exports,
+    "onnx-minilm": imported.minilm,
     "onnx-start": imported.start,
     "onnx-compile": imported.compiling,
     "add": add.add,

@@ -26,8 +26,9 @@ EXPORTS = {
     "vit": "ViT-base",
     "whisper": "Whisper-tiny's encoder",
 }
-# Each layer rounds its input to 8 bits, so a last digit that differs becomes a whole step.
-INT8_TOLERANCE = 0.03
+# Each int8 layer rounds its input, so a last digit that differs becomes a whole step, and ONNX
+# Runtime differs even from itself. So zmlc may be this much further from the f32 result than it is.
+INT8_MARGIN = 1.1
 
 
 def exported(bench: Bench, name: str) -> pathlib.Path:
@@ -50,32 +51,33 @@ def random_input(model: pathlib.Path) -> pathlib.Path:
     return path
 
 
-def beside(
-    bench: Bench, model: pathlib.Path, artifact: pathlib.Path, case: Case, tolerance: float
-) -> Row:
-    with both_sides(bench, artifact, model) as sides:
-        got, expected = (side.ask("result", case.inputs)["result"] for side in sides)
-        require_close(case.work, got, expected, tolerance)
-        return case.timed(bench, *sides)
-
-
 def exports(bench: Bench) -> Iterator[Result]:
     for name, title in EXPORTS.items():
         model = exported(bench, name)
         case = Case(f"{title}, from PyTorch", random_input(model), operations(model), GOAL, AIM)
-        yield beside(bench, model, compiled(bench, model, model.parent.name), case, TOLERANCE)
+        with both_sides(bench, compiled(bench, model, model.parent.name), model) as sides:
+            got, expected = (side.ask("result", case.inputs)["result"] for side in sides)
+            require_close(case.work, got, expected, TOLERANCE)
+            yield case.timed(bench, *sides)
 
+
+def minilm(bench: Bench) -> Iterator[Result]:
     folder = download(embedding.MINILM, "config.json")
     inputs, count = embedding.write_inputs(8, 128), embedding.operations(folder, 8, 128)
     sizes = ("--dim", "batch_size=8", "--dim", "sequence_length=128")
-    for storage, file, tolerance in (
-        ("f32", "onnx/model.onnx", TOLERANCE),
-        ("int8", "onnx/model_quantized.onnx", INT8_TOLERANCE),
-    ):
+    for storage, file in (("f32", "onnx/model.onnx"), ("int8", "onnx/model_quantized.onnx")):
         model = download(embedding.MINILM_ONNX, file) / file
         artifact = compiled(bench, model, f"onnx-minilm-{storage}", *sizes)
         case = Case(f"The hub's MiniLM in {storage}, 8x128 tokens", inputs, count, GOAL, AIM)
-        yield beside(bench, model, artifact, case, tolerance)
+        with both_sides(bench, artifact, model) as sides:
+            got, theirs = (np.array(side.ask("result", inputs)["result"]) for side in sides)
+            if storage == "f32":
+                exact, tolerance = theirs, TOLERANCE
+            else:
+                their_error = np.linalg.norm(theirs - exact) / np.linalg.norm(exact)
+                tolerance = INT8_MARGIN * float(their_error)
+            require_close(case.work, got, exact, tolerance)
+            yield case.timed(bench, *sides)
 
 
 def start(bench: Bench) -> Iterator[Result]:

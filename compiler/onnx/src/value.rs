@@ -46,7 +46,7 @@ impl Value {
     fn not_a_tensor(&self) -> Fault {
         match self {
             Value::Nothing => fault!("it is missing"),
-            _ => fault!("it is a sequence, where only a tensor is supported"),
+            _ => fault!("it is a sequence, where only tensors are supported"),
         }
     }
 }
