@@ -77,7 +77,7 @@ fn external_data_is_read_from_the_models_folder_alone() {
         .unwrap()
         .bind(&cpu().upload(imported.weights()).unwrap());
     assert_eq!(
-        program.unwrap().call(&ramp(shape![1, 2, 4; f32])).unwrap().to_vec::<f32>().unwrap(),
+        program.unwrap().call(ramp(shape![1, 2, 4; f32])).unwrap().to_vec::<f32>().unwrap(),
         layer_results(2)
     );
     for (location, cause) in [
@@ -139,7 +139,7 @@ fn a_model_on_the_hub_comes_with_its_data() {
     assert!(sandbox.path("hub/models--org--name/snapshots/c0/onnx/model.data").is_file());
     let entry = Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu()).entry("main").unwrap();
     assert_eq!(
-        entry.call(&ramp(shape![1, 2, 4; f32])).unwrap().to_vec::<f32>().unwrap(),
+        entry.call(ramp(shape![1, 2, 4; f32])).unwrap().to_vec::<f32>().unwrap(),
         layer_results(2)
     );
 }

@@ -37,11 +37,12 @@ fn a_dimension_of_one_size_is_followed_into_the_outputs() {
     let x = value("x", FLOAT, "n 3");
     let build = |nodes: &[&str]| {
         let mut builder = Artifact::builder();
-        import(&model(&[x.clone()], &[], nodes, "y"), &["n=3"])?.add_to(&mut builder, "main");
+        import(&model(std::slice::from_ref(&x), &[], nodes, "y"), &["n=3"])?
+            .add_to(&mut builder, "main");
         builder.pad("n").platform(cpu()).build()
     };
     let entry = build(&["y = Transpose x"]).unwrap().load(cpu()).entry_point("main").unwrap();
-    let turned = entry.call(&ramp(shape![2, 3; f32])).unwrap().to_array().unwrap();
+    let turned = entry.call(ramp(shape![2, 3; f32])).unwrap().to_array().unwrap();
     assert_eq!(turned, Array::new(shape![3, 2; f32], &[0f32, 3.0, 1.0, 4.0, 2.0, 5.0]).unwrap());
     assert_error(
         build(&["s = Shape x", "n = ReduceProd s", "y = Reshape x n"]),
@@ -72,7 +73,7 @@ fn nodes_may_come_in_any_order_and_unused_ones_do_not_count() {
     let nodes = ["y = Neg t", "dead = NonZero x", "t = Add x x"];
     let imported = import(&model(&[value("x", FLOAT, "2")], &[], &nodes, "y x y"), &[]).unwrap();
     let results =
-        imported.programs()[0].compile(cpu()).unwrap().call(&vector(&[1f32, 2.0])).unwrap();
+        imported.programs()[0].compile(cpu()).unwrap().call(vector(&[1f32, 2.0])).unwrap();
     assert_eq!(results.get("y").unwrap().to_vec::<f32>().unwrap(), [-2.0, -4.0]);
     assert_eq!(results.get("x").unwrap().to_vec::<f32>().unwrap(), [1.0, 2.0]);
 }
@@ -126,7 +127,7 @@ fn a_fixed_input_is_a_constant_that_shapes_may_depend_on() {
     sandbox.zmlc("compile m.onnx -o m.zmlc --fix to.npz").succeeds();
     let entry = Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu()).entry("main").unwrap();
     assert_eq!(
-        entry.call(&ramp(shape![6; f32])).unwrap().to_array().unwrap(),
+        entry.call(ramp(shape![6; f32])).unwrap().to_array().unwrap(),
         ramp(shape![2, 3; f32])
     );
 }
@@ -141,7 +142,7 @@ fn taps_find_the_first_value_that_differs() {
     program
         .bind(&cpu().upload(imported.weights()).unwrap())
         .unwrap()
-        .call(&ramp(shape![1, 2, 4; f32]))
+        .call(ramp(shape![1, 2, 4; f32]))
         .unwrap();
 
     let right = Array::new(shape![2, 3; f32], &layer_results(2)).unwrap();
