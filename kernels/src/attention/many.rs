@@ -24,11 +24,12 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
     let ([width, value_width], count) = (attention.layout.widths, queries.len());
     let across = count.next_multiple_of(lanes);
     let mut scratch = Scratch::take(Use::Task);
-    let [packed, scores, mixed, spare] = scratch.floats([
+    let [packed, scores, mixed, spare, masks] = scratch.floats([
         width * across,
         KEYS * across,
         value_width * across,
         KEYS * width.max(value_width),
+        2 * KEYS * lanes,
     ]);
     let [start, stride] = head.place(0, queries.start);
     vectorized!(s, {
@@ -65,6 +66,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
                     query..queries.end.min(query + lanes),
                     first..first + len,
                     (scores, across),
+                    masks,
                 );
                 let shrink = running.absorb(s, (scores, across));
                 for row in mixed.chunks_exact_mut(across) {
@@ -107,6 +109,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
 }
 
 /// Applies the mask and causality to the scores of one vector of queries, which has a line for each key.
+/// `room` holds two vectors for each key of a batch.
 #[inline(always)]
 fn hide<S: Simd>(
     s: S,
@@ -114,6 +117,7 @@ fn hide<S: Simd>(
     queries: Range<usize>,
     keys: Range<usize>,
     (scores, stride): (&mut [f32], usize),
+    room: &mut [f32],
 ) {
     let (attention, hidden) = (head.attention, s.splat(f32::NEG_INFINITY));
     match &attention.mask {
@@ -128,6 +132,30 @@ fn hide<S: Simd>(
                     }
                     added => s.write(vector, s.add(s.read(vector), s.splat(added))),
                 }
+            }
+        }
+        // A row for each query, as exporters write it. It is turned to lie as the scores do.
+        Some(mask @ (Mask::Visible(_, strides @ [.., 1]) | Mask::Added(_, strides @ [.., 1]))) => {
+            let start = head.mask_offset(strides, queries.start, keys.start);
+            let (turned, widened) = room.split_at_mut(KEYS * S::LANES);
+            let rows = match mask {
+                Mask::Added(values, _) => (&values[start..], strides[2]),
+                Mask::Visible(values, _) => {
+                    for (query, row) in widened.chunks_mut(KEYS).take(queries.len()).enumerate() {
+                        let bytes = &values[start + query * strides[2]..][..keys.len()];
+                        row.iter_mut().zip(bytes).for_each(|(to, &byte)| *to = byte.into());
+                    }
+                    (&*widened, KEYS)
+                }
+            };
+            s.transpose(rows, (turned, S::LANES), [queries.len(), keys.len()]);
+            for (line, vector) in turned.chunks(S::LANES).zip(scores.chunks_mut(stride)) {
+                let (line, score) = (s.read(line), s.read(vector));
+                let masked = match mask {
+                    Mask::Visible(..) => s.if_less(s.zero(), line, score, hidden),
+                    Mask::Added(..) => s.add(score, line),
+                };
+                s.write(vector, masked);
             }
         }
         Some(mask) => {

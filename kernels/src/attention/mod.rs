@@ -130,12 +130,15 @@ impl Head<'_> {
         [self.batch * strides[0] + head * strides[1] + position * strides[2], strides[2]]
     }
 
+    #[inline(always)]
+    fn mask_offset(&self, strides: &[usize; 4], query: usize, key: usize) -> usize {
+        self.batch * strides[0] + self.head * strides[1] + query * strides[2] + key * strides[3]
+    }
+
     /// A scaled score after the mask.
     #[inline(always)]
     fn masked(&self, mask: &Mask<'_>, query: usize, key: usize, score: f32) -> f32 {
-        let at = |strides: &[usize; 4]| {
-            self.batch * strides[0] + self.head * strides[1] + query * strides[2] + key * strides[3]
-        };
+        let at = |strides| self.mask_offset(strides, query, key);
         match mask {
             Mask::Visible(values, strides) if values[at(strides)] == 0 => f32::NEG_INFINITY,
             Mask::Visible(..) => score,
