@@ -29,9 +29,23 @@ pub(crate) struct Arrays<'m> {
     content: &'m Content,
     folder: &'m Folder,
     files: HashMap<String, Content>,
-    /// By the address of the message that each came from.
-    values: HashMap<usize, Value>,
+    values: HashMap<Origin, Value>,
     pub weights: BTreeMap<String, Array>,
+}
+
+/// What tells one array from another.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) enum Origin {
+    /// The address of the message that holds it.
+    Stored(usize),
+    /// How it is computed, and from what.
+    Computed(String),
+}
+
+impl<T> From<&T> for Origin {
+    fn from(message: &T) -> Origin {
+        Origin::Stored(std::ptr::from_ref(message).addr())
+    }
 }
 
 impl<'m> Arrays<'m> {
@@ -40,21 +54,21 @@ impl<'m> Arrays<'m> {
         Arrays { content, folder, files, values, weights }
     }
 
-    /// The value for the message `origin`, which `read` is asked for only once.
-    pub fn value<T>(
+    /// The value for `origin`, which `read` is asked for only once.
+    pub fn value(
         &mut self,
-        origin: &T,
+        origin: impl Into<Origin>,
         name: &str,
         read: impl FnOnce(&mut Self) -> Result<Array>,
     ) -> Result<Value> {
-        let address = std::ptr::from_ref(origin).addr();
-        if let Some(known) = self.values.get(&address) {
+        let origin = origin.into();
+        if let Some(known) = self.values.get(&origin) {
             return Ok(known.clone());
         }
         let array = read(self).map_err(|fault| fault!("`{}`: {}", Escaped(name), fault.message))?;
         let is_indices = matches!(array.dtype(), DType::I64 | DType::Bool);
         let value = self.keep(name, array, is_indices);
-        Ok(self.values.entry(address).or_insert(value).clone())
+        Ok(self.values.entry(origin).or_insert(value).clone())
     }
 
     /// A constant, or a weight under `name`. Subgraphs may repeat a name, which then gets a number.

@@ -114,9 +114,10 @@ impl<'m> Importer<'m> {
         outputs.retain(|&name| seen.insert(name));
         ensure!(!outputs.is_empty(), "it has no outputs");
         let (inputs, of_inputs) = inputs::read(graph, &options.dims, options.fixed.as_ref());
-        match &[survey::unsupported(&model.proto, &graph.nodes, &inputs, &outputs)?, of_inputs]
-            .concat()[..]
-        {
+        let functions = Functions::of(&model.proto);
+        let of_nodes =
+            survey::unsupported(&model.proto, &functions, &graph.nodes, &inputs, &outputs)?;
+        match &[of_nodes, of_inputs].concat()[..] {
             [] => {}
             [only] => refuse!("{only}"),
             all => refuse!("it has {} problems\n  {}", all.len(), all.join("\n  ")),
@@ -133,7 +134,7 @@ impl<'m> Importer<'m> {
         Ok(Importer {
             graph,
             version: survey::version(&model.proto.opsets).unwrap_or(NEWEST_OPSET),
-            functions: Functions::of(&model.proto),
+            functions,
             arrays: arrays.into(),
             inputs,
             fixed,

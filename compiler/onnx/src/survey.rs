@@ -42,11 +42,11 @@ pub(crate) fn version(opsets: &[Opset]) -> Option<i64> {
 /// A line for each kind of thing that is not supported, with the first node that has it.
 pub(crate) fn unsupported<'m>(
     model: &'m Model,
+    functions: &Functions<'m>,
     nodes: &'m [Counted<Node>],
     inputs: &[Input<'m>],
     outputs: &[&str],
 ) -> Result<Vec<String>> {
-    let functions = Functions::of(model);
     let mut survey = Survey { functions, visited: HashSet::new(), found: BTreeMap::new() };
     survey.visit(nodes, outputs, 0)?;
     survey.follow_data(&needed(nodes, outputs)?, inputs.iter().map(|input| input.name).collect());
@@ -66,14 +66,14 @@ pub(crate) fn unsupported<'m>(
     Ok(lines)
 }
 
-struct Survey<'m> {
-    functions: Functions<'m>,
+struct Survey<'s, 'm> {
+    functions: &'s Functions<'m>,
     visited: HashSet<*const Function>,
     /// For each problem, its first node and how many have it.
     found: BTreeMap<String, (String, usize)>,
 }
 
-impl<'m> Survey<'m> {
+impl<'m> Survey<'_, 'm> {
     fn visit(&mut self, nodes: &'m [Counted<Node>], outputs: &[&str], depth: usize) -> Result<()> {
         ensure!(
             depth <= MAX_DEPTH,

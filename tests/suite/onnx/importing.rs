@@ -162,3 +162,22 @@ fn xla_knows_each_op_by_its_node() {
     let damaged = String::from_utf8_lossy(&text).replace("stablehlo.maximum", "stablehlo.and");
     assert_error(Program::from_stablehlo(damaged, cpu()), "the Relu node `OUT`");
 }
+
+#[test]
+fn each_call_of_a_function_decodes_its_own_blocks() {
+    // One Q8_0 block whose scale is 1.
+    let block = |name, code: u8| {
+        header(name, UINT8, [34]).bytes(9, [&[0x00, 0x3c][..], &[code; 32]].concat())
+    };
+    let decode = node("values = DequantizePacked blocks")
+        .with("format", message().bytes(4, "gguf:q8_0"))
+        .with("shape", message().int(8, 32));
+    let function = message().bytes(1, "Decode").bytes(4, "blocks").bytes(5, "values");
+    let nodes = ["p = own.Decode a", "q = own.Decode b", "r = Sub p q", "y = Add x r"];
+    let model = model(&[value("x", FLOAT, "32")], &[block("a", 7), block("b", 2)], &nodes, "y")
+        .bytes(25, function.bytes(7, decode).bytes(10, "own"));
+    let mut builder = Artifact::builder();
+    import(&model, &[]).unwrap().add_to(&mut builder, "main");
+    let entry = builder.platform(cpu()).build().unwrap().load(cpu()).entry_point("main").unwrap();
+    assert_eq!(entry.call(vector(&[0f32; 32])).unwrap().to_vec::<f32>().unwrap(), [5.0; 32]);
+}

@@ -44,6 +44,7 @@ pub fn message() -> Message {
 }
 
 pub const FLOAT: i64 = 1;
+pub const UINT8: i64 = 2;
 pub const INT64: i64 = 7;
 
 /// From `y = Add x w`. It is named after its first output, in capitals.

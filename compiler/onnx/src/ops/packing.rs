@@ -12,7 +12,7 @@ use super::{
     values,
 };
 use crate::{
-    arrays,
+    arrays::{self, Origin},
     call::Call,
     fault::{Result, ensure, fault},
 };
@@ -29,7 +29,13 @@ pub(super) const OPERATORS: &[Operator] = &[
         let decode = |_: &mut _| {
             Ok(format.decode(&flat, blocks.bytes())?.reshape(shape.dims())?.convert(dtype)?)
         };
-        Ok(vec![n.scope.walk.arrays.borrow_mut().value(n.node, &n.node.inputs[0], decode)?])
+        // A function's node sees other data and attributes in each call.
+        let data = match n.input(0)?.weight_name() {
+            Some(weight) => format!("weight {weight}"),
+            None => format!("{:?}", blocks.bytes()),
+        };
+        let origin = Origin::Computed(format!("{format} {shape} {dtype} {data}"));
+        Ok(vec![n.scope.walk.arrays.borrow_mut().value(origin, &n.node.inputs[0], decode)?])
     }),
     one("Pack", "axis bits group_size output_type radix", pack),
     one("Unpack", "axis bits group_size radix", unpack),
