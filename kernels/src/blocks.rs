@@ -207,7 +207,7 @@ impl Product<'_, '_> {
                 ..Pass::new((self.input, &runs), (panel, S::PANEL), (&self.out, rows.len()))
             };
             // SAFETY: the caller's promise. Only later passes resume.
-            unsafe { pass.run(s, places, |_| {}) };
+            unsafe { pass.run(s, places, None) };
         }
     }
 

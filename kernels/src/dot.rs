@@ -9,7 +9,7 @@ use crate::{
     floats::typed,
     gather::Strided,
     panel::{
-        BAND, PASS_LINES, cuts, part, rows_at,
+        BAND, cuts, part, rows_at,
         tile::{Pass, ROWS, Run, Start},
     },
     product::dense::{Rows, dots},
@@ -23,6 +23,8 @@ use crate::{
 const FEW: usize = 3;
 /// The columns of one task on that path.
 const STRETCH: usize = 64;
+/// The most lines in one pass, for which a copy of both operands stays in the cache.
+const LINES: usize = 256;
 
 impl Cpu {
     /// Multiplies each matrix of `left` by its own of `right`.
@@ -110,7 +112,7 @@ impl Dots<'_> {
 
     fn tiles<S: Simd>(&self, s: S, item: usize, rows: Range<usize>, panels: Range<usize>) {
         let ([height, width, depth], [left, right]) = (self.layout.sizes, self.matrices(item));
-        let passes = depth.div_ceil(PASS_LINES);
+        let passes = depth.div_ceil(LINES);
         // Rows a power of two apart would share the sets of the cache.
         let pitch = depth.div_ceil(passes).next_multiple_of(16) | 16;
         let (mut scratch, mut room) = (Scratch::take(Use::Task), [[0; 2]; BAND]);
@@ -148,7 +150,7 @@ impl Dots<'_> {
                     ..Pass::new((input, &runs), panel, (self.out, columns))
                 };
                 // SAFETY: no other task has both these rows and these panels of this item, and only later passes resume.
-                unsafe { pass.run(s, places, |_| {}) };
+                unsafe { pass.run(s, places, None) };
             }
         }
     }

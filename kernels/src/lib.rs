@@ -33,6 +33,7 @@ mod tests;
 
 pub use attention::{Attention, Causal, Mask};
 pub use blocks::Blocks;
+pub use conv::Stage;
 pub use cpu::{Cpu, Isa};
 pub use finish::Finish;
 pub use floats::Floats;

@@ -90,6 +90,15 @@ impl<'a> Out<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start).cast(), len) }
     }
 
+    /// A part, as room of its own.
+    ///
+    /// # Safety
+    /// No other part that overlaps it may be in use.
+    pub(crate) unsafe fn within(&self, start: usize, len: usize) -> Out<'_> {
+        // SAFETY: the caller's promise, and kernels write only numbers.
+        Out::at(unsafe { self.part(start, len) }.as_mut_ptr().cast(), len)
+    }
+
     /// All of it.
     pub(crate) fn slots(self) -> &'a mut [MaybeUninit<f32>] {
         // SAFETY: the room is ours for `'a`, and this crate writes only numbers.

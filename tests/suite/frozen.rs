@@ -65,6 +65,11 @@ fn kernels_of_version_3_run_in_each_form_and_agree_with_the_portable_one() {
     forms_agree(&frozen, "bytes", (shape![8, 32; f32], 1.0), &bytes);
     let codes = ["u2[8, 32]", "u4[8, 32]", "u8[8, 32]", "matmul f32[24, 32]"];
     forms_agree(&frozen, "codes", (shape![8, 32; f32], 1.0), &codes);
+
+    let frozen = include_artifact!("../fixtures/frozen/strips-v3.zmlc").unwrap();
+    frozen.verify().unwrap();
+    let strips = ["then depthwise conv", "then conv [4, 32, 1, 1]", "+ residual"];
+    forms_agree(&frozen, "main", (shape![1, 4, 48, 48; f32], 1.0), &strips);
 }
 
 /// On an input with values up to `size`, the forms with kernels call those that are `wanted`.

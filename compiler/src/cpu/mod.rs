@@ -20,6 +20,7 @@ mod pool;
 mod product;
 mod rewrite;
 mod select;
+mod strips;
 
 use zmlc_kernel_abi::Plan;
 
@@ -49,6 +50,7 @@ const PIPELINE: &[Pass] = &[
     ("select composites", |graph| rewrite_blocks(graph, select::select)),
     ("select dots", |graph| rewrite_blocks(graph, dot::select)),
     ("split batches", |graph| each_block(&mut graph.main, batches::split)),
+    ("chain convolutions", |graph| rewrite_blocks(graph, strips::chain)),
     ("derive weights", derive::derive),
     ("join weights", join::join),
     ("isolate", isolate),

@@ -62,6 +62,8 @@ pub enum Call {
     /// Takes bytes, and gives their values as f32.
     Widen(Byte),
     Blocks(BlockCall),
+    /// Convolutions that each read the result of the one before. Takes the input, then their other operands.
+    Convs(Vec<ConvCall>),
 }
 
 /// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
@@ -165,7 +167,8 @@ impl Description {
             | Call::Integer(_)
             | Call::Range
             | Call::Widen(_)
-            | Call::Blocks(_) => 3,
+            | Call::Blocks(_)
+            | Call::Convs(_) => 3,
         };
         let parts = if self.parts.is_empty() { 1 } else { 2 };
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)

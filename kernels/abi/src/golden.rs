@@ -188,6 +188,10 @@ fn version_3() {
             zeros,
         }))
     };
+    let filter = Filter { sizes: [1, 2, 3, 4], groups: 5, method: Method::Depthwise };
+    let layout =
+        ConvLayout { images: 6, slides: [Slide::pointwise(7); 2], filter, strides: [8; 4] };
+    let conv = |bias| ConvCall { layout, bias, residual: None, activation: None };
     pin(
         3,
         vec![
@@ -201,6 +205,12 @@ fn version_3() {
             (blocks(ZeroPoints::Middle), "03010201000e070804200100"),
             (blocks(ZeroPoints::Codes), "03010201000e070804200101"),
             (blocks(ZeroPoints::Floats), "03010201000e070804200102"),
+            (
+                alone(Call::Convs(vec![conv(true), conv(false)])),
+                "03010201000f02\
+                 06070701010101000707010101010001020304050108080808010000\
+                 06070701010101000707010101010001020304050108080808000000",
+            ),
         ],
     );
     // Programs declare these sizes.

@@ -46,6 +46,9 @@ impl fmt::Display for Call {
             }
             Call::Pack(call) => write!(f, "pack {}{:?}", call.float, call.filter.sizes),
             Call::Conv(call) => call.fmt(f),
+            Call::Convs(calls) => {
+                f.write_str(&Vec::from_iter(calls.iter().map(ConvCall::to_string)).join(", then "))
+            }
             Call::Pool(layout) => {
                 let kind = if layout.pooling == Pooling::Max { "max" } else { "sum" };
                 let [down, across] = layout.slides.map(|slide| slide.taps);

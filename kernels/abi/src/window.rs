@@ -100,6 +100,37 @@ pub struct ConvLayout {
     pub strides: [usize; 4],
 }
 
+impl ConvLayout {
+    /// The images, their height and width, and the channels.
+    pub fn input_sizes(&self) -> [usize; 4] {
+        let channels = self.filter.sizes[1].saturating_mul(self.filter.groups);
+        [self.images, self.slides[0].inputs, self.slides[1].inputs, channels]
+    }
+
+    /// As [`ConvLayout::input_sizes`].
+    pub fn output_sizes(&self) -> [usize; 4] {
+        [self.images, self.slides[0].outputs, self.slides[1].outputs, self.filter.sizes[0]]
+    }
+
+    /// Whether the input lies in the order of its sizes, with no gaps.
+    pub fn is_dense(&self) -> bool {
+        let sizes = self.input_sizes();
+        let dense = |axis: usize| sizes[axis + 1..].iter().copied().fold(1, usize::saturating_mul);
+        (0..4).all(|axis| sizes[axis] == 1 || self.strides[axis] == dense(axis))
+    }
+
+    /// Whether it reads the result of `earlier` just as that was written.
+    pub fn follows(&self, earlier: &ConvLayout) -> bool {
+        self.input_sizes() == earlier.output_sizes() && self.is_dense()
+    }
+
+    /// Whether it can be computed for some rows of its result at a time.
+    pub fn runs_in_strips(&self) -> bool {
+        matches!(self.filter.method, Method::Direct | Method::Depthwise)
+            && self.slides[0].spread == 1
+    }
+}
+
 /// Where an array of the result's size is added.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]

@@ -53,7 +53,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
         let (runs, out) = ([Run { input: 0, line: 0, len: width }], Out::from(&mut *scores));
         let pass = Pass::new((keys.values, &runs), (packed, across), (&out, across));
         // SAFETY: the scratch memory is this task's own.
-        unsafe { pass.run(s, rows_at(&mut room, 0..len, [keys.stride, across]), |_| {}) };
+        unsafe { pass.run(s, rows_at(&mut room, 0..len, [keys.stride, across]), None) };
 
         let scores = &mut scores[..len * across];
         vectorized!(s, {
@@ -84,7 +84,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
         for feature in (0..value_width).step_by(KEYS) {
             let features = feature..value_width.min(feature + KEYS);
             // SAFETY: the scratch memory is this task's own, and was filled.
-            unsafe { pass.run(s, rows_at(&mut room, features, [1, across]), |_| {}) };
+            unsafe { pass.run(s, rows_at(&mut room, features, [1, across]), None) };
         }
     }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use zmlc_kernel_abi::{ConvLayout, Filter, Slide};
 
-use super::{Convolution, is_dense, phase::Phase};
+use super::{Convolution, phase::Phase};
 use crate::{
     Cpu, Floats,
     gather::Strided,
@@ -19,13 +19,11 @@ use crate::{
 
 pub(super) fn convolve<S: Simd>(s: S, cpu: &Cpu, convolution: &Convolution<'_>) {
     let mut layout = *convolution.layout;
-    let ConvLayout { images, slides: [down, across], filter, strides } = layout;
-    let sizes = [images, down.inputs, across.inputs, filter.sizes[1] * filter.groups];
-    if layout.slides.iter().all(|it| *it == Slide::pointwise(it.inputs)) && is_dense(sizes, strides)
-    {
+    let [images, height, width, channels] = layout.input_sizes();
+    if layout.slides.iter().all(|it| *it == Slide::pointwise(it.inputs)) && layout.is_dense() {
         // One row of pixels can be cut anywhere.
-        let slides = [1, images * down.inputs * across.inputs].map(Slide::pointwise);
-        layout = ConvLayout { images: 1, slides, filter, strides: [0, 0, sizes[3], 1] };
+        let slides = [1, images * height * width].map(Slide::pointwise);
+        layout = ConvLayout { images: 1, slides, strides: [0, 0, channels, 1], ..layout };
     }
     let convolution = &Convolution { layout: &layout, ..*convolution };
     let [down, across] = layout.slides.each_ref().map(Phase::all);
@@ -87,7 +85,7 @@ impl<'a> Job<'a> {
                 len: inputs,
             })
         });
-        Job { convolution, phases, sizes, parts, staged, strides, terms: Terms::new(runs) }
+        Job { convolution, phases, sizes, parts, staged, strides, terms: Terms::new::<S>(runs) }
     }
 
     fn run<S: Simd>(&self, s: S, cpu: &Cpu) {

@@ -1,5 +1,6 @@
 //! Convolutions and pooling, of images whose channels lie innermost.
 
+mod chain;
 mod channelwise;
 mod direct;
 mod phase;
@@ -23,32 +24,9 @@ impl Cpu {
         finish: Finish<'_>,
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
-        let (&ConvLayout { images, slides, filter, strides }, out) = (layout, &out.into());
-        let Filter { sizes: [outputs, inputs, down, across], groups, method } = filter;
-        check_filter(&filter)?;
-        check_slides(images, &slides, outputs, out)?;
-        fits(slides.map(|slide| slide.taps) == [down, across], "layout")?;
-        fits(weights.len() == filter.packed_len(), "filter")?;
-        let sizes = [images, slides[0].inputs, slides[1].inputs, volume([inputs, groups])];
-        fits(reach(sizes, strides, 1) <= input.len(), "input")?;
-        fits(method == Method::Direct || is_dense(sizes, strides), "input")?;
-        finish.check(outputs, out.len())?;
-        let convolution = Convolution { layout, input, weights, finish, out };
-        match method {
-            Method::Direct => {
-                dispatch_floats!(self.level, |s| direct::convolve(s, self, &convolution))
-            }
-            Method::Depthwise => {
-                let (channels, combine) = (outputs, Combine::Weigh(weights));
-                let job = Channelwise { images, slides, channels, input, combine, finish, out };
-                dispatch_floats!(self.level, |s| job.run(s, self));
-            }
-            Method::Winograd2 | Method::Winograd4 => {
-                let plain = |it: &Slide| [it.stride, it.dilation, it.spread] == [1; 3];
-                fits(slides.iter().all(plain), "layout")?;
-                dispatch_floats!(self.level, |s| winograd::convolve(s, self, &convolution));
-            }
-        }
+        let (stage, out) = (Stage { layout: *layout, weights, finish }, &out.into());
+        stage.check(input.len(), out.len())?;
+        stage.run(self, input, out);
         Ok(())
     }
 
@@ -60,13 +38,56 @@ impl Cpu {
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
         let (&PoolLayout { images, slides, channels, pooling }, out) = (layout, &out.into());
-        check_slides(images, &slides, channels, out)?;
+        check_slides(images, &slides, channels, out.len())?;
         let len = volume([images, slides[0].inputs, slides[1].inputs, channels]);
         fits(input.len() == len, "input")?;
         let (combine, finish) = (Combine::Pool(pooling), Finish::default());
         let job = Channelwise { images, slides, channels, input, combine, finish, out };
         dispatch_floats!(self.level, |s| job.run(s, self));
         Ok(())
+    }
+}
+
+/// One convolution of a [chain](Cpu::convolve_chain).
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Stage<'a> {
+    pub layout: ConvLayout,
+    /// From [`Cpu::pack`].
+    pub weights: &'a [f32],
+    pub finish: Finish<'a>,
+}
+
+impl Stage<'_> {
+    /// Whether it fits an input and an output of these lengths.
+    fn check(&self, input: usize, out: usize) -> Result<(), Misfit> {
+        let ConvLayout { images, slides, filter, strides } = self.layout;
+        let Filter { sizes: [outputs, _, down, across], method, .. } = filter;
+        check_filter(&filter)?;
+        check_slides(images, &slides, outputs, out)?;
+        fits(slides.map(|slide| slide.taps) == [down, across], "layout")?;
+        fits(self.weights.len() == filter.packed_len(), "filter")?;
+        fits(reach(self.layout.input_sizes(), strides, 1) <= input, "input")?;
+        fits(method == Method::Direct || self.layout.is_dense(), "input")?;
+        self.finish.check(outputs, out)?;
+        let plain = |it: &Slide| [it.stride, it.dilation, it.spread] == [1; 3];
+        let is_winograd = matches!(method, Method::Winograd2 | Method::Winograd4);
+        fits(!is_winograd || slides.iter().all(plain), "layout")
+    }
+
+    /// It must fit them.
+    fn run(&self, cpu: &Cpu, input: &[f32], out: &Out<'_>) {
+        let Stage { ref layout, weights, finish } = *self;
+        let &ConvLayout { images, slides, filter, .. } = layout;
+        let convolution = Convolution { layout, input, weights, finish, out };
+        dispatch_floats!(cpu.level, |s| match filter.method {
+            Method::Direct => direct::convolve(s, cpu, &convolution),
+            Method::Depthwise => {
+                let (channels, combine) = (filter.sizes[0], Combine::Weigh(weights));
+                Channelwise { images, slides, channels, input, combine, finish, out }.run(s, cpu);
+            }
+            Method::Winograd2 | Method::Winograd4 => winograd::convolve(s, cpu, &convolution),
+        })
     }
 }
 
@@ -92,7 +113,7 @@ fn check_slides(
     images: usize,
     slides: &[Slide; 2],
     channels: usize,
-    out: &Out<'_>,
+    out: usize,
 ) -> Result<(), Misfit> {
     for &Slide { inputs, outputs, taps, stride, dilation, spread, pad } in slides {
         let spans = [[inputs, spread], [outputs, stride], [taps, dilation]];
@@ -100,10 +121,5 @@ fn check_slides(
         fits(bounded && pad.unsigned_abs() <= LONGEST as u64 && stride.min(spread) == 1, "layout")?;
     }
     let len = volume([images, slides[0].outputs, slides[1].outputs, channels]);
-    fits(len > 0 && out.len() == len, "output")
-}
-
-fn is_dense(sizes: [usize; 4], strides: [usize; 4]) -> bool {
-    let dense = |axis: usize| sizes[axis + 1..].iter().copied().fold(1, usize::saturating_mul);
-    (0..4).all(|axis| sizes[axis] == 1 || strides[axis] == dense(axis))
+    fits(len > 0 && out == len, "output")
 }

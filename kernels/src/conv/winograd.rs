@@ -133,7 +133,7 @@ impl<const M: usize, const N: usize> Tiles<'_, M, N> {
             false => (bands.next_multiple_of(threads).min(tiles), 1),
         };
         let terms = |position: usize| {
-            Terms::new([Run { input: 0, line: position * inputs, len: inputs }].into_iter())
+            Terms::new::<S>([Run { input: 0, line: position * inputs, len: inputs }].into_iter())
         };
         let terms: Vec<Terms> = (0..N * N).map(terms).collect();
         cpu.pool.for_each(bands * cuts, volume([tiles, self.0.weights.len()]), |task| {

@@ -21,10 +21,14 @@ use crate::{
 
 /// The most rows in one task.
 pub(crate) const BAND: usize = 256;
-/// The most lines of a panel that are multiplied in one pass.
-pub(crate) const PASS_LINES: usize = 256;
 /// The tasks that each thread should have, so that one that starts late or is slowed delays little.
 const TASKS: usize = 8;
+
+/// The most lines of a panel that are multiplied in one pass. A narrow panel's stay in the first-level
+/// cache. A wide one's stream from the second anyway, and longer passes store the sums less often.
+pub(crate) const fn pass_lines<S: Simd>() -> usize {
+    if S::ROOMY { 512 } else { 256 }
+}
 
 /// A packed matrix.
 #[derive(Clone, Copy)]
@@ -52,9 +56,9 @@ pub(crate) struct Terms {
 
 impl Terms {
     /// Joins the runs that continue each other, and cuts them into passes of equal length.
-    pub fn new(given: impl Iterator<Item = Run> + Clone) -> Terms {
+    pub fn new<S: Simd>(given: impl Iterator<Item = Run> + Clone) -> Terms {
         let total: usize = given.clone().map(|run| run.len).sum();
-        let limit = total.div_ceil(total.div_ceil(PASS_LINES).max(1));
+        let limit = total.div_ceil(total.div_ceil(pass_lines::<S>()).max(1));
         let (mut runs, mut ends, mut room) = (Vec::<Run>::new(), Vec::new(), limit);
         for mut run in given {
             while run.len > 0 {
@@ -80,8 +84,8 @@ impl Terms {
     }
 
     /// A sum over `len` adjacent values.
-    pub fn plain(len: usize) -> Terms {
-        Terms::new([Run { input: 0, line: 0, len }].into_iter())
+    pub fn plain<S: Simd>(len: usize) -> Terms {
+        Terms::new::<S>([Run { input: 0, line: 0, len }].into_iter())
     }
 }
 
@@ -125,18 +129,19 @@ impl Product<'_> {
                     start,
                     residual: residual.filter(|_| last),
                     limits: limits.filter(|_| last),
-                    next: &next[..next.len().min(lines.len().min(PASS_LINES) * stride)],
+                    next: &next[..next.len().min(lines.len().min(pass_lines::<S>()) * stride)],
                     ..Pass::new((input, runs), (panel, stride), (out, columns.len()))
                 };
-                let finish = |rows: &[Place]| {
-                    if let Some(rest) = rest.filter(|_| last) {
+                let finish = rest.filter(|_| last).map(|rest| {
+                    let len = columns.len();
+                    move |rows: &[Place]| {
                         let starts = rows.iter().map(|&[_, to]| to + column);
                         // SAFETY: the caller's promise, and these rows were just written.
-                        unsafe { rest.apply_in_place(s, out, starts, columns.len()) };
+                        unsafe { rest.apply_in_place(s, out, starts, len) };
                     }
-                };
+                });
                 // SAFETY: the caller's promise. Only later passes resume.
-                unsafe { pass.run(s, places, finish) };
+                unsafe { pass.run(s, places, finish.as_ref().map(|finish| finish as _)) };
                 (begin, start) = (end, Start::Resume);
             }
         }

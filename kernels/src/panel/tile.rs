@@ -89,8 +89,11 @@ impl<'a> Pass<'a> {
     /// # Safety
     /// Nothing else may use these columns of those rows of the output meanwhile. To resume, they must
     /// have been written.
-    #[inline(always)]
-    pub unsafe fn run<S: Simd>(&self, s: S, places: &[Place], mut then: impl FnMut(&[Place])) {
+    #[inline(never)]
+    pub unsafe fn run<S: Simd>(&self, s: S, places: &[Place], then: Option<&dyn Fn(&[Place])>) {
+        if places.is_empty() {
+            return;
+        }
         let vectors = self.columns.div_ceil(S::LANES);
         let (mut reach, mut lines) = (0, 0);
         for run in self.runs.iter().filter(|run| run.len > 0) {
@@ -102,45 +105,57 @@ impl<'a> Pass<'a> {
         assert!((1..=S::PANEL).contains(&self.columns));
         assert!(self.residual.is_none_or(|residual| residual.len() == self.out.len()));
         assert!(!matches!(self.start, Start::Bias(bias) if bias.len() < self.columns));
-        for &[from, to] in places {
-            assert!(from + reach <= self.input.len());
-            assert!(to + self.column + self.columns <= self.out.len());
-        }
+        let [from, to] = vectorized!(s, {
+            let mut last = [0; 2];
+            for place in places {
+                last = [last[0].max(place[0]), last[1].max(place[1])];
+            }
+            last
+        });
+        assert!(from + reach <= self.input.len());
+        assert!(to + self.column + self.columns <= self.out.len());
 
         // Tiles of nearly equal height, since a short one cannot keep the multipliers busy.
         let tiles = places.len().div_ceil(ROWS) as u32;
-        let taller = (places.len() as u32).checked_rem(tiles).unwrap_or(0);
-        let height = (places.len() as u32).checked_div(tiles).unwrap_or(0);
+        let height = (places.len() as u32).div_ceil(tiles) as usize;
+        let shorter = height * tiles as usize - places.len();
+        let (tall, short) = places.split_at(places.len() - shorter * (height - 1));
         let share =
             (size_of_val(self.next) as u32).div_ceil((tiles * lines as u32).max(1)) as usize;
-        let (mut rest, mut fetch) = (places, [self.next.as_ptr().addr(), share]);
-        for index in 0..tiles {
-            let rows;
-            (rows, rest) = rest.split_at((height + u32::from(index < taller)) as usize);
-            macro_rules! tile {
+        // Prefetching an address that is not mapped would walk the page tables each time.
+        let mut fetch = if self.next.is_empty() { self.panel } else { self.next }.as_ptr().addr();
+        for (places, height) in [(tall, height), (short, height - 1)] {
+            macro_rules! tiles {
                 ($rows:literal) => {
                     match vectors {
-                        4 if S::ROOMY => tile!($rows, 4),
-                        3 if S::ROOMY => tile!($rows, 3),
-                        2 => tile!($rows, 2),
-                        _ => tile!($rows, 1),
+                        4 if S::ROOMY => tiles!($rows, 4),
+                        3 if S::ROOMY => tiles!($rows, 3),
+                        2 => tiles!($rows, 2),
+                        _ => tiles!($rows, 1),
                     }
                 };
                 ($rows:literal, $vectors:literal) => {
-                    // SAFETY: the caller's promise, and all sizes were checked above.
-                    vectorized!(s, unsafe { self.tile::<S, $rows, $vectors>(s, rows, fetch) })
+                    vectorized!(s, {
+                        for rows in places.as_chunks::<$rows>().0 {
+                            // SAFETY: the caller's promise, and all sizes were checked above.
+                            unsafe { self.tile::<S, $rows, $vectors>(s, rows, [fetch, share]) };
+                            fetch += share * lines;
+                            if let Some(then) = then {
+                                then(rows);
+                            }
+                        }
+                    })
                 };
             }
-            match rows.len() {
-                6 => tile!(6),
-                5 => tile!(5),
-                4 => tile!(4),
-                3 => tile!(3),
-                2 => tile!(2),
-                _ => tile!(1),
+            match height {
+                _ if places.is_empty() => {}
+                6 => tiles!(6),
+                5 => tiles!(5),
+                4 => tiles!(4),
+                3 => tiles!(3),
+                2 => tiles!(2),
+                _ => tiles!(1),
             }
-            fetch[0] += share * lines;
-            then(rows);
         }
     }
 
@@ -152,13 +167,13 @@ impl<'a> Pass<'a> {
     unsafe fn tile<S: Simd, const R: usize, const V: usize>(
         &self,
         s: S,
-        places: &[Place],
+        places: &[Place; R],
         [mut fetch, share]: [usize; 2],
     ) {
         let count = |v: usize| if v + 1 < V { S::LANES } else { self.columns - v * S::LANES };
         // SAFETY: the caller's promise keeps every address within its slice.
         unsafe {
-            let place = |r: usize, side: usize| places.get_unchecked(r)[side];
+            let place = |r: usize, side: usize| places[r][side];
             let at = |r: usize, v: usize| place(r, 1) + self.column + v * S::LANES;
             let (out, mut sums) = (self.out.start(), [[s.zero(); V]; R]);
             match self.start {
@@ -196,22 +211,36 @@ impl<'a> Pass<'a> {
             for run in self.runs {
                 let (mut from, mut line) =
                     (run.input, self.panel.as_ptr().wrapping_add(run.line * stride));
-                for _ in 0..run.len {
-                    let mut weights = [s.zero(); V];
-                    for v in 0..V {
-                        weights[v] = s.load(line.add(v * S::LANES));
-                    }
+                macro_rules! multiply {
+                    () => {
+                        let mut weights = [s.zero(); V];
+                        for v in 0..V {
+                            weights[v] = s.load(line.add(v * S::LANES));
+                        }
+                        for r in 0..R {
+                            let x = s.splat(*rows[r].add(from));
+                            for v in 0..V {
+                                sums[r][v] = s.fma(x, weights[v], sums[r][v]);
+                            }
+                        }
+                        (from, line) = (from + step, line.wrapping_add(stride));
+                    };
+                }
+                // Two lines to a turn, where one prefetch covers both, leave less beside the multiplications.
+                let pairs = if R + 1 >= ROWS && share <= 32 { run.len / 2 } else { 0 };
+                for _ in 0..pairs {
+                    prefetch_far(fetch);
+                    fetch += 2 * share;
+                    multiply!();
+                    multiply!();
+                }
+                for _ in 2 * pairs..run.len {
                     prefetch_far(fetch);
                     if S::ROOMY && V > 2 {
                         prefetch_far(fetch + half);
                     }
-                    for r in 0..R {
-                        let x = s.splat(*rows[r].add(from));
-                        for v in 0..V {
-                            sums[r][v] = s.fma(x, weights[v], sums[r][v]);
-                        }
-                    }
-                    (from, line, fetch) = (from + step, line.wrapping_add(stride), fetch + share);
+                    fetch += share;
+                    multiply!();
                 }
             }
 

@@ -24,7 +24,7 @@ pub(super) fn project<S: Simd>(
     norm: Option<&Norm<'_>>,
     branches: &[Branch<'_>],
 ) {
-    let terms = Terms::plain(depth);
+    let terms = Terms::plain::<S>(depth);
     let slab = |input, first| Slab { input, first, depth, terms: &terms, branches };
     let Some(norm) = norm else { return slab(input, 0).run(s, cpu) };
     let (mut scratch, tokens) = (Scratch::take(Use::Job), SLAB.div_ceil(depth).max(BAND));

@@ -7,9 +7,13 @@ use super::{
     *,
 };
 
-/// Its outputs may reach past the input, or stop short of its end.
 fn slide(rng: &mut Rng, longest: usize, winograd: bool) -> Slide {
     let inputs = rng.usize(1..=longest);
+    slide_over(rng, inputs, winograd)
+}
+
+/// Its outputs may reach past the input, or stop short of its end.
+fn slide_over(rng: &mut Rng, inputs: usize, winograd: bool) -> Slide {
     let mut step = |most| if winograd || rng.bool() { 1 } else { rng.usize(1..=most) };
     let (taps, step, dilation) = (step(5), step(4), step(3));
     let (taps, pad) =
@@ -116,6 +120,72 @@ proptest! {
             assert_eq!(cpu.convolve(&layout, &input, &packed[1..], finish, &mut *out), Err(Misfit("filter")));
             cpu.convolve(&layout, &input, &packed, finish, out).unwrap();
         });
+    }
+
+    #[test]
+    fn chains_give_what_their_convolutions_give_in_turn(
+        seed: u64,
+        images in 1..3usize,
+        count in 1..4usize,
+        // The last has rows so long that a strip holds only one or two.
+        longest in prop::sample::select(&[[5, 5], [9, 9], [40, 12], [40, 12], [70, 9], [14, 700]][..]),
+    ) {
+        let rng = &mut Rng::with_seed(seed);
+        let mut sizes = [images, rng.usize(1..=longest[0]), rng.usize(1..=longest[1]), rng.usize(1..5)];
+        let (input, mut layers) = (random(rng, sizes.iter().product(), 2.0), Vec::new());
+        for index in 0..count {
+            let slides = [1, 2].map(|axis| {
+                std::iter::repeat_with(|| slide_over(rng, sizes[axis], false)).find(|slide| slide.spread == 1).unwrap()
+            });
+            let (outputs, inputs, groups, method) = match index > 0 && (sizes[3] > 8 || rng.bool()) {
+                true => (sizes[3], 1, sizes[3], Method::Depthwise),
+                false => ([3, 16, 70][rng.usize(..3)], sizes[3], 1, Method::Direct),
+            };
+            let filter = Filter { sizes: [outputs, inputs, slides[0].taps, slides[1].taps], groups, method };
+            let strides = match index {
+                0 => shuffled(rng, &sizes).0.try_into().unwrap(),
+                _ => [1, 2, 3, 4].map(|next| sizes[next..].iter().product()),
+            };
+            let layout = ConvLayout { images, slides, filter, strides };
+            let (strides, len) = shuffled(rng, &filter.sizes);
+            let pack = PackCall { filter, float: Float::F32, strides: strides.try_into().unwrap(), scaled: false };
+            let weights = random(rng, len, (len as f32 / outputs as f32).sqrt().recip());
+            layers.push((layout, pack, weights, random(rng, outputs, 1.0), any_activation(rng)));
+            sizes = layout.output_sizes();
+        }
+        let [before, after] = [(); 2].map(|()| rng.bool().then(|| random(rng, sizes.iter().product(), 1.0)));
+        let with_stages = |cpu: &Cpu, run: &mut dyn FnMut(&mut [Stage<'_>])| {
+            let packed = Vec::from_iter(layers.iter().map(|(_, pack, weights, ..)| {
+                let mut packed = vec![f32::NAN; pack.filter.packed_len()];
+                cpu.pack(pack, Floats::F32(weights), None, &mut packed).unwrap();
+                packed
+            }));
+            let mut stages = Vec::from_iter(layers.iter().zip(&packed).map(|((layout, _, _, bias, activation), weights)| {
+                let finish = Finish { bias: Some(Floats::F32(bias)), activation: *activation, ..Finish::default() };
+                Stage { layout: *layout, weights, finish }
+            }));
+            (stages[count - 1].finish.before, stages[count - 1].finish.after) = (before.as_deref(), after.as_deref());
+            run(&mut stages);
+        };
+
+        let mut expected = input.clone();
+        with_stages(&CPUS[0], &mut |stages| {
+            for Stage { layout, weights, finish } in stages {
+                let mut out = vec![f32::NAN; layout.output_sizes().iter().product()];
+                CPUS[0].convolve(layout, &expected, weights, *finish, &mut out).unwrap();
+                expected = out;
+            }
+        });
+        check(&Vec::from_iter(expected.into_iter().map(f64::from)), 2e-5, |cpu, out| with_stages(cpu, &mut |stages| {
+            assert_eq!(cpu.convolve_chain(stages, &input[1..], &mut *out), Err(Misfit("input")));
+            assert_eq!(cpu.convolve_chain(stages, &input, &mut out[1..]), Err(Misfit("output")));
+            assert_eq!(cpu.convolve_chain(&[], &input, &mut *out), Err(Misfit("output")));
+            cpu.convolve_chain(stages, &input, &mut *out).unwrap();
+            if let [_, second] = stages {
+                second.layout.slides[0].inputs += 1;
+                assert!(cpu.convolve_chain(stages, &input, &mut *out).is_err());
+            }
+        }));
     }
 
     #[test]

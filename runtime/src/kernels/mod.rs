@@ -11,12 +11,10 @@ use std::{
 use xxhash_rust::xxh3::xxh3_128;
 use zmlc_ffi::internal::{KernelHost, KernelOutput};
 use zmlc_kernel_abi::{
-    AttentionCall, BranchCall, Call, Description, Feeder, NormCall, Residual, UpdateCall,
-    ZeroPoints,
+    AttentionCall, BranchCall, Call, Description, Feeder, NormCall, UpdateCall, ZeroPoints,
 };
 use zmlc_kernels::{
-    Attention, Blocks, Branch, Causal, Cpu, Finish, Float, Floats, Isa, Mask, Misfit, Out,
-    RopeLayout,
+    Attention, Blocks, Branch, Causal, Cpu, Floats, Isa, Mask, Misfit, Out, RopeLayout, Stage,
 };
 
 use self::operands::{Operands, cast, floats, updated};
@@ -114,15 +112,15 @@ impl Kernels {
                 )
             }
             (Call::Conv(call), [out]) => {
-                let (input, filter) = (given.slice()?, given.slice()?);
-                let bias = given.bias(call.bias.then_some(Float::F32))?;
-                let mut finish = Finish { bias, activation: call.activation, ..Finish::default() };
-                match call.residual {
-                    Some(Residual::BeforeActivation) => finish.before = Some(given.slice()?),
-                    Some(Residual::AfterActivation) => finish.after = Some(given.slice()?),
-                    None => {}
-                }
-                cpu.convolve(&call.layout, input, filter, finish, floats(out)?)
+                let (input, Stage { layout, weights, finish }) =
+                    (given.slice()?, given.stage(call)?);
+                cpu.convolve(&layout, input, weights, finish, floats(out)?)
+            }
+            (Call::Convs(calls), [out]) => {
+                let input = given.slice()?;
+                let stages: Result<Vec<_>, _> =
+                    calls.iter().map(|call| given.stage(call)).collect();
+                cpu.convolve_chain(&stages?, input, floats(out)?)
             }
             (Call::Pool(layout), [out]) => cpu.pool(layout, given.slice()?, floats(out)?),
             (Call::PackIntegers(matrices), [out]) => {

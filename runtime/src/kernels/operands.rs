@@ -4,9 +4,11 @@ use std::{ops::Range, slice};
 
 use bytemuck::Pod;
 use zmlc_ffi::internal::KernelOutput;
-use zmlc_kernels::{Affine, Branch, Float, Floats, Matrix, Misfit, Norm, Out};
+use zmlc_kernels::{Affine, Branch, Finish, Float, Floats, Matrix, Misfit, Norm, Out, Stage};
 
-use zmlc_kernel_abi::{AffineCall, BranchCall, Description, MatrixCall, NormCall};
+use zmlc_kernel_abi::{
+    AffineCall, BranchCall, ConvCall, Description, MatrixCall, NormCall, Residual,
+};
 
 #[inline]
 pub(super) fn cast<T: Pod>(bytes: &[u8]) -> Result<&[T], Misfit> {
@@ -60,6 +62,18 @@ impl<'a> Operands<'a> {
     #[inline(always)]
     pub fn slice<T: Pod>(&mut self) -> Result<&'a [T], Misfit> {
         cast(self.bytes()?)
+    }
+
+    /// A convolution's operands after its input.
+    pub fn stage(&mut self, call: &ConvCall) -> Result<Stage<'a>, Misfit> {
+        let (weights, bias) = (self.slice()?, self.bias(call.bias.then_some(Float::F32))?);
+        let mut finish = Finish { bias, activation: call.activation, ..Finish::default() };
+        match call.residual {
+            Some(Residual::BeforeActivation) => finish.before = Some(self.slice()?),
+            Some(Residual::AfterActivation) => finish.after = Some(self.slice()?),
+            None => {}
+        }
+        Ok(Stage { layout: call.layout, weights, finish })
     }
 
     pub fn scalar<T: Pod>(&mut self) -> Result<T, Misfit> {

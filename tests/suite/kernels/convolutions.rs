@@ -165,6 +165,25 @@ fn a_stack_of_layers_is_one_call_for_each_with_no_transposes_between() {
     }
 }
 
+#[test]
+fn a_depthwise_layer_of_large_images_shares_a_call_with_its_neighbours() {
+    // With the side of the image, whether the first layer's result is read again, and the layers of each call.
+    let cases: [(usize, bool, &[usize]); 3] =
+        [(45, false, &[3]), (45, true, &[1, 2]), (9, false, &[1, 1, 1])];
+    for (side, is_read_again, expected) in cases {
+        let lowering = Lowering::of(&[noise(0, image(&[2, 8, side, side]))], |supply, x| {
+            let wide = normed(supply, x[0], 48, 1, 1).relu6();
+            let mixed = normed(supply, wide, 48, 3, 48).hard_swish();
+            normed(supply, mixed, 8, 1, 1) + if is_read_again { wide.slice(1, ..8) } else { x[0] }
+        });
+        let mut layers =
+            Vec::from_iter(lowering.calls.iter().map(|it| it.split(", then ").count()));
+        layers.sort_unstable();
+        assert_eq!(layers, expected, "{:#?}", lowering.calls);
+        lowering.assert_agrees(REORDERED);
+    }
+}
+
 const POOLS: [(&str, Function); 7] = [
     ("max pool 2x2", |x| x.max_pool([2, 3], Window::new(2))),
     ("max pool 3x3", |x| x.max_pool([2, 3], Window::new(3).stride(2).pad(1, 1))),
