@@ -15,6 +15,9 @@ pub(crate) const ROWS: usize = 6;
 /// Where a row starts in the input, and in the output.
 pub(crate) type Place = [usize; 2];
 
+/// What is done with some rows once they are summed.
+pub(crate) type Then<'a> = &'a dyn Fn(&[Place]);
+
 /// A stretch of a sum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Run {
@@ -90,7 +93,7 @@ impl<'a> Pass<'a> {
     /// Nothing else may use these columns of those rows of the output meanwhile. To resume, they must
     /// have been written.
     #[inline(never)]
-    pub unsafe fn run<S: Simd>(&self, s: S, places: &[Place], then: Option<&dyn Fn(&[Place])>) {
+    pub unsafe fn run<S: Simd>(&self, s: S, places: &[Place], then: Option<Then<'_>>) {
         if places.is_empty() {
             return;
         }
