@@ -107,13 +107,12 @@ impl Harness {
             "{has_side_effect = true, api_version = 4 : i32, backend_config = {}}",
         );
         let (path, ran) = (self.sandbox.path(name), Arc::new(AtomicUsize::new(0)));
-        let imported = Program::from_stablehlo(module, &self.platform)?;
+        let imported = Program::from_stablehlo(module.clone(), &self.platform)?;
         let program = match self.form {
             Form::Lifted => imported.lifted()?.with_options(options),
             Form::Portable => imported.with_options(options.kernels(false)),
         };
-        // Only zmlc's own printer writes ops in generic form.
-        let is_lifted = program.stablehlo()?.contains("\"stablehlo.");
+        let is_lifted = program.stablehlo()? != module;
         anyhow::ensure!(is_lifted == matches!(self.form, Form::Lifted), "the other form would run");
         Artifact::builder().entry("main", &program).platform(&self.platform).write(&path)?;
         let options = LoadOptions::default()
