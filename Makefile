@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-all semver test-data test-onnx test-stablehlo test-tpu test-graphs test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -34,6 +34,7 @@ test-all:
 	$(MAKE) test-onnx
 	$(MAKE) test-stablehlo
 	$(MAKE) test-graphs
+	$(MAKE) test-load
 	$(MAKE) test-device
 	$(MAKE) test-install
 
@@ -42,10 +43,10 @@ semver:
 	scripts/system-packages.sh
 	scripts/semver.sh
 
-# The tests that need the data set in ZMLC_TEST_DATA.
+# The tests that need the data set in ZMLC_TEST_DATA, the hub or Python's packages.
 test-data: setup $(TARGET)/venv/data
 	ZMLC_TEST_PYTHON=$(abspath $(TARGET))/venv/data/bin/python \
-		cargo test --locked --workspace --test suite -- --ignored data:: --skip data::cross::tpu::
+		cargo test --locked --workspace --test suite -- --ignored data:: server::clients:: --skip data::cross::tpu::
 	@case "$$($(TARGET)/debug/zmlc plugin install tpu --compile-only 2>&1)" in \
 		*"from versions: none"*) echo "NOT RUN: make test-tpu, because pip's index offers no version of libtpu" ;; \
 		*) $(MAKE) test-tpu ;; \
@@ -69,6 +70,11 @@ test-tpu: setup
 # Kernels on against kernels off, for many more random graphs than `test` draws.
 test-graphs: setup
 	cargo test --locked --workspace --test suite -- --ignored kernels::differential::
+
+# The server under five minutes of load, and two of them behind nginx.
+test-load: setup
+	scripts/system-packages.sh nginx
+	cargo test --locked --workspace --test suite -- --ignored --nocapture server::load::
 
 # What the real CUDA plugin can confirm on a machine without NVIDIA's driver.
 test-no-gpu: setup

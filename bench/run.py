@@ -23,6 +23,7 @@ from driver import (
     mobilenet,
     report,
     resnet,
+    serving,
     whisper,
 )
 from driver.sides import Bench
@@ -34,11 +35,15 @@ GROUPS = {
     "trace": calls.tracing,
     "decode": language.decode,
     "prefill": language.prefill,
+    "far": language.far,
+    "k-quants": language.k_quants,
+    "serve": serving.serve,
     "start": language.start,
     "chain": chain.chain,
     "resnet": resnet.resnet,
     "mobilenet": mobilenet.mobilenet,
     "minilm": embedding.minilm,
+    "lines": embedding.lines,
     "whisper": whisper.whisper,
     "jax": lifted.lifted,
     "onnx": imported.exports,

@@ -20,6 +20,8 @@ pub use zmlc_runtime::{
     LoadedArtifact, LoadedEntry, MemoryStats, Mesh, Params, Platform, PlatformKind,
     PlatformOptions, Profiler, Shape, Target, Value, include_artifact, shape,
 };
+#[cfg(feature = "server")]
+pub use zmlc_server as server;
 pub use zmlc_text as text;
 
 /// Compiles and runs the snippets of the manual.
@@ -39,4 +41,6 @@ mod manual {
     struct Pretrained;
     #[doc = include_str!("../docs/onnx.md")]
     struct Onnx;
+    #[doc = include_str!("../docs/text.md")]
+    struct Text;
 }

@@ -2,6 +2,8 @@
 
 import json
 import pathlib
+import sys
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,8 +11,8 @@ from safetensors.numpy import save_file
 
 from driver.models import compiled, download
 from driver.network import TOLERANCE, Case, both_sides
-from driver.report import Result
-from driver.sides import Bench, require_close
+from driver.report import Result, Row
+from driver.sides import BENCH, Answer, Bench, require_close, run
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = (
@@ -62,3 +64,33 @@ def minilm(bench: Bench) -> Iterator[Result]:
             require_close(work, got, expected.ravel(), TOLERANCE)
             case = Case(work, inputs, operations(folder, batch, length), goal=1.1, aim=1.5)
             yield case.timed(bench, *sides)
+
+
+def write_lines(count: int) -> pathlib.Path:
+    """Runs of words from the project's LICENSE: half have under 20, and a few over 150."""
+    path, random = pathlib.Path("lines.txt"), np.random.default_rng(0)
+    words = (BENCH.parent / "LICENSE").read_text().split()
+    lengths = random.lognormal(3, 0.9, count).clip(1, 250).astype(int)
+    starts = random.integers(0, len(words) - 250, count)
+    runs = (" ".join(words[at : at + length]) for at, length in zip(starts, lengths, strict=True))
+    path.write_text("\n".join(runs) + "\n")
+    return path
+
+
+def lines(bench: Bench) -> Iterator[Result]:
+    work, texts = "5,000 lines of mixed length through `zmlc embed`", write_lines(5000)
+    folder, model = download(MINILM, *FILES), download(MINILM_ONNX, ONNX_FILE) / ONNX_FILE
+    artifact = compiled(bench, folder, "minilm-default")
+
+    def ours() -> Answer:
+        begin = time.perf_counter()
+        run(bench.zmlc, "embed", artifact, "--input", texts, "--output", "ours.npy")
+        return {"seconds": time.perf_counter() - begin}
+
+    def theirs() -> Answer:
+        files = (model, folder / "tokenizer.json", texts, "theirs.npy")
+        return json.loads(run(sys.executable, BENCH / "onnx_lines.py", *files, bench.threads))
+
+    seconds, peer_seconds = bench.medians(ours, theirs, rounds=3)
+    require_close(work, np.load("ours.npy").ravel(), np.load("theirs.npy").ravel(), TOLERANCE)
+    yield Row(work, seconds, "ONNX Runtime, sorted batches", peer_seconds, 1.1, aim=1.5)

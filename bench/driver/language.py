@@ -8,7 +8,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from driver.models import SMOLLM2, download, licence_ids, smollm2_artifact, smollm2_gguf
+from driver.models import (
+    SMOLLM2,
+    SMOLLM2_LARGE,
+    compiled,
+    download,
+    licence_ids,
+    smollm2_artifact,
+    smollm2_gguf,
+)
 from driver.peak import beside_peak
 from driver.report import Check, Result, Row, Share
 from driver.sides import (
@@ -131,13 +139,17 @@ def start(bench: Bench) -> Iterator[Result]:
     yield Row(work, ours, "llama.cpp", theirs, 1.0)
 
 
-def quality(bench: Bench) -> Iterator[Result]:
+def perplexity(bench: Bench, name: str, *sides: Server) -> Check:
     case: list[Word] = ["score", *licence_ids(bench)[:PERPLEXITY_TOKENS]]
-    for storage in STORAGES:
+    ours, theirs = (float(np.exp(-np.mean(side.ask(*case)["given"]))) for side in sides)
+    return Check(f"Perplexity, {name}", ours, 1.01 * theirs, f"1% above llama.cpp's {theirs:.5g}")
+
+
+def quality(bench: Bench) -> Iterator[Result]:
+    # The rows of this model are too short for most K-quants, so its Q4_K_M is mainly Q5_0.
+    for storage in (*STORAGES, "Q4_K_M"):
         with both_sides(bench, storage) as sides:
-            ours, theirs = (float(np.exp(-np.mean(side.ask(*case)["given"]))) for side in sides)
-        basis = f"1% above llama.cpp's {theirs:.5g}"
-        yield Check(f"Perplexity, {storage}", ours, 1.01 * theirs, basis)
+            yield perplexity(bench, storage, *sides)
 
 
 def peak_while_generating(bench: Bench, artifact: pathlib.Path) -> int:
@@ -171,3 +183,43 @@ def context(bench: Bench) -> Iterator[Result]:
         require_same_logits(work, large, small, ids)
         slow, fast = (1e3 * n for n in bench.medians(large.case(*case), small.case(*case)))
     yield Check(work, slow, 1.1 * fast, f"10% above the {fast:.4g} ms with context 512", "ms")
+
+
+def far(bench: Bench) -> Iterator[Result]:
+    work, position, size = "SmolLM2 decode at position 4,000, Q4_0", 4000, 4096
+    *ids, last = (2 * licence_ids(bench))[: position + 1]
+    with (
+        Server(bench.ours, "language", smollm2_artifact(bench, "Q4_0", size)) as zmlc,
+        Server(bench.peer, "language", smollm2_gguf(bench, "Q4_0"), bench.threads, size) as llama,
+    ):
+        require_same_logits(work, zmlc, llama, ids)
+        sides = (side.case("resume", position, 64, last) for side in (zmlc, llama))
+        ours, theirs = bench.medians(*sides, rounds=7)
+    yield Row(work, ours, "llama.cpp", theirs, 1.8, "token")
+
+
+def k_quants(bench: Bench) -> Iterator[Result]:
+    name, source = "SmolLM2-1.7B Q4_K_M", smollm2_gguf(bench, "Q4_K_M", SMOLLM2_LARGE)
+    artifact, ids = compiled(bench, source, source.stem), licence_ids(bench)
+    size, basis = artifact.stat().st_size / 1e6, source.stat().st_size / 1e6
+    yield Check(f"Artifact, {name}", size, 1.1 * basis, f"10% above the {basis:.0f} MB file", "MB")
+    with Server(bench.peer, "language", source, bench.threads) as llama:
+        work = f"{name} decode, 32 tokens"
+        with (
+            Server(bench.ours, "decode", artifact) as zmlc,
+            Server(bench.peer, "read", READ_BYTES, bench.threads) as ram,
+        ):
+            ram.ask("read")
+            sides = decoders(work, zmlc, llama, 32)
+            ours, theirs, per_byte = bench.medians(*sides, ram.case("read"), rounds=5)
+        weight_bytes = llama.ask("sizes")["weight_bytes"]
+        yield Row(work, ours, "llama.cpp", theirs, 1.4, "token")
+        yield Share(name, weight_bytes, 1 / per_byte, ours, theirs, SHARE_GOAL, SHARE_AIM)
+
+        work = f"{name} prefill, {PREFILL_TOKENS} tokens"
+        with Server(bench.ours, "language", artifact) as zmlc:
+            require_same_logits(work, zmlc, llama, ids[:PREFILL_TOKENS])
+            cases = (side.case("prefill", *ids[:PREFILL_TOKENS]) for side in (zmlc, llama))
+            ours, theirs = bench.medians(*cases, rounds=3)
+            yield Row(work, ours, "llama.cpp", theirs, 1.1, "token", 2.0)
+            yield perplexity(bench, name, zmlc, llama)

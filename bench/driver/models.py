@@ -13,6 +13,7 @@ from driver.gguf_file import convert_smollm2
 from driver.sides import BENCH, Bench, Word, run
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TINY = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = stablehlo.add %x, %x : tensor<4xf32>
   return %y : tensor<4xf32>
@@ -25,17 +26,17 @@ def download(model: str, *files: str) -> pathlib.Path:
     return paths[-1].parents[files[-1].count("/")]
 
 
-def smollm2_gguf(bench: Bench, storage: str) -> pathlib.Path:
-    """`storage` is f16, Q8_0 or Q4_0."""
-    path = pathlib.Path(f"smollm2-{storage.lower()}.gguf")
+def smollm2_gguf(bench: Bench, storage: str, model: str = SMOLLM2) -> pathlib.Path:
+    """`storage` is f16, Q8_0, Q4_0 or Q4_K_M."""
+    path = pathlib.Path(f"smollm2{'' if model == SMOLLM2 else '-large'}-{storage.lower()}.gguf")
     if path.exists():
         return path
     if storage == "f16":
-        folder = download(SMOLLM2, "config.json", "tokenizer.json", "model.safetensors")
+        folder = download(model, "config.json", "tokenizer.json", "model.safetensors")
         convert_smollm2(folder, path)
     else:
         partial = path.with_suffix(".partial")
-        run(bench.peer, "quantize", smollm2_gguf(bench, "f16"), partial, storage.lower())
+        run(bench.peer, "quantize", smollm2_gguf(bench, "f16", model), partial, storage.lower())
         partial.replace(path)
     return path
 

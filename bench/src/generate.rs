@@ -29,8 +29,8 @@ impl Generate {
 }
 
 impl LanguageModel for Generate {
-    fn reset(&mut self) {
-        self.len = 0;
+    fn truncate(&mut self, len: usize) {
+        self.len = len;
     }
 
     fn feed(&mut self, mut ids: &[i32]) -> Result<&[f32]> {

@@ -8,8 +8,8 @@ use serde_json::json;
 use crate::protocol::{self, number, numbers};
 
 pub trait LanguageModel {
-    /// Forgets the tokens so far, and keeps the cache's memory.
-    fn reset(&mut self);
+    /// Forgets all but the first `len` tokens, and keeps the cache's memory.
+    fn truncate(&mut self, len: usize);
 
     /// Appends `ids` and gives the logits after the last of them.
     fn feed(&mut self, ids: &[i32]) -> Result<&[f32]>;
@@ -24,7 +24,12 @@ pub trait LanguageModel {
 /// Times are in seconds for each token.
 pub fn serve(mut model: impl LanguageModel) -> Result<()> {
     protocol::serve(|case, args| {
-        model.reset();
+        // `resume` is `decode` after some of the tokens that the case before it left in the cache.
+        let (case, kept, args) = match (case, args) {
+            ("resume", [kept, args @ ..]) => ("decode", number(kept)?, args),
+            _ => (case, 0, args),
+        };
+        model.truncate(kept);
         Ok(match (case, args) {
             ("decode", [steps, earlier @ .., last]) => {
                 if !earlier.is_empty() {

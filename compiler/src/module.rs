@@ -115,7 +115,7 @@ pub trait FromWeights<C = ()>: Sized {
 impl<C> FromWeights<C> for Tensor {
     fn load(weights: &Weights, _: &C) -> Result<Tensor> {
         let plain = Tensor::weight(weights.prefix(), weights.shape("")?.unnamed());
-        Ok(match (plain.origin, internal::device_blocks(weights, "")?) {
+        Ok(match (plain.origin, internal::device_blocks(weights, "", None)?) {
             (Origin::Weight(name), Some(blocks)) => {
                 Tensor { origin: Origin::Blocks(name, blocks), ..plain }
             }

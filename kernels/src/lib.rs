@@ -31,7 +31,7 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
-pub use attention::{Attention, Causal, Mask};
+pub use attention::{Attention, Causal, Mask, Sequences};
 pub use blocks::Blocks;
 pub use conv::Stage;
 pub use cpu::{Cpu, Isa};
@@ -42,7 +42,9 @@ pub use matrix::Matrix;
 pub use norm::Norm;
 pub use output::Out;
 pub use product::{Affine, Branch};
-pub use zmlc_kernel_abi::{Activation, AttentionLayout, Encoding, Float, RopeLayout, WriteLayout};
+pub use zmlc_kernel_abi::{
+    Activation, AttentionLayout, Encoding, Float, RopeLayout, StepLayout, WriteLayout,
+};
 
 /// An operand does not have the size or the alignment that the others imply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

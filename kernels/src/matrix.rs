@@ -7,12 +7,28 @@ use crate::{Encoding, Floats, Misfit, fits, volume};
 
 /// The rows whose blocks are interleaved.
 pub(crate) const GROUP: usize = Quantization::INTERLEAVED_ROWS;
-/// The values in a block.
-pub(crate) const BLOCK: usize = 32;
+/// The inputs that are rounded together. A block holds one or more such runs.
+pub(crate) const RUN: usize = 32;
 
-/// The bytes in the interleaved blocks of one group of rows.
-pub(crate) const fn group_size(q8: bool) -> usize {
-    GROUP * if q8 { Quantization::Q8_0 } else { Quantization::Q4_0 }.block_size()
+/// The format of a quantized encoding.
+#[inline(always)]
+pub(crate) fn blocks(encoding: Encoding) -> Quantization {
+    match encoding {
+        Encoding::Q4 => Quantization::Q4_0,
+        Encoding::Q5 => Quantization::Q5_0,
+        Encoding::Q8 => Quantization::Q8_0,
+        Encoding::Q4K => Quantization::Q4K,
+        Encoding::Q5K => Quantization::Q5K,
+        Encoding::Q6K => Quantization::Q6K,
+        Encoding::Dense(_) | Encoding::Packed(_) => unreachable!("floats have no blocks"),
+    }
+}
+
+/// The bytes in one group of rows of a quantized matrix.
+#[inline(always)]
+pub(crate) fn group_size(encoding: Encoding, columns: usize) -> usize {
+    let blocks = blocks(encoding);
+    volume([columns >> blocks.block_len().ilog2(), GROUP * blocks.block_size()])
 }
 
 /// Weights with one row for each output.
@@ -27,7 +43,7 @@ pub struct Matrix<'a> {
 pub(crate) enum Values<'a> {
     Dense(Floats<'a>),
     Packed(&'a [f32]),
-    Interleaved { bytes: &'a [u8], q8: bool },
+    Interleaved { bytes: &'a [u8], encoding: Encoding },
 }
 
 impl<'a> Matrix<'a> {
@@ -37,11 +53,7 @@ impl<'a> Matrix<'a> {
         match encoding {
             Encoding::Dense(float) => volume([rows, columns, float.size()]),
             Encoding::Packed(_) => volume([Filter::matrix([rows, columns]).packed_len(), 4]),
-            _ => volume([
-                rows.div_ceil(GROUP),
-                columns / BLOCK,
-                group_size(encoding == Encoding::Q8),
-            ]),
+            _ => volume([rows.div_ceil(GROUP), group_size(encoding, columns)]),
         }
     }
 
@@ -57,8 +69,8 @@ impl<'a> Matrix<'a> {
             }
             _ => {
                 let aligned = bytes.as_ptr().cast::<half::f16>().is_aligned();
-                fits(aligned && columns.is_multiple_of(BLOCK), "matrix")?;
-                Values::Interleaved { bytes, q8: encoding == Encoding::Q8 }
+                fits(aligned && columns & (blocks(encoding).block_len() - 1) == 0, "matrix")?;
+                Values::Interleaved { bytes, encoding }
             }
         };
         Ok(Matrix { rows, columns, values })
@@ -69,7 +81,8 @@ impl<'a> Matrix<'a> {
         (self.columns, discriminant(&self.values)) == (other.columns, discriminant(&other.values))
     }
 
-    pub(crate) fn is_dense(&self) -> bool {
-        matches!(self.values, Values::Dense(_))
+    /// `None` unless it is quantized.
+    pub(crate) fn interleaved(&self) -> Option<Encoding> {
+        if let Values::Interleaved { encoding, .. } = self.values { Some(encoding) } else { None }
     }
 }

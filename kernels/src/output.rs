@@ -112,6 +112,16 @@ impl<'a> Out<'a> {
 /// It must have the layout of an `f32`.
 pub(crate) unsafe trait Slot: Copy + Send {
     fn of(value: f32) -> Self;
+
+    /// The same memory, for code that is compiled once for both kinds.
+    ///
+    /// # Safety
+    /// Only numbers may be written to it.
+    #[inline(always)]
+    unsafe fn erased(slots: &mut [Self]) -> &mut [MaybeUninit<f32>] {
+        // SAFETY: the layouts are the same, and the caller keeps it initialized.
+        unsafe { std::slice::from_raw_parts_mut(slots.as_mut_ptr().cast(), slots.len()) }
+    }
 }
 
 // SAFETY: it is one.

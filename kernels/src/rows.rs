@@ -1,12 +1,9 @@
 //! Kernels that only move rows: looking them up in a table, and writing them into a cache.
 
-use std::mem::MaybeUninit;
-
-use half::f16;
-
 use crate::{
     Cpu, Matrix, Misfit, Out, WriteLayout, fits,
-    matrix::{BLOCK, GROUP, Values, group_size},
+    matrix::{GROUP, Values, blocks, group_size},
+    scratch::{Scratch, Use},
     simd::{dispatch_floats, vectorized},
     volume,
 };
@@ -35,12 +32,16 @@ impl Cpu {
                     ))
                 }
                 Values::Packed(_) => {}
-                Values::Interleaved { bytes, q8 } => {
-                    let blocks =
-                        bytes.chunks_exact(group_size(q8)).skip(row / GROUP * columns / BLOCK);
-                    for (group, out) in blocks.zip(out.as_chunks_mut().0) {
-                        decode(group, q8, row % GROUP, out);
-                    }
+                Values::Interleaved { bytes, encoding } => {
+                    let (size, mut scratch) =
+                        (group_size(encoding, columns), Scratch::take(Use::Task));
+                    let values = scratch.slice(columns);
+                    blocks(encoding).decode_lane(
+                        &bytes[row / GROUP * size..][..size],
+                        row % GROUP,
+                        values,
+                    );
+                    out.write_copy_of_slice(values);
                 }
             }
         });
@@ -67,18 +68,5 @@ impl Cpu {
             }
         });
         Ok(())
-    }
-}
-
-fn decode(group: &[u8], q8: bool, lane: usize, out: &mut [MaybeUninit<f32>; BLOCK]) {
-    let scale = f16::from_le_bytes([group[2 * lane], group[2 * lane + 1]]).to_f32();
-    let lines = group[2 * GROUP..].chunks_exact(4 * GROUP);
-    for (index, &byte) in lines.flat_map(|line| &line[4 * lane..][..4]).enumerate() {
-        if q8 {
-            out[index].write(f32::from(byte.cast_signed()) * scale);
-        } else {
-            out[index].write((f32::from(byte & 15) - 8.0) * scale);
-            out[index + BLOCK / 2].write((f32::from(byte >> 4) - 8.0) * scale);
-        }
     }
 }

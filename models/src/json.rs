@@ -4,12 +4,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use zmlc_compiler::{
     Error, Result,
-    runtime::{
-        Bytes,
-        shapes::Escaped,
-        weights::{ModelFiles, internal::file},
-    },
+    runtime::{Bytes, shapes::Escaped},
 };
+
+use crate::folder::Folder;
 
 /// An object, and where it came from. A key that is `null` counts as absent.
 #[derive(Debug, Clone, Default)]
@@ -18,30 +16,21 @@ pub(crate) struct Json {
     pub fields: Map<String, Value>,
 }
 
-/// A text file of the model, as UTF-8.
-pub(crate) fn read_text(files: &ModelFiles, name: &str) -> Result<Option<Bytes>> {
-    let read = |path: std::path::PathBuf| {
-        std::fs::read(&path)
-            .map_err(|error| Error::Invalid(format!("cannot read {}: {error}", path.display())))
-    };
-    Ok(files.file(name)?.map(read).transpose()?.map(|bytes| file::utf8(bytes.into())))
-}
-
-pub(crate) fn parse<T: DeserializeOwned>(files: &ModelFiles, name: &str) -> Result<Option<T>> {
+pub(crate) fn parse<T: DeserializeOwned>(files: &Folder, name: &str) -> Result<Option<T>> {
     let parse = |text: Bytes| {
         serde_json::from_slice(&text).map_err(|error| {
             Error::Invalid(format!("cannot read {name} of {}: {error}", files.origin()))
         })
     };
-    read_text(files, name)?.map(parse).transpose()
+    files.text(name)?.map(parse).transpose()
 }
 
-pub(crate) fn missing(files: &ModelFiles, name: &str) -> Error {
+pub(crate) fn missing(files: &Folder, name: &str) -> Error {
     Error::Invalid(format!("{} has no {name}", files.origin()))
 }
 
 /// The model's `tokenizer.json`, checked to be JSON so that a bad one fails now and not when the artifact is used.
-pub(crate) fn tokenizer(files: &ModelFiles) -> Result<Bytes> {
+pub(crate) fn tokenizer(files: &Folder) -> Result<Bytes> {
     let help =
         "help: load the tokenizer with transformers and call save_pretrained, which writes one";
     let tokenizer: Value = parse(files, "tokenizer.json")?
@@ -51,15 +40,15 @@ pub(crate) fn tokenizer(files: &ModelFiles) -> Result<Bytes> {
 
 impl Json {
     /// Empty if the file is absent.
-    pub fn optional(files: &ModelFiles, name: &str) -> Result<Json> {
+    pub fn optional(files: &Folder, name: &str) -> Result<Json> {
         Ok(Json {
             origin: format!("{name} of {}", files.origin()),
             fields: parse(files, name)?.unwrap_or_default(),
         })
     }
 
-    pub fn required(files: &ModelFiles, name: &str) -> Result<Json> {
-        files.file(name)?.ok_or_else(|| missing(files, name))?;
+    pub fn required(files: &Folder, name: &str) -> Result<Json> {
+        files.text(name)?.ok_or_else(|| missing(files, name))?;
         Json::optional(files, name)
     }
 

@@ -1,3 +1,4 @@
+use serde::{Deserialize, Serialize};
 use zmlc_compiler::{
     Error, Result, Weights,
     prelude::{DType, Shape},
@@ -15,7 +16,22 @@ pub struct ModelOptions {
     pub(crate) lengths: Option<Vec<usize>>,
     pub(crate) batches: Option<Vec<usize>>,
     pub(crate) tensor_parallel: Option<usize>,
+    pub(crate) cache_dtype: Option<DType>,
+    pub(crate) cache_tokens: Option<usize>,
 }
+
+/// The options that an artifact's weights do not show.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Shapes {
+    context: Option<usize>,
+    lengths: Option<Vec<usize>>,
+    batches: Option<Vec<usize>>,
+    tensor_parallel: Option<usize>,
+    cache_dtype: Option<DType>,
+    cache_tokens: Option<usize>,
+}
+
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 impl ModelOptions {
     /// Stores float weights as `f32`, `f16` or `bf16`. By default they stay as the file has them.
@@ -39,7 +55,7 @@ impl ModelOptions {
         Self { lengths: Some(lengths.into_iter().collect()), ..self }
     }
 
-    /// The batch sizes to compile an embedding or image model for.
+    /// The batch sizes to compile for. For a generator they count sequences, and 1 alone leaves out its batched entry.
     pub fn batches(self, batches: impl IntoIterator<Item = usize>) -> Self {
         Self { batches: Some(batches.into_iter().collect()), ..self }
     }
@@ -49,18 +65,70 @@ impl ModelOptions {
         Self { tensor_parallel: Some(devices), ..self }
     }
 
+    /// Holds a generator's keys and values as `f32`, `f16` or `bf16`. The default is `f32` if that is
+    /// the [`dtype`](Self::dtype) or that of all its matrices, and else `f16`.
+    pub fn cache_dtype(self, dtype: DType) -> Self {
+        Self { cache_dtype: Some(dtype), ..self }
+    }
+
+    /// The tokens in the cache that a generator's batched sequences share; at least the context. The
+    /// default is a context for each of the largest batch, within 16,384 tokens and 1 GiB.
+    pub fn cache_tokens(self, tokens: usize) -> Self {
+        Self { cache_tokens: Some(tokens), ..self }
+    }
+
+    pub(crate) fn cache_dtype_for(&self, weights: &Weights) -> Result<DType> {
+        let is_wide = |(name, shape): (&str, &Shape)| {
+            let is_plain = weights.quantization(name).is_ok_and(|blocks| blocks.is_none());
+            shape.rank() < 2 || shape.dtype() == DType::F32 && is_plain
+        };
+        match self.cache_dtype {
+            Some(dtype) if FLOATS.contains(&dtype) => Ok(dtype),
+            Some(dtype) => {
+                Err(Error::Invalid(format!("a cache cannot hold {dtype}; choose f32, f16 or bf16")))
+            }
+            None if self.dtype == Some(DType::F32) || weights.iter().all(is_wide) => Ok(DType::F32),
+            None => Ok(DType::F16),
+        }
+    }
+
+    pub(crate) fn shapes(&self) -> Shapes {
+        let ModelOptions {
+            context,
+            lengths,
+            batches,
+            tensor_parallel,
+            cache_dtype,
+            cache_tokens,
+            ..
+        } = self.clone();
+        Shapes { context, lengths, batches, tensor_parallel, cache_dtype, cache_tokens }
+    }
+
+    /// These, with `earlier` wherever they say nothing.
+    pub(crate) fn or(&self, earlier: Shapes) -> ModelOptions {
+        ModelOptions {
+            context: self.context.or(earlier.context),
+            lengths: self.lengths.clone().or(earlier.lengths),
+            batches: self.batches.clone().or(earlier.batches),
+            tensor_parallel: self.tensor_parallel.or(earlier.tensor_parallel),
+            cache_dtype: self.cache_dtype.or(earlier.cache_dtype),
+            cache_tokens: self.cache_tokens.or(earlier.cache_tokens),
+            ..*self
+        }
+    }
+
     /// `weights` in the storage that [`dtype`](Self::dtype) and [`quantize`](Self::quantize) ask for.
-    /// Blocks that programs cannot read directly widen to Q8_0, with a notice.
+    /// Q4_1 and Q5_1 blocks, which programs cannot read, widen to Q8_0, with a notice.
     pub fn store(&self, weights: &Weights) -> Result<Weights> {
-        if let Some(dtype) =
-            self.dtype.filter(|dtype| ![DType::F32, DType::F16, DType::BF16].contains(dtype))
-        {
+        if let Some(dtype) = self.dtype.filter(|dtype| !FLOATS.contains(dtype)) {
             return Err(Error::Invalid(format!(
                 "weights cannot be stored as {dtype}; choose f32, f16 or bf16"
             )));
         }
-        if let Some(blocks) =
-            self.quantization.filter(|&blocks| !zmlc_compiler::runtime::runs_as_blocks(blocks))
+        if let Some(blocks) = self
+            .quantization
+            .filter(|blocks| ![Quantization::Q8_0, Quantization::Q4_0].contains(blocks))
         {
             return Err(Error::Invalid(format!(
                 "weights cannot be quantized to {blocks}; choose q8_0 or q4_0"

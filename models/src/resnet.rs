@@ -6,11 +6,11 @@ use zmlc_compiler::{
     nn::{BatchNorm, Conv, Linear},
     ops::{Convolution, Window},
     prelude::*,
-    runtime::weights::ModelFiles,
 };
 
 use crate::{
     ModelOptions,
+    folder::Folder,
     json::Json,
     options::{bucket_sizes, not_for},
 };
@@ -98,7 +98,7 @@ impl ConvNorm {
 
 pub(crate) fn add(
     builder: &mut ArtifactBuilder,
-    files: &ModelFiles,
+    files: &Folder,
     json: &Json,
     options: &ModelOptions,
 ) -> Result<()> {

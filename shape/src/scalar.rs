@@ -61,7 +61,8 @@ impl Scalar {
     }
 
     /// Writes one element into `out`, which is `dtype.size()` long. Floats round; integers must be exact.
-    pub(crate) fn encode(self, dtype: DType, out: &mut [u8]) -> Result<(), Error> {
+    #[doc(hidden)]
+    pub fn encode(self, dtype: DType, out: &mut [u8]) -> Result<(), Error> {
         let refuse = || Error::Unrepresentable { value: self.to_string(), dtype };
         let Complex { re, im } = self.to_complex();
         if im != 0.0 && !dtype.is_complex() {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use zmlc_models::{ModelOptions, add_model};
 use zmlc_runtime::{
-    Artifact, Bytes, DType, Target, Weights, artifact::Dims, shapes::Quantization,
+    Artifact, Bytes, DType, PlatformKind, Target, Weights, artifact::Dims, shapes::Quantization,
     weights::internal::file,
 };
 
@@ -37,12 +37,22 @@ pub(super) struct Args {
     /// Token counts to compile for: a generator's prompt chunks, or an embedding model's padded lengths
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     lengths: Option<Vec<usize>>,
-    /// Batch sizes to compile an embedding or image model for
+    /// Batch sizes to compile for; a generator's count sequences, and 1 alone leaves out its batched entry
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     batches: Option<Vec<usize>>,
     /// Split a text generator over this many devices
     #[arg(long, value_name = "N")]
     tensor_parallel: Option<usize>,
+    /// The type of a generator's keys and values; f16 by default, and f32 if its weights are
+    #[arg(long, value_name = "DTYPE", value_parser = floats())]
+    cache_dtype: Option<DType>,
+    /// The tokens in the cache that a generator's batched requests share; at least the context
+    #[arg(long, value_name = "N")]
+    cache_tokens: Option<usize>,
+}
+
+fn floats() -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(["f32", "f16", "bf16"]).try_map(|name| name.parse::<DType>())
 }
 
 /// The flags that a package's `export_main` takes too.
@@ -58,7 +68,7 @@ pub(super) struct Flags {
     #[arg(long, value_name = "FILE", value_parser = stdin::or_path())]
     pub weights: Option<PathBuf>,
     /// Store float weights in this dtype
-    #[arg(long, value_parser = PossibleValuesParser::new(["f32", "f16", "bf16"]).try_map(|name| name.parse::<DType>()))]
+    #[arg(long, value_parser = floats())]
     pub dtype: Option<DType>,
     /// Store matrices as quantized blocks
     #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(["q8_0", "q4_0"]).try_map(|name| name.parse::<Quantization>()))]
@@ -137,8 +147,13 @@ impl Flags {
     }
 
     pub fn write(&self, builder: &mut ArtifactBuilder) -> Result<()> {
-        let named = self.targets.iter().map(|target| target.parse::<Target>());
-        for target in named.chain(self.targets.is_empty().then(|| Ok(Target::default()))) {
+        self.write_for(&self.targets, builder)
+    }
+
+    /// `targets` are those that the builder has.
+    fn write_for(&self, targets: &[String], builder: &mut ArtifactBuilder) -> Result<()> {
+        let named = targets.iter().map(|target| target.parse::<Target>());
+        for target in named.chain(targets.is_empty().then(|| Ok(Target::default()))) {
             target?.platform().map(plugin::ensure_compiler).transpose()?;
         }
         let report = builder.write(&self.output)?;
@@ -159,6 +174,8 @@ enum Source {
     Package,
     Model,
     Artifact,
+    /// An artifact whose model is to be traced again.
+    Again,
     Onnx,
     StableHlo,
 }
@@ -183,6 +200,7 @@ impl Source {
             Source::Package => "a Cargo package",
             Source::Model => "a model folder, hub model or GGUF file",
             Source::Artifact => "an artifact",
+            Source::Again => "an artifact that is compiled again",
             Source::Onnx => "an ONNX model",
             Source::StableHlo => "a StableHLO file",
         }
@@ -227,9 +245,30 @@ pub(super) fn peek(path: &Path) -> Bytes {
 }
 
 impl Args {
+    /// Whether a flag changes how a model is traced.
+    fn shapes_a_model(&self) -> bool {
+        let counts = [self.flags.context, self.tensor_parallel, self.cache_tokens];
+        let dtypes = [self.flags.dtype, self.cache_dtype];
+        counts != [None; 3]
+            || dtypes != [None; 2]
+            || self.flags.quantize.is_some()
+            || self.lengths.is_some()
+            || self.batches.is_some()
+    }
+
+    fn model_options(&self) -> ModelOptions {
+        let mut options = self.flags.model_options();
+        options = self.lengths.clone().into_iter().fold(options, ModelOptions::lengths);
+        options = self.batches.clone().into_iter().fold(options, ModelOptions::batches);
+        options = self.tensor_parallel.into_iter().fold(options, ModelOptions::tensor_parallel);
+        options = self.cache_dtype.into_iter().fold(options, ModelOptions::cache_dtype);
+        self.cache_tokens.into_iter().fold(options, ModelOptions::cache_tokens)
+    }
+
     /// A flag that would do nothing is an error, so that nobody believes it did something.
     fn check_flags(&self, kind: Source) -> Result<()> {
-        let (model, package) = (kind == Source::Model, kind == Source::Package);
+        let (model, package) =
+            (matches!(kind, Source::Model | Source::Again), kind == Source::Package);
         let (stablehlo, onnx) = (kind == Source::StableHlo, kind == Source::Onnx);
         ensure!(
             self.flags.dims.is_empty() || !stablehlo,
@@ -248,6 +287,8 @@ impl Args {
             ("--tensor-parallel", self.tensor_parallel.is_some(), model),
             ("--lengths", self.lengths.is_some(), model),
             ("--batches", self.batches.is_some(), model),
+            ("--cache-dtype", self.cache_dtype.is_some(), model),
+            ("--cache-tokens", self.cache_tokens.is_some(), model),
         ];
         match flags.into_iter().find(|&(_, given, applies)| given && !applies) {
             Some((flag, ..)) => bail!("{flag} does not apply to {}", kind.describe()),
@@ -257,8 +298,9 @@ impl Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
-    let Args { sources, flags, arg_names, taps, lengths, batches, tensor_parallel } = args;
+    let Args { sources, flags, arg_names, taps, .. } = args;
     let (kind, mut builder) = (Source::of_all(sources)?, flags.builder()?);
+    let kind = if kind == Source::Artifact && args.shapes_a_model() { Source::Again } else { kind };
     args.check_flags(kind)?;
     flags.refuse_to_overwrite(arg_names.as_deref())?;
     for source in sources.iter().filter(|_| kind != Source::Artifact) {
@@ -277,16 +319,21 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .transpose()?;
     match kind {
         Source::Package => return package::compile(source, flags),
-        Source::Model => {
-            let options =
-                lengths.clone().into_iter().fold(flags.model_options(), ModelOptions::lengths);
-            let options =
-                tensor_parallel.iter().copied().fold(options, ModelOptions::tensor_parallel);
-            add_model(
-                &mut builder,
-                source,
-                &batches.clone().into_iter().fold(options, ModelOptions::batches),
-            )?;
+        Source::Model => add_model(&mut builder, source, &args.model_options())?,
+        Source::Again => {
+            add_model(&mut builder, source, &args.model_options())?;
+            let old = Artifact::open(source)?;
+            let mut buckets = old.entries().flat_map(|entry| entry.buckets());
+            if old.device_count() == 1
+                && buckets.all(|it| matches!(it.lowered_stablehlo(PlatformKind::Cpu), Ok(None)))
+            {
+                builder.kernels(false);
+            }
+            if flags.targets.is_empty() {
+                let targets: Vec<String> = old.targets().map(String::from).collect();
+                targets.iter().try_for_each(|target| builder.target(target).map(drop))?;
+                return flags.write_for(&targets, &mut builder);
+            }
         }
         Source::Artifact => _ = builder.include(&Artifact::open(source)?),
         Source::Onnx => {

@@ -17,6 +17,7 @@ pub(crate) mod plugin;
 mod pytorch;
 mod remarks;
 mod run;
+mod serve;
 mod stablehlo;
 mod stdin;
 mod targets;
@@ -55,8 +56,10 @@ enum Command {
     Compile(compile::Args),
     Run(run::Args),
     Bench(bench::Args),
-    Generate(text::GenerateArgs),
-    Embed(text::EmbedArgs),
+    Generate(text::generate::Args),
+    Chat(text::chat::Args),
+    Embed(text::embed::Args),
+    Serve(serve::Args),
     Inspect(inspect::Args),
     Verify(verify::Args),
     Bundle(bundle::Args),
@@ -90,8 +93,10 @@ pub fn main() -> ExitCode {
         Command::Compile(args) => compile::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Bench(args) => bench::run(&args),
-        Command::Generate(args) => text::generate(&args),
-        Command::Embed(args) => text::embed(&args),
+        Command::Generate(args) => text::generate::run(&args),
+        Command::Chat(args) => text::chat::run(&args),
+        Command::Embed(args) => text::embed::run(&args),
+        Command::Serve(args) => serve::run(&args),
         Command::Bundle(args) => bundle::run(&args),
         Command::Cache(command) => cache::run(&command),
         Command::Convert(args) => convert::run(&args),

@@ -5,7 +5,7 @@ use zmlc::{
     runtime::{Form, LoadOptions, include_artifact},
 };
 
-use crate::{deployment::edited, support::*};
+use crate::{deployment::edited, kernels::blocks::whole_numbers, support::*};
 
 /// The results of an entry, and the names of the kernels that it ran.
 fn run(artifact: &Artifact, entry: &str, input: &Array, form: Form) -> (Vec<f32>, Vec<String>) {
@@ -72,15 +72,32 @@ fn kernels_of_version_3_run_in_each_form_and_agree_with_the_portable_one() {
     forms_agree(&frozen, "main", (shape![1, 4, 48, 48; f32], 1.0), &strips);
 }
 
+#[test]
+fn kernels_of_version_4_run_in_each_form_and_agree_with_the_portable_one() {
+    let frozen = Artifact::open(repository("tests/fixtures/frozen/kernels-v4.zmlc")).unwrap();
+    frozen.verify().unwrap();
+    let formats = ["q5_0[16, 256]", "q4_k[16, 256]", "q5_k[16, 256]", "q6_k[16, 256]"];
+    forms_agree_on(&frozen, "blocks", &whole_numbers(shape![2, 256; f32]), &formats);
+    forms_agree(
+        &frozen,
+        "steps",
+        (shape![6, 4, 8; f32], 1.0),
+        &["rope, cache update, attention", "6 by 16 in pages"],
+    );
+}
+
 /// On an input with values up to `size`, the forms with kernels call those that are `wanted`.
 fn forms_agree(frozen: &Artifact, entry: &str, (shape, size): (Shape, f64), wanted: &[&str]) {
     let values = (0..shape.len()).map(|at| size * (at as f64).sin());
-    let input = Array::from_scalars(shape, values).unwrap();
-    let (expected, none) = run(frozen, entry, &input, Form::Portable);
+    forms_agree_on(frozen, entry, &Array::from_scalars(shape, values).unwrap(), wanted);
+}
+
+fn forms_agree_on(frozen: &Artifact, entry: &str, input: &Array, wanted: &[&str]) {
+    let (expected, none) = run(frozen, entry, input, Form::Portable);
     assert!(none.is_empty(), "{entry}: {none:?}");
     assert!(expected.iter().any(|value| value.abs() > 0.1), "{entry}: {expected:?}");
     for form in [Form::Native, Form::Lowered] {
-        let (results, kernels) = run(frozen, entry, &input, form);
+        let (results, kernels) = run(frozen, entry, input, form);
         assert_close(&results, &expected, 2e-5);
         for part in wanted {
             assert!(kernels.iter().any(|name| name.contains(part)), "{part}: {kernels:?}");

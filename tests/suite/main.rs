@@ -21,6 +21,7 @@ mod non_finite;
 mod onnx;
 mod ops;
 mod runtime;
+mod server;
 mod sharding;
 mod snapshots;
 mod stand_in_driver;

@@ -96,6 +96,12 @@ impl Sandbox {
         std::fs::read(self.path(name)).unwrap()
     }
 
+    /// For a command's standard input.
+    pub fn input(&self, content: impl AsRef<[u8]>) -> std::fs::File {
+        self.write("stdin", content);
+        std::fs::File::open(self.path("stdin")).unwrap()
+    }
+
     pub fn command(&self, program: impl AsRef<OsStr>, args: &str) -> Command {
         let mut command = Command::new(program);
         command.args(args.split_whitespace()).current_dir(self.0.path());

@@ -5,21 +5,22 @@ use zmlc_runtime::{Executable, LoadedArtifact, Shape, Signature};
 
 use crate::{Error, Result};
 
-/// An entry whose first input is token ids, with the asset of the same name that describes it.
+/// An entry whose first input is token ids.
 pub(crate) struct Task {
-    model: LoadedArtifact,
+    pub model: LoadedArtifact,
     name: &'static str,
+    expected: &'static str,
     pub signatures: Vec<Signature>,
 }
 
 impl Task {
-    /// `expected` says what kind of model has this entry, and `rank` is that of its ids.
-    pub fn open<S: DeserializeOwned>(
+    /// `expected` says what kind of model has this entry, and `ranks` are those of its ids and its first output.
+    pub fn open(
         model: &LoadedArtifact,
         name: &'static str,
         expected: &'static str,
-        rank: usize,
-    ) -> Result<(Task, S)> {
+        ranks: [usize; 2],
+    ) -> Result<Task> {
         let wrong = |reason: String| Error::WrongModel { expected, reason };
         let entry = model.artifact().entry(name).map_err(|error| wrong(error.to_string()))?;
         let signatures: Vec<Signature> =
@@ -28,19 +29,24 @@ impl Task {
             let ids = signature
                 .inputs()
                 .next()
-                .is_some_and(|ids| ids.shape.rank() == rank && !ids.shape.is_empty());
+                .is_some_and(|ids| ids.shape.rank() == ranks[0] && !ids.shape.is_empty());
             ids && signature
                 .outputs()
                 .first()
-                .is_some_and(|output| output.shape.rank() == rank && !output.shape.is_empty())
+                .is_some_and(|output| output.shape.rank() == ranks[1] && !output.shape.is_empty())
         };
         if !signatures.iter().all(fits) {
             return Err(wrong(format!("its entry `{name}` has another signature")));
         }
-        let settings = serde_json::from_slice(&model.artifact().asset(&format!("{name}.json"))?);
-        let settings =
-            settings.map_err(|error| wrong(format!("its {name}.json is unreadable ({error})")))?;
-        Ok((Task { model: model.clone(), name, signatures }, settings))
+        Ok(Task { model: model.clone(), name, expected, signatures })
+    }
+
+    /// The asset of the entry's name that describes it.
+    pub fn settings<S: DeserializeOwned>(&self) -> Result<S> {
+        let (name, expected) = (format!("{}.json", self.name), self.expected);
+        serde_json::from_slice(&self.model.artifact().asset(&name)?).map_err(|error| {
+            Error::WrongModel { expected, reason: format!("its {name} is unreadable ({error})") }
+        })
     }
 
     /// Each bucket's sizes of ids.
@@ -58,7 +64,7 @@ impl Task {
 
     /// Runs `slow` on a thread of its own, and loads buckets, the smallest first, until it is done.
     pub fn loading_meanwhile<R: Send>(&self, slow: impl Fn() -> R + Sync) -> R {
-        let mut buckets: Vec<Vec<usize>> = self.id_sizes().collect();
+        let mut buckets: Vec<(Vec<usize>, usize)> = self.id_sizes().zip(0..).collect();
         buckets.sort();
         std::thread::scope(|scope| {
             let spare = self.model.platform().threads() > 1;
@@ -69,16 +75,15 @@ impl Task {
             };
             // A bucket that fails here does so again, and is reported, when it is needed.
             let mut waiting = buckets.iter().take_while(|_| !thread.is_finished());
-            let _ = waiting.try_for_each(|sizes| self.executable(sizes).map(drop));
+            let _ = waiting.try_for_each(|bucket| self.executable(bucket.1).map(drop));
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
-    /// Loads the bucket for ids of these sizes, if it is not loaded yet.
-    pub fn executable(&self, ids: &[usize]) -> Result<Executable> {
-        let signature =
-            &self.signatures[self.id_sizes().position(|sizes| sizes == ids).unwrap_or_default()];
-        let inputs: Vec<Shape> = signature.inputs().map(|input| input.shape.clone()).collect();
+    /// Loads the bucket with this index, if it is not loaded yet.
+    pub fn executable(&self, bucket: usize) -> Result<Executable> {
+        let inputs: Vec<Shape> =
+            self.signatures[bucket].inputs().map(|it| it.shape.clone()).collect();
         Ok(self.model.entry_for(self.name, &inputs)?)
     }
 }

@@ -1,22 +1,32 @@
-use minijinja::{Environment, ErrorKind, context};
-use serde::{Deserialize, Serialize};
+//! Conversations, and the variables that a chat template gets for them.
 
-use crate::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Message {
-    /// Who speaks: `system`, `user` or `assistant`.
+    /// Who speaks: `system`, `user`, `assistant` or `tool`.
     pub role: String,
     /// What is said.
     pub content: String,
+    /// The name of the speaker, or of the tool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// The tools that an assistant's turn calls.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's turn answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_call_id: Option<String>,
 }
 
 impl Message {
     /// A turn of any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
-        Message { role: role.into(), content: content.into() }
+        let (role, content) = (role.into(), content.into());
+        Message { role, content, name: None, tool_calls: Vec::new(), tool_call_id: None }
     }
 
     /// Instructions for the model.
@@ -33,45 +43,67 @@ impl Message {
     pub fn assistant(content: impl Into<String>) -> Message {
         Message::new("assistant", content)
     }
-}
 
-/// Renders as transformers does, ending where the assistant's answer begins.
-pub(crate) fn render(
-    template: &str,
-    messages: &[Message],
-    bos_token: &str,
-    eos_token: &str,
-) -> Result<String> {
-    let mut environment = Environment::new();
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_function("raise_exception", |message: String| {
-        Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
-    // These tags only mark spans for training.
-    let mut template = template.to_owned();
-    for (open, (tag, keep)) in ["%", "%-"]
-        .into_iter()
-        .flat_map(|open| [(open, ("generation", "if true")), (open, ("endgeneration", "endif"))])
-    {
-        template = template.replace(&format!("{{{open} {tag} "), &format!("{{{open} {keep} "));
+    /// As templates read it.
+    fn variable(&self) -> Value {
+        let mut message = json!(self);
+        for (index, ToolCall { id, name, arguments }) in self.tool_calls.iter().enumerate() {
+            let function = json!({ "name": name, "arguments": arguments });
+            message["tool_calls"][index] =
+                json!({ "id": id, "type": "function", "function": function });
+        }
+        message
     }
-    let variables = context! { messages, bos_token, eos_token, tools => (), documents => (), add_generation_prompt => true };
-    environment
-        .render_str(&template, variables)
-        .map_err(|error| Error::ChatTemplate(error.to_string()))
 }
 
-#[test]
-fn templates_may_use_python_methods_and_raise() {
-    let template = "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'system' %}{{ raise_exception('no system turns') }}{% endif %}\n\
-                    {% generation %}{{ m['content'].strip().split('|')[-1] }}{% endgeneration %}{% endfor %}{% if tools is none %}>{% endif %}";
-    assert_eq!(render(template, &[Message::user(" a|<b> ")], "<s>", "").unwrap(), "<s><b>>");
-    assert!(
-        render(template, &[Message::system("")], "", "")
-            .unwrap_err()
-            .to_string()
-            .contains("no system turns")
-    );
+/// A model's request to run a function.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// What the answer refers to.
+    pub id: String,
+    /// The function's name.
+    pub name: String,
+    /// Its arguments, usually an object.
+    pub arguments: Value,
+}
+
+impl ToolCall {
+    /// A call with these fields.
+    pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: Value) -> ToolCall {
+        ToolCall { id: id.into(), name: name.into(), arguments }
+    }
+}
+
+/// How [`Generator::chat_prompt`](crate::Generator::chat_prompt) renders a conversation.
+#[derive(Debug, Clone, Default)]
+pub struct ChatOptions {
+    variables: Map<String, Value>,
+    pub(crate) control_tokens: bool,
+}
+
+impl ChatOptions {
+    /// The functions that the model may call, each as `{"type": "function", "function": {"name": ..., "parameters": ...}}`.
+    pub fn tools(self, tools: impl IntoIterator<Item = Value>) -> Self {
+        self.variable("tools", tools.into_iter().collect())
+    }
+
+    /// Gives the template one more variable, such as `enable_thinking`.
+    pub fn variable(mut self, name: impl Into<String>, value: Value) -> Self {
+        self.variables.insert(name.into(), value);
+        self
+    }
+
+    /// Lets a message spell special tokens, such as the one that ends a turn. By default its text stays
+    /// text. Whoever writes a message can then forge the turns of any role.
+    pub fn control_tokens(self, allowed: bool) -> Self {
+        Self { control_tokens: allowed, ..self }
+    }
+
+    /// The variables that come from the caller.
+    pub(crate) fn variables(&self, messages: &[Message]) -> Value {
+        let mut variables = Value::Object(self.variables.clone());
+        variables["messages"] = messages.iter().map(Message::variable).collect();
+        variables
+    }
 }

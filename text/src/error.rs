@@ -32,6 +32,20 @@ pub enum Error {
     Option { name: &'static str, value: f64, expected: &'static str },
     #[error("the model's scores are not finite, so its weights may be damaged")]
     NotFinite,
+    #[error(
+        "the prompt of {bytes} bytes has more tokens than the context, which holds {context}\n  help: shorten it, or compile the model with a larger --context"
+    )]
+    #[non_exhaustive]
+    TextTooLong { bytes: usize, context: usize },
+    #[error("the JSON schema cannot be enforced: {0}")]
+    Schema(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{limit} generations are running or waiting already")]
+    #[non_exhaustive]
+    QueueFull { limit: usize },
+    #[error("the engine failed: {0}")]
+    Engine(String),
 }
 
 impl From<zmlc_runtime::shapes::Error> for Error {

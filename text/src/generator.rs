@@ -1,44 +1,38 @@
 use std::{
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
-use serde::Deserialize;
 use zmlc_runtime::{Array, LoadedArtifact, Value, shape};
 
 use crate::{
-    Error, GenerateOptions, Generation, Message, Result,
+    ChatOptions, Constraint, Error, GenerateOptions, GenerateSettings, Generation, Message, Result,
+    Tokenizer,
     buckets::{Task, next_bucket},
-    chat,
-    tokenizer::Tokenizer,
+    constraint::Vocabulary,
+    literal::Guard,
+    template,
 };
 
 /// A language model that is ready to continue text. Clones share it.
+///
+/// Each generation runs on its caller's thread. For many at once, an [`Engine`](crate::Engine) is faster.
 #[derive(Clone)]
-pub struct Generator(pub(crate) Arc<Shared>);
+pub struct Generator(Arc<Shared>);
 
-pub(crate) struct Shared {
+struct Shared {
     task: Task,
-    pub tokenizer: Tokenizer,
-    pub settings: Settings,
-}
-
-/// The asset `generate.json`.
-#[derive(Deserialize)]
-pub(crate) struct Settings {
-    context: usize,
-    pub stop_ids: Vec<u32>,
-    chat_template: Option<String>,
-    #[serde(default)]
-    bos_token: String,
-    #[serde(default)]
-    eos_token: String,
+    tokenizer: Tokenizer,
+    settings: GenerateSettings,
+    guard: OnceLock<Guard>,
+    vocabulary: OnceLock<Vocabulary>,
 }
 
 /// What a model remembers of the tokens so far.
 #[derive(Default)]
 pub(crate) struct State {
     cache: Option<Value>,
+    /// Lowering it forgets the later tokens.
     pub len: usize,
     /// The time spent in the model, without that of loading its programs.
     pub busy: Duration,
@@ -47,11 +41,12 @@ pub(crate) struct State {
 impl Generator {
     /// Reads the tokenizer and the settings. Programs load meanwhile, or else when first used; see [`warm_up`](Self::warm_up).
     pub fn new(model: &LoadedArtifact) -> Result<Generator> {
-        let (task, mut settings) =
-            Task::open::<Settings>(model, "generate", "a text generator", 1)?;
-        let tokenizer = task.loading_meanwhile(|| Tokenizer::load(model.artifact(), None))?;
+        let task = Task::open(model, "generate", "a text generator", [1, 1])?;
+        let mut settings: GenerateSettings = task.settings()?;
+        let tokenizer = task.loading_meanwhile(|| Tokenizer::from_artifact(model.artifact()))?;
         settings.stop_ids.extend(tokenizer.id_of(&settings.eos_token));
-        Ok(Generator(Arc::new(Shared { task, tokenizer, settings })))
+        let (guard, vocabulary) = Default::default();
+        Ok(Generator(Arc::new(Shared { task, tokenizer, settings, guard, vocabulary })))
     }
 
     /// Loads and runs every program once, so that the first request is as fast as later ones.
@@ -67,24 +62,81 @@ impl Generator {
         self.0.settings.context
     }
 
+    /// How many tokens the model has scores for.
+    pub fn vocabulary(&self) -> usize {
+        self.0.task.width()
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.0.tokenizer
+    }
+
+    /// The model's settings, whose `stop_ids` have its `eos_token` too.
+    pub fn settings(&self) -> &GenerateSettings {
+        &self.0.settings
+    }
+
+    pub(crate) fn model(&self) -> &LoadedArtifact {
+        &self.0.task.model
+    }
+
     /// The tokens of plain text, with any that the model expects at the start. Empty text is an error.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        if text.is_empty() { Err(Error::EmptyPrompt) } else { self.0.tokenizer.encode(text, true) }
+        if text.is_empty() { Err(Error::EmptyPrompt) } else { self.0.tokenizer.encode(text) }
+    }
+
+    /// [`encode`](Self::encode) for text of any origin. If it does not fit in the context, it is refused without being read to its end.
+    pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
+        self.check_size(text, None)?;
+        let ids = self.encode(text)?;
+        self.check(&ids).map(|()| ids)
     }
 
     /// The tokens of a conversation in the model's chat template, up to where its answer begins.
+    /// The messages' text stays text, even if it spells a special token.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let Settings { chat_template, bos_token, eos_token, .. } = &self.0.settings;
-        if messages.last().is_none_or(|last| last.content.is_empty()) {
+        if messages.last().is_some_and(|last| last.content.is_empty()) {
             return Err(Error::EmptyPrompt);
         }
-        let text = chat::render(
-            chat_template.as_ref().ok_or(Error::NoChatTemplate)?,
-            messages,
-            bos_token,
-            eos_token,
-        )?;
-        self.0.tokenizer.encode(&text, false)
+        let (text, mark) = self.render(messages, &ChatOptions::default())?;
+        self.0.tokenizer.encode_marked(&text, mark)
+    }
+
+    /// [`encode_chat`](Self::encode_chat) with options, which refuses what does not fit as [`prompt`](Self::prompt) does.
+    pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        let (text, mark) = self.render(messages, options)?;
+        self.check_size(&text, mark)?;
+        let ids = self.0.tokenizer.encode_marked(&text, mark)?;
+        self.check(&ids).map(|()| ids)
+    }
+
+    /// The text of a conversation, and the mark that it holds, if any.
+    fn render(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<(String, Option<char>)> {
+        let Shared { tokenizer, settings, guard, .. } = &*self.0;
+        // A tool may have nothing to say.
+        if messages.last().is_none_or(|last| last.content.is_empty() && last.role != "tool") {
+            return Err(Error::EmptyPrompt);
+        }
+        let mut variables = options.variables(messages);
+        let mark = match options.control_tokens {
+            true => None,
+            false => kept(guard, || Guard::new(tokenizer))?.protect(&mut variables)?,
+        };
+        Ok((template::render(settings, &variables)?, mark))
+    }
+
+    /// Holds a continuation to JSON that fits `schema`, with no white space but one after a comma or a colon.
+    ///
+    /// A keyword that cannot be enforced is an error. The first call takes a moment to index the vocabulary.
+    pub fn json_schema(&self, schema: &serde_json::Value) -> Result<Constraint> {
+        let Shared { tokenizer, settings, vocabulary, .. } = &*self.0;
+        kept(vocabulary, || Vocabulary::new(tokenizer, self.vocabulary(), &settings.stop_ids))?
+            .json_schema(schema)
     }
 
     /// The text of some tokens, without the special ones.
@@ -94,8 +146,7 @@ impl Generator {
 
     /// Starts continuing `prompt`. The work happens as the result is iterated.
     pub fn generate(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Generation> {
-        self.check(prompt)?;
-        Generation::new(self.clone(), prompt, options)
+        Generation::new(self, prompt, options)
     }
 
     /// The score of each token of the vocabulary as the one after `prompt`.
@@ -104,8 +155,16 @@ impl Generator {
         Ok(self.feed(&mut State::default(), prompt)?.to_vec()?)
     }
 
-    fn check(&self, prompt: &[u32]) -> Result<()> {
-        let (context, vocabulary) = (self.context(), self.0.task.width());
+    fn check_size(&self, text: &str, mark: Option<char>) -> Result<()> {
+        let context = self.context();
+        match self.0.tokenizer.enough(text, mark, context)?.len() == text.len() {
+            true => Ok(()),
+            false => Err(Error::TextTooLong { bytes: text.len(), context }),
+        }
+    }
+
+    pub(crate) fn check(&self, prompt: &[u32]) -> Result<()> {
+        let (context, vocabulary) = (self.context(), self.vocabulary());
         match prompt.iter().find(|&&id| id as usize >= vocabulary) {
             Some(&id) => Err(Error::UnknownToken { id, vocabulary }),
             None if prompt.is_empty() => Err(Error::EmptyPrompt),
@@ -117,34 +176,44 @@ impl Generator {
     }
 
     /// Runs `ids`, which are not empty and fit in the context, and gives the logits after the last.
-    pub(crate) fn feed(&self, state: &mut State, mut ids: &[u32]) -> Result<Array> {
-        let sizes: Vec<usize> = self.0.task.id_sizes().map(|sizes| sizes[0]).collect();
+    pub(crate) fn feed(&self, state: &mut State, ids: &[u32]) -> Result<Array> {
+        let start = state.len;
         loop {
-            // Padding is written to the cache too, where it is masked and later overwritten, so it must fit.
-            let fitting = sizes.iter().copied().filter(|size| state.len + size <= self.context());
-            let too_long =
-                Error::PromptTooLong { tokens: state.len + ids.len(), context: self.context() };
-            let size = next_bucket(fitting, ids.len(), 3).ok_or(too_long)?;
-            let (chunk, step) = (&ids[..size.min(ids.len())], self.0.task.executable(&[size])?);
-            let padded = Array::from_scalars(
-                shape![size; i32],
-                chunk.iter().copied().chain(std::iter::repeat(0)).take(size),
-            )?;
-            let start = Instant::now();
-            let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
-            let [logits, cache] =
-                step.call((padded, state.len as i32, chunk.len() as i32, cache))?.unpack()?;
-            *state = State {
-                cache: Some(cache),
-                len: state.len + chunk.len(),
-                busy: state.busy + start.elapsed(),
-            };
-            ids = &ids[chunk.len()..];
-            if ids.is_empty() {
-                return Ok(logits.to_array()?);
+            if let Some(logits) = self.feed_chunk(state, &ids[state.len - start..])? {
+                return Ok(logits);
             }
         }
     }
+
+    /// One call of [`feed`](Self::feed), which gives the logits if it was the last.
+    pub(crate) fn feed_chunk(&self, state: &mut State, ids: &[u32]) -> Result<Option<Array>> {
+        let sizes: Vec<usize> = self.0.task.id_sizes().map(|sizes| sizes[0]).collect();
+        // Padding is written to the cache too, where it is masked and later overwritten, so it must fit.
+        let fitting = sizes.iter().copied().filter(|size| state.len + size <= self.context());
+        let too_long =
+            Error::PromptTooLong { tokens: state.len + ids.len(), context: self.context() };
+        let size = next_bucket(fitting, ids.len(), 3).ok_or(too_long)?;
+        let bucket = sizes.iter().position(|&it| it == size).unwrap_or_default();
+        let (chunk, step) = (&ids[..size.min(ids.len())], self.0.task.executable(bucket)?);
+        let padded = Array::from_scalars(
+            shape![size; i32],
+            chunk.iter().copied().chain(std::iter::repeat(0)).take(size),
+        )?;
+        let start = Instant::now();
+        let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
+        let [logits, cache] =
+            step.call((padded, state.len as i32, chunk.len() as i32, cache))?.unpack()?;
+        *state = State {
+            cache: Some(cache),
+            len: state.len + chunk.len(),
+            busy: state.busy + start.elapsed(),
+        };
+        Ok((chunk.len() == ids.len()).then(|| logits.to_array()).transpose()?)
+    }
+}
+
+fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get().map_or_else(|| make().map(|made| cell.get_or_init(|| made)), Ok)
 }
 
 impl std::fmt::Debug for Generator {

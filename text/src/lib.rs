@@ -1,7 +1,7 @@
 //! Generates text and embeddings from an artifact, without the compiler.
 //!
 //! [`Generator`] and [`Embedder`] are `Clone + Send + Sync` and work through `&self`. Clones, and
-//! any number of concurrent calls, share one copy of the weights.
+//! any number of concurrent calls, share one copy of the weights. An [`Engine`] batches generations.
 //!
 //! ```no_run
 //! use zmlc_runtime::{Artifact, Platform};
@@ -19,16 +19,29 @@
 
 mod buckets;
 mod chat;
+mod constraint;
+mod continuation;
 mod embedder;
+mod engine;
 mod error;
 mod generation;
 mod generator;
+mod literal;
+mod options;
 mod sampling;
+mod settings;
+mod template;
 mod tokenizer;
 
-pub use chat::Message;
+pub use chat::{ChatOptions, Message, ToolCall};
+pub use constraint::Constraint;
+pub use continuation::{Finish, Piece};
 pub use embedder::Embedder;
+pub use engine::{Engine, EngineOptions, EngineStats, Reply};
 pub use error::{Error, Result};
-pub use generation::{Finish, Generation};
+pub use generation::Generation;
 pub use generator::Generator;
-pub use sampling::GenerateOptions;
+pub use options::GenerateOptions;
+pub use sampling::{LogProbs, Sampler};
+pub use settings::GenerateSettings;
+pub use tokenizer::Tokenizer;

@@ -1,92 +1,154 @@
-use crate::{Error, Result};
+use std::{collections::HashMap, fmt};
 
-/// How to choose tokens, and when to stop. The default is greedy, until a stop token or the context's end.
-#[derive(Debug, Clone, Default)]
-pub struct GenerateOptions {
-    pub(crate) max_tokens: Option<usize>,
-    temperature: f64,
-    top_k: usize,
-    top_p: Option<f64>,
-    seed: Option<u64>,
-}
+use crate::{Constraint, Error, GenerateOptions, Result};
 
-impl GenerateOptions {
-    /// Stops after this many tokens.
-    pub fn max_tokens(self, count: usize) -> Self {
-        Self { max_tokens: Some(count), ..self }
-    }
-
-    /// Divides the scores by this before sampling. 0 always takes the best token.
-    pub fn temperature(self, temperature: f64) -> Self {
-        Self { temperature, ..self }
-    }
-
-    /// Samples among only the best `count` tokens. 0 means all.
-    pub fn top_k(self, count: usize) -> Self {
-        Self { top_k: count, ..self }
-    }
-
-    /// Samples among the fewest best tokens whose probabilities reach `share`, after `top_k`.
-    pub fn top_p(self, share: f64) -> Self {
-        Self { top_p: Some(share), ..self }
-    }
-
-    /// Makes sampling repeatable. Without it, each generation differs.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
-    }
-}
-
-pub(crate) struct Sampler {
+/// Chooses the tokens of one continuation from a model's scores.
+///
+/// Of the [options](GenerateOptions), it leaves out those that concern text: when to stop, and what to report.
+pub struct Sampler {
     options: GenerateOptions,
     random: fastrand::Rng,
+    /// For each token of the prompt or the continuation, how often it was generated. Empty without penalties.
+    seen: HashMap<u32, u32>,
+    constraint: Option<Constraint>,
 }
 
 impl Sampler {
-    pub fn new(options: &GenerateOptions) -> Result<Sampler> {
-        if !(options.temperature >= 0.0 && options.temperature.is_finite()) {
-            return Err(Error::Option {
-                name: "the temperature",
-                value: options.temperature,
-                expected: "0 or more",
-            });
-        }
-        if let Some(value) = options.top_p.filter(|share| !(*share > 0.0 && *share <= 1.0)) {
-            return Err(Error::Option { name: "top-p", value, expected: "above 0 and at most 1" });
-        }
+    /// Starts after `prompt`, which the repetition penalty counts.
+    pub fn new(options: &GenerateOptions, prompt: &[u32]) -> Result<Sampler> {
+        options.check()?;
+        let counted = prompt.iter().filter(|_| options.repetition.is_some());
         Ok(Sampler {
             options: options.clone(),
             random: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            seen: counted.map(|&id| (id, 0)).collect(),
+            constraint: options.constraint.as_ref().map(Constraint::apart),
         })
     }
 
+    /// Chooses the next token, given a score for each of the vocabulary, and remembers it.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        // Better first; of equals, the lower id.
-        let rank = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
-        let (best, GenerateOptions { temperature, top_k, top_p, .. }) =
-            (best(logits).ok_or(Error::NotFinite)?, &self.options);
-        if *temperature == 0.0 {
-            return Ok(best as u32);
-        }
-        let mut ids: Vec<usize> = (0..logits.len()).collect();
-        let cut = (1..ids.len()).contains(top_k);
-        if cut {
-            ids.select_nth_unstable_by(*top_k, rank);
-            ids.truncate(*top_k);
-        }
-        if cut || top_p.is_some() {
-            ids.sort_unstable_by(rank);
-        }
-        let add = |total: &mut f64, &id: &usize| {
-            *total += (f64::from(logits[id] - logits[best]) / temperature).exp();
-            Some(*total)
+        let GenerateOptions { repetition, frequency, presence, ref bias, .. } = self.options;
+        let raw = best(logits).ok_or(Error::NotFinite)?;
+        let id = match bias.is_empty() && self.seen.is_empty() && self.constraint.is_none() {
+            true => self.draw(logits, raw),
+            false => {
+                let scores = self.adjusted(logits)?;
+                let banned = || {
+                    Error::Invalid(
+                        "the logit bias and the constraint leave no token to choose".into(),
+                    )
+                };
+                self.draw(&scores, best(&scores).ok_or_else(banned)?)
+            }
         };
-        let totals: Vec<f64> = ids.iter().scan(0.0, add).collect();
-        let needed = top_p.unwrap_or(1.0) * totals[totals.len() - 1];
-        let last = totals.partition_point(|&total| total < needed);
-        let draw = self.random.f64() * totals[last];
-        Ok(ids[totals[..last].partition_point(|&total| total <= draw)] as u32)
+        if repetition.is_some() || frequency != 0.0 || presence != 0.0 {
+            *self.seen.entry(id).or_default() += 1;
+        }
+        self.constraint.iter_mut().try_for_each(|constraint| constraint.advance(id))?;
+        Ok(id)
     }
+
+    /// Whether there is a constraint, and it allows no more text.
+    pub fn is_done(&self) -> bool {
+        self.constraint.as_ref().is_some_and(Constraint::is_done)
+    }
+
+    fn adjusted(&mut self, logits: &[f32]) -> Result<Vec<f32>> {
+        let GenerateOptions { repetition, frequency, presence, ref bias, .. } = self.options;
+        let (mut scores, repetition) = (logits.to_vec(), repetition.unwrap_or(1.0) as f32);
+        let unknown = |id| Error::UnknownToken { id, vocabulary: logits.len() };
+        for (&id, &bias) in bias {
+            *scores.get_mut(id as usize).ok_or_else(|| unknown(id))? += bias as f32;
+        }
+        for (&id, &count) in &self.seen {
+            let score = scores.get_mut(id as usize).ok_or_else(|| unknown(id))?;
+            *score = if *score < 0.0 { *score * repetition } else { *score / repetition };
+            *score -= (f64::from(count) * frequency + f64::from(count > 0) * presence) as f32;
+        }
+        self.constraint.iter_mut().try_for_each(|constraint| constraint.restrict(&mut scores))?;
+        Ok(scores)
+    }
+
+    fn draw(&mut self, scores: &[f32], best: usize) -> u32 {
+        let GenerateOptions { temperature, top_k, top_p, min_p, .. } = self.options;
+        if temperature == 0.0 {
+            return best as u32;
+        }
+        let cut = (1..scores.len()).contains(&top_k);
+        let ids = if cut { ranked(scores, top_k) } else { (0..scores.len() as u32).collect() };
+        // Relative to the best.
+        let weigh = |id: u32| {
+            let below = f64::from(scores[id as usize] - scores[best]) / temperature;
+            (id, f64::from((below as f32).exp()))
+        };
+        let mut weights: Vec<(u32, f64)> = ids.into_iter().map(weigh).collect();
+        let sum = |weights: &[(u32, f64)]| weights.iter().map(|it| it.1).sum::<f64>();
+        if let Some(share) = top_p.filter(|&share| share < 1.0) {
+            let total = sum(&weights);
+            // Tokens below this cannot fill the rest together, and need not be sorted.
+            let least = ((1.0 - share) * total / weights.len() as f64).min(1.0);
+            weights.retain(|it| it.1 >= least);
+            weights.sort_unstable_by(|a, b| better(scores, a.0, b.0));
+            weights.truncate(reaching(&weights, share * total) + 1);
+        }
+        weights.retain(|it| it.1 >= min_p && it.1 > 0.0);
+        weights[reaching(&weights, self.random.f64() * sum(&weights))].0
+    }
+}
+
+impl fmt::Debug for Sampler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sampler").field("options", &self.options).finish_non_exhaustive()
+    }
+}
+
+/// How likely the model itself finds a token, before any bias, penalty, constraint or temperature.
+#[derive(Debug, Clone, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct LogProbs {
+    /// The token.
+    pub id: u32,
+    /// The natural logarithm of its probability.
+    pub log_prob: f32,
+    /// The likeliest tokens in its place, with theirs, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl LogProbs {
+    /// `logits` have passed [`Sampler::sample`], which chose `id`.
+    pub(crate) fn of(logits: &[f32], id: u32, top: usize) -> LogProbs {
+        let most = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total: f64 = logits.iter().map(|logit| f64::from((logit - most).exp())).sum();
+        let of = |id: u32| logits[id as usize] - most - total.ln() as f32;
+        let top = ranked(logits, top).into_iter().map(|id| (id, of(id))).collect();
+        LogProbs { id, log_prob: of(id), top }
+    }
+}
+
+/// The place at which the weights first add up to `amount`, or else the last.
+fn reaching(weights: &[(u32, f64)], mut amount: f64) -> usize {
+    let reaches = |&(_, weight): &(u32, f64)| {
+        amount -= weight;
+        amount <= 0.0
+    };
+    weights.iter().position(reaches).unwrap_or(weights.len() - 1)
+}
+
+/// Better first; of equals, the lower id.
+fn better(scores: &[f32], a: u32, b: u32) -> std::cmp::Ordering {
+    scores[b as usize].total_cmp(&scores[a as usize]).then(a.cmp(&b))
+}
+
+/// The best `count` tokens, in order.
+fn ranked(scores: &[f32], count: usize) -> Vec<u32> {
+    let mut ids: Vec<u32> = (0..scores.len() as u32).collect();
+    if count < ids.len() {
+        ids.select_nth_unstable_by(count, |&a, &b| better(scores, a, b));
+        ids.truncate(count);
+    }
+    ids.sort_unstable_by(|&a, &b| better(scores, a, b));
+    ids
 }
 
 /// The first of the greatest, unless that is not finite or any is NaN.
@@ -143,10 +205,17 @@ mod tests {
             (hot.clone().temperature(0.5), [1.0 / 30.0, 16.0 / 30.0, 0.0, 4.0 / 30.0, 9.0 / 30.0]),
             (hot.clone().top_k(2), [0.0, 4.0 / 7.0, 0.0, 0.0, 3.0 / 7.0]),
             (hot.clone().top_p(0.75), [0.0, 4.0 / 9.0, 0.0, 2.0 / 9.0, 3.0 / 9.0]),
+            (hot.clone().min_p(0.6), [0.0, 4.0 / 7.0, 0.0, 0.0, 3.0 / 7.0]),
+            (hot.clone().temperature(0.5).min_p(0.6), [0.0, 1.0, 0.0, 0.0, 0.0]),
+            (hot.clone().temperature(1e-320), [0.0, 1.0, 0.0, 0.0, 0.0]),
+            (
+                hot.clone().logit_bias(1, f64::NEG_INFINITY).logit_bias(0, 5f64.ln()),
+                [0.5, 0.0, 0.0, 0.2, 0.3],
+            ),
             (hot.top_k(99).top_p(0.01), [0.0, 1.0, 0.0, 0.0, 0.0]),
         ];
         for (options, expected) in cases {
-            let (mut sampler, mut shares) = (Sampler::new(&options).unwrap(), [0.0f64; 5]);
+            let (mut sampler, mut shares) = (Sampler::new(&options, &[]).unwrap(), [0.0f64; 5]);
             (0..20_000)
                 .for_each(|_| shares[sampler.sample(&logits).unwrap() as usize] += 1.0 / 20_000.0);
             let close = shares
@@ -155,8 +224,51 @@ mod tests {
                 .all(|(got, want)| (got - want).abs() < 0.012 && (*got == 0.0) == (want == 0.0));
             assert!(close, "{options:?} gave {shares:?}");
         }
-        assert!(
-            Sampler::new(&GenerateOptions::default()).unwrap().sample(&[1.0, -f32::NAN]).is_err()
+        let mut greedy = Sampler::new(&GenerateOptions::default(), &[]).unwrap();
+        assert!(greedy.sample(&[1.0, -f32::NAN]).is_err());
+    }
+
+    #[test]
+    fn each_penalty_counts_its_own_tokens() {
+        let chosen = |options: GenerateOptions, logits: [f32; 3]| {
+            let mut sampler = Sampler::new(&options, &[0]).unwrap();
+            [(); 5].map(|()| sampler.sample(&logits).unwrap())
+        };
+        let plain = GenerateOptions::default;
+        assert_eq!(chosen(plain().presence_penalty(1.5), [3.0, 2.0, 1.0]), [0, 1, 0, 0, 0]);
+        assert_eq!(chosen(plain().frequency_penalty(0.8), [3.0, 2.0, 1.0]), [0, 0, 1, 0, 1]);
+        assert_eq!(chosen(plain().repetition_penalty(2.0), [3.0, 2.0, 1.0]), [1, 0, 0, 0, 0]);
+        assert_eq!(chosen(plain().repetition_penalty(4.0), [-1.0, -2.0, -3.0]), [1, 2, 0, 0, 0]);
+    }
+
+    #[test]
+    fn options_out_of_range_are_named() {
+        let plain = GenerateOptions::default;
+        let banned = plain().logit_bias(0, f64::NEG_INFINITY);
+        for (options, cause) in [
+            (plain().min_p(1.5), "min-p"),
+            (plain().repetition_penalty(0.0), "repetition"),
+            (plain().frequency_penalty(f64::NAN), "frequency"),
+            (plain().presence_penalty(f64::INFINITY), "presence"),
+            (plain().logit_bias(0, f64::INFINITY), "logit bias"),
+            (plain().logit_bias(1, 1.0), "token 1 is outside"),
+            (plain().stop(""), "stop string"),
+            (banned, "no token to choose"),
+        ] {
+            let error =
+                Sampler::new(&options, &[]).and_then(|mut it| it.sample(&[0.0])).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn log_probabilities_are_those_of_the_softmax() {
+        let LogProbs { log_prob, top, .. } =
+            LogProbs::of(&[1f32, 4.0, 3.0].map(|it| it.ln() + 90.0), 0, 2);
+        let shares = [log_prob, top[0].1, top[1].1].map(|it| (it.exp() * 8000.0).round());
+        assert_eq!(
+            (shares, [top[0].0, top[1].0], top.len()),
+            ([1000.0, 4000.0, 3000.0], [1, 2], 2)
         );
     }
 }

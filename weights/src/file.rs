@@ -18,9 +18,13 @@ pub fn map(path: &Path) -> io::Result<Bytes> {
 }
 
 /// Like [`map`], and also gives the mapping if there is one.
-#[allow(unsafe_code)]
 pub fn map_releasable(path: &Path) -> io::Result<(Bytes, Option<Mapping>)> {
-    let mut file = File::open(path)?;
+    map_open(&File::open(path)?)
+}
+
+/// [`map_releasable`] of a file that is open already.
+#[allow(unsafe_code)]
+pub fn map_open(mut file: &File) -> io::Result<(Bytes, Option<Mapping>)> {
     if !file.metadata()?.is_file() {
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
@@ -28,7 +32,7 @@ pub fn map_releasable(path: &Path) -> io::Result<(Bytes, Option<Mapping>)> {
     }
     // SAFETY: sound while nothing rewrites the file in place, which the docs ask of callers.
     // zmlc itself only ever replaces files by renaming, which leaves a mapping intact.
-    let mapping = Mapping(Arc::new(unsafe { Mmap::map(&file)? }));
+    let mapping = Mapping(Arc::new(unsafe { Mmap::map(file)? }));
     Ok((Bytes::from_owner(mapping.clone()), Some(mapping)))
 }
 

@@ -1,6 +1,7 @@
 //! The peers that are built for this very CPU: llama.cpp, ggml, and loops that find its limits.
 
 mod bandwidth;
+mod batch;
 mod chain;
 #[path = "../../src/language.rs"]
 mod language;
@@ -15,7 +16,7 @@ use anyhow::{Result, bail, ensure};
 use llama_cpp_sys_2 as sys;
 use serde_json::json;
 
-use crate::{model::Model, protocol::number};
+use crate::{model::{ALONE, Model}, protocol::number};
 
 /// Drops all but errors: the rest is hundreds of lines for each model.
 unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
@@ -53,11 +54,15 @@ fn main() -> Result<()> {
         ["versions"] => println!("{}", versions()),
         ["quantize", source, output, blocks] => model::quantize(source, output, blocks)?,
         ["tokenize", file, text] => {
-            println!("{}", json!(Model::open(file, 1)?.tokenize(&std::fs::read_to_string(text)?)?));
+            println!("{}", json!(Model::open(file, 1, ALONE)?.tokenize(&std::fs::read_to_string(text)?)?));
         }
-        ["language", file, threads] => language::serve(Model::open(file, number(threads)?)?)?,
+        ["language", file, threads] => language::serve(Model::open(file, number(threads)?, ALONE)?)?,
+        ["language", file, threads, context] => {
+            language::serve(Model::open(file, number(threads)?, [number(context)?, 1])?)?;
+        }
+        ["batch", file, threads, sequences] => batch::serve(file, number(threads)?, number(sequences)?)?,
         ["first-token", file, threads, prompt] => {
-            println!("{}", Model::open(file, number(threads)?)?.next_piece(prompt)?);
+            println!("{}", Model::open(file, number(threads)?, ALONE)?.next_piece(prompt)?);
         }
         ["chain", file, threads, layout] => chain::serve(file, number(threads)?, layout)?,
         ["read", bytes, threads] => bandwidth::serve_read(number(bytes)?, number(threads)?)?,

@@ -8,15 +8,18 @@ use serde_json::json;
 
 use crate::language::{LanguageModel, argmax};
 
-/// zmlc's default.
-const CONTEXT: u32 = 2048;
+/// zmlc's default context, for one sequence.
+pub const ALONE: [u32; 2] = [2048, 1];
+/// The most tokens that llama.cpp takes in one call by default.
+const BATCH: usize = 2048;
 
 /// Does what `llama-quantize SOURCE OUTPUT BLOCKS` does.
 pub fn quantize(source: &str, output: &str, blocks: &str) -> Result<()> {
     let ftype = match blocks {
         "q4_0" => sys::LLAMA_FTYPE_MOSTLY_Q4_0,
         "q8_0" => sys::LLAMA_FTYPE_MOSTLY_Q8_0,
-        _ => bail!("cannot quantize to {blocks}; choose q4_0 or q8_0"),
+        "q4_k_m" => sys::LLAMA_FTYPE_MOSTLY_Q4_K_M,
+        _ => bail!("cannot quantize to {blocks}; choose q4_0, q8_0 or q4_k_m"),
     };
     let (from, to) = (CString::new(source)?, CString::new(output)?);
     // SAFETY: the paths and the parameters outlive the call.
@@ -39,7 +42,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn open(file: &str, threads: i32) -> Result<Model> {
+    pub fn open(file: &str, threads: i32, [context, sequences]: [u32; 2]) -> Result<Model> {
         let path = CString::new(file)?;
         // SAFETY: the path outlives the call, and each pointer is checked before it is used.
         unsafe {
@@ -47,7 +50,8 @@ impl Model {
                 sys::llama_model_load_from_file(path.as_ptr(), sys::llama_model_default_params());
             ensure!(!model.is_null(), "llama.cpp cannot load {file}");
             let params = sys::llama_context_params {
-                n_ctx: CONTEXT,
+                n_ctx: context * sequences,
+                n_seq_max: sequences,
                 n_threads: threads,
                 n_threads_batch: threads,
                 ..sys::llama_context_default_params()
@@ -108,8 +112,27 @@ impl Model {
         Ok(())
     }
 
+    /// Runs tokens of several sequences as one batch. Each is an id, its position, its sequence, and whether its logits are wanted.
+    pub fn decode_together(&mut self, tokens: &[(i32, usize, usize, bool)]) -> Result<()> {
+        let mut ids: Vec<i32> = tokens.iter().map(|token| token.0).collect();
+        let mut positions: Vec<i32> = tokens.iter().map(|token| token.1 as i32).collect();
+        let mut sequences: Vec<i32> = tokens.iter().map(|token| token.2 as i32).collect();
+        let mut lists: Vec<*mut i32> = sequences.iter_mut().map(std::ptr::from_mut).collect();
+        let mut wanted: Vec<i8> = tokens.iter().map(|token| token.3.into()).collect();
+        let mut counts = vec![1; tokens.len()];
+        // SAFETY: the batch points at vectors which have an item for each token and outlive the call.
+        let status = unsafe {
+            let mut batch = sys::llama_batch_get_one(ids.as_mut_ptr(), ids.len().try_into()?);
+            (batch.pos, batch.logits) = (positions.as_mut_ptr(), wanted.as_mut_ptr());
+            (batch.n_seq_id, batch.seq_id) = (counts.as_mut_ptr(), lists.as_mut_ptr());
+            sys::llama_decode(self.context, batch)
+        };
+        ensure!(status == 0, "llama_decode failed with {status}");
+        Ok(())
+    }
+
     /// The logits after a token of the latest batch; -1 is its last.
-    fn logits(&self, index: i32) -> Result<&[f32]> {
+    pub fn logits(&self, index: i32) -> Result<&[f32]> {
         // SAFETY: a row that is not null has a float for each token of the vocabulary, and lasts
         // until the next batch, which takes `&mut self`.
         unsafe {
@@ -121,13 +144,19 @@ impl Model {
 }
 
 impl LanguageModel for Model {
-    fn reset(&mut self) {
+    fn truncate(&mut self, len: usize) {
         // SAFETY: the context is valid.
-        unsafe { sys::llama_memory_clear(sys::llama_get_memory(self.context), false) }
+        unsafe {
+            let memory = sys::llama_get_memory(self.context);
+            match len {
+                0 => sys::llama_memory_clear(memory, false),
+                _ => _ = sys::llama_memory_seq_rm(memory, 0, len as i32, -1),
+            }
+        }
     }
 
     fn feed(&mut self, ids: &[i32]) -> Result<&[f32]> {
-        self.decode(ids, false)?;
+        ids.chunks(BATCH).try_for_each(|chunk| self.decode(chunk, false))?;
         self.logits(-1)
     }
 

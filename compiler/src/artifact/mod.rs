@@ -270,7 +270,7 @@ impl ArtifactBuilder {
         for weight in assembly.sources.iter().flat_map(|forms| forms.portable.signature.weights()) {
             let name = weight.name.as_str();
             if !stored.contains_key(name) {
-                let (shape, blocks, array) = self.find_weight(name)?;
+                let (shape, blocks, array) = self.find_weight(name, &weight.shape)?;
                 let section = assembly.writer.add(format!("weights/{name}"), array.bytes().clone());
                 let encoding = internal::encoding(blocks).to_owned();
                 assembly.manifest.weights.push(WeightRecord {
@@ -300,13 +300,17 @@ impl ArtifactBuilder {
     }
 
     /// A weight's logical shape, its block format and its stored data. Sources that have it must agree.
-    fn find_weight(&self, name: &str) -> Result<(Shape, Option<Quantization>, Array)> {
+    fn find_weight(
+        &self,
+        name: &str,
+        taken: &Shape,
+    ) -> Result<(Shape, Option<Quantization>, Array)> {
         let mut found = Vec::new();
         for root in self.weights.iter().map(Weights::root).filter(|root| root.contains(name)) {
             found.push((
                 root.shape(name)?.unnamed(),
-                internal::device_blocks(&root, name)?,
-                internal::device_array(&root, name)?,
+                internal::device_blocks(&root, name, Some(taken))?,
+                internal::device_array(&root, name, Some(taken))?,
             ));
         }
         for base in &self.bases {

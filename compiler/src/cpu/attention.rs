@@ -1,7 +1,7 @@
 //! Attention, fused with the cache update and the rotations before it. Operands are read through strides.
 
 use zmlc_kernel_abi::{
-    AttentionCall, AttentionLayout, Call, MaskCall, RopeLayout, UpdateCall, WriteLayout,
+    AttentionCall, AttentionLayout, Call, MaskCall, RopeLayout, StepCall, UpdateCall, WriteLayout,
 };
 use zmlc_runtime::DType;
 
@@ -111,6 +111,38 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
         &[(1, keys.cache), (2, values.cache)],
     );
     [k.base, v.base].into_iter().for_each(|cache| patch.absorb(analysis.position(cache)));
+    Some(())
+}
+
+/// A decoder's step, with the two stores that it attends to.
+pub(super) fn step(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<()> {
+    let (&Composite::Step { layout, cache, scale, window }, &[queries, keys, values]) =
+        node.composite()?
+    else {
+        return None;
+    };
+    let store = |updated| match analysis.maker(updated)?.composite()? {
+        (Composite::Store, &[new, old, ref places @ ..]) => Some((new, old, places)),
+        _ => None,
+    };
+    let ((new_keys, old_keys, places), (new_values, old_values, _)) =
+        (store(keys)?, store(values)?);
+    let mut results = vec![node.results[0], keys, values];
+    let read = [&[queries, new_keys, new_values, old_keys, old_values], places].concat();
+    (keys != values && patch.join(&results, &read)).then_some(())?;
+
+    let [(q_rope, q), (k_rope, k)] = [queries, new_keys].map(|rows| unrotated(analysis, rows));
+    let rotated = [q_rope.and(Some(queries)), k_rope.and(Some(new_keys))];
+    let room: usize = rotated.into_iter().flatten().map(|rows| analysis.shape(rows).len()).sum();
+    results.extend((room > 0).then(|| patch.room(room)));
+    let (cache, ropes, scale) = (float(cache)?, [q_rope, k_rope], f32::from_bits(scale));
+    patch.fused(
+        (Vec::new(), Call::Step(Box::new(StepCall { layout, cache, ropes, scale, window }))),
+        &[&q, &k, &[new_values][..], places].concat(),
+        &results,
+        &[(1, old_keys), (2, old_values)],
+    );
+    [keys, values].into_iter().for_each(|cache| patch.absorb(analysis.position(cache)));
     Some(())
 }
 

@@ -27,7 +27,9 @@ const LARGEST: usize = 1 << 30;
 
 pub(super) fn find(graph: &mut Graph) {
     // A decoder's one-token program reads the matrices as they are, so packing would hold them twice.
-    let decodes = graph.main.any(&|node| matches!(node.op, Op::Composite(Composite::Write { .. })));
+    let decodes = graph
+        .main
+        .any(&|node| matches!(node.op, Op::Composite(Composite::Write { .. } | Composite::Store)));
     let may_pack = !decodes && Scope::of_main(graph).weights <= LARGEST;
     rewrite_blocks(graph, |analysis| {
         let mut rewrite = Rewrite::new(analysis.block);
@@ -117,7 +119,7 @@ impl Product {
         merit(&matrix)?;
         let suits = match matrix.encoding(analysis) {
             // These kernels round the input.
-            Some(Encoding::Q4 | Encoding::Q8) => *precision == Precision::Default,
+            Some(blocks) if blocks.is_quantized() => *precision == Precision::Default,
             // The dot kernel spares the transposes of many columns and of their result.
             _ if rows_first && input.counts()[0] > FEW && !input.lies_along_sums(analysis) => false,
             _ => matrix.counts()[1] >= SHORTEST,

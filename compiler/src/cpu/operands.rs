@@ -26,6 +26,10 @@ pub(super) fn encoding(dtype: DType, blocks: Option<Quantization>) -> Option<Enc
         None => float(dtype).map(Encoding::Dense),
         Some(Quantization::Q4_0) => Some(Encoding::Q4),
         Some(Quantization::Q8_0) => Some(Encoding::Q8),
+        Some(Quantization::Q5_0) => Some(Encoding::Q5),
+        Some(Quantization::Q4K) => Some(Encoding::Q4K),
+        Some(Quantization::Q5K) => Some(Encoding::Q5K),
+        Some(Quantization::Q6K) => Some(Encoding::Q6K),
         Some(_) => None,
     }
 }

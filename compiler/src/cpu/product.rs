@@ -37,7 +37,7 @@ impl Branch {
     /// The matrices of one call are all of one kind: rows of floats, packed floats, or blocks.
     fn kind(&self) -> Discriminant<Encoding> {
         match self.call.affine.matrix.encoding {
-            Encoding::Q8 => discriminant(&Encoding::Q4),
+            blocks if blocks.is_quantized() => discriminant(&Encoding::Q4),
             other => discriminant(&other),
         }
     }

@@ -39,6 +39,7 @@ fn alone(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<
             patch.call(call, &[ids, table], &[wide]);
         }
         (Composite::Attention { .. }, _) => attention::attend(analysis, patch, node)?,
+        (Composite::Step { .. }, _) => attention::step(analysis, patch, node)?,
         (Composite::Write { .. }, _) => {
             let Write { layout, start, new, cache } = Write::of(analysis, result)?;
             patch.fused((Vec::new(), Call::Write(layout)), &[start, new], &[result], &[(0, cache)]);

@@ -2,8 +2,8 @@
 
 use std::hash::{Hash, Hasher};
 
-use zmlc_kernel_abi::{Activation, Description, RopeLayout};
-use zmlc_runtime::{Array, shapes::Quantization};
+use zmlc_kernel_abi::{Activation, Description, RopeLayout, StepLayout};
+use zmlc_runtime::{Array, DType, shapes::Quantization};
 
 use super::{Binary, Compare, Unary};
 
@@ -315,4 +315,8 @@ pub(crate) enum Composite {
     Attention { scale: u32, window: Option<u32>, heads_inside: bool },
     /// Of an i32 start, the new rows and the cache.
     Write { axis: usize },
+    /// A cache after a decoder's step. Of the new f32 rows, the cache, and the step's starts, with its counts and pages if it has any.
+    Store,
+    /// Of f32 queries, and the keys and the values that two [`Store`](Self::Store)s make.
+    Step { layout: StepLayout, cache: DType, scale: u32, window: u32 },
 }

@@ -71,6 +71,12 @@ impl<'a> Attention<'a> {
         Self { start: Some(position.into()), ..self }
     }
 
+    /// The scale and the window, unless anything else was set.
+    pub(super) fn scale_and_window(&self) -> Option<(Option<f64>, Option<usize>)> {
+        let is_plain = self.axes.is_none() && self.masks.is_empty() && self.start.is_none();
+        is_plain.then_some((self.scale, self.window))
+    }
+
     /// The order that gives `[batch..., heads, sequence, features]`, and whether there are heads.
     fn order(&self, shape: &Shape) -> Result<(Vec<usize>, bool), Fault> {
         let unnamed = shape.axis(-3).ok().filter(|&axis| shape.dims()[axis].name().is_none());

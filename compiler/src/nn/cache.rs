@@ -18,11 +18,11 @@ use crate::{
 } => "[[0], [5], [0]]")]
 #[derive(Debug, Clone, Tree)]
 pub struct KvCache {
-    keys: Tensor,
-    values: Tensor,
+    pub(super) keys: Tensor,
+    pub(super) values: Tensor,
     /// The arrays may hold this dtype's bits as integers.
     #[tree(skip)]
-    dtype: DType,
+    pub(super) dtype: DType,
 }
 
 /// The CPU plugin copies a donated bf16 or f8 array whole to update it, but not one of integers.
@@ -34,7 +34,7 @@ fn storage(dtype: DType) -> DType {
     }
 }
 
-fn cast(tensor: Tensor, dtype: DType) -> Tensor {
+pub(super) fn cast(tensor: Tensor, dtype: DType) -> Tensor {
     if tensor.dtype() == dtype { tensor } else { tensor.bitcast(dtype) }
 }
 

@@ -11,6 +11,7 @@ mod conv;
 mod linear;
 mod norm;
 mod rope;
+mod step;
 
 pub use attention::Attention;
 pub use cache::KvCache;
@@ -18,3 +19,4 @@ pub use conv::Conv;
 pub use linear::{Embedding, Linear};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use rope::{Rope, RopeLayout, RopeScaling};
+pub use step::Step;

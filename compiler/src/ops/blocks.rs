@@ -1,6 +1,9 @@
 //! The portable decoding of quantized weights, whose blocks are interleaved.
 
-use zmlc_runtime::{DType, Dim, Shape, shapes::Quantization};
+use zmlc_runtime::{
+    DType, Dim, Shape,
+    shapes::{Planes, Quantization},
+};
 
 use crate::{
     Tensor,
@@ -39,10 +42,8 @@ impl Tensor {
             let sizes: Vec<usize> = bytes.shape.sizes().collect();
             let (matrices, groups) =
                 (sizes[..sizes.len() - 3].iter().product::<usize>(), bytes.dim(-3));
-            let rows = decode(
-                format,
-                unweave(bytes.reshape([matrices * groups, bytes.dim(-2), bytes.dim(-1)])),
-            )?;
+            let woven = bytes.reshape([matrices * groups, bytes.dim(-2), bytes.dim(-1)]);
+            let rows = decode(format, unweave(format, woven)?)?;
             let padded = rows.reshape([matrices, groups * ROWS, self.dim(-1)]);
             let values =
                 padded.slice(1, ..self.shape.dim(-2).unwrap_or(1)).reshaped(self.shape.clone())?;
@@ -59,7 +60,7 @@ impl Tensor {
         ids: Tensor,
     ) -> Result<Tensor, Fault> {
         let (flat, bytes) = (ids.flatten(), bytes.unnamed());
-        let parts = unweave(bytes.take(0, flat / ROWS)).map(|part| {
+        let parts = unweave(format, bytes.take(0, flat / ROWS))?.map(|part| {
             let lanes = (flat % ROWS)
                 .spread(&[0], &[part.dim(0), 1, part.dim(2), part.dim(3)].map(Into::into))?;
             Ok::<_, Fault>(part.take_along(1, lanes))
@@ -70,24 +71,63 @@ impl Tensor {
     }
 }
 
-/// From `[group, block, byte]` to the scales' and the values' bytes, each as `[group, row, block, byte]`.
-fn unweave(woven: Tensor) -> [Tensor; 2] {
-    let [groups, blocks, size] = [0, 1, 2].map(|axis| woven.dim(axis));
-    let lines = (size / ROWS - 2) / 4;
-    let scales = woven.slice(2, ..2 * ROWS).reshape([groups, blocks, ROWS, 2]).swap_axes(1, 2);
-    let values =
-        woven.slice(2, 2 * ROWS..).reshape([groups, blocks, lines, ROWS, 4]).move_axis(3, 1);
-    [scales, values.reshape([groups, ROWS, blocks, 4 * lines])]
+fn planes(format: Quantization) -> Result<Planes, Fault> {
+    let Some(planes) = format.planes() else { refuse!("programs cannot read {format} blocks") };
+    Ok(planes)
 }
 
-/// A block is an f16 scale and 32 values.
-fn decode(format: Quantization, [scales, values]: [Tensor; 2]) -> Result<Tensor, Fault> {
-    let values = match format {
-        Quantization::Q8_0 => values.bitcast(DType::I8).convert(DType::F32),
-        Quantization::Q4_0 => {
-            Tensor::concat([values & 15, values >> 4], -1).convert(DType::F32) - 8
+/// From `[group, block, byte]` to the bytes of the f16 scales and the other ones, each as `[group, row, block, byte]`.
+fn unweave(format: Quantization, woven: Tensor) -> Result<[Tensor; 2], Fault> {
+    let ([groups, blocks], split) =
+        ([0, 1].map(|axis| woven.dim(axis)), 2 * ROWS * planes(format)?.halves);
+    Ok([(woven.slice(2, ..split), 2), (woven.slice(2, split..), 4)].map(|(part, size)| {
+        let lines = part.dim(2) / ROWS / size;
+        let rows = part.reshape([groups, blocks, lines, ROWS, size]).move_axis(3, 1);
+        rows.reshape([groups, ROWS, blocks, size * lines])
+    }))
+}
+
+/// The values of blocks, in the order of their last axes. The float operations are GGML's.
+fn decode(format: Quantization, [halves, rest]: [Tensor; 2]) -> Result<Tensor, Fault> {
+    let (planes, outer) = (planes(format)?, [0, 1, 2].map(|axis| rest.dim(axis)));
+    let with = |tensor: Tensor, inner: [usize; 2]| tensor.reshape(outer.into_iter().chain(inner));
+    let (small, runs) = (rest.slice(-1, ..planes.scales), format.block_len() / 32);
+    let codes = codes(planes, with(rest.slice(-1, planes.scales..), [runs, 4 * planes.bits]));
+    let halves = with(halves, [planes.halves, 2]).bitcast(DType::F16).convert(DType::F32);
+    let scale = |index: usize| with(halves.slice(-1, index..index + 1), [1, 1]);
+    Ok(match format {
+        Quantization::Q8_0 => codes * scale(0),
+        Quantization::Q6K => {
+            let steps = scale(0) * with(small.bitcast(DType::I8), [16, 1]).convert(DType::F32);
+            steps * (with(codes, [16, 16]) - 32)
         }
-        other => refuse!("programs cannot read {other} blocks"),
-    };
-    Ok(values * scales.bitcast(DType::F16).convert(DType::F32).unsqueeze(-1))
+        Quantization::Q4K | Quantization::Q5K => {
+            // Six bits each. The later four borrow the earlier ones' top bits.
+            let [steps, minima] = [0, 1].map(|side: usize| {
+                let (early, shared) =
+                    (small.slice(-1, 4 * side..4 * side + 4), small.slice(-1, 8..));
+                let late = (shared >> (4 * side)) & 15 | (early >> 6) << 4;
+                scale(side)
+                    * with(Tensor::concat([early & 63, late], -1), [8, 1]).convert(DType::F32)
+            });
+            steps * codes - minima
+        }
+        _ => (codes - (1 << (planes.bits - 1))) * scale(0),
+    })
+}
+
+/// From the bytes of each run to its 32 codes, as f32.
+fn codes(planes: Planes, runs: Tensor) -> Tensor {
+    if planes.bits == 8 {
+        return runs.bitcast(DType::I8).convert(DType::F32);
+    }
+    let nibbles = runs.slice(-1, ..16);
+    let low = Tensor::concat([nibbles & 15, nibbles >> 4], -1);
+    if planes.bits == 4 {
+        return low.convert(DType::F32);
+    }
+    let further = (0..8).map(|four| planes.further(four)).map(|(word, bit)| {
+        (runs.slice(-1, 4 * word..4 * word + 4) >> bit) & ((1 << (planes.bits - 4)) - 1)
+    });
+    (low | Tensor::concat(further, -1) << 4).convert(DType::F32)
 }

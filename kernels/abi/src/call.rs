@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Activation, AttentionLayout, BlockCall, Byte, ConvCall, DotLayout, Encoding, Float,
-    IntegerCall, IntegerMatrices, PackCall, PoolLayout, RopeLayout, WriteLayout,
+    IntegerCall, IntegerMatrices, PackCall, PoolLayout, RopeLayout, StepLayout, WriteLayout,
 };
 
 /// The most outputs of one [`Call::Project`].
@@ -54,7 +54,7 @@ pub enum Call {
     Conv(Box<ConvCall>),
     /// Takes the input.
     Pool(Box<PoolLayout>),
-    /// Since version 3, as are all below. Lays out matrices of bytes for this processor's kernels.
+    /// Since version 3, as are the next five. Lays out matrices of bytes for this processor's kernels.
     PackIntegers(IntegerMatrices),
     Integer(Box<IntegerCall>),
     /// Takes f32 values, and gives the least and the greatest. Both are NaN if any is.
@@ -64,6 +64,8 @@ pub enum Call {
     Blocks(BlockCall),
     /// Convolutions that each read the result of the one before. Takes the input, then their other operands.
     Convs(Vec<ConvCall>),
+    /// Since version 4.
+    Step(Box<StepCall>),
 }
 
 /// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
@@ -128,6 +130,22 @@ pub struct UpdateCall {
     pub writes: [WriteLayout; 2],
 }
 
+/// A decoder's causal attention, with the rotations and the update of its cache before it.
+///
+/// It takes the queries and the new keys, each followed by its cosines and sines if it rotates, the
+/// new values, and each sequence's first position. With pages, each sequence's count of tokens and
+/// its row of pages follow. The two caches become the second and third outputs. If anything
+/// rotates, a fourth output is room for it.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct StepCall {
+    pub layout: StepLayout,
+    pub cache: Float,
+    /// Of the queries and of the new keys.
+    pub ropes: [Option<RopeLayout>; 2],
+    pub scale: f32,
+    pub window: u32,
+}
+
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct MaskCall {
     /// Whether it holds f32 to add, and not bools.
@@ -169,6 +187,7 @@ impl Description {
             | Call::Widen(_)
             | Call::Blocks(_)
             | Call::Convs(_) => 3,
+            Call::Step(_) => 4,
         };
         let parts = if self.parts.is_empty() { 1 } else { 2 };
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)
@@ -187,6 +206,7 @@ impl MatrixCall {
         match self.encoding {
             Encoding::Dense(_) | Encoding::Q4 | Encoding::Q8 => 1,
             Encoding::Packed(_) => 2,
+            Encoding::Q5 | Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 4,
         }
     }
 }

@@ -219,6 +219,31 @@ fn version_3() {
 }
 
 #[test]
+fn version_4() {
+    let table =
+        |encoding| alone(Call::LookUp(MatrixCall { encoding, sizes: [2, 3], layer: Some(4) }));
+    let step = |page, ropes| {
+        let layout = StepLayout { tokens: 2, heads: [3, 4], width: 5, cells: 6, page };
+        let call = StepCall { layout, cache: Float::F16, ropes, scale: 0.5, window: 8 };
+        alone(Call::Step(call.into()))
+    };
+    pin(
+        4,
+        vec![
+            (table(Encoding::Q5), "0301020100040402030104"),
+            (table(Encoding::Q4K), "0301020100040502030104"),
+            (table(Encoding::Q5K), "0301020100040602030104"),
+            (table(Encoding::Q6K), "0301020100040702030104"),
+            (step(None, [None; 2]), "0301020100100203040506000100000000003f08"),
+            (
+                step(Some(7), [None, Some(ROPE)]),
+                "03010201001002030405060107010001401001090000003f08",
+            ),
+        ],
+    );
+}
+
+#[test]
 fn plans() {
     use {BinaryStep::*, Derivation::*, UnaryStep::*};
     let unary = [Convert, Negate, Abs, Sqrt, Rsqrt, Exp, Log, Tanh].map(Unary);

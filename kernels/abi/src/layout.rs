@@ -29,6 +29,21 @@ pub enum Encoding {
     Q8,
     /// Since version 2. What [`Call::Pack`](crate::Call::Pack) makes of these floats.
     Packed(Float),
+    /// Since version 4, as are all below. Q5_0 blocks, with 16 rows interleaved.
+    Q5,
+    /// Q4_K blocks, likewise.
+    Q4K,
+    /// Q5_K blocks, likewise.
+    Q5K,
+    /// Q6_K blocks, likewise.
+    Q6K,
+}
+
+impl Encoding {
+    /// Whether it is blocks, whose products round their input.
+    pub const fn is_quantized(self) -> bool {
+        !matches!(self, Encoding::Dense(_) | Encoding::Packed(_))
+    }
 }
 
 /// A function that a kernel can apply to its results. Numbers are the bits of an f32.
@@ -107,6 +122,22 @@ pub struct AttentionLayout {
     pub strides: [Strides; 3],
     /// Whether the output is `[batch, position, head, feature]`, and not `[batch, head, position, feature]`.
     pub heads_inside: bool,
+}
+
+/// The sizes of a decoder's step. Queries, new keys, new values and the result are dense
+/// `[tokens, heads, width]`, and each of the two caches is `[key heads, cells, width]`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StepLayout {
+    /// The tokens of all sequences, one after another, and any padding.
+    pub tokens: usize,
+    /// Those of the queries, and those of the keys and values.
+    pub heads: [usize; 2],
+    /// The features of a head.
+    pub width: usize,
+    /// The positions that the cache holds.
+    pub cells: usize,
+    /// The cells in a page. With `None`, there is one sequence, and a position is its own cell.
+    pub page: Option<usize>,
 }
 
 /// Products of matrices that lie at any strides, into a dense f32 `[batch..., rows, columns]`.

@@ -34,6 +34,15 @@ impl fmt::Display for Call {
                 let AttentionLayout { queries: [_, heads, len], keys: [_, span], .. } = layout;
                 write!(f, "attention, {heads} heads, {len} by {span}")
             }
+            Call::Step(call) => {
+                let StepLayout { tokens, heads: [heads, _], cells, page, .. } = call.layout;
+                let rope = if call.ropes.iter().any(Option::is_some) { "rope, " } else { "" };
+                let paged = if page.is_some() { " in pages" } else { "" };
+                write!(
+                    f,
+                    "{rope}cache update, attention, {heads} heads, {tokens} by {cells}{paged}"
+                )
+            }
             Call::Rope(_) => f.write_str("rope"),
             Call::LookUp(table) => write!(f, "embedding {table}"),
             Call::Write(_) => f.write_str("cache update"),
@@ -116,6 +125,10 @@ impl fmt::Display for MatrixCall {
             Encoding::Dense(float) | Encoding::Packed(float) => float.fmt(f)?,
             Encoding::Q4 => f.write_str("q4_0")?,
             Encoding::Q8 => f.write_str("q8_0")?,
+            Encoding::Q5 => f.write_str("q5_0")?,
+            Encoding::Q4K => f.write_str("q4_k")?,
+            Encoding::Q5K => f.write_str("q5_k")?,
+            Encoding::Q6K => f.write_str("q6_k")?,
         }
         write!(f, "{:?}", self.sizes)
     }

@@ -10,7 +10,7 @@ use crate::{
         part, rows_at,
         tile::{Pass, Run, Start},
     },
-    product::dense,
+    product::dense::{self, Rows},
     scratch::{Scratch, Use},
     simd::{Simd, WIDEST, vectorized},
 };
@@ -49,7 +49,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
     let batches = visible.len().div_ceil(KEYS);
     for batch in (0..batches).map(|index| part(visible.len(), batches, index)) {
         let (first, len) = (visible.start + batch.start, batch.len());
-        let keys = dense::widened(s, attention.keys, head.place(1, first), [len, width], spare);
+        let keys = rows(s, head, 1, first..first + len, spare);
         let (runs, out) = ([Run { input: 0, line: 0, len: width }], Out::from(&mut *scores));
         let pass = Pass::new((keys.values, &runs), (packed, across), (&out, across));
         // SAFETY: the scratch memory is this task's own.
@@ -76,8 +76,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
             }
         });
 
-        let values =
-            dense::widened(s, attention.values, head.place(2, first), [len, value_width], spare);
+        let values = rows(s, head, 2, first..first + len, spare);
         let (runs, out) = ([Run { input: 0, line: 0, len }], Out::from(&mut *mixed));
         let pass = Pass::new((values.values, &runs), (scores, across), (&out, across));
         let pass = Pass { step: values.stride, start: Start::Resume, ..pass };
@@ -106,6 +105,29 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
             }
         }
     });
+}
+
+/// Some keys (1) or values (2) as f32: where they lie, or else gathered into `spare`.
+fn rows<'a, S: Simd>(
+    s: S,
+    head: &Head<'a>,
+    operand: usize,
+    keys: Range<usize>,
+    spare: &'a mut [f32],
+) -> Rows<'a, f32> {
+    let (attention, count) = (head.attention, keys.len());
+    let (floats, depth) =
+        ([attention.keys, attention.values][operand - 1], attention.layout.widths[operand - 1]);
+    let mut done = 0;
+    for cells in head.cells(keys) {
+        let (place, sizes) = (head.place(operand, cells.start), [cells.len(), depth]);
+        if cells.len() == count {
+            return dense::widened(s, floats, place, sizes, spare);
+        }
+        dense::widen(s, floats, place, sizes, &mut spare[done * depth..]);
+        done += cells.len();
+    }
+    Rows { values: spare, count, depth, stride: depth }
 }
 
 /// Applies the mask and causality to the scores of one vector of queries, which has a line for each key.

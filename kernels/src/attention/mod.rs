@@ -1,10 +1,13 @@
 //! Attention that reads only the keys which some query can see.
 
+mod few;
 mod many;
-mod single;
+mod step;
 
 use std::{mem::MaybeUninit, ops::Range};
 
+use self::step::Ragged;
+pub use self::step::Sequences;
 use crate::{
     AttentionLayout, Cpu, Floats, Misfit, Out, fits, reach,
     simd::{Simd, dispatch_floats},
@@ -54,23 +57,31 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         let out = out.into();
         attention.check(out.len())?;
-        let AttentionLayout { queries: [batch, heads, len], widths, .. } = attention.layout;
-        let seen = attention.visible(0, 0..len).len();
-        // A lone query's multiplications wait on memory, and count for more.
-        let work = volume([batch, heads, len.max(4), seen, widths[0] + widths[1]]);
+        self.run(Job { attention, ragged: None, out: &out });
+        Ok(())
+    }
+
+    fn run(&self, job: Job<'_>) {
+        let AttentionLayout { queries: [batch, heads, _], widths, .. } = job.attention.layout;
+        let (run, mut work) = (dispatch_floats!(self.level, |s| panel(s)), 0usize);
+        let (mut lone, mut runs) = (Vec::new(), Vec::new());
+        for item in 0..batch {
+            let len = job.queries(item).len();
+            if len <= FEW {
+                lone.extend((0..len).map(|query| (item, query)));
+                continue;
+            }
+            runs.extend((0..len).step_by(run).map(|first| (item, first..len.min(first + run))));
+            let seen = job.attention.visible(item, 0..len).len();
+            work = work.saturating_add(volume([heads, len, seen, widths[0] + widths[1]]));
+        }
         dispatch_floats!(self.level, |s| {
-            let run = if len <= FEW { 1 } else { panel(s) };
-            let runs = len.div_ceil(run);
-            self.pool.for_each(batch * heads * runs, work, |task| {
-                let (head, first) = (task / runs, task % runs * run);
-                let head = Head { attention, batch: head / heads, head: head % heads, out: &out };
-                match len <= FEW {
-                    true => single::attend(s, &head, first),
-                    false => many::attend(s, &head, first..len.min(first + run)),
-                }
+            few::attend(s, &self.pool, job, &lone);
+            self.pool.for_each(heads * runs.len(), work, |task| {
+                let (item, queries) = runs[task % runs.len()].clone();
+                many::attend(s, &job.head(item, task / runs.len()), queries);
             });
         });
-        Ok(())
     }
 }
 
@@ -113,21 +124,59 @@ impl Attention<'_> {
     }
 }
 
+/// Attention whose sizes have been checked, and where it goes.
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    attention: &'a Attention<'a>,
+    /// Makes each item a sequence of its own length, whose keys lie in pages.
+    ragged: Option<&'a Ragged<'a>>,
+    out: &'a Out<'a>,
+}
+
+impl<'a> Job<'a> {
+    /// An item's queries, among those that its strides lead to.
+    fn queries(&self, item: usize) -> Range<usize> {
+        self.ragged.map_or(0..self.attention.layout.queries[2], |ragged| ragged.tokens(item))
+    }
+
+    fn head(self, batch: usize, head: usize) -> Head<'a> {
+        let Job { attention, ragged, out } = self;
+        Head { attention, ragged, batch, head, first: self.queries(batch).start, out }
+    }
+}
+
 /// One head of one item of the batch.
+#[derive(Clone, Copy)]
 struct Head<'a> {
     attention: &'a Attention<'a>,
+    ragged: Option<&'a Ragged<'a>>,
     batch: usize,
     head: usize,
+    /// The start of [`Job::queries`].
+    first: usize,
     out: &'a Out<'a>,
 }
 
 impl Head<'_> {
-    /// Where a position starts in the queries (0), the keys (1) or the values (2), and the stride to the next.
+    /// Where a position starts in the queries (0), or a cell in the keys (1) or the values (2), and the stride to the next.
     fn place(&self, operand: usize, position: usize) -> [usize; 2] {
         let AttentionLayout { queries, keys, strides, .. } = &self.attention.layout;
-        let head = if operand == 0 { self.head } else { self.head / (queries[1] / keys[0]) };
+        let (head, position) = match operand {
+            0 => (self.head, self.first + position),
+            _ => (self.head / (queries[1] / keys[0]), position),
+        };
         let strides = strides[operand];
         [self.batch * strides[0] + head * strides[1] + position * strides[2], strides[2]]
+    }
+
+    /// The cells of these keys, in runs of neighbours.
+    fn cells(&self, mut keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        std::iter::from_fn(move || {
+            let rest = Some(keys.clone()).filter(|keys| !keys.is_empty())?;
+            let cells = self.ragged.map_or(rest.clone(), |it| it.first_cells(self.batch, rest));
+            keys.start += cells.len();
+            Some(cells)
+        })
     }
 
     #[inline(always)]
@@ -152,8 +201,10 @@ impl Head<'_> {
     unsafe fn output(&self, query: usize) -> &mut [MaybeUninit<f32>] {
         let AttentionLayout { queries: [_, heads, len], widths, heads_inside, .. } =
             self.attention.layout;
+        let (query, batch) =
+            if self.ragged.is_some() { (self.first + query, 0) } else { (query, self.batch) };
         let row = if heads_inside { query * heads + self.head } else { self.head * len + query };
         // SAFETY: each query of each head has a row of its own.
-        unsafe { self.out.part((self.batch * heads * len + row) * widths[1], widths[1]) }
+        unsafe { self.out.part((batch * heads * len + row) * widths[1], widths[1]) }
     }
 }

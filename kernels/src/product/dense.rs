@@ -238,6 +238,18 @@ pub(crate) fn widened<'a, S: Simd>(
     if let Floats::F32(values) = floats {
         return Rows { values: &values[start..], count, depth, stride };
     }
+    widen(s, floats, [start, stride], [count, depth], spare);
+    Rows { values: spare, count, depth, stride: depth }
+}
+
+/// Copies `count` rows of `floats` from `start` to the start of `spare`.
+pub(crate) fn widen<S: Simd>(
+    s: S,
+    floats: Floats<'_>,
+    [start, stride]: [usize; 2],
+    [count, depth]: [usize; 2],
+    spare: &mut [f32],
+) {
     vectorized!(s, {
         for (row, out) in spare[..count * depth].chunks_exact_mut(depth).enumerate() {
             let first = start + row * stride;
@@ -248,5 +260,4 @@ pub(crate) fn widened<'a, S: Simd>(
             floats.widen(s, first, out);
         }
     });
-    Rows { values: spare, count, depth, stride: depth }
 }

@@ -11,16 +11,16 @@ use std::ops::Range;
 
 use self::dense::{Packed, Rows, Sums};
 use crate::{
-    Activation, Cpu, Floats, Matrix, Misfit, Norm, Out,
+    Activation, Cpu, Encoding, Floats, Matrix, Misfit, Norm, Out,
     activation::activate,
     fits,
     floats::typed,
-    matrix::{BLOCK, GROUP, Values, group_size},
+    matrix::{GROUP, RUN, Values, group_size},
     output::Slot,
     pool::Pool,
     prefetch,
     scratch::{Scratch, Use},
-    simd::{Rounded, Simd, WIDEST, dispatch, dispatch_floats, vectorized},
+    simd::{Integers, Rounded, Simd, WIDEST, dispatch, dispatch_floats, vectorized},
     volume,
 };
 
@@ -94,8 +94,9 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         // Dividing a small product into tasks would take about as long as computing it.
         if let ([branch], None) = (&mut *branches, norm)
-            && let Matrix { rows, columns, values: Values::Interleaved { bytes, q8 } } =
+            && let Matrix { rows, columns, values: Values::Interleaved { bytes, encoding } } =
                 branch.affine.matrix
+            && !interleaved::needs_sums(encoding)
             && (input.len(), branch.out.len()) == (columns, rows)
             && columns <= interleaved::SMALL
             && rows.is_multiple_of(GROUP)
@@ -104,10 +105,12 @@ impl Cpu {
         {
             // SAFETY: the branch is borrowed mutably, so nothing else has a part of its output.
             let out = unsafe { branch.out.part(0, rows) };
-            dispatch!(self.level, |s| match q8 {
-                true => interleaved::small::<_, true>(s, bytes, input, out),
-                false => interleaved::small::<_, false>(s, bytes, input, out),
-            });
+            dispatch!(self.level, |s| interleaved::small(
+                s,
+                (bytes, encoding == Encoding::Q8),
+                input,
+                out
+            ));
             branch.out.filled = true;
             return Ok(());
         }
@@ -124,6 +127,7 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         let first = branches.first().ok_or(Misfit("matrix"))?.affine.matrix;
         let (depth, tokens, mut rows) = (first.columns, input.len() / first.columns, 0);
+        let mut sums = first.interleaved().map(|_| false);
         fits(tokens * depth == input.len(), "input")?;
         norm.map_or(Ok(()), |norm| norm.check(depth))?;
         for branch in &*branches {
@@ -131,6 +135,7 @@ impl Cpu {
                 fits(matrix.is_like(&first) && matrix.rows == branch.rows(), "matrix")?;
                 fits(bias.is_none_or(|bias| bias.len() == matrix.rows), "bias")?;
                 rows += matrix.rows;
+                sums = sums.max(matrix.interleaved().map(interleaved::needs_sums));
             }
             let len = volume([tokens, branch.rows()]);
             fits(branch.out.len() == len, "output")?;
@@ -152,7 +157,7 @@ impl Cpu {
             let input =
                 Input { values: &input[done * depth..][..count * depth], norm, count, depth };
             dispatch!(self.level, |s| {
-                let prepared = input.prepare(s, &self.pool, first.is_dense(), tokens, &mut scratch);
+                let prepared = input.prepare(s, &self.pool, sums, tokens, &mut scratch);
                 Slab { prepared, first: done, count, branches }.run(
                     s,
                     &self.pool,
@@ -181,22 +186,30 @@ enum Prepared<'a> {
 }
 
 impl<'a> Input<'a> {
-    /// `total` counts the tokens of all slabs, so that every token takes the same path.
+    /// `total` counts the tokens of all slabs, so that every token takes the same path. `sums` is
+    /// `None` for float matrices, and else says whether rounded tokens need their sums.
     #[inline(always)]
-    fn prepare<S: Simd>(
+    fn prepare<S: Integers>(
         &self,
         s: S,
         pool: &Pool,
-        dense: bool,
+        sums: Option<bool>,
         total: usize,
         scratch: &'a mut Scratch,
     ) -> Prepared<'a> {
         let &Input { values, norm, count, depth } = self;
         let work = 8 * values.len();
-        if !dense {
-            let out = scratch.slice(values.len() / BLOCK);
-            pool.for_chunks(out, WIDEST * depth / BLOCK, work, |index, out| {
-                self.with_run(s, index, |run| vectorized!(s, interleaved::round(s, run, out)));
+        if let Some(sums) = sums {
+            let out = scratch.slice::<Rounded>(values.len() / RUN);
+            pool.for_chunks(out, WIDEST * depth / RUN, work, |index, out| {
+                self.with_run(s, index, |run| {
+                    vectorized!(s, {
+                        interleaved::round(s, run, out);
+                        for rounded in out.iter_mut().filter(|_| sums) {
+                            rounded.sum_up::<S>();
+                        }
+                    })
+                });
             });
             Prepared::Rounded(out)
         } else if total > FEW {
@@ -241,7 +254,7 @@ struct Slab<'a, 'b> {
 
 impl Slab<'_, '_> {
     #[inline(always)]
-    fn run<S: Simd>(&self, s: S, pool: &Pool, work: usize) {
+    fn run<S: Integers>(&self, s: S, pool: &Pool, work: usize) {
         // Short tasks let threads finish together; long ones cost less to start.
         let height: usize = match self.count {
             64.. => 64,
@@ -266,7 +279,13 @@ impl Slab<'_, '_> {
     }
 
     #[inline(always)]
-    fn task<S: Simd>(&self, s: S, branch: &Branch<'_>, rows: Range<usize>, tokens: Range<usize>) {
+    fn task<S: Integers>(
+        &self,
+        s: S,
+        branch: &Branch<'_>,
+        rows: Range<usize>,
+        tokens: Range<usize>,
+    ) {
         let stride = rows.len().next_multiple_of(GROUP);
         if tokens.len() == 1
             && stride == rows.len()
@@ -330,7 +349,7 @@ impl Slab<'_, '_> {
 
     /// Fills `tile[token * stride + row]`, counting both from the start of their ranges.
     #[inline(always)]
-    fn multiply<S: Simd, T: Slot>(
+    fn multiply<S: Integers, T: Slot>(
         &self,
         s: S,
         matrix: &Matrix<'_>,
@@ -340,17 +359,14 @@ impl Slab<'_, '_> {
     ) {
         let depth = matrix.columns;
         match (matrix.values, self.prepared) {
-            (Values::Interleaved { bytes, q8 }, Prepared::Rounded(x)) => {
-                let (blocks, groups) =
-                    (depth / BLOCK, rows.start / GROUP..rows.end.div_ceil(GROUP));
-                let size = blocks * group_size(q8);
-                let weights = &bytes[groups.start * size..groups.end * size];
+            (Values::Interleaved { bytes, encoding }, Prepared::Rounded(x)) => {
+                let (runs, size) = (depth / RUN, group_size(encoding, depth));
+                let weights = &bytes[rows.start / GROUP * size..rows.end.div_ceil(GROUP) * size];
                 prefetch::note(weights);
-                let operands = (weights, &x[tokens.start * blocks..tokens.end * blocks], blocks);
-                match q8 {
-                    true => interleaved::multiply::<S, T, true>(s, operands, (tile, stride)),
-                    false => interleaved::multiply::<S, T, false>(s, operands, (tile, stride)),
-                }
+                let x = &x[tokens.start * runs..tokens.end * runs];
+                // SAFETY: products are numbers.
+                let out = (unsafe { T::erased(tile) }, stride);
+                interleaved::multiply(s, encoding, interleaved::Operands { weights, x, runs }, out);
             }
             (Values::Dense(floats), Prepared::Plain(x)) => typed!(floats, |values| {
                 let values = &values[rows.start * depth..rows.end * depth];

@@ -9,7 +9,9 @@ pub(crate) trait Integers: Simd {
 
     fn splat_i32(self, value: i32) -> Self::I;
     fn add_i32(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or_i32(self, a: Self::I, b: Self::I) -> Self::I;
     fn mul_i32(self, a: Self::I, b: Self::I) -> Self::I;
+    fn add_halves(self, a: Self::I, b: Self::I) -> Self::I;
     fn mul_halves(self, a: Self::I, b: Self::I) -> Self::I;
     /// The sum of the products of each lane's two halves.
     fn dot_halves(self, a: Self::I, b: Self::I) -> Self::I;
@@ -21,6 +23,8 @@ pub(crate) trait Integers: Simd {
 
     /// `a >> shift & mask`, for a shift below 32.
     fn field(self, a: Self::I, shift: usize, mask: i32) -> Self::I;
+    /// For a shift below 32.
+    fn shift_left(self, a: Self::I, shift: usize) -> Self::I;
     /// For each lane, that of `a` with its index, which must be below `LANES`.
     fn permute(self, a: Self::F, indices: Self::I) -> Self::F;
     fn to_floats(self, a: Self::I) -> Self::F;
@@ -59,6 +63,9 @@ mod x86 {
         intrinsics! {
             fn splat_i32(value: i32) -> __m256i { _mm256_set1_epi32(value) }
             fn add_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+            fn or_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+            fn add_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
+            fn shift_left(a: __m256i, shift: usize) -> __m256i { _mm256_sllv_epi32(a, _mm256_set1_epi32(shift as i32)) }
             fn mul_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
             fn mul_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi16(a, b) }
             fn dot_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_madd_epi16(a, b) }
@@ -94,6 +101,9 @@ mod x86 {
         intrinsics! {
             fn splat_i32(value: i32) -> __m512i { _mm512_set1_epi32(value) }
             fn add_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+            fn or_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+            fn add_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi16(a, b) }
+            fn shift_left(a: __m512i, shift: usize) -> __m512i { _mm512_sllv_epi32(a, _mm512_set1_epi32(shift as i32)) }
             fn mul_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
             fn mul_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi16(a, b) }
             fn dot_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_madd_epi16(a, b) }
@@ -154,6 +164,21 @@ impl Integers for Portable {
     #[inline(always)]
     fn add_i32(self, a: I, b: I) -> I {
         zipped(a, b, i32::wrapping_add)
+    }
+
+    #[inline(always)]
+    fn or_i32(self, a: I, b: I) -> I {
+        zipped(a, b, |a, b| a | b)
+    }
+
+    #[inline(always)]
+    fn add_halves(self, a: I, b: I) -> I {
+        by_halves(a, b, i16::wrapping_add)
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: I, shift: usize) -> I {
+        a.map(|lane| lane << shift)
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! Holds every instruction set to the portable path, and that to plain f64 arithmetic, on awkward sizes.
 
 mod packed;
+mod steps;
 mod windows;
 
 use std::sync::LazyLock;
@@ -25,12 +26,16 @@ static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
     present.flat_map(|isa| [Cpu::new(isa, 1), Cpu::new(isa, 3)]).collect()
 });
 
-const ENCODINGS: [Encoding; 5] = [
+const ENCODINGS: [Encoding; 9] = [
     Encoding::Dense(Float::F32),
     Encoding::Dense(Float::F16),
     Encoding::Dense(Float::BF16),
     Encoding::Q4,
     Encoding::Q8,
+    Encoding::Q5,
+    Encoding::Q4K,
+    Encoding::Q5K,
+    Encoding::Q6K,
 ];
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
 const ACTIVATIONS: [Activation; 5] = [
@@ -69,6 +74,29 @@ fn random(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
 }
 
+/// `len` values of up to about `size`, in a format that has no encoder.
+fn random_blocks(rng: &mut Rng, format: Quantization, len: usize, size: f32) -> Vec<u8> {
+    let (places, largest): (&[usize], f32) = match format {
+        Quantization::Q5_0 => (&[0], 16.0),
+        Quantization::Q6K => (&[208], 4096.0),
+        _ => (&[0, 2], 2048.0),
+    };
+    let mut bytes = vec![0; len / format.block_len() * format.block_size()];
+    rng.fill(&mut bytes);
+    for block in bytes.chunks_mut(format.block_size()) {
+        for (&at, scale) in places.iter().zip(random(rng, 2, size / largest)) {
+            block[at..at + 2].copy_from_slice(&half::f16::from_f32(scale).to_le_bytes());
+        }
+    }
+    bytes
+}
+
+/// The least length from `len` on that a row in each of these encodings can have.
+fn whole_blocks(len: usize, encodings: &[Encoding]) -> usize {
+    let quantized = encodings.iter().filter(|encoding| encoding.is_quantized());
+    len.next_multiple_of(quantized.map(|&it| matrix::blocks(it).block_len()).fold(1, usize::max))
+}
+
 /// Random values in some encoding, and what they are exactly.
 struct Stored {
     encoding: Encoding,
@@ -82,18 +110,22 @@ impl Stored {
         let logical = shape![sizes[0], sizes[1]; f32];
         let plain = Array::new(logical.clone(), &random(rng, logical.len(), size)).unwrap();
         let dense = |dtype| (plain.convert(dtype).unwrap(), plain.convert(dtype).unwrap());
-        let woven = |format: Quantization| {
-            let blocks = format.encode(&plain).unwrap();
-            let woven = format.interleave(&logical, blocks.bytes()).unwrap();
-            (woven, format.decode(&logical, blocks.bytes()).unwrap())
+        let mut woven = |format: Quantization| {
+            let blocks = match format.encode(&plain) {
+                Ok(blocks) => blocks.bytes().to_vec(),
+                Err(_) => random_blocks(rng, format, logical.len(), size),
+            };
+            (
+                format.interleave(&logical, &blocks).unwrap(),
+                format.decode(&logical, &blocks).unwrap(),
+            )
         };
         let (array, exact) = match encoding {
             Encoding::Dense(Float::F32) => dense(DType::F32),
             Encoding::Dense(Float::F16) => dense(DType::F16),
             Encoding::Dense(Float::BF16) => dense(DType::BF16),
-            Encoding::Q4 => woven(Quantization::Q4_0),
-            Encoding::Q8 => woven(Quantization::Q8_0),
             Encoding::Packed(_) => unreachable!("each processor packs for itself"),
+            _ => woven(matrix::blocks(encoding)),
         };
         let exact = exact.convert(DType::F32).unwrap().to_vec::<f32>().unwrap();
         Stored { encoding, sizes, array, exact: exact.into_iter().map(f64::from).collect() }
@@ -187,9 +219,9 @@ proptest! {
         depth in sizes(&[1, 32, 33, 385, 769, 1600], 130),
     ) {
         let (rng, dense) = (&mut Rng::with_seed(seed), matches!(encoding, Encoding::Dense(_)));
-        let depth = if dense { depth } else { depth.next_multiple_of(32) };
+        let kin = if dense { ENCODINGS[rng.usize(..3)] } else { ENCODINGS[rng.usize(3..9)] };
+        let depth = whole_blocks(depth, &[encoding, kin]);
         let size = 2.0 / (depth as f32).sqrt();
-        let kin = if dense { ENCODINGS[rng.usize(..3)] } else { ENCODINGS[rng.usize(3..5)] };
         let main = Stored::new(rng, encoding, [rows, depth], size);
         let other = Stored::new(rng, kin, [rows / 2 + 1, depth], size);
         let factor = rng.bool().then(|| Stored::new(rng, kin, [rows, depth], size));
@@ -235,7 +267,7 @@ proptest! {
         rows in sizes(&[16, 48, 128, 256, 272], 40),
         blocks in 1..=10usize,
     ) {
-        let (rng, depth) = (&mut Rng::with_seed(seed), 32 * blocks);
+        let (rng, depth) = (&mut Rng::with_seed(seed), whole_blocks(32 * blocks, &[encoding]));
         let (matrix, input) = (Stored::new(rng, encoding, [rows, depth], 0.2), random(rng, tokens * depth, 2.0));
         let product = |x: Vec<f64>| (0..rows).map(|row| matrix.times(&x, None, row)).collect::<Vec<_>>();
         let expected: Vec<f64> = input.chunks(depth).map(rounded).flat_map(product).collect();
@@ -276,9 +308,9 @@ proptest! {
     #[test]
     fn attention(
         seed: u64,
-        (batch, shared, group) in (1..3usize, 1..3usize, 1..4usize),
+        (batch, shared, group) in (1..3usize, 1..3usize, 1..6usize),
         len in sizes(&[1, 1, 3, 4, 16, 17, 33], 40),
-        span in sizes(&[1, 127, 128, 129, 300], 40),
+        span in sizes(&[1, 127, 128, 129, 300, 513], 40),
         widths in [sizes(&[32, 64, 65], 20), sizes(&[32, 64, 65], 20)],
         heads_inside: bool,
     ) {
@@ -345,7 +377,7 @@ proptest! {
 
     #[test]
     fn lookups(seed: u64, encoding in prop::sample::select(&ENCODINGS[..]), rows in 1..40usize, width in 1..100usize) {
-        let width = if matches!(encoding, Encoding::Dense(_)) { width } else { width.next_multiple_of(32) };
+        let width = whole_blocks(width, &[encoding]);
         let table = Stored::new(&mut Rng::with_seed(seed), encoding, [rows, width], 1.0);
         let ids: Vec<i32> = (0..rows as i32).chain([-1, i32::MAX, i32::MIN]).collect();
         let (first, last) = (&table.exact[..width], &table.exact[(rows - 1) * width..]);
@@ -402,6 +434,30 @@ fn extreme_blocks_neither_saturate_nor_hide_a_nan() {
         check(&[32.0 * value, -32.0 * value, 0.0, f64::NAN, f64::NAN], 1e-6, |cpu, out| {
             cpu.project(input.as_flattened(), None, &mut [Branch::new(affine, out)]).unwrap();
         });
+    }
+}
+
+#[test]
+fn the_extreme_codes_of_wider_formats_do_not_overflow() {
+    let (logical, one) = (shape![1, 256; f32], half::f16::ONE.to_le_bytes());
+    let input = [[1.0; 256], [-1.0; 256]];
+    for encoding in &ENCODINGS[5..] {
+        let format = matrix::blocks(*encoding);
+        for code in [0x00, 0xff] {
+            let block = match format {
+                Quantization::Q5_0 => [&one[..], &[code; 20]].concat().repeat(8),
+                Quantization::Q6K => [&[code; 192][..], &[0x80; 16], &one].concat(),
+                _ => [&one[..], &one, &[0xff; 12], &vec![code; format.block_size() - 16]].concat(),
+            };
+            let sum: f32 =
+                format.decode(&logical, &block).unwrap().to_vec::<f32>().unwrap().iter().sum();
+            let woven = format.interleave(&logical, &block).unwrap();
+            let matrix = Matrix::new(*encoding, [1, 256], woven.bytes()).unwrap();
+            check(&[sum.into(), (-sum).into()], 1e-6, |cpu, out| {
+                let branch = Branch::new(Affine { matrix, bias: None }, out);
+                cpu.project(input.as_flattened(), None, &mut [branch]).unwrap();
+            });
+        }
     }
 }
 

@@ -3,13 +3,16 @@
 mod model;
 mod pooling;
 
+use std::collections::BTreeSet;
+
 pub use model::Bert;
 use serde_json::json;
-use zmlc_compiler::{ArtifactBuilder, Result, prelude::*, runtime::weights::ModelFiles};
+use zmlc_compiler::{ArtifactBuilder, Result, prelude::*};
 
 use self::pooling::Pooling;
 use crate::{
     ModelOptions,
+    folder::Folder,
     json::{self, Json},
     options::{bucket_sizes, context_within},
 };
@@ -31,7 +34,7 @@ pub struct Config {
 impl Config {
     /// Reads the `config.json` of a model folder or of `hf://org/name`.
     pub fn open(source: impl AsRef<std::path::Path>) -> Result<Config> {
-        Config::new(&Json::required(&ModelFiles::open(source)?, "config.json")?)
+        Config::new(&Json::required(&Folder::open(source)?, "config.json")?)
     }
 
     fn new(json: &Json) -> Result<Config> {
@@ -65,9 +68,28 @@ fn rename(name: &str) -> Option<String> {
     })
 }
 
+/// The batch size and the length of each bucket.
+fn buckets(options: &ModelOptions, longest: usize) -> Result<BTreeSet<[usize; 2]>> {
+    let mut lengths = bucket_sizes("lengths", options.lengths.as_deref(), &[16, 64], longest)?;
+    // Whatever buckets were chosen, a text is cut where the model says.
+    lengths.push(longest);
+    let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1, 8], 4096)?;
+    let pairs =
+        batches.iter().flat_map(|&batch| lengths.iter().map(move |&length| [batch, length]));
+    let mut buckets: BTreeSet<[usize; 2]> = pairs.collect();
+    if options.lengths.is_none() && options.batches.is_none() {
+        // Three lengths to each doubling keep padding near a tenth. Short texts come in larger batches.
+        let steps = (0..6).flat_map(|doubling| [16, 20, 24].map(|length| length << doubling));
+        let full =
+            [8, 12].into_iter().chain(steps).map(|length: usize| [(512 / length).max(8), length]);
+        buckets.extend(full.chain([[1, 32], [1, 128]]).filter(|&[_, length]| length < longest));
+    }
+    Ok(buckets)
+}
+
 pub(crate) fn add(
     builder: &mut ArtifactBuilder,
-    files: &ModelFiles,
+    files: &Folder,
     json: &Json,
     options: &ModelOptions,
 ) -> Result<()> {
@@ -88,19 +110,12 @@ pub(crate) fn add(
         sentence.or("max_seq_length", tokenizer_limit)?,
         model.positions(),
     )?;
-    let mut lengths = bucket_sizes("lengths", options.lengths.as_deref(), &[16, 64], longest)?;
-    // Whatever buckets were chosen, a text is cut where the model says.
-    lengths.extend((!lengths.contains(&longest)).then_some(longest));
-    let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1, 8], 4096)?;
-
     let embed = |model: &Bert, (ids, lengths): (Tensor, Tensor)| {
         let real = lengths.length_mask(("s", ids.dim("s")));
         pooling.apply(model.forward((ids, real)), real, lengths)
     };
     let mut programs = Vec::new();
-    for (&batch, &length) in
-        batches.iter().flat_map(|batch| lengths.iter().map(move |length| (batch, length)))
-    {
+    for [batch, length] in buckets(options, longest)? {
         let program =
             trace(&model, embed, (shape![b = batch, s = length; i32], shape![b = batch; i32]))?;
         programs

@@ -1,9 +1,12 @@
 //! From a text's token features to one vector, as a sentence-transformers folder states it.
 
 use serde_json::Value;
-use zmlc_compiler::{Error, Result, prelude::*, runtime::weights::ModelFiles};
+use zmlc_compiler::{Error, Result, prelude::*};
 
-use crate::json::{self, Json};
+use crate::{
+    folder::Folder,
+    json::{self, Json},
+};
 
 /// Takes the features, whether each position is real, and each text's length.
 type Mode = fn(Tensor, Tensor, Tensor) -> Tensor;
@@ -30,7 +33,7 @@ pub(super) struct Pooling {
 
 impl Pooling {
     /// A folder without `modules.json` gets the plain mean, as it does in sentence-transformers.
-    pub fn read(files: &ModelFiles) -> Result<Pooling> {
+    pub fn read(files: &Folder) -> Result<Pooling> {
         let mut pooling = Pooling { modes: vec![MODES[2].2], normalize: false };
         for fields in json::parse::<Vec<_>>(files, "modules.json")?.unwrap_or_default() {
             let module = Json { origin: format!("modules.json of {}", files.origin()), fields };

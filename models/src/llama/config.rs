@@ -3,7 +3,7 @@ use zmlc_compiler::{
     nn::{Rope, RopeScaling},
 };
 
-use crate::json::Json;
+use crate::{folder::Folder, json::Json};
 
 /// What the weights of a Llama-family model do not say.
 #[derive(Debug, Clone)]
@@ -33,10 +33,7 @@ pub(super) const MAX_LAYERS: usize = 4096;
 impl Config {
     /// Reads the `config.json` of a model folder or of `hf://org/name`.
     pub fn open(source: impl AsRef<std::path::Path>) -> Result<Config> {
-        Config::new(&Json::required(
-            &zmlc_compiler::runtime::weights::ModelFiles::open(source)?,
-            "config.json",
-        )?)
+        Config::new(&Json::required(&Folder::open(source)?, "config.json")?)
     }
 
     pub(super) fn new(json: &Json) -> Result<Config> {

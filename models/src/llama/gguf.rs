@@ -1,12 +1,18 @@
 //! A Llama-family model from a GGUF file alone.
 
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use zmlc_compiler::{
     ArtifactBuilder, Result, Weights,
     nn::{Rope, RopeLayout, RopeScaling},
 };
 
-use super::{Config, DEFAULT_CONTEXT, Settings, add_parts, config::MAX_LAYERS, gguf_tokenizer};
-use crate::{ModelOptions, json::Json, options::context_within};
+use super::{Config, add_parts, config::MAX_LAYERS, gguf_tokenizer};
+use crate::{
+    ModelOptions, TextAssets,
+    json::Json,
+    recipe::{Recipe, Settings},
+};
 
 /// Llama 3's scaling, as one factor for each frequency.
 const ROPE_FACTORS: &str = "rope_freqs.weight";
@@ -15,13 +21,45 @@ const ROPE_FACTORS: &str = "rope_freqs.weight";
 const END_OF_TURN: [&str; 5] =
     ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
 
+/// What a file says of its model's structure.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Header {
+    /// Without the tokenizer's.
+    metadata: Map<String, Value>,
+    rope_factors: Option<Vec<f32>>,
+    tied: bool,
+}
+
+impl Header {
+    /// `weights` have transformers' names.
+    pub fn add(
+        self,
+        builder: &mut ArtifactBuilder,
+        (weights, origin): (&Weights, &str),
+        text: &TextAssets,
+        options: &ModelOptions,
+    ) -> Result<()> {
+        add_parts(builder, &config(&self, origin)?, weights, text, options)?;
+        Recipe { settings: Settings::Gguf(self), shapes: options.shapes() }.add_to(builder);
+        Ok(())
+    }
+}
+
 pub(crate) fn add_gguf(
     builder: &mut ArtifactBuilder,
     weights: &Weights,
     options: &ModelOptions,
 ) -> Result<()> {
     let json = Json { origin: weights.origin().to_owned(), fields: weights.metadata().clone() };
-    let config = config(&json, weights)?;
+    let metadata = json.fields.iter().filter(|(key, _)| !key.starts_with("tokenizer."));
+    let factors = weights.contains(ROPE_FACTORS).then(|| weights.read(ROPE_FACTORS)).transpose()?;
+    let header = Header {
+        metadata: metadata.map(|(key, value)| (key.clone(), value.clone())).collect(),
+        rope_factors: factors.map(|all| all.scalars().map(|each| each.to_f64() as f32).collect()),
+        tied: !weights.contains("output.weight"),
+    };
+    // Another architecture is a better cause to name than its tokenizer.
+    config(&header, &json.origin)?;
     let tokens: Vec<String> = json.get("tokenizer.ggml.tokens")?;
     let id = |role: &str| json.find::<u32>(&format!("tokenizer.ggml.{role}_token_id"));
     let text =
@@ -30,23 +68,19 @@ pub(crate) fn add_gguf(
         .zip(&tokens)
         .filter(|(_, token)| END_OF_TURN.contains(&token.as_str()))
         .map(|(id, _)| id);
-    let settings = Settings {
-        context: context_within(options.context, DEFAULT_CONTEXT, config.max_context)?,
-        stop_ids: [id("eos")?, id("eot")?, id("eom")?]
-            .into_iter()
-            .flatten()
-            .chain(turn_ends)
-            .collect(),
-        chat_template: json.find("tokenizer.chat_template")?,
-        bos_token: text(id("bos")?),
-        eos_token: text(id("eos")?),
-    };
-    let tokenizer = gguf_tokenizer::build(&json, &tokens)?.to_string();
+    let mut assets = TextAssets::new(gguf_tokenizer::build(&json, &tokens)?.to_string());
+    let settings = &mut assets.settings;
+    settings
+        .stop_ids
+        .extend([id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().chain(turn_ends));
+    settings.chat_template = json.find("tokenizer.chat_template")?;
+    (settings.bos_token, settings.eos_token) = (text(id("bos")?), text(id("eos")?));
     let renamed = weights.renamed(|name| (name != ROPE_FACTORS).then(|| rename(name)))?;
-    add_parts(builder, &config, &renamed, tokenizer.into(), &settings, options)
+    header.add(builder, (&renamed, &json.origin), &assets, options)
 }
 
-fn config(json: &Json, weights: &Weights) -> Result<Config> {
+fn config(header: &Header, origin: &str) -> Result<Config> {
+    let json = Json { origin: origin.to_owned(), fields: header.metadata.clone() };
     let family: String = json.get("general.architecture")?;
     // The converter reorders Llama's rows so that each rotary pair is adjacent, and leaves Qwen's.
     let layout = match family.as_str() {
@@ -84,12 +118,9 @@ fn config(json: &Json, weights: &Weights) -> Result<Config> {
         }
         _ => return Err(json.unsupported(&key("rope.scaling.type"), "none and linear")),
     };
-    let scaling = match weights.contains(ROPE_FACTORS) {
-        true => RopeScaling::PerFrequency(
-            weights.read(ROPE_FACTORS)?.scalars().map(|each| each.to_f64() * factor).collect(),
-        ),
-        false => RopeScaling::Linear(factor),
-    };
+    let scaling = header.rope_factors.as_ref().map_or(RopeScaling::Linear(factor), |factors| {
+        RopeScaling::PerFrequency(factors.iter().map(|&each| f64::from(each) * factor).collect())
+    });
     let rope =
         Rope::new(json.or(&key("rope.freq_base"), 10_000.0)?).layout(layout).scaling(scaling);
     Ok(Config {
@@ -102,7 +133,7 @@ fn config(json: &Json, weights: &Weights) -> Result<Config> {
         ],
         eps: json.get(&key("attention.layer_norm_rms_epsilon"))?,
         rope: rope.partial(json.size(&key("rope.dimension_count"), Some(head_dim))?),
-        tied: !weights.contains("output.weight"),
+        tied: header.tied,
         max_context: json.size(&key("context_length"), None)?,
     })
 }

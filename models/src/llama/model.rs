@@ -1,9 +1,12 @@
 use zmlc_compiler::{
-    nn::{Attention, Embedding, KvCache, Linear, RmsNorm},
+    Result, Sharding,
+    nn::{Attention, Embedding, KvCache, Linear, RmsNorm, Step},
     prelude::*,
+    runtime::Signature,
 };
 
-use super::Config;
+use super::{Config, parallel};
+use crate::Decoder;
 
 /// A decoder of the Llama family, with transformers' weight names.
 #[derive(Debug, Module)]
@@ -68,16 +71,33 @@ impl Llama {
         &self,
         (ids, start, len, caches): (Tensor, Tensor, Tensor, Vec<KvCache>),
     ) -> (Tensor, Vec<KvCache>) {
+        Decoder::forward(self, ids, &Step::single(ids.dim("s"), start, len), caches)
+    }
+}
+
+impl Decoder for Llama {
+    fn max_context(&self) -> usize {
+        self.config.max_context
+    }
+
+    fn cache_sizes(&self) -> Vec<[usize; 2]> {
+        vec![[self.config.kv_heads, self.config.head_dim]; self.layers.len()]
+    }
+
+    fn forward(&self, ids: Tensor, step: &Step, caches: Vec<KvCache>) -> (Tensor, Vec<KvCache>) {
         let mut x = self.embedding.forward(ids).convert(DType::F32);
         let mut updated = Vec::new();
         for ((layer, cache), &window) in self.layers.iter().zip(caches).zip(&self.config.windows) {
             let (y, cache) =
-                layer.call(|layer, (x, cache)| layer.forward(x, start, window, cache), (x, cache));
+                layer.call(|layer, (x, cache)| layer.forward(x, step, window, cache), (x, cache));
             x = y;
             updated.push(cache);
         }
-        let last = x.dynamic_slice("s", len - 1, 1).squeeze("s");
-        (self.lm_head.forward(self.norm.forward(last)).rename("d", "vocab"), updated)
+        (self.lm_head.forward(self.norm.forward(step.last(x))).rename("d", "vocab"), updated)
+    }
+
+    fn sharding(&self, signature: &Signature, devices: usize) -> Result<Sharding> {
+        parallel::sharding(&self.config, signature, devices)
     }
 }
 
@@ -85,12 +105,12 @@ impl Layer {
     fn forward(
         &self,
         x: Tensor,
-        start: Tensor,
+        step: &Step,
         window: Option<usize>,
         cache: KvCache,
     ) -> (Tensor, KvCache) {
         let (attended, cache) =
-            self.self_attn.forward(self.input_layernorm.forward(x), start, window, cache);
+            self.self_attn.forward(self.input_layernorm.forward(x), step, window, cache);
         let x = x + attended.tap("self_attn");
         let x = x + self.mlp.forward(self.post_attention_layernorm.forward(x)).tap("mlp");
         (x.tap(""), cache)
@@ -101,24 +121,23 @@ impl SelfAttention {
     fn forward(
         &self,
         x: Tensor,
-        start: Tensor,
+        step: &Step,
         window: Option<usize>,
         cache: KvCache,
     ) -> (Tensor, KvCache) {
         let Config { heads, kv_heads, head_dim, ref rope, .. } = self.config;
-        let positions = start + Tensor::arange(("s", x.dim("s")), DType::I32);
         let project = |linear: &Linear, heads| {
             linear.forward(x).split_axis("d", [("h", heads), ("hd", head_dim)])
         };
         let rotate = |x, norm: &Option<RmsNorm>| {
-            rope.apply(norm.as_ref().map_or(x, |norm| norm.forward(x)), positions)
+            rope.apply(norm.as_ref().map_or(x, |norm| norm.forward(x)), step.positions())
         };
 
         let queries = rotate(project(&self.q_proj, heads), &self.q_norm);
         let keys = rotate(project(&self.k_proj, kv_heads), &self.k_norm);
-        let cache = cache.update("s", start, keys, project(&self.v_proj, kv_heads));
-        let attention = Attention::new().sliding_window(window.unwrap_or(usize::MAX)).start(start);
-        let mixed = attention.forward(queries, cache.keys(), cache.values());
+        let attention = Attention::new().sliding_window(window.unwrap_or(usize::MAX));
+        let (mixed, cache) =
+            step.attend(&attention, [queries, keys, project(&self.v_proj, kv_heads)], cache);
         (self.o_proj.forward(mixed.merge(["h", "hd"], "d")), cache)
     }
 }

@@ -22,8 +22,14 @@ pub const ARTIFACT: Kind = Kind { magic: *b"\x89ZMLC\r\n\x1a", name: "artifact",
 pub const PLAIN: &str = "plain";
 
 /// Blocks with 16 rows interleaved.
-const INTERLEAVED: [(Quantization, &str); 2] =
-    [(Quantization::Q4_0, "q4_0x16"), (Quantization::Q8_0, "q8_0x16")];
+const INTERLEAVED: [(Quantization, &str); 6] = [
+    (Quantization::Q4_0, "q4_0x16"),
+    (Quantization::Q5_0, "q5_0x16"),
+    (Quantization::Q8_0, "q8_0x16"),
+    (Quantization::Q4K, "q4_kx16"),
+    (Quantization::Q5K, "q5_kx16"),
+    (Quantization::Q6K, "q6_kx16"),
+];
 
 /// The name of the encoding in which a device holds a weight.
 pub fn encoding(blocks: Option<Quantization>) -> &'static str {

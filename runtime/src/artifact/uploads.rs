@@ -9,7 +9,7 @@ use zmlc_shape::Escaped;
 
 use super::Artifact;
 use crate::{
-    Array, Buffer, Bytes, Device, Executable, Params, Result, Role, Shape, Weights,
+    Array, Buffer, Bytes, Device, Executable, Parameter, Params, Result, Role, Shape, Weights,
     data::blocks::{device_array, device_blocks},
     derive::Derived,
 };
@@ -22,32 +22,33 @@ pub(super) enum Store<'a> {
 }
 
 impl Store<'_> {
-    fn shape(self, name: &str) -> Result<Shape> {
+    fn shape(self, Parameter { name, shape, .. }: &Parameter) -> Result<Shape> {
         match self {
             Self::Artifact(artifact) => artifact.stored_weight(name)?.stored_shape(),
-            Self::Given(weights) => Ok(match device_blocks(weights, name)? {
+            Self::Given(weights) => Ok(match device_blocks(weights, name, Some(shape))? {
                 Some(blocks) => blocks.interleaved_shape(weights.shape(name)?)?,
                 None => weights.shape(name)?.clone(),
             }),
         }
     }
 
-    fn array(self, name: &str) -> Result<Array> {
+    fn array(self, name: &str, taken: Option<&Shape>) -> Result<Array> {
         match self {
             Self::Artifact(artifact) => artifact.weight(name),
-            Self::Given(weights) => device_array(weights, name),
+            Self::Given(weights) => device_array(weights, name, taken),
         }
     }
 
-    fn bytes_to_consume(self, name: &str) -> Result<Bytes> {
+    fn bytes_to_consume(self, Parameter { name, shape, .. }: &Parameter) -> Result<Bytes> {
         match self {
             Self::Artifact(artifact) => artifact.weight_to_consume(name),
-            Self::Given(_) => Ok(self.array(name)?.bytes().clone()),
+            Self::Given(_) => Ok(self.array(name, Some(shape))?.bytes().clone()),
         }
     }
 
-    fn upload(self, name: &str, executable: &Executable, position: usize) -> Result<Buffer> {
-        let buffer = executable.enqueue_for(position, &self.array(name)?)?;
+    fn upload(self, executable: &Executable, position: usize) -> Result<Buffer> {
+        let Parameter { name, shape, .. } = &executable.signature().parameters()[position];
+        let buffer = executable.enqueue_for(position, &self.array(name, Some(shape))?)?;
         // A given weight may be a converted copy, and those must not pile up on the host.
         if let Self::Given(_) = self {
             buffer.wait()?;
@@ -72,17 +73,17 @@ impl Uploads {
         let weights = parameters.iter().enumerate().filter(|(_, it)| it.role == Role::Weight);
         let mut buffers = vec![None; parameters.len()];
         for (position, weight) in weights.clone() {
-            executable.check_shape(position, &store.shape(&weight.name)?)?;
+            executable.check_shape(position, &store.shape(weight)?)?;
             if taken[position] {
                 let mut live =
                     stored.get(&weight.name).into_iter().flatten().filter_map(Weak::upgrade);
                 buffers[position] = Some(match live.find(|it| executable.can_take(position, it)) {
                     Some(known) => known,
-                    None => Arc::new(store.upload(&weight.name, executable, position)?),
+                    None => Arc::new(store.upload(executable, position)?),
                 });
             }
         }
-        let read = |position: usize| store.bytes_to_consume(&parameters[position].name);
+        let read = |position: usize| store.bytes_to_consume(&parameters[position]);
         let bound = executable.bind_checked(&buffers, &self.derived, &read)?;
         for (position, weight) in weights {
             let copies = stored.entry(weight.name.clone()).or_default();
@@ -99,7 +100,7 @@ impl Uploads {
             if let Some(live) = copies.iter().find_map(Weak::upgrade) {
                 return Some((name.clone(), live));
             }
-            let fresh = store.array(name).and_then(|array| device.enqueue(&array));
+            let fresh = store.array(name, None).and_then(|array| device.enqueue(&array));
             let warn = |error| tracing::warn!("leaving out weight `{}`: {error}", Escaped(name));
             let fresh = Arc::new(fresh.map_err(warn).ok()?);
             *copies = vec![Arc::downgrade(&fresh)];

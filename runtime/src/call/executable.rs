@@ -12,6 +12,7 @@ use crate::{
     Signature, Value,
     call::{arg::Given, sharded::Placement},
     custom::{self, CustomOp},
+    data::blocks,
     derive::Derived,
     pjrt::{ArgumentList, Context, Event, RawExecutable},
     platform::memory::Reservation,
@@ -134,14 +135,18 @@ impl Executable {
                 return Ok(None);
             }
             let buffer = params.share(&parameter.name)?;
+            let buffer = match blocks::widened(&buffer, &parameter.shape)? {
+                Some(values) => Arc::new(self.enqueue_for(position, &values)?),
+                None => buffer,
+            };
             self.check(position, &Given::Lent(&buffer))?;
             Ok(Some(buffer))
         };
         let weights: Vec<_> =
             self.signature().parameters().iter().enumerate().map(share).collect::<Result<_>>()?;
         self.bind_checked(&weights, params.derived(), &|position| {
-            let name = &self.signature().parameters()[position].name;
-            Ok(params.share(name)?.to_array()?.bytes().clone())
+            let buffer = weights[position].as_ref().expect("only weights are read");
+            Ok(buffer.to_array()?.bytes().clone())
         })
     }
 

@@ -2,24 +2,46 @@
 
 use zmlc_shape::Quantization;
 
-use crate::{Array, Result, Weights};
+use crate::{Array, Buffer, DType, Result, Shape, Weights};
+
+/// The formats that programs of the first release take as `f32`.
+const ONCE_WIDENED: [Quantization; 4] =
+    [Quantization::Q5_0, Quantization::Q4K, Quantization::Q5K, Quantization::Q6K];
 
 /// Whether programs read this format directly. Weights in any other are uploaded and stored as `f32`.
 pub fn runs_as_blocks(quantization: Quantization) -> bool {
-    matches!(quantization, Quantization::Q4_0 | Quantization::Q8_0)
+    quantization.planes().is_some()
 }
 
-/// The block format in which a device holds a weight, if it is one.
-pub fn device_blocks(weights: &Weights, name: &str) -> Result<Option<Quantization>> {
-    Ok(weights.quantization(name)?.filter(|&blocks| runs_as_blocks(blocks)))
+/// The block format in which a device holds a weight, if it is one. `taken` is the shape that a program gives it.
+pub fn device_blocks(
+    weights: &Weights,
+    name: &str,
+    taken: Option<&Shape>,
+) -> Result<Option<Quantization>> {
+    let is_wide = taken.is_some_and(|shape| shape.dtype() == DType::F32);
+    let stays = |blocks: &Quantization| {
+        runs_as_blocks(*blocks) && !(is_wide && ONCE_WIDENED.contains(blocks))
+    };
+    Ok(weights.quantization(name)?.filter(stays))
 }
 
 /// A weight as a device holds it: floats as they are, and blocks interleaved.
-pub fn device_array(weights: &Weights, name: &str) -> Result<Array> {
-    Ok(match device_blocks(weights, name)? {
+pub fn device_array(weights: &Weights, name: &str, taken: Option<&Shape>) -> Result<Array> {
+    Ok(match device_blocks(weights, name, taken)? {
         Some(blocks) => {
             blocks.interleave(weights.shape(name)?, weights.read_stored(name)?.bytes())?
         }
         None => weights.read(name)?,
     })
+}
+
+/// The values of blocks that were uploaded before it was known that a program takes them as `f32`.
+pub(crate) fn widened(uploaded: &Buffer, taken: &Shape) -> Result<Option<Array>> {
+    let holds = |blocks: &Quantization| {
+        blocks.interleaved_shape(taken).is_ok_and(|shape| shape.same_type(uploaded.shape()))
+    };
+    let is_candidate = (uploaded.shape().dtype(), taken.dtype()) == (DType::U8, DType::F32);
+    let blocks = is_candidate.then(|| ONCE_WIDENED.into_iter().find(holds)).flatten();
+    blocks.map(|it| Ok(it.decode_interleaved(taken, uploaded.to_array()?.bytes())?)).transpose()
 }

@@ -11,10 +11,12 @@ use std::{
 use xxhash_rust::xxh3::xxh3_128;
 use zmlc_ffi::internal::{KernelHost, KernelOutput};
 use zmlc_kernel_abi::{
-    AttentionCall, BranchCall, Call, Description, Feeder, NormCall, UpdateCall, ZeroPoints,
+    AttentionCall, BranchCall, Call, Description, Feeder, NormCall, StepCall, UpdateCall,
+    ZeroPoints,
 };
 use zmlc_kernels::{
-    Attention, Blocks, Branch, Causal, Cpu, Floats, Isa, Mask, Misfit, Out, RopeLayout, Stage,
+    Attention, Blocks, Branch, Causal, Cpu, Floats, Isa, Mask, Misfit, Out, RopeLayout, Sequences,
+    Stage,
 };
 
 use self::operands::{Operands, cast, floats, updated};
@@ -88,6 +90,7 @@ impl Kernels {
                 cpu.normalize(&given.norm(norm)?, input, floats(out)?)
             }
             (Call::Attention(call), [out, more @ ..]) => self.attend(call, given, out, more),
+            (Call::Step(call), [out, more @ ..]) => self.step(call, given, out, more),
             (Call::Rope(layout), [out]) => {
                 cpu.rotate(layout, given.slice()?, [given.slice()?, given.slice()?], floats(out)?)
             }
@@ -206,19 +209,11 @@ impl Kernels {
             (None, []) => (given.bytes()?, given.bytes()?),
             (Some(UpdateCall { ropes, writes }), [keys, values, room @ ..]) => {
                 let (keys, values) = (updated(keys)?, updated(values)?);
-                let mut room =
-                    room.first_mut().map(floats).transpose()?.map(Out::zeroed).unwrap_or_default();
-                let mut rotated = |rope: &Option<RopeLayout>,
-                                   rows: &'a [u8],
-                                   given: &mut Operands<'a>| {
-                    let Some(layout) = rope else { return Ok(rows) };
-                    let out = room.split_off_mut(..rows.len() / 4).ok_or(OUTPUTS)?;
-                    cpu.rotate(layout, cast(rows)?, [given.slice()?, given.slice()?], &mut *out)?;
-                    Ok(bytemuck::cast_slice(out))
-                };
-                queries = rotated(&ropes[0], queries, &mut given)?;
+                let mut room = zeroed(room)?;
+                queries = self.rotated(&ropes[0], queries, &mut given, &mut room)?;
                 let (start, new) = (given.index()?, given.bytes()?);
-                cpu.write_rows(&writes[0], start, rotated(&ropes[1], new, &mut given)?, keys)?;
+                let new = self.rotated(&ropes[1], new, &mut given, &mut room)?;
+                cpu.write_rows(&writes[0], start, new, keys)?;
                 cpu.write_rows(&writes[1], given.index()?, given.bytes()?, values)?;
                 (&*keys, &*values)
             }
@@ -235,4 +230,43 @@ impl Kernels {
         let queries = cast(queries)?;
         cpu.attend(&Attention { layout, queries, keys, values, scale, causal, mask }, floats(out)?)
     }
+
+    fn step<'a>(
+        &self,
+        &StepCall { ref layout, cache, ref ropes, scale, window }: &StepCall,
+        mut given: Operands<'a>,
+        out: &mut KernelOutput<'_>,
+        more: &'a mut [KernelOutput<'_>],
+    ) -> Result<(), Misfit> {
+        let [keys, values, room @ ..] = more else { return Err(OUTPUTS) };
+        let mut room = zeroed(room)?;
+        let queries = self.rotated(&ropes[0], given.bytes()?, &mut given, &mut room)?;
+        let new_keys = self.rotated(&ropes[1], given.bytes()?, &mut given, &mut room)?;
+        let rows = [cast(queries)?, cast(new_keys)?, given.slice()?];
+        let mut sequences = Sequences { starts: given.slice()?, counts: &[], pages: &[] };
+        if layout.page.is_some() {
+            (sequences.counts, sequences.pages) = (given.slice()?, given.slice()?);
+        }
+        let caches = [updated(keys)?, updated(values)?];
+        self.cpu.step((layout, cache), rows, (sequences, scale, window), caches, floats(out)?)
+    }
+
+    /// `rows`, or their rotation by the next two operands, which takes the start of `room`.
+    fn rotated<'a>(
+        &self,
+        rope: &Option<RopeLayout>,
+        rows: &'a [u8],
+        given: &mut Operands<'a>,
+        room: &mut &'a mut [f32],
+    ) -> Result<&'a [u8], Misfit> {
+        let Some(layout) = rope else { return Ok(rows) };
+        let out = room.split_off_mut(..rows.len() / 4).ok_or(OUTPUTS)?;
+        self.cpu.rotate(layout, cast(rows)?, [given.slice()?, given.slice()?], &mut *out)?;
+        Ok(bytemuck::cast_slice(out))
+    }
+}
+
+/// The first of these outputs, if there is one.
+fn zeroed<'a>(outputs: &'a mut [KernelOutput<'_>]) -> Result<&'a mut [f32], Misfit> {
+    Ok(outputs.first_mut().map(floats).transpose()?.map(Out::zeroed).unwrap_or_default())
 }

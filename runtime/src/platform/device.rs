@@ -147,7 +147,7 @@ impl Upload for Array {
     }
 }
 
-/// Uploads every tensor under the prefix, under its full name. Q4_0 and Q8_0 tensors stay blocks of bytes.
+/// Uploads every tensor under the prefix, under its full name. One that [runs as blocks](crate::runs_as_blocks) stays bytes.
 ///
 /// Each tensor is read and repacked while up to 256 MiB of earlier ones are still on their way.
 impl Upload for Weights {
@@ -156,14 +156,14 @@ impl Upload for Weights {
     fn upload_to(&self, device: &Device) -> Result<Params> {
         let mut bytes = 0u64;
         for (name, shape) in self.iter() {
-            bytes = bytes.saturating_add(match device_blocks(self, name)? {
+            bytes = bytes.saturating_add(match device_blocks(self, name, None)? {
                 Some(blocks) => device_bytes(&blocks.interleaved_shape(shape)?),
                 None => device_bytes(shape),
             });
         }
         let mut reserved = Reservation::new(device, bytes, format_args!("upload the weights"))?;
         let start = |(name, _)| {
-            let array = device_array(self, name)?;
+            let array = device_array(self, name, None)?;
             let buffer = device.enqueue_reserved(&array, &mut reserved)?;
             Ok(((self.full_name(name), buffer), array.bytes().len() as u64))
         };

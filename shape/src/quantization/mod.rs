@@ -3,9 +3,11 @@
 mod decode;
 mod encode;
 mod interleave;
+mod planar;
 
 use std::{fmt, str::FromStr};
 
+pub use self::planar::Planes;
 use crate::{AlignedBytes, Array, DType, Error, Shape};
 
 /// A way to store floats in blocks along the last axis, laid out as in GGML.

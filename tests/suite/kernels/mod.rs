@@ -1,6 +1,7 @@
 //! Programs with the CPU kernels, against the same programs as XLA alone compiles them.
 
 mod attention;
+pub mod blocks;
 mod convolutions;
 mod deployed;
 mod differential;

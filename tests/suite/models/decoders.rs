@@ -11,8 +11,13 @@ use zmlc::{
 use super::{edit, expected, load, load_with, with_model};
 use crate::support::*;
 
+/// Without the batched entry, and with a cache that rounds nothing.
+fn exact(options: ModelOptions) -> ModelOptions {
+    options.cache_dtype(DType::F32).batches([1])
+}
+
 fn generator(sandbox: &Sandbox, options: ModelOptions) -> Generator {
-    Generator::new(&load(sandbox, options).unwrap()).unwrap()
+    Generator::new(&load(sandbox, exact(options)).unwrap()).unwrap()
 }
 
 fn run(
@@ -79,7 +84,7 @@ fn stored_forms_compute_what_their_decoded_weights_do() {
         (ModelOptions::default().quantize(Quantization::Q8_0), Some(Quantization::Q8_0)),
         (ModelOptions::default().dtype(DType::F16), None),
     ] {
-        let sandbox = with_model("llama3");
+        let (sandbox, options) = (with_model("llama3"), exact(options));
         let model = load(&sandbox, options.clone()).unwrap();
         assert_eq!(model.artifact().quantization("model.embed_tokens.weight"), encoding);
         assert!(
@@ -103,11 +108,64 @@ fn stored_forms_compute_what_their_decoded_weights_do() {
 }
 
 #[test]
+fn the_cache_has_16_bits_unless_the_weights_are_f32() {
+    let (sandbox, expected) = (with_model("qwen2"), &expected()["decoders"]["qwen2"]);
+    let prompt: Vec<u32> = serde_json::from_value(expected["prompt_ids"].clone()).unwrap();
+    let plain = || ModelOptions::default().lengths([8]).batches([1]);
+    for (options, stored, tolerance) in [
+        (plain(), DType::F16, 4e-3),
+        (plain().cache_dtype(DType::BF16), DType::U16, 4e-2),
+        (plain().dtype(DType::F32), DType::F32, 1e-4),
+    ] {
+        for kernels in [true, false] {
+            let model =
+                load_with(Artifact::builder().kernels(kernels).clone(), &sandbox, options.clone())
+                    .unwrap();
+            let bucket = model.artifact().entry("generate").unwrap().buckets().next().unwrap();
+            assert!(bucket.signature().inputs().skip(3).all(|it| it.shape.dtype() == stored));
+            assert_close(
+                &Generator::new(&model).unwrap().logits(&prompt).unwrap(),
+                &numbers(&expected["logits"]),
+                tolerance,
+            );
+        }
+    }
+}
+
+#[test]
+fn an_artifact_is_quantized_as_its_source_would_be() {
+    for (name, flags) in [
+        ("llama2", "--lengths 4 --batches 2 --context 40"),
+        ("llama3.gguf", "--batches 1"),
+        ("bert", "--batches 2"),
+    ] {
+        let sandbox = with_model(name);
+        let compile = |args: &str| sandbox.zmlc(&format!("compile {args}"));
+        compile(&format!("model -o direct.zmlc --target portable --quantize q8_0 {flags}"))
+            .succeeds();
+        compile(&format!("model -o m.zmlc --target portable {flags}")).succeeds();
+        compile("m.zmlc -o m.zmlc --quantize q8_0").succeeds();
+        assert!(sandbox.read("m.zmlc") == sandbox.read("direct.zmlc"), "{name}");
+        if name == "llama2" {
+            compile("m.zmlc -o n.zmlc --quantize q4_0").fails(&["quantized already"]);
+            compile("n.zmlc -o n.zmlc --quantize q4_0").fails(&["cannot open n.zmlc"]);
+            std::fs::copy(
+                repository("tests/fixtures/frozen/kernels-v3.zmlc"),
+                sandbox.path("own.zmlc"),
+            )
+            .unwrap();
+            compile("own.zmlc -o n.zmlc --quantize q4_0")
+                .fails(&["cannot be traced again", "the model's own files"]);
+        }
+    }
+}
+
+#[test]
 fn tensor_parallel_variants_match_transformers() {
     let (expected, two) = (expected(), Platform::new(&options().cpu_devices(2)).unwrap());
     for name in ["llama2", "llama3", "qwen2"] {
         let (sandbox, wanted) = (with_model(name), &expected["decoders"][name]);
-        sandbox.zmlc("compile model -o m.zmlc --lengths 8 --tensor-parallel 2").succeeds();
+        sandbox.zmlc("compile model -o m.zmlc --lengths 8 --tensor-parallel 2 --cache-dtype f32 --batches 1").succeeds();
         let generator =
             Generator::new(&Artifact::open(sandbox.path("m.zmlc")).unwrap().load(&two)).unwrap();
         let prompt = expected["prompt"].as_str().unwrap();
@@ -241,9 +299,6 @@ fn the_command_line_generates_from_one_file() {
     generate("--temperature -1", "hi").fails(&["temperature"]);
     generate("--top-p 2", "hi").fails(&["top-p"]);
     sandbox.zmlc("embed m.zmlc hi").fails(&["not an embedding model"]);
-    sandbox
-        .zmlc("compile m.zmlc -o n.zmlc --quantize q4_0")
-        .fails(&["--quantize does not apply to an artifact"]);
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     assert_eq!(generate("", prompt).stdout(Stdio::from(writer)).succeeds().err, "");

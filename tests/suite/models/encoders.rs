@@ -33,6 +33,61 @@ fn bert_matches_transformers_in_any_buckets() {
 }
 
 #[test]
+fn embed_streams_the_lines_of_a_file_or_of_standard_input() {
+    let sandbox = with_model("bert");
+    sandbox.zmlc("compile model -o m.zmlc --lengths 8 --batches 64").succeeds();
+    let embedder =
+        Embedder::new(&Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu())).unwrap();
+    let (long, lines) =
+        ("the hats of ".repeat(400_000), ["hats of é", "", "-", "the hats of the hats of the"]);
+    assert_eq!(embedder.encode(&long).unwrap(), embedder.encode(&long[..200]).unwrap());
+    let expected = embedder.embed(lines).unwrap().concat();
+
+    let utf16: Vec<u8> = format!("\u{feff}{}\r\n", lines.join("\r\n"))
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    for content in [
+        lines.join("\n").into_bytes(),
+        format!("\u{feff}{}\r", lines.join("\r")).into_bytes(),
+        utf16,
+    ] {
+        let printed =
+            sandbox.zmlc("embed m.zmlc --json -").stdin(sandbox.input(content)).succeeds();
+        assert_close(&numbers(&printed.json()), &expected, 1e-5);
+    }
+    // More than are held at a time.
+    sandbox.write("texts", format!("{}\n", lines.join("\n")).repeat(2050));
+    sandbox.zmlc("embed m.zmlc --input texts --output out.npy").succeeds();
+    let saved = Weights::open(sandbox.path("out.npy")).unwrap();
+    let array = saved.read(saved.iter().next().unwrap().0).unwrap();
+    assert_eq!(array.shape().sizes().collect::<Vec<_>>(), [8200, 80]);
+    assert_close(array.as_slice().unwrap(), &expected.repeat(2050), 1e-5);
+    sandbox
+        .zmlc("embed m.zmlc --input - --output out.jsonl")
+        .stdin(sandbox.input(lines.join("\n")))
+        .succeeds();
+    let rows = String::from_utf8(sandbox.read("out.jsonl")).unwrap();
+    assert_close(
+        &numbers(&rows.lines().map(|row| row.parse::<serde_json::Value>().unwrap()).collect()),
+        &expected,
+        1e-5,
+    );
+
+    assert_eq!(
+        sandbox.zmlc("embed m.zmlc --json -").stdin(sandbox.input("")).succeeds().out,
+        "[]\n"
+    );
+    sandbox.write("latin", b"of\ncaf\xe9\n");
+    sandbox
+        .zmlc("embed m.zmlc --input latin --output out.jsonl")
+        .fails(&["line 2 of latin", "not UTF-8"]);
+    assert_eq!(sandbox.read("out.jsonl"), rows.as_bytes());
+    sandbox.zmlc("embed m.zmlc --input out.jsonl --output out.jsonl").fails(&["also an input"]);
+    sandbox.zmlc("embed m.zmlc of --output out.csv").fails(&[".npy or .jsonl"]);
+}
+
+#[test]
 fn resnets_match_transformers() {
     let pixels =
         Array::from_scalars(shape![1, 3, 16, 16; f32], (0..768).map(|i| f64::from(i).sin()))

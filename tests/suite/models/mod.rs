@@ -2,6 +2,9 @@
 
 mod decoders;
 mod encoders;
+mod engine;
+mod own_decoder;
+mod text;
 
 use std::path::Path;
 
@@ -14,6 +17,13 @@ use zmlc::{
 
 use crate::support::*;
 
+/// A chat template with tools, in Qwen's format.
+pub const TOOLS_TEMPLATE: &str = "\
+{% if tools %}{{ bos_token }}tools: {{ tools | tojson }}{{ eos_token }}{% endif %}\
+{% for m in messages %}{{ bos_token + m.role + ': ' + m.content.strip() }}\
+{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\
+{{ eos_token }}{% endfor %}{{ bos_token }}assistant:";
+
 fn expected() -> Json {
     serde_json::from_slice(
         &std::fs::read(repository("tests/fixtures/models/expected.json")).unwrap(),
@@ -22,7 +32,7 @@ fn expected() -> Json {
 }
 
 /// A sandbox with a copy of a fixture as `model`. The decoders share one tokenizer.
-fn with_model(name: &str) -> Sandbox {
+pub fn with_model(name: &str) -> Sandbox {
     let (sandbox, fixtures) = (Sandbox::new(), repository("tests/fixtures/models"));
     let copy = |from: &Path| {
         std::process::Command::new("cp").arg("-rT").arg(from).arg(sandbox.path("model")).succeeds()
@@ -35,7 +45,7 @@ fn with_model(name: &str) -> Sandbox {
 }
 
 /// Sets keys of one of the model's JSON files.
-fn edit(sandbox: &Sandbox, file: &str, changes: Json) {
+pub fn edit(sandbox: &Sandbox, file: &str, changes: Json) {
     let mut json: Json = serde_json::from_slice(&sandbox.read(&format!("model/{file}"))).unwrap();
     json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     sandbox.write(&format!("model/{file}"), json.to_string());
@@ -121,7 +131,11 @@ fn what_is_not_implemented_is_refused_by_name() {
     let llama = with_model("llama3");
     assert_error(load(&llama, ModelOptions::default().context(97)), "from 2 to 96 tokens");
     assert_error(load(&llama, ModelOptions::default().lengths([0])), "each must be from 1 to 96");
-    assert_error(load(&llama, ModelOptions::default().batches([2])), "does not apply");
+    assert_error(
+        load(&llama, ModelOptions::default().batches([257])),
+        "each must be from 1 to 256",
+    );
+    assert_error(load(&bert, ModelOptions::default().cache_dtype(DType::F16)), "does not apply");
     std::fs::remove_file(llama.path("model/tokenizer.json")).unwrap();
     assert_error(load(&llama, ModelOptions::default()), "has no tokenizer.json");
 }

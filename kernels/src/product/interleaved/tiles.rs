@@ -1,37 +1,27 @@
-//! Inner loops for interleaved Q4_0 and Q8_0 blocks.
-//!
-//! The lanes of a vector are rows, so nothing is ever summed across lanes. The activations are
-//! rounded to bytes, and each block is multiplied in integers.
+//! Products with Q4_0 and Q8_0 blocks, which cost so little to unpack that it is the sums which stay in registers.
 
 use std::mem::MaybeUninit;
 
-use bytemuck::Zeroable;
-
+use super::{
+    Operands,
+    format::{Format, RUNS},
+};
 use crate::{
-    matrix::{BLOCK, GROUP, group_size},
-    output::Slot,
-    simd::{AHEAD, Rounded, Simd, vectorized},
+    matrix::GROUP,
+    simd::{AHEAD, Integers, Rounded, vectorized},
 };
 
 #[inline(always)]
-pub(crate) fn round<S: Simd>(s: S, values: &[f32], out: &mut [Rounded]) {
-    for (block, out) in values.as_chunks::<BLOCK>().0.iter().zip(out) {
-        *out = s.round(block);
-    }
-}
-
-/// Whole groups of rows times tokens of `blocks` blocks each, into `out[token * stride + row]`.
-#[inline(always)]
-pub(crate) fn multiply<S: Simd, T: Slot, const Q8: bool>(
+pub(super) fn multiply<S: Integers, F: Format, const Q8: bool>(
     s: S,
-    (weights, x, blocks): (&[u8], &[Rounded], usize),
-    (out, stride): (&mut [T], usize),
+    Operands { weights, x, runs: blocks }: Operands<'_>,
+    (out, stride): (&mut [MaybeUninit<f32>], usize),
 ) {
     // One token is a function of its own, whose few instructions outside the products count.
     if x.len() == blocks {
-        return vectorized!(s, single::<S, _, Q8>(s, weights, x, &mut out[..stride]));
+        return vectorized!(s, single::<S, F, Q8>(s, weights, x, &mut out[..stride]));
     }
-    assert!(weights.len() == stride / GROUP * blocks * group_size(Q8));
+    assert!(weights.len() == stride / GROUP * blocks * F::SIZE);
     let tokens = x.len() / blocks;
     vectorized!(s, {
         for row in (0..stride / GROUP * GROUP).step_by(S::LANES) {
@@ -41,7 +31,13 @@ pub(crate) fn multiply<S: Simd, T: Slot, const Q8: bool>(
                     while tokens - done >= $count {
                         // SAFETY: the rows are in a whole group, and this many tokens are left.
                         let [ys] = unsafe {
-                            tile::<S, Q8, 1, $count>(s, weights, row, &x[done * blocks..], blocks)
+                            tile::<S, F, Q8, 1, $count>(
+                                s,
+                                weights,
+                                row,
+                                &x[done * blocks..],
+                                blocks,
+                            )
                         };
                         for y in ys {
                             s.write(&mut out[done * stride + row..][..S::LANES], y);
@@ -59,35 +55,22 @@ pub(crate) fn multiply<S: Simd, T: Slot, const Q8: bool>(
     })
 }
 
-/// The most columns that [`small`] takes.
-pub(crate) const SMALL: usize = 8 * BLOCK;
-
-/// Rounds one short token and multiplies by it, with no scratch memory and no further call.
-#[inline(always)]
-pub(crate) fn small<S: Simd, const Q8: bool>(
-    s: S,
-    weights: &[u8],
-    x: &[f32],
-    out: &mut [MaybeUninit<f32>],
-) {
-    vectorized!(s, {
-        let rounded = &mut [Rounded::zeroed(); SMALL / BLOCK][..x.len() / BLOCK];
-        round(s, x, rounded);
-        single::<S, _, Q8>(s, weights, rounded, out);
-    })
-}
-
 /// Whole groups of rows times one token. The vectors of a group share each load of the token.
 #[inline(always)]
-fn single<S: Simd, T: Slot, const Q8: bool>(s: S, weights: &[u8], x: &[Rounded], out: &mut [T]) {
+pub(super) fn single<S: Integers, F: Format, const Q8: bool>(
+    s: S,
+    weights: &[u8],
+    x: &[Rounded],
+    out: &mut [MaybeUninit<f32>],
+) {
     let groups = out.as_chunks_mut::<GROUP>().0;
-    assert!(weights.len() == groups.len() * x.len() * group_size(Q8));
+    assert!(weights.len() == groups.len() * x.len() * F::SIZE);
     for (index, out) in groups.iter_mut().enumerate() {
         macro_rules! group {
             ($vectors:literal) => {{
                 let row = index * GROUP;
                 // SAFETY: the rows are a whole group, and there is one token.
-                let ys = unsafe { tile::<S, Q8, $vectors, 1>(s, weights, row, x, x.len()) };
+                let ys = unsafe { tile::<S, F, Q8, $vectors, 1>(s, weights, row, x, x.len()) };
                 for v in 0..$vectors {
                     s.write(&mut out[v * S::LANES..], ys[v][0]);
                 }
@@ -103,7 +86,7 @@ fn single<S: Simd, T: Slot, const Q8: bool>(s: S, weights: &[u8], x: &[Rounded],
 /// `row` must be a multiple of the lanes. The vectors must lie in one group, all of which is in
 /// `weights`, and `x` must have `T` tokens.
 #[inline(always)]
-unsafe fn tile<S: Simd, const Q8: bool, const V: usize, const T: usize>(
+unsafe fn tile<S: Integers, F: Format, const Q8: bool, const V: usize, const T: usize>(
     s: S,
     weights: &[u8],
     row: usize,
@@ -113,9 +96,9 @@ unsafe fn tile<S: Simd, const Q8: bool, const V: usize, const T: usize>(
     let (first, lane) = (row / GROUP * blocks, row % GROUP);
     let mut totals = [[s.zero(); T]; V];
     for block in 0..blocks {
-        let group = weights.as_ptr().wrapping_add((first + block) * group_size(Q8));
+        let group = weights.as_ptr().wrapping_add((first + block) * F::SIZE);
         if lane == 0 {
-            for line in 0..group_size(Q8).div_ceil(64) {
+            for line in 0..F::SIZE.div_ceil(64) {
                 s.prefetch(group.wrapping_add(AHEAD + 64 * line));
             }
         }
@@ -146,9 +129,10 @@ unsafe fn tile<S: Simd, const Q8: bool, const V: usize, const T: usize>(
                 }
             }
             for v in 0..V {
-                let scales = s.load_f16(group.add(2 * (lane + v * S::LANES)).cast());
+                let mut scales = [[s.zero(); 2]; RUNS];
+                F::scales(s, group, lane + v * S::LANES, &mut scales);
                 for t in 0..T {
-                    let scale = s.mul(scales, s.splat(token(t).scale));
+                    let scale = s.mul(scales[0][0], s.splat(token(t).scale));
                     totals[v][t] = s.fma(s.finish::<Q8>(sums[v][t], token(t)), scale, totals[v][t]);
                 }
             }

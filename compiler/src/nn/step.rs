@@ -1,0 +1,226 @@
+use zmlc_kernel_abi::StepLayout;
+use zmlc_runtime::DType;
+
+use super::{Attention, KvCache, cache::cast};
+use crate::{
+    Tensor,
+    error::{Fault, ensure, refuse},
+    ir::Composite,
+    ops::{example, kinds::Kind},
+    trace::site::op,
+};
+
+/// Where the tokens of one call of a decoder stand: in one sequence, or in several that share a cache.
+///
+/// A model that gets its positions, its attention and its last tokens from a step serves both. Tokens
+/// lie along the axis `s`, and a [`KvCache`] has the axes `[h, s, features]`.
+#[doc = example!({
+    let (counts, pages) = (Tensor::new([2, 1]), Tensor::new([[0, 1], [2, 3]]));
+    nn::Step::paged(4, Tensor::new([0, 5]), counts, pages, 4).positions()
+} => "[0, 1, 5, 0]")]
+#[derive(Debug, Clone, Copy)]
+pub struct Step {
+    starts: Tensor,
+    positions: Tensor,
+    /// The last token of each sequence.
+    lasts: Tensor,
+    paging: Option<Paging>,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Paging {
+    counts: Tensor,
+    pages: Tensor,
+    len: usize,
+    /// For each token, whether it is more than padding, and its sequence's row of pages.
+    real: Tensor,
+    rows: Tensor,
+}
+
+impl Step {
+    /// `tokens` tokens of one sequence from position `start`, of which the first `len` are not padding.
+    /// Both are integer scalars. A position is its own cell, and padding is written to the cache too.
+    #[track_caller]
+    pub fn single(tokens: usize, start: Tensor, len: Tensor) -> Step {
+        let starts = op("Step", &[start, len], || {
+            Kind::Integer.check(start.dtype()).and(Kind::Integer.check(len.dtype()))?;
+            ensure!(start.rank() + len.rank() == 0, "the start and the length must be scalars");
+            Ok(start.convert(DType::I32))
+        });
+        let positions = starts + Tensor::arange(("s", tokens), DType::I32);
+        Step { starts, positions, lasts: len - 1, paging: None }
+    }
+
+    /// `tokens` tokens of several sequences, one after another, and then padding.
+    ///
+    /// Sequence `b` has `counts[b]` of them, from position `starts[b]`. Its position `p` lies in page
+    /// `pages[b, p / page_len]` of the cache, which is divided into pages of `page_len` cells. Sequences
+    /// may share the pages that none of them writes. Padding is not written, and attends to nothing.
+    #[track_caller]
+    pub fn paged(
+        tokens: usize,
+        starts: Tensor,
+        counts: Tensor,
+        pages: Tensor,
+        page_len: usize,
+    ) -> Step {
+        let given = [starts, counts, pages];
+        let ends = op("Step", &given, || {
+            ensure!(given.iter().all(|it| it.dtype() == DType::I32), "its operands must be i32");
+            ensure!(
+                given.map(Tensor::rank) == [1, 1, 2]
+                    && given.iter().all(|it| it.dim(0) == pages.dim(0)),
+                "it takes a start, a count and a row of pages for each sequence"
+            );
+            ensure!(page_len > 0 && !pages.shape.is_empty(), "it needs a sequence and a page");
+            Ok(counts.unnamed().cumsum(0))
+        });
+        let (token, firsts) = (Tensor::arange(tokens, DType::I32), ends - counts.unnamed());
+        let sequence = token.unsqueeze(-1).ge(ends).convert(DType::I32).sum(-1);
+        let real = sequence.lt(pages.dim(0));
+        let positions = real.select((starts.unnamed() - firsts).take(0, sequence) + token, 0);
+        let rows = pages.unnamed().take(0, sequence);
+        Step {
+            starts,
+            positions: positions.named(["s"]),
+            lasts: (ends - 1).maximum(0).named(["b"]),
+            paging: Some(Paging { counts, pages, len: page_len, real, rows }),
+        }
+    }
+
+    /// The position of each token in its sequence, as `i32[s]`.
+    pub fn positions(&self) -> Tensor {
+        self.positions
+    }
+
+    /// `x` at the last token of each sequence. Its axis `s` becomes `b`, or goes away if the step is [single](Self::single).
+    #[track_caller]
+    pub fn last(&self, x: Tensor) -> Tensor {
+        match self.paging {
+            Some(_) => x.take("s", self.lasts),
+            None => x.dynamic_slice("s", self.lasts, 1).squeeze("s"),
+        }
+    }
+
+    /// Adds the keys and values to the cache, and has each query attend to its sequence up to itself.
+    ///
+    /// All three have the axes `s` and `h`, and then their features. `attention` may set a scale and a
+    /// sliding window. The result has the queries' axes and dtype, and is computed in at least `f32`.
+    #[track_caller]
+    pub fn attend(
+        &self,
+        attention: &Attention<'_>,
+        [queries, keys, values]: [Tensor; 3],
+        cache: KvCache,
+    ) -> (Tensor, KvCache) {
+        let wide = if queries.dtype().bits() < 32 { DType::F32 } else { queries.dtype() };
+        let is_known =
+            wide == DType::F32 && [DType::F32, DType::F16, DType::BF16].contains(&cache.dtype);
+        let store = |old: Tensor, new: Tensor| {
+            op("Step::attend", &[old, new], || {
+                self.store(old, cache.dtype, arranged(new)?.convert(wide), is_known)
+            })
+        };
+        let cache =
+            KvCache { keys: store(cache.keys, keys), values: store(cache.values, values), ..cache };
+        let mixed = op("Step::attend", &[queries, cache.keys, cache.values], || {
+            let Some((scale, window)) = attention.scale_and_window() else {
+                refuse!("a step's attention takes only a scale and a sliding window")
+            };
+            let q = arranged(queries)?.convert(wide);
+            let ([tokens, heads, width], cells) =
+                ([0, 1, 2].map(|axis| q.dim(axis)), cache.keys.dim(1));
+            ensure!(
+                tokens == self.positions.dim(0),
+                "the step has {} tokens",
+                self.positions.dim(0)
+            );
+            let (scale, window) =
+                (scale.unwrap_or((width as f64).powf(-0.5)), window.unwrap_or(usize::MAX));
+            let plain = Attention::new().axes(1, 0).scale(scale);
+            let plain = match self.paging {
+                None => plain.sliding_window(window).start(self.starts),
+                Some(paging) => plain.mask(self.visible(&paging, cells, window)),
+            };
+            let [k, v] = [cache.keys(), cache.values()].map(|it| it.unnamed().convert(wide));
+            let mut mixed = plain.forward(q.swap_axes(0, 1), k, v).swap_axes(0, 1);
+            if is_known {
+                let (heads, page) = ([heads, k.dim(0)], self.paging.map(|paging| paging.len));
+                let composite = Composite::Step {
+                    layout: StepLayout { tokens, heads, width, cells, page },
+                    cache: cache.dtype,
+                    scale: (scale as f32).to_bits(),
+                    window: window.try_into().unwrap_or(u32::MAX),
+                };
+                mixed = mixed.stands_for(composite, &[q, cache.keys, cache.values])?;
+            }
+            let mixed = mixed.convert(queries.dtype()).unpermuted(&order(queries)?)?;
+            Ok(mixed.relabelled(queries.shape.clone()))
+        });
+        (mixed, cache)
+    }
+
+    /// `old`, which holds the bits of `dtype`, with the rows of `new`.
+    fn store(
+        &self,
+        old: Tensor,
+        dtype: DType,
+        new: Tensor,
+        is_known: bool,
+    ) -> Result<Tensor, Fault> {
+        let (tokens, page) = (self.positions.dim(0), self.paging.map_or(1, |paging| paging.len));
+        ensure!(new.dim(0) == tokens, "the step has {tokens} tokens");
+        ensure!(
+            old.rank() == 3 && [old.dim(0), old.dim(2)] == [new.dim(1), new.dim(2)],
+            "the cache must have the update's heads, then its cells, then the update's features"
+        );
+        ensure!(old.dim(1).is_multiple_of(page), "the cache must be whole pages of {page} cells");
+        let (rows, plain) = (cast(new.swap_axes(0, 1).convert(dtype), old.dtype()), old.unnamed());
+        let (updated, places) = match self.paging {
+            None => (plain.dynamic_update(rows, [(1, self.starts)]), vec![self.starts]),
+            Some(Paging { counts, pages, real, rows: table, .. }) => {
+                let at = self.positions.unnamed();
+                let cells =
+                    table.take_along(1, (at / page).unsqueeze(-1)).squeeze(1) * page + at % page;
+                (
+                    plain.put(1, real.select(cells, old.dim(1)), rows),
+                    vec![self.starts, counts, pages],
+                )
+            }
+        };
+        let updated = updated.relabelled(old.shape.clone());
+        match is_known && !old.is_packed() {
+            true => updated.stands_for(Composite::Store, &[&[new, old], &places[..]].concat()),
+            false => Ok(updated),
+        }
+    }
+
+    /// Whether each token sees each cell.
+    fn visible(&self, paging: &Paging, cells: usize, window: usize) -> Tensor {
+        let &Paging { len, real, rows, .. } = paging;
+        let (tokens, stretches) = (rows.dim(0), rows.dim(1));
+        let holds = rows.unsqueeze(-1).eq(Tensor::arange(cells / len, DType::I32));
+        // A row's unused end may name any page, but comes after the token.
+        let stretch =
+            holds.select(Tensor::arange(stretches, DType::I32).unsqueeze(-1), stretches).min(1);
+        let keys = (stretch.unsqueeze(-1) * len + Tensor::arange(len, DType::I32))
+            .reshape([tokens, cells]);
+        let behind = self.positions.unnamed().unsqueeze(-1) - keys;
+        behind.ge(0) & behind.lt(window.min(i32::MAX as usize)) & real.unsqueeze(-1)
+    }
+}
+
+fn order(rows: Tensor) -> Result<[usize; 3], Fault> {
+    let order = [rows.shape.axis("s")?, rows.shape.axis("h")?, 2];
+    ensure!(
+        rows.rank() == 3 && order[0] + order[1] == 1,
+        "it takes the axes `s` and `h`, and then features"
+    );
+    Ok(order)
+}
+
+/// As `[tokens, heads, features]`, without names.
+fn arranged(rows: Tensor) -> Result<Tensor, Fault> {
+    Kind::Float.check(rows.dtype())?;
+    Ok(rows.permuted(&order(rows)?)?.unnamed())
+}

@@ -1,0 +1,156 @@
+//! What sets one block format apart from another: its planes, and how its scales are packed.
+
+use zmlc_shape::{Planes, Quantization};
+
+use crate::{
+    matrix::{GROUP, RUN},
+    simd::Integers,
+};
+
+/// The most runs in a block.
+pub(super) const RUNS: usize = 8;
+
+pub(super) trait Format {
+    const BLOCKS: Quantization;
+    /// Whether each half of a run has a step of its own, with codes that count from their middle.
+    const HALVED: bool = false;
+
+    const PLANES: Planes = Self::BLOCKS.planes().unwrap();
+    const RUNS: usize = Self::BLOCKS.block_len() / RUN;
+    /// The bytes in one block of a group of rows.
+    const SIZE: usize = GROUP * Self::BLOCKS.block_size();
+
+    /// For each run of a vector of rows, the step between codes, and what is added to `step * code`.
+    /// If it is [halved](Self::HALVED), they are the two steps.
+    ///
+    /// # Safety
+    /// A whole block must lie at the pointer, aligned for f16, and the vector within its group.
+    #[inline(always)]
+    unsafe fn scales<S: Integers>(
+        s: S,
+        block: *const u8,
+        lane: usize,
+        out: &mut [[S::F; 2]; RUNS],
+    ) {
+        // SAFETY: the caller's promise.
+        let step = unsafe { half(s, block, 0, lane) };
+        out[0] = [step, s.mul(step, s.splat(-((1 << (Self::PLANES.bits - 1)) as f32)))];
+    }
+}
+
+/// One of the f16 scales.
+///
+/// # Safety
+/// As for [`Format::scales`].
+#[inline(always)]
+unsafe fn half<S: Integers>(s: S, block: *const u8, index: usize, lane: usize) -> S::F {
+    // SAFETY: the caller's promise.
+    unsafe { s.load_f16(block.add(2 * (index * GROUP + lane)).cast()) }
+}
+
+/// One of the words after the f16 scales.
+///
+/// # Safety
+/// As for [`Format::scales`], and a row's block must have that word.
+#[inline(always)]
+pub(super) unsafe fn word<S: Integers, F: Format + ?Sized>(
+    s: S,
+    block: *const u8,
+    index: usize,
+    lane: usize,
+) -> S::I {
+    // SAFETY: the caller's promise.
+    unsafe {
+        s.load_i32(block.add(2 * GROUP * F::PLANES.halves + 4 * (index * GROUP + lane)).cast())
+    }
+}
+
+macro_rules! formats {
+    ($($name:ident { $($items:tt)* })*) => {$(
+        pub(super) struct $name;
+
+        impl Format for $name {
+            const BLOCKS: Quantization = Quantization::$name;
+            $($items)*
+        }
+    )*};
+}
+
+formats! {
+    Q4_0 {}
+    Q5_0 {}
+    Q8_0 {}
+    Q4K {
+        #[inline(always)]
+        unsafe fn scales<S: Integers>(s: S, block: *const u8, lane: usize, out: &mut [[S::F; 2]; RUNS]) {
+            // SAFETY: the caller's promise.
+            unsafe { six_bit_scales::<S, Self>(s, block, lane, out) }
+        }
+    }
+    Q5K {
+        #[inline(always)]
+        unsafe fn scales<S: Integers>(s: S, block: *const u8, lane: usize, out: &mut [[S::F; 2]; RUNS]) {
+            // SAFETY: the caller's promise.
+            unsafe { six_bit_scales::<S, Self>(s, block, lane, out) }
+        }
+    }
+    Q6K {
+        const HALVED: bool = true;
+
+        #[inline(always)]
+        unsafe fn scales<S: Integers>(s: S, block: *const u8, lane: usize, out: &mut [[S::F; 2]; RUNS]) {
+            // SAFETY: the caller's promise.
+            unsafe { signed_scales::<S, Self>(s, block, lane, out) }
+        }
+    }
+}
+
+/// Three words hold eight steps and eight minima. The later four borrow the earlier ones' top bits.
+///
+/// # Safety
+/// As for [`Format::scales`].
+#[inline(always)]
+unsafe fn six_bit_scales<S: Integers, F: Format>(
+    s: S,
+    block: *const u8,
+    lane: usize,
+    out: &mut [[S::F; 2]; RUNS],
+) {
+    for side in 0..2 {
+        // SAFETY: the caller's promise.
+        let (scale, early, shared) = unsafe {
+            let shared = word::<S, F>(s, block, 2, lane);
+            (half(s, block, side, lane), word::<S, F>(s, block, side, lane), shared)
+        };
+        let scale = if side == 0 { scale } else { s.sub(s.zero(), scale) };
+        let late = s.or_i32(s.field(shared, 4 * side, 0x0f0f_0f0f), s.field(early, 2, 0x3030_3030));
+        for run in 0..RUNS {
+            let small = s.field(if run < 4 { early } else { late }, run % 4 * 8, 63);
+            out[run][side] = s.mul(s.to_floats(small), scale);
+        }
+    }
+}
+
+/// Four words hold sixteen steps.
+///
+/// # Safety
+/// As for [`Format::scales`].
+#[inline(always)]
+unsafe fn signed_scales<S: Integers, F: Format>(
+    s: S,
+    block: *const u8,
+    lane: usize,
+    out: &mut [[S::F; 2]; RUNS],
+) {
+    // A byte at the top of a lane has its sign, and is 2^24 times too large.
+    // SAFETY: the caller's promise.
+    let scale = s.mul(unsafe { half(s, block, 0, lane) }, s.splat(1.0 / 16_777_216.0));
+    for (index, steps) in out.as_flattened_mut().chunks_exact_mut(4).enumerate() {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { word::<S, F>(s, block, index, lane) };
+        for at in 0..4 {
+            let top = s.field(s.shift_left(bytes, 24 - 8 * at), 0, -1 << 24);
+            steps[at] = s.mul(s.to_floats(top), scale);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Packaging any language model for `zmlc-text`.
+
+use std::path::Path;
+
+use serde_json::Value;
+use zmlc_compiler::{
+    ArtifactBuilder, Error, Result, Sharding,
+    nn::{KvCache, Step},
+    prelude::*,
+    runtime::{Bytes, Signature},
+};
+use zmlc_text::GenerateSettings;
+
+use crate::{
+    ModelOptions,
+    folder::Folder,
+    json::{self, Json},
+    options::{bucket_sizes, context_within},
+};
+
+const DEFAULT_CONTEXT: usize = 2048;
+/// The positions in a page of the batched entry's cache.
+const PAGE: usize = 32;
+
+/// A language model that continues text. [`add_decoder`] gives one its entries, and with them batching,
+/// prefix reuse and a 16-bit cache.
+pub trait Decoder: Module {
+    /// The longest context that it was trained for.
+    fn max_context(&self) -> usize;
+
+    /// For each layer that has a cache, its number of key heads and the features of each.
+    fn cache_sizes(&self) -> Vec<[usize; 2]>;
+
+    /// Reads `ids`, which lie along `s`. Gives the updated caches, and `f32` logits for the tokens that
+    /// [`Step::last`] picks, with the vocabulary as their last axis.
+    ///
+    /// The tokens may be those of several sequences, so they must meet only in [`Step::attend`].
+    fn forward(&self, ids: Tensor, step: &Step, caches: Vec<KvCache>) -> (Tensor, Vec<KvCache>);
+
+    /// How to split one of its programs for [`ModelOptions::tensor_parallel`]. By default that is refused.
+    fn sharding(&self, signature: &Signature, devices: usize) -> Result<Sharding> {
+        let _ = (signature, devices);
+        Err(Error::Invalid("tensor parallelism does not apply to this model".into()))
+    }
+}
+
+/// What a [`Decoder`] needs beside its weights, to go from text to tokens and back.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TextAssets {
+    /// The content of a `tokenizer.json`.
+    pub tokenizer: Bytes,
+    /// The stop tokens and the chat template. [`add_decoder`] sets the sizes.
+    pub settings: GenerateSettings,
+}
+
+impl TextAssets {
+    /// A tokenizer, with no stop token and no chat template.
+    pub fn new(tokenizer: impl Into<Bytes>) -> TextAssets {
+        TextAssets { tokenizer: tokenizer.into(), settings: GenerateSettings::default() }
+    }
+
+    /// Reads them from a model folder or from `hf://org/name`, as transformers saves them.
+    pub fn open(source: impl AsRef<Path>) -> Result<TextAssets> {
+        TextAssets::read(&Folder::open(source)?)
+    }
+
+    pub(crate) fn read(files: &Folder) -> Result<TextAssets> {
+        let (tokens, mut settings) =
+            (Json::optional(files, "tokenizer_config.json")?, GenerateSettings::default());
+        for name in ["config.json", "generation_config.json"] {
+            let json = Json::optional(files, name)?;
+            settings.stop_ids.extend(match json.value("eos_token_id") {
+                Some(Value::Array(_)) => json.get::<Vec<u32>>("eos_token_id")?,
+                _ => json.find("eos_token_id")?.into_iter().collect(),
+            });
+        }
+        [settings.bos_token, settings.eos_token] = ["bos_token", "eos_token"].map(|key| {
+            let token = tokens.value(key).and_then(|it| it.get("content").unwrap_or(it).as_str());
+            token.unwrap_or_default().to_owned()
+        });
+        settings.chat_template = chat_template(files, &tokens)?;
+        Ok(TextAssets { tokenizer: json::tokenizer(files)?, settings })
+    }
+}
+
+fn chat_template(files: &Folder, tokens: &Json) -> Result<Option<String>> {
+    if let Some(text) = files.text("chat_template.jinja")? {
+        return Ok(Some(String::from_utf8_lossy(&text).replace("\r\n", "\n")));
+    }
+    let template = match tokens.value("chat_template") {
+        Some(Value::Array(named)) => {
+            named.iter().find(|item| item["name"] == "default").map(|item| &item["template"])
+        }
+        one => one,
+    };
+    Ok(template.and_then(Value::as_str).map(String::from))
+}
+
+/// Adds a language model: the entries `generate` and `generate_batch`, its weights and its assets.
+///
+/// `weights` are those that `model` was loaded from, after [`ModelOptions::store`].
+pub fn add_decoder<D: Decoder>(
+    builder: &mut ArtifactBuilder,
+    model: &D,
+    weights: &Weights,
+    text: &TextAssets,
+    options: &ModelOptions,
+) -> Result<()> {
+    let mut settings = text.settings.clone();
+    let context = context_within(options.context, DEFAULT_CONTEXT, model.max_context())?;
+    let mut chunks = bucket_sizes("lengths", options.lengths.as_deref(), &[16, 128], context)?;
+    chunks.extend((!chunks.contains(&1)).then_some(1));
+    let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1, 2, 4, 8, 16], 256)?;
+    let (dtype, sizes) = (options.cache_dtype_for(weights)?, model.cache_sizes());
+    if sizes.is_empty() {
+        return Err(Error::Invalid("a decoder needs a cache for at least one layer".into()));
+    }
+    let caches = |cells: usize| -> Vec<KvCache> {
+        let of = |&[heads, width]: &[usize; 2]| shape![h = heads, s = cells, hd = width; dtype];
+        sizes.iter().map(of).map(KvCache::placeholder).collect()
+    };
+    let finish = |program: Program, inputs: &[&str], rows: &[usize]| {
+        let program = program
+            .with_input_names(inputs.iter().copied())?
+            .with_output_names(["logits", "cache"])?;
+        let logits = &program.signature().outputs()[0].shape;
+        if logits.dtype() != DType::F32 || !logits.sizes().rev().skip(1).eq(rows.iter().copied()) {
+            return Err(Error::Invalid(format!(
+                "a decoder's logits must be f32, for the tokens that `Step::last` picks, but are {logits}"
+            )));
+        }
+        match options.tensor_parallel {
+            None | Some(1) => Ok(program),
+            Some(devices) => program.sharded(&model.sharding(program.signature(), devices)?),
+        }
+    };
+
+    let single = |&chunk: &usize| {
+        let forward = |model: &D, (ids, start, len, caches)| {
+            model.forward(ids, &Step::single(chunk, start, len), caches)
+        };
+        let inputs =
+            (shape![s = chunk; i32], shape![; i32], shape![; i32], donated(caches(context)));
+        finish(trace(model, forward, inputs)?, &["ids", "start", "len", "cache"], &[])
+    };
+    let singles: Vec<Program> = chunks.iter().map(single).collect::<Result<_>>()?;
+
+    let most = batches[batches.len() - 1];
+    let per_token: usize =
+        sizes.iter().map(|[heads, width]| 2 * heads * width * dtype.size()).sum();
+    let cells = cache_tokens(options, [context, most], per_token)?;
+    let batched = |(tokens, b): (usize, usize)| {
+        let forward = |model: &D, (ids, starts, counts, pages, caches)| {
+            model.forward(ids, &Step::paged(tokens, starts, counts, pages, PAGE), caches)
+        };
+        let (each, pages) = (shape![b = b; i32], shape![b = b, page = context.div_ceil(PAGE); i32]);
+        let inputs = (shape![s = tokens; i32], each.clone(), each, pages, donated(caches(cells)));
+        finish(trace(model, forward, inputs)?, &["ids", "starts", "counts", "pages", "cache"], &[b])
+    };
+    // With twice the largest batch, a short prompt is read while all the others go on.
+    let mut longer: Vec<usize> =
+        chunks.into_iter().chain([2 * most]).filter(|&it| it > most).collect();
+    longer.sort_unstable();
+    longer.dedup();
+    let buckets = batches.iter().map(|&b| (b, b)).chain(longer.into_iter().map(|it| (it, most)));
+    let programs: Vec<Program> =
+        buckets.filter(|_| most > 1).map(batched).collect::<Result<_>>()?;
+
+    builder.buckets("generate", &singles).weights(weights);
+    if most > 1 {
+        builder.buckets("generate_batch", &programs);
+    }
+    (settings.context, settings.page_len) = (context, (most > 1).then_some(PAGE));
+    builder
+        .asset("tokenizer.json", text.tokenizer.clone())
+        .asset("generate.json", serde_json::json!(settings).to_string());
+    Ok(())
+}
+
+/// The cells of the batched entry's cache.
+fn cache_tokens(
+    options: &ModelOptions,
+    [context, batch]: [usize; 2],
+    bytes: usize,
+) -> Result<usize> {
+    const MOST: usize = 1 << 24;
+    let default = (batch * context).min(16384).min((1 << 30) / bytes.max(1)).max(context);
+    match options.cache_tokens {
+        Some(_) if batch == 1 => {
+            Err(Error::Invalid("a shared cache's size does not apply without batches".into()))
+        }
+        Some(tokens) if !(context..=MOST).contains(&tokens) => Err(Error::Invalid(format!(
+            "the shared cache is to hold {tokens} tokens, but must hold from {context}, the context, to {MOST}"
+        ))),
+        tokens => Ok(tokens.unwrap_or(default).next_multiple_of(PAGE)),
+    }
+}

@@ -1,0 +1,189 @@
+//! `/v1/chat/completions`.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json, value::RawValue};
+use zmlc_text::{ChatOptions, GenerateOptions, Message, Tokenizer, ToolCall};
+
+use super::{
+    ServedGenerator,
+    choices::{Choices, Delta, Prompt, Wording, spelled},
+    fields::Fields,
+    sampling::{Sampling, constraint},
+    tools::{NO_FORMAT, Tools},
+};
+use crate::failure::{Answer, Failure};
+
+const WORDING: Wording =
+    Wording { id: "chatcmpl", objects: ["chat.completion", "chat.completion.chunk"], choice };
+
+const MESSAGES: usize = 4096;
+
+/// Clients send back all the fields of an answer, so others are ignored.
+#[derive(Deserialize)]
+struct Turn<'a> {
+    role: Role,
+    #[serde(borrow)]
+    content: Option<&'a RawValue>,
+    name: Option<String>,
+    #[serde(borrow)]
+    tool_calls: Option<&'a RawValue>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Deserialize)]
+struct Part {
+    #[serde(rename = "type")]
+    kind: String,
+    text: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Call {
+    #[serde(default)]
+    id: String,
+    function: Function,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    arguments: Value,
+}
+
+fn message<'a>(fields: &mut Fields<'a>, index: usize, json: &'a RawValue) -> Answer<Message> {
+    let name = &format!("messages[{index}]");
+    let turn: Turn<'_> = Fields::read(name, json.get())?;
+    let text = |Part { kind, text }| {
+        let refusal =
+            || Fields::unsupported(name, format!(": it has a part of type `{kind}` and no text"));
+        text.filter(|_| kind == "text").ok_or_else(refusal)
+    };
+    let content = match turn.content.map(RawValue::get) {
+        None if turn.tool_calls.is_some() => String::new(),
+        None => return Err(Fields::missing(&format!("{name}.content"))),
+        Some(json) if json.starts_with('[') => Fields::read::<Vec<Part>>(name, json)?
+            .into_iter()
+            .map(text)
+            .collect::<Answer<Vec<_>>>()?
+            .join("\n"),
+        Some(json) => Fields::read(name, json)?,
+    };
+    let mut message =
+        Message::new(["system", "user", "assistant", "tool"][turn.role as usize], content);
+    (message.name, message.tool_call_id) = (turn.name, turn.tool_call_id);
+    if let Some(json) = turn.tool_calls.map(RawValue::get) {
+        fields.count_tree(name, json)?;
+        for Call { id, function: Function { name, arguments } } in
+            Fields::read::<Vec<_>>(name, json)?
+        {
+            // Templates expect an object, which the API carries as text.
+            let parsed = arguments.as_str().and_then(|text| serde_json::from_str(text).ok());
+            message.tool_calls.push(ToolCall::new(id, name, parsed.unwrap_or(arguments)));
+        }
+    }
+    Ok(message)
+}
+
+pub(super) fn start(model: &Arc<ServedGenerator>, mut fields: Fields<'_>) -> Answer<Choices> {
+    let (generator, turns) =
+        (model.engine.generator(), fields.required::<Vec<&RawValue>>("messages")?);
+    if !(1..=MESSAGES).contains(&turns.len()) {
+        return Err(Fields::wrong("messages", format!("must have from 1 to {MESSAGES} items")));
+    }
+    let messages =
+        turns.into_iter().enumerate().map(|(index, json)| message(&mut fields, index, json));
+    let messages: Vec<Message> = messages.collect::<Answer<_>>()?;
+    if model.tools.is_none() && messages.iter().any(|it| !it.tool_calls.is_empty()) {
+        return Err(Fields::unsupported("messages", format!(" with tool calls{NO_FORMAT}")));
+    }
+    let mut sampling = Sampling::take(generator, &mut fields)?;
+    let older = fields.take("max_tokens")?;
+    sampling.set(fields.take("max_completion_tokens")?.or(older), GenerateOptions::max_tokens);
+    let (reports, top) = (
+        fields.take("logprobs")?.unwrap_or(false),
+        fields.within("top_logprobs", 0, 20)?.unwrap_or(0),
+    );
+    if top > 0 && !reports {
+        return Err(Fields::wrong("top_logprobs", "needs `logprobs` to be true"));
+    }
+    sampling.set(reports.then_some(top), GenerateOptions::log_probs);
+    let tools = Tools::take(model.tools, &mut fields)?;
+    if tools.is_some() && sampling.is_constrained {
+        return Err(Fields::unsupported(
+            "response_format",
+            " together with tools that may be called",
+        ));
+    }
+    let variables = fields.tree::<Map<String, Value>>("chat_template_kwargs")?.unwrap_or_default();
+    fields.only("modalities", ["text"])?;
+    fields.finish()?;
+
+    let options = variables
+        .into_iter()
+        .fold(ChatOptions::default(), |all, (name, value)| all.variable(name, value));
+    let options = tools.iter().map(Tools::definitions).fold(options, ChatOptions::tools);
+    let ids = generator
+        .chat_prompt(&messages, &options)
+        .map_err(|it| Failure::from(it).param("messages"))?;
+    let mut prompt = Prompt { ids, echo: String::new(), tools: tools.as_ref().map(Tools::parser) };
+    if let Some(tools) = tools {
+        sampling.set(
+            Some(tools.needs_special_tokens(generator.tokenizer())),
+            GenerateOptions::special_tokens,
+        );
+        if let Some((opening, schema)) = tools.forced() {
+            prompt.ids.extend(generator.tokenizer().encode_bare(opening)?);
+            sampling.options =
+                sampling.options.constraint(&constraint(generator, "tools", &schema)?);
+        }
+    }
+    Choices::start(model, &WORDING, &[prompt], sampling)
+}
+
+fn choice(delta: &Delta, tokenizer: &Tokenizer, stream: bool) -> Value {
+    let mut message = json!({});
+    if delta.is_first {
+        message["role"] = "assistant".into();
+    }
+    if delta.is_first || !delta.text.is_empty() {
+        message["content"] =
+            json!((delta.calls.is_empty() || !delta.text.is_empty()).then_some(&delta.text));
+    }
+    let call = |(index, ToolCall { id, name, arguments, .. }): (usize, &ToolCall)| {
+        let function = json!({ "name": name, "arguments": arguments.to_string() });
+        let mut call = json!({ "id": id, "type": "function", "function": function });
+        if stream {
+            call["index"] = index.into();
+        }
+        call
+    };
+    if !delta.calls.is_empty() {
+        message["tool_calls"] = delta.calls.iter().enumerate().map(call).collect();
+    }
+    let token = |&(id, value): &(u32, f32)| {
+        let (text, bytes) = spelled(tokenizer, id);
+        // JSON has no infinity.
+        json!({ "token": text, "logprob": value.max(-9999.0), "bytes": bytes })
+    };
+    let content = delta.log_probs.iter().map(|(_, it)| {
+        let mut entry = token(&(it.id, it.log_prob));
+        entry["top_logprobs"] = it.top.iter().map(token).collect();
+        entry
+    });
+    let log_probs =
+        (!delta.log_probs.is_empty()).then(|| json!({ "content": content.collect::<Value>() }));
+    let key = if stream { "delta" } else { "message" };
+    json!({ "index": delta.index, key: message, "logprobs": log_probs, "finish_reason": delta.finish })
+}

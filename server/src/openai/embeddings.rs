@@ -1,0 +1,148 @@
+//! `/v1/embeddings`.
+
+use std::sync::Arc;
+
+use axum::{body::Body, extract::State};
+use base64::prelude::*;
+use prometheus::Histogram;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use zmlc_runtime::LoadedArtifact;
+use zmlc_text::Embedder;
+
+use super::{
+    chosen,
+    fields::{Fields, Inputs},
+};
+use crate::{
+    ServerOptions,
+    app::{App, blocking},
+    batcher::{Batch, Batcher},
+    failure::{Answer, Failure, json_response},
+    models::{Kind, Reason},
+};
+
+/// The most texts in a request.
+const TEXTS: usize = 2048;
+/// A request takes its turn with this many at a time, so that it holds no other up for long.
+const TURN: usize = 64;
+
+pub(crate) struct ServedEmbedder {
+    embedder: Embedder,
+    pub batcher: Batcher<Embedder>,
+}
+
+impl ServedEmbedder {
+    pub fn new(
+        model: &LoadedArtifact,
+        options: &ServerOptions,
+        sizes: Histogram,
+    ) -> Result<Self, Reason> {
+        let embedder = Embedder::new(model)?;
+        embedder.warm_up()?;
+        Ok(ServedEmbedder {
+            batcher: Batcher::start(embedder.clone(), options.batching(), sizes)?,
+            embedder,
+        })
+    }
+}
+
+impl Batch for Embedder {
+    type Input = Vec<Vec<u32>>;
+    type Output = Vec<Vec<f32>>;
+
+    fn joins(&self, batch: &[Self::Input], next: &Self::Input) -> bool {
+        batch.iter().map(Vec::len).sum::<usize>() + next.len() <= 2 * TURN
+    }
+
+    fn run(&self, batch: &[Self::Input]) -> Answer<Vec<Self::Output>> {
+        let mut all = self.embed_ids(&batch.concat())?.into_iter();
+        Ok(batch.iter().map(|texts| all.by_ref().take(texts.len()).collect()).collect())
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    Float,
+    Base64,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Vector {
+    Floats(Vec<f32>),
+    Base64(String),
+}
+
+#[derive(Serialize)]
+struct Item {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Serialize)]
+struct List {
+    object: &'static str,
+    data: Vec<Item>,
+    model: String,
+    usage: Value,
+}
+
+fn tokens(embedder: &Embedder, inputs: Inputs) -> zmlc_text::Result<Vec<Vec<u32>>> {
+    match inputs {
+        Inputs::Texts(texts) => texts.iter().map(|text| embedder.encode(text)).collect(),
+        Inputs::Ids(all) if all.iter().any(Vec::is_empty) => Err(zmlc_text::Error::EmptyPrompt),
+        Inputs::Ids(all) => all.iter().try_for_each(|ids| embedder.check_ids(ids)).map(|()| all),
+    }
+}
+
+pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
+    let body = app.receive(body).await?;
+    let (id, model, place, texts, encoding) =
+        blocking(move || {
+            let mut fields = Fields::parse(&body)?;
+            let (named, model) = chosen(&app, &mut fields, |kind| {
+                if let Kind::Embedder(it) = kind { Some(it) } else { None }
+            })?;
+            let inputs = fields.inputs("input", TEXTS)?;
+            let encoding = fields.take("encoding_format")?.unwrap_or(Encoding::Float);
+            fields.only("dimensions", model.embedder.dimension())?;
+            fields.finish()?;
+            let place = model.batcher.admit()?;
+            let texts =
+                tokens(&model.embedder, inputs).map_err(|it| Failure::from(it).param("input"))?;
+            Ok((named.id.clone(), model.clone(), place, texts, encoding))
+        })
+        .await?;
+
+    let (mut order, mut vectors) = (Vec::from_iter(0..texts.len()), vec![Vec::new(); texts.len()]);
+    order.sort_by_key(|&index| texts[index].len());
+    for turn in order.chunks(TURN) {
+        let done =
+            model.batcher.run(&place, turn.iter().map(|&it| texts[it].clone()).collect()).await?;
+        turn.iter().zip(done).for_each(|(&index, vector)| vectors[index] = vector);
+    }
+    let item = move |(index, vector): (usize, Vec<f32>)| {
+        let embedding = match encoding {
+            Encoding::Float => Vector::Floats(vector),
+            Encoding::Base64 => Vector::Base64(
+                BASE64_STANDARD
+                    .encode(Vec::from_iter(vector.iter().flat_map(|it| it.to_le_bytes()))),
+            ),
+        };
+        Item { object: "embedding", index, embedding }
+    };
+    let count: usize = texts.iter().map(Vec::len).sum();
+    let usage = json!({ "prompt_tokens": count, "total_tokens": count });
+    blocking(move || {
+        json_response(&List {
+            object: "list",
+            data: vectors.into_iter().enumerate().map(item).collect(),
+            model: id,
+            usage,
+        })
+    })
+    .await
+}

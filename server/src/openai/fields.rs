@@ -1,0 +1,140 @@
+//! A request's parameters, each of which must be taken or be known to change nothing.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+use crate::{
+    app::Received,
+    failure::{Answer, Failure},
+};
+
+/// They concern accounts and storage.
+const IGNORED: [&str; 8] = [
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prediction",
+];
+
+/// The bytes of schemas, tools and arguments in one request. As trees they take many times as much memory.
+const TREES: usize = 1 << 20;
+
+pub(super) struct Fields<'a> {
+    /// Without those that are null.
+    rest: BTreeMap<String, &'a RawValue>,
+    trees: usize,
+}
+
+/// Texts, or their tokens.
+pub(super) enum Inputs {
+    Texts(Vec<String>),
+    Ids(Vec<Vec<u32>>),
+}
+
+impl<'a> Fields<'a> {
+    pub fn parse(body: &'a Received) -> Answer<Fields<'a>> {
+        let mut rest: BTreeMap<String, &RawValue> =
+            serde_json::from_slice(body.json(body.bytes.len())).map_err(|error| {
+                Failure::invalid(format!("the body must be a JSON object in UTF-8: {error}"))
+            })?;
+        rest.retain(|name, value| value.get() != "null" && !IGNORED.contains(&name.as_str()));
+        Ok(Fields { rest, trees: 0 })
+    }
+
+    pub fn wrong(name: &str, problem: impl Display) -> Failure {
+        Failure::invalid(format!("`{name}` {problem}")).param(name)
+    }
+
+    pub fn missing(name: &str) -> Failure {
+        Fields::wrong(name, "is required").code("missing_required_parameter")
+    }
+
+    pub fn unsupported(name: &str, but: impl Display) -> Failure {
+        Fields::wrong(name, format!("is not supported{but}")).code("unsupported_parameter")
+    }
+
+    /// Parses a part of the parameter `name`.
+    pub fn read<T: Deserialize<'a>>(name: &str, json: &'a str) -> Answer<T> {
+        serde_json::from_str(json)
+            .map_err(|error| Fields::wrong(name, format!("is invalid: {error}")))
+    }
+
+    pub fn take<T: Deserialize<'a>>(&mut self, name: &str) -> Answer<Option<T>> {
+        self.rest.remove(name).map(|raw| Fields::read(name, raw.get())).transpose()
+    }
+
+    pub fn required<T: Deserialize<'a>>(&mut self, name: &str) -> Answer<T> {
+        self.take(name)?.ok_or_else(|| Fields::missing(name))
+    }
+
+    pub fn within<T>(&mut self, name: &str, low: T, high: T) -> Answer<Option<T>>
+    where
+        T: Deserialize<'a> + PartialOrd + Display,
+    {
+        match self.take::<T>(name)? {
+            Some(value) if value < low || value > high => {
+                Err(Fields::wrong(name, format!("is {value}, but must be from {low} to {high}")))
+            }
+            value => Ok(value),
+        }
+    }
+
+    /// Counts JSON that will be held as a tree.
+    pub fn count_tree(&mut self, name: &str, json: &str) -> Answer<()> {
+        self.trees += json.len();
+        let problem = format!(
+            "is too large: a request may have {TREES} bytes of schemas, tools and arguments"
+        );
+        if self.trees > TREES { Err(Fields::wrong(name, problem)) } else { Ok(()) }
+    }
+
+    pub fn tree<T: Deserialize<'a>>(&mut self, name: &str) -> Answer<Option<T>> {
+        if let Some(raw) = self.rest.get(name).copied() {
+            self.count_tree(name, raw.get())?;
+        }
+        self.take(name)
+    }
+
+    /// Refuses a parameter unless it has the value that changes nothing.
+    pub fn only(&mut self, name: &str, neutral: impl Into<Value>) -> Answer<()> {
+        let neutral = neutral.into();
+        match self.tree::<Value>(name)? {
+            Some(value) if value != neutral => {
+                Err(Fields::unsupported(name, format!(", unless it is {neutral}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A text, its tokens, or a list of 1 to `most` of either.
+    pub fn inputs(&mut self, name: &str, most: usize) -> Answer<Inputs> {
+        let json = self.required::<&RawValue>(name)?.get();
+        let first = json.strip_prefix('[').map(|rest| rest.trim_start().as_bytes()[0]);
+        if matches!(first, Some(b'"' | b'[' | b']')) {
+            let count = Fields::read::<Vec<serde::de::IgnoredAny>>(name, json)?.len();
+            if !(1..=most).contains(&count) {
+                return Err(Fields::wrong(
+                    name,
+                    format!("has {count} items, but must have from 1 to {most}"),
+                ));
+            }
+        }
+        Ok(match first {
+            None => Inputs::Texts(vec![Fields::read(name, json)?]),
+            Some(b'"') => Inputs::Texts(Fields::read(name, json)?),
+            Some(b'[') => Inputs::Ids(Fields::read(name, json)?),
+            Some(_) => Inputs::Ids(vec![Fields::read(name, json)?]),
+        })
+    }
+
+    /// Refuses whatever has not been taken.
+    pub fn finish(self) -> Answer<()> {
+        self.rest.keys().next().map_or(Ok(()), |name| Err(Fields::unsupported(name, "")))
+    }
+}

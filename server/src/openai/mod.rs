@@ -1,0 +1,136 @@
+//! OpenAI's API.
+
+mod chat;
+mod choices;
+mod completions;
+mod embeddings;
+mod fields;
+mod sampling;
+mod tools;
+
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use axum::{
+    body::Body,
+    extract::{Path, State},
+};
+use prometheus::Histogram;
+use serde_json::{Value, json};
+use zmlc_runtime::LoadedArtifact;
+use zmlc_text::{Engine, EngineOptions, Generator};
+
+pub(crate) use self::embeddings::{ServedEmbedder, embed};
+use self::{choices::Choices, fields::Fields};
+use crate::{
+    ServerOptions,
+    app::{App, blocking},
+    failure::{Answer, Failure, json_response},
+    metrics::Metrics,
+    models::{Kind, Model, Reason},
+};
+
+pub(crate) struct ServedGenerator {
+    id: String,
+    pub engine: Engine,
+    /// The most generations that it holds.
+    capacity: usize,
+    tools: Option<tools::Format>,
+    first_token: Histogram,
+}
+
+impl ServedGenerator {
+    pub fn new(
+        id: &str,
+        model: &LoadedArtifact,
+        options: &ServerOptions,
+        metrics: &Metrics,
+    ) -> Result<Self, Reason> {
+        let (generator, limits) =
+            (Generator::new(model)?, EngineOptions::default().queue(options.queue));
+        let engine = Engine::new(
+            &generator,
+            &options.parallel.into_iter().fold(limits, EngineOptions::parallel),
+        )?;
+        if options.parallel.is_some_and(|wanted| wanted > engine.parallel()) {
+            tracing::warn!(
+                "`{id}` runs only {} generations at once, its largest batch\n  help: compile it with larger --batches",
+                engine.parallel()
+            );
+        }
+        Ok(ServedGenerator {
+            id: id.into(),
+            capacity: engine.parallel() + options.queue,
+            tools: generator.settings().chat_template.as_deref().and_then(tools::Format::of),
+            first_token: metrics.first_token(id),
+            engine,
+        })
+    }
+}
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+fn random_name(len: usize) -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(len).collect()
+}
+
+fn card(model: &Model) -> Value {
+    json!({ "id": model.id, "object": "model", "created": 0, "owned_by": "zmlc" })
+}
+
+pub(crate) async fn list(State(app): State<Arc<App>>) -> Answer {
+    json_response(
+        &json!({ "object": "list", "data": app.models()?.iter().map(card).collect::<Value>() }),
+    )
+}
+
+pub(crate) async fn describe(State(app): State<Arc<App>>, Path(id): Path<String>) -> Answer {
+    json_response(&card(app.model(&id)?))
+}
+
+/// The model that a request names, which it need not if only one would do.
+fn chosen<'a, T>(
+    app: &'a App,
+    fields: &mut Fields<'_>,
+    as_wanted: fn(&Kind) -> Option<&T>,
+) -> Answer<(&'a Model, &'a T)> {
+    let mut fitting = app.models()?.iter().filter(|model| as_wanted(&model.kind).is_some());
+    let model = match (fields.take::<String>("model")?, fitting.next(), fitting.next()) {
+        (Some(id), ..) => app.model(&id)?,
+        (None, Some(only), None) => only,
+        _ => return Err(Fields::missing("model")),
+    };
+    let elsewhere = || {
+        Failure::invalid(format!("the model `{}` is served at {}", model.id, model.route()))
+            .param("model")
+    };
+    Ok((model, as_wanted(&model.kind).ok_or_else(elsewhere)?))
+}
+
+async fn generate(
+    app: Arc<App>,
+    body: Body,
+    start: fn(&Arc<ServedGenerator>, Fields<'_>) -> Answer<Choices>,
+) -> Answer {
+    let body = app.receive(body).await?;
+    let choices = blocking(move || {
+        let mut fields = Fields::parse(&body)?;
+        let (_, model) = chosen(&app, &mut fields, |kind| {
+            if let Kind::Generator(it) = kind { Some(it) } else { None }
+        })?;
+        start(model, fields)
+    });
+    choices.await?.respond().await
+}
+
+pub(crate) async fn complete(State(app): State<Arc<App>>, body: Body) -> Answer {
+    generate(app, body, completions::start).await
+}
+
+pub(crate) async fn chat(State(app): State<Arc<App>>, body: Body) -> Answer {
+    generate(app, body, chat::start).await
+}

@@ -1,0 +1,112 @@
+//! Holding generated text to a JSON schema.
+
+use std::{fmt, sync::Arc};
+
+use llguidance::{
+    Matcher, ParserFactory,
+    api::TopLevelGrammar,
+    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
+};
+use serde_json::{Value, json};
+
+use crate::{Error, Result, Tokenizer};
+
+/// What a continuation must look like, from [`Generator::json_schema`](crate::Generator::json_schema).
+/// It serves any number of that model's generations.
+#[derive(Clone)]
+pub struct Constraint {
+    matcher: Matcher,
+    stop_ids: Arc<[u32]>,
+    /// The matcher's one stop token, which comes after the model's vocabulary and stands for all of `stop_ids`.
+    end: u32,
+}
+
+/// A model's vocabulary, arranged for finding the tokens that fit.
+pub(crate) struct Vocabulary {
+    factory: ParserFactory,
+    stop_ids: Arc<[u32]>,
+    len: u32,
+}
+
+fn failed(error: impl fmt::Display) -> Error {
+    // Later lines show the matcher's insides.
+    Error::Schema(error.to_string().lines().next().unwrap_or_default().to_owned())
+}
+
+impl Vocabulary {
+    pub fn new(tokenizer: &Tokenizer, len: usize, stop_ids: &[u32]) -> Result<Vocabulary> {
+        let len = len as u32;
+        let word = |id: u32| {
+            let is_text = id < len && !tokenizer.is_special(id) && !stop_ids.contains(&id);
+            let special =
+                || [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat();
+            tokenizer.bytes_of(id).filter(|_| is_text).unwrap_or_else(special)
+        };
+        let words: Vec<Vec<u8>> = (0..=len).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(len + 1, len), &words);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(failed)?;
+        factory.quiet();
+        Ok(Vocabulary { factory, stop_ids: stop_ids.into(), len })
+    }
+
+    pub fn json_schema(&self, schema: &Value) -> Result<Constraint> {
+        let mut schema = if *schema == true { json!({}) } else { schema.clone() };
+        let fields = schema.as_object_mut().ok_or_else(|| failed("it must be an object"))?;
+        // A model that may write any amount of white space sometimes writes nothing else.
+        let spacing = json!({ "item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": false });
+        fields.insert("x-guidance".into(), spacing);
+        let parser = self.factory.create_parser(TopLevelGrammar::from_json_schema(schema));
+        let mut matcher = Matcher::new(parser);
+        // A schema that nothing fits shows here.
+        matcher.compute_mask().map_err(failed)?;
+        Ok(Constraint { matcher, stop_ids: self.stop_ids.clone(), end: self.len })
+    }
+}
+
+impl Constraint {
+    /// A copy that shares no state, and so no limit, with this one.
+    pub(crate) fn apart(&self) -> Constraint {
+        Constraint {
+            matcher: self.matcher.deep_clone(),
+            stop_ids: self.stop_ids.clone(),
+            end: self.end,
+        }
+    }
+
+    /// Sets the score of each token that may not come next to minus infinity.
+    pub(crate) fn restrict(&mut self, scores: &mut [f32]) -> Result<()> {
+        if scores.len() != self.end as usize {
+            return Err(failed("it was made for another model"));
+        }
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(failed)?;
+        if allowed.is_allowed(self.end) {
+            self.stop_ids
+                .iter()
+                .filter(|&&id| id < self.end)
+                .for_each(|&id| allowed.allow_token(id));
+        }
+        for (_, score) in (0..).zip(scores).filter(|&(id, _)| !allowed.is_allowed(id)) {
+            *score = f32::NEG_INFINITY;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn advance(&mut self, id: u32) -> Result<()> {
+        match self.stop_ids.contains(&id) {
+            true if self.is_done() => Ok(()),
+            true => self.matcher.consume_token(self.end).map_err(failed),
+            false => self.matcher.consume_token(id).map_err(failed),
+        }
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.matcher.is_stopped()
+    }
+}
+
+impl fmt::Debug for Constraint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Constraint").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,173 @@
+//! From a model's scores to text: sampling, decoding, and knowing when to stop.
+
+use crate::{Error, GenerateOptions, Generator, LogProbs, Result, Sampler, Tokenizer};
+
+/// Why a generation ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model chose a stop token, or the constraint allows nothing else.
+    StopToken,
+    /// It reached [`GenerateOptions::max_tokens`].
+    MaxTokens,
+    /// The prompt and the new tokens fill the context.
+    ContextFull,
+    /// It gave an error.
+    Failed,
+    /// The text reached a [stop string](GenerateOptions::stop).
+    StopString,
+}
+
+/// What one step adds to a continuation.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// The text that has become certain. It may be empty, and never splits a character.
+    pub text: String,
+    /// The new token, unless it was a stop token.
+    pub id: Option<u32>,
+    /// That token's, if they were [asked for](GenerateOptions::log_probs).
+    pub log_probs: Option<LogProbs>,
+}
+
+pub(crate) struct Continuation {
+    generator: Generator,
+    sampler: Sampler,
+    detokenizer: Detokenizer,
+    stops: Stops,
+    max_tokens: Option<usize>,
+    log_probs: Option<usize>,
+    /// The prompt, then the new tokens.
+    pub ids: Vec<u32>,
+    pub prompt_len: usize,
+    pub finish: Option<Finish>,
+}
+
+impl Continuation {
+    pub fn new(generator: &Generator, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
+        generator.check(prompt)?;
+        let vocabulary = generator.vocabulary();
+        if let Some(&id) = options.bias.keys().find(|&&id| id as usize >= vocabulary) {
+            return Err(Error::UnknownToken { id, vocabulary });
+        }
+        let mut continuation = Continuation {
+            generator: generator.clone(),
+            sampler: Sampler::new(options, prompt)?,
+            detokenizer: Detokenizer::after(prompt, options.special_tokens),
+            stops: Stops { strings: options.stops.clone(), held: String::new() },
+            max_tokens: options.max_tokens,
+            log_probs: options.log_probs,
+            ids: prompt.to_vec(),
+            prompt_len: prompt.len(),
+            finish: None,
+        };
+        continuation.finish = continuation.limit();
+        Ok(continuation)
+    }
+
+    fn limit(&self) -> Option<Finish> {
+        if self.sampler.is_done() {
+            Some(Finish::StopToken)
+        } else if self.max_tokens == Some(self.ids.len() - self.prompt_len) {
+            Some(Finish::MaxTokens)
+        } else {
+            (self.ids.len() >= self.generator.context()).then_some(Finish::ContextFull)
+        }
+    }
+
+    /// Adds one token, given the scores after all of `ids`, and may finish.
+    pub fn push(&mut self, logits: &[f32]) -> Result<Piece> {
+        let (id, mut piece) = (self.sampler.sample(logits)?, Piece::default());
+        let tokenizer = self.generator.tokenizer();
+        if self.generator.settings().stop_ids.contains(&id) {
+            self.finish = Some(Finish::StopToken);
+        } else {
+            self.ids.push(id);
+            piece.text = self.detokenizer.push(tokenizer, id)?;
+            (piece.id, self.finish) = (Some(id), self.limit());
+            piece.log_probs = self.log_probs.map(|top| LogProbs::of(logits, id, top));
+        }
+        if self.finish.is_some() {
+            piece.text += &self.detokenizer.held(tokenizer)?;
+        }
+        if self.stops.pass(&mut piece.text, self.finish.is_some()) {
+            self.finish = Some(Finish::StopString);
+        }
+        Ok(piece)
+    }
+}
+
+/// Turns tokens into text one at a time, holding back a character until all its bytes have come.
+struct Detokenizer {
+    /// Tokens already given out, which decide how the next ones begin, then the held ones.
+    window: Vec<u32>,
+    given: usize,
+    special: bool,
+}
+
+impl Detokenizer {
+    fn after(prompt: &[u32], special: bool) -> Detokenizer {
+        let window = prompt[prompt.len().saturating_sub(8)..].to_vec();
+        Detokenizer { given: window.len(), window, special }
+    }
+
+    fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Result<String> {
+        self.window.push(id);
+        let text = self.held(tokenizer)?;
+        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        self.window.drain(..self.given);
+        self.given = self.window.len();
+        Ok(text)
+    }
+
+    /// The text that has not been given out. Bytes that form no character show as U+FFFD.
+    fn held(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let (given, held) = self.window.split_at(self.given);
+        let decode = |ids| tokenizer.decode_with(ids, self.special);
+        match decode(&self.window)?.strip_prefix(&decode(given)?) {
+            Some(rest) => Ok(rest.to_owned()),
+            // A stray byte can turn the bytes before it into replacement characters.
+            None => decode(held),
+        }
+    }
+}
+
+/// Holds back text for as long as it may be the start of a stop string.
+struct Stops {
+    strings: Vec<String>,
+    held: String,
+}
+
+impl Stops {
+    /// Replaces new text by what may be given out, and says whether a stop string has come.
+    fn pass(&mut self, text: &mut String, is_last: bool) -> bool {
+        text.insert_str(0, &std::mem::take(&mut self.held));
+        if let Some(at) = self.strings.iter().filter_map(|stop| text.find(stop)).min() {
+            text.truncate(at);
+            return true;
+        }
+        let begins = |&at: &usize| self.strings.iter().any(|stop| stop.starts_with(&text[at..]));
+        if let Some(at) = text.char_indices().map(|it| it.0).find(begins).filter(|_| !is_last) {
+            self.held = text.split_off(at);
+        }
+        false
+    }
+}
+
+#[test]
+fn stop_strings_are_found_across_pieces() {
+    let passed = |pieces: &[&str]| {
+        let mut stops = Stops { strings: vec!["aab".into(), "é!".into()], held: String::new() };
+        let pass = |(index, piece): (usize, &&str)| {
+            let mut text = piece.to_string();
+            if stops.pass(&mut text, index + 1 == pieces.len()) { text + "|" } else { text }
+        };
+        pieces.iter().enumerate().map(pass).collect::<Vec<_>>()
+    };
+    assert_eq!(passed(&["xa", "a", "a", "by"]), ["x", "", "a", "|"]);
+    assert_eq!(passed(&["é", "?é", "a"]), ["", "é?", "éa"]);
+    assert_eq!(passed(&["1é!aab"]), ["1|"]);
+}

@@ -1,0 +1,137 @@
+//! The way from the engine's thread to one caller.
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, PoisonError, Weak, mpsc},
+    task::{Context, Poll, Waker},
+};
+
+use super::Engine;
+use crate::{Error, Finish, Piece, Result};
+
+enum Event {
+    Cached(usize),
+    Piece(Piece),
+    End(Result<Finish>),
+}
+
+type Alarm = Mutex<Option<Waker>>;
+
+/// A continuation that an [`Engine`] works on. It iterates over a [`Piece`] for each step, waiting for
+/// those that are not ready. Dropping it stops the work and frees its place.
+pub struct Reply {
+    events: mpsc::Receiver<Event>,
+    alarm: Arc<Alarm>,
+    ids: Vec<u32>,
+    cached: usize,
+    finish: Option<Finish>,
+    /// Last, so that its thread sees that the reply is gone before it is waited for.
+    _engine: Engine,
+}
+
+/// The engine's end.
+pub(super) struct Outlet {
+    events: mpsc::Sender<Event>,
+    alarm: Weak<Alarm>,
+}
+
+pub(super) fn channel(engine: Engine) -> (Outlet, Reply) {
+    let ((sender, events), alarm) = (mpsc::channel(), Arc::default());
+    let outlet = Outlet { events: sender, alarm: Arc::downgrade(&alarm) };
+    (outlet, Reply { events, alarm, ids: Vec::new(), cached: 0, finish: None, _engine: engine })
+}
+
+impl Outlet {
+    pub fn is_abandoned(&self) -> bool {
+        self.alarm.strong_count() == 0
+    }
+
+    pub fn cached(&self, tokens: usize) {
+        let _ = self.events.send(Event::Cached(tokens));
+    }
+
+    pub fn piece(&self, piece: Piece) {
+        self.send(Event::Piece(piece));
+    }
+
+    pub fn end(self, outcome: Result<Finish>) {
+        self.send(Event::End(outcome));
+    }
+
+    fn send(&self, event: Event) {
+        let alarm = self.events.send(event).ok().and_then(|()| self.alarm.upgrade());
+        let waker = alarm.and_then(|it| it.lock().unwrap_or_else(PoisonError::into_inner).take());
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Reply {
+    /// The new tokens of the pieces so far, without a stop token.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// How many of the prompt's tokens were in the cache already. It is known from the first piece on.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached
+    }
+
+    /// Why it ended, once all its pieces have been taken.
+    pub fn finish(&self) -> Option<Finish> {
+        self.finish
+    }
+
+    /// [`next`](Iterator::next) for async code, on any executor.
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Piece>>> {
+        *self.alarm.lock().unwrap_or_else(PoisonError::into_inner) = Some(context.waker().clone());
+        self.take(mpsc::Receiver::try_recv)
+    }
+
+    fn take(
+        &mut self,
+        receive: impl Fn(&mpsc::Receiver<Event>) -> Result<Event, mpsc::TryRecvError>,
+    ) -> Poll<Option<Result<Piece>>> {
+        while self.finish.is_none() {
+            let error = match receive(&self.events) {
+                Err(mpsc::TryRecvError::Empty) => return Poll::Pending,
+                Ok(Event::Piece(piece)) => {
+                    self.ids.extend(piece.id);
+                    return Poll::Ready(Some(Ok(piece)));
+                }
+                Ok(Event::Cached(tokens)) => {
+                    self.cached = tokens;
+                    continue;
+                }
+                Ok(Event::End(Ok(finish))) => {
+                    self.finish = Some(finish);
+                    continue;
+                }
+                Ok(Event::End(Err(error))) => error,
+                Err(mpsc::TryRecvError::Disconnected) => Error::Engine("it has stopped".into()),
+            };
+            self.finish = Some(Finish::Failed);
+            return Poll::Ready(Some(Err(error)));
+        }
+        Poll::Ready(None)
+    }
+}
+
+impl Iterator for Reply {
+    type Item = Result<Piece>;
+
+    fn next(&mut self) -> Option<Result<Piece>> {
+        match self.take(|events| Ok(events.recv()?)) {
+            Poll::Ready(item) => item,
+            Poll::Pending => unreachable!("it waited"),
+        }
+    }
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply")
+            .field("ids", &self.ids)
+            .field("finish", &self.finish)
+            .finish_non_exhaustive()
+    }
+}

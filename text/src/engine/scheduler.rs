@@ -1,0 +1,198 @@
+//! Which generations run, and which wait. The oldest always advances.
+
+use std::{
+    collections::VecDeque,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::mpsc,
+};
+
+use zmlc_runtime::Array;
+
+use super::{Stats, reply::Outlet};
+use crate::{Error, Finish, Result, continuation::Continuation};
+
+/// A model and its cache. Each method takes all the tokens of a sequence so far.
+pub(super) trait Runner: Send + 'static {
+    /// A sequence's place in the cache.
+    type Seat: Send;
+
+    /// How many of its tokens are in the cache.
+    fn filled(seat: &Self::Seat) -> usize;
+
+    /// The unread tokens that keep one step busy.
+    fn chunk(&self) -> usize;
+
+    /// A seat that has all that the cache knows of `ids`, but for the last. It is `None` if that
+    /// would leave `others` running sequences no room to grow, which it cannot be without others.
+    fn admit(&mut self, ids: &[u32], others: usize) -> Option<Self::Seat>;
+
+    /// Makes room for `len` tokens, if there is any.
+    fn grow(&mut self, seat: &mut Self::Seat, len: usize) -> bool;
+
+    /// Reads some of the unread tokens, and gives logits for each sequence that has none left.
+    fn step(&mut self, work: &mut [(&mut Self::Seat, &[u32])]) -> Result<Vec<Logits>>;
+
+    /// Frees a seat. What it has read stays in the cache until the room is needed.
+    fn release(&mut self, seat: Self::Seat, ids: &[u32]);
+
+    /// Forgets everything, after a failed step whose seats have all been dropped.
+    fn reset(&mut self);
+}
+
+/// The scores for the sequence at `index` of a step, as one row of an array.
+pub(super) struct Logits {
+    pub index: usize,
+    pub array: Array,
+    pub row: usize,
+}
+
+impl Logits {
+    fn scores(&self) -> Result<&[f32]> {
+        let width = self.array.shape().dim(-1)?;
+        Ok(&self.array.as_slice()?[self.row * width..][..width])
+    }
+}
+
+pub(super) struct Request {
+    continuation: Continuation,
+    outlet: Outlet,
+    is_new: bool,
+}
+
+impl Request {
+    pub fn new(continuation: Continuation, outlet: Outlet) -> Request {
+        Request { continuation, outlet, is_new: true }
+    }
+}
+
+pub(super) struct Scheduler<R: Runner> {
+    runner: R,
+    parallel: usize,
+    stats: Stats,
+    /// Both by age.
+    running: Vec<(Request, R::Seat)>,
+    waiting: VecDeque<Request>,
+}
+
+impl<R: Runner> Scheduler<R> {
+    pub fn new(runner: R, parallel: usize, stats: Stats) -> Self {
+        Scheduler { runner, parallel, stats, running: Vec::new(), waiting: VecDeque::new() }
+    }
+
+    /// Returns once nothing is left to do and nothing more can arrive.
+    pub fn run(mut self, arrivals: &mpsc::Receiver<Request>) {
+        loop {
+            if self.running.is_empty() && self.waiting.is_empty() {
+                let Ok(request) = arrivals.recv() else { return };
+                self.waiting.push_back(request);
+            }
+            self.waiting.extend(arrivals.try_iter());
+            let outcome = guarded(|| {
+                self.drop_abandoned();
+                self.make_room();
+                self.admit();
+                self.step()
+            });
+            if let Err(error) = outcome {
+                self.stats.lock().running = 0;
+                for (request, _) in self.running.drain(..) {
+                    request.outlet.end(Err(Error::Engine(error.to_string())));
+                }
+                self.runner.reset();
+            }
+        }
+    }
+
+    fn drop_abandoned(&mut self) {
+        let before = self.waiting.len();
+        self.waiting.retain(|request| !request.outlet.is_abandoned());
+        self.stats.lock().waiting -= before - self.waiting.len();
+        while let Some(index) = self.running.iter().position(|it| it.0.outlet.is_abandoned()) {
+            self.unseat(index, false);
+        }
+    }
+
+    /// The caller decides what becomes of the request, and says whether it `waits`.
+    fn unseat(&mut self, index: usize, waits: bool) -> Request {
+        let (request, seat) = self.running.remove(index);
+        self.runner.release(seat, &request.continuation.ids);
+        let mut stats = self.stats.lock();
+        stats.running -= 1;
+        stats.waiting += usize::from(waits);
+        stats.preemptions += u64::from(waits);
+        request
+    }
+
+    /// Where the cache is full, the youngest go back to waiting.
+    fn make_room(&mut self) {
+        let mut index = 0;
+        while let Some((request, seat)) = self.running.get_mut(index) {
+            if self.runner.grow(seat, request.continuation.ids.len()) {
+                index += 1;
+            } else {
+                let youngest = self.unseat(self.running.len() - 1, true);
+                self.waiting.push_front(youngest);
+            }
+        }
+    }
+
+    /// A prompt is admitted only when its turn to be read is near, so that it finds the ones before it in the cache.
+    fn admit(&mut self) {
+        let unread =
+            |(request, seat): &(Request, R::Seat)| request.continuation.ids.len() - R::filled(seat);
+        while self.running.len() < self.parallel
+            && self.running.iter().map(|it| unread(it) - 1).sum::<usize>() < self.runner.chunk()
+            && let Some(next) = self.waiting.front()
+            && let Some(seat) = self.runner.admit(&next.continuation.ids, self.running.len())
+            && let Some(mut request) = self.waiting.pop_front()
+        {
+            let mut stats = self.stats.lock();
+            (stats.waiting, stats.running) = (stats.waiting - 1, stats.running + 1);
+            if std::mem::take(&mut request.is_new) {
+                stats.prompt_tokens += request.continuation.prompt_len as u64;
+                stats.cached_tokens += R::filled(&seat) as u64;
+                request.outlet.cached(R::filled(&seat));
+            }
+            self.running.push((request, seat));
+        }
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let mut work: Vec<_> = self
+            .running
+            .iter_mut()
+            .map(|(request, seat)| (seat, &request.continuation.ids[..]))
+            .collect();
+        if work.is_empty() {
+            return Ok(());
+        }
+        let ready = self.runner.step(&mut work)?;
+        self.stats.lock().steps += 1;
+        let (mut pieces, mut ended) = (Vec::new(), Vec::new());
+        for logits in ready {
+            let continuation = &mut self.running[logits.index].0.continuation;
+            match guarded(|| continuation.push(logits.scores()?)) {
+                Ok(piece) => {
+                    ended.extend(continuation.finish.map(|finish| (logits.index, Ok(finish))));
+                    pieces.push((logits.index, piece));
+                }
+                Err(error) => ended.push((logits.index, Err::<Finish, _>(error))),
+            }
+        }
+        self.stats.lock().generated_tokens +=
+            pieces.iter().filter(|it| it.1.id.is_some()).count() as u64;
+        // Together, so that a thread which serves them all wakes once.
+        pieces.into_iter().for_each(|(index, piece)| self.running[index].0.outlet.piece(piece));
+        ended.sort_by_key(|it| it.0);
+        for (index, outcome) in ended.into_iter().rev() {
+            self.unseat(index, false).outlet.end(outcome);
+        }
+        Ok(())
+    }
+}
+
+/// A panic fails the generations that it concerns, and no others.
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Error::Engine("it panicked".into())))
+}
