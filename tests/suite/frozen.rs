@@ -74,7 +74,7 @@ fn kernels_of_version_3_run_in_each_form_and_agree_with_the_portable_one() {
 
 #[test]
 fn kernels_of_version_4_run_in_each_form_and_agree_with_the_portable_one() {
-    let frozen = Artifact::open(repository("tests/fixtures/frozen/kernels-v4.zmlc")).unwrap();
+    let frozen = include_artifact!("../fixtures/frozen/kernels-v4.zmlc").unwrap();
     frozen.verify().unwrap();
     let formats = ["q5_0[16, 256]", "q4_k[16, 256]", "q5_k[16, 256]", "q6_k[16, 256]"];
     forms_agree_on(&frozen, "blocks", &whole_numbers(shape![2, 256; f32]), &formats);

@@ -6,7 +6,7 @@ use zmlc::{
     models::ModelOptions,
     prelude::*,
     runtime::shapes::Quantization,
-    text::{GenerateOptions, Generator},
+    text::{Engine, EngineOptions, GenerateOptions, Generator},
 };
 
 use super::data;
@@ -36,7 +36,7 @@ fn generator(sandbox: &Sandbox, source: &str, flags: &str) -> Generator {
 #[ignore = "needs ZMLC_TEST_DATA and the hub"]
 fn smollm2_gives_the_reference_logits_and_tokens() {
     let sandbox = Sandbox::new();
-    let generator = generator(&sandbox, SMOL, "--dtype f32");
+    let generator = generator(&sandbox, SMOL, "--dtype f32 --batches 4");
     let (logits, cases) = (
         Weights::open(data("reference/smollm2_logits.safetensors")).unwrap(),
         reference("smollm2_greedy.json"),
@@ -51,6 +51,23 @@ fn smollm2_gives_the_reference_logits_and_tokens() {
             1e-3,
         );
         assert_greedy(&generator, case);
+    }
+    // In one batch, and then again from the cache.
+    let engine = Engine::new(&generator, &EngineOptions::default()).unwrap();
+    for is_cached in [false, true] {
+        let submit = |case: &Json| {
+            let prompt = generator.encode(case["prompt"].as_str().unwrap()).unwrap();
+            (engine.submit(&prompt, &GenerateOptions::default().max_tokens(32)).unwrap(), prompt)
+        };
+        for ((mut reply, prompt), case) in
+            Vec::from_iter(cases.iter().map(submit)).into_iter().zip(&cases)
+        {
+            let text: String = reply.by_ref().map(|piece| piece.unwrap().text).collect();
+            assert_eq!(
+                (&json!(text), reply.cached_tokens() == prompt.len() - 1),
+                (&case["text"], is_cached)
+            );
+        }
     }
     let answer = sandbox
         .zmlc("generate m.zmlc --chat --json --max-tokens 60 --prompt")
@@ -78,7 +95,7 @@ fn smollm2_as_an_f16_gguf_gives_the_reference_text() {
         .arg(paths[0].parent().unwrap())
         .arg("smol.gguf")
         .succeeds();
-    let generator = generator(&sandbox, "smol.gguf", "--context 128 --lengths 16");
+    let generator = generator(&sandbox, "smol.gguf", "--context 128 --lengths 16 --batches 1");
     reference("smollm2_greedy.json")[..2].iter().for_each(|case| assert_greedy(&generator, case));
 }
 
@@ -88,7 +105,8 @@ fn rounding_activations_adds_under_one_percent_to_perplexity() {
     let (sandbox, text) = (Sandbox::new(), std::fs::read_to_string(repository("LICENSE")).unwrap());
     let files = zmlc::runtime::weights::ModelFiles::open(SMOL).unwrap();
     let perplexity = |source: &str, flags: &str| {
-        let generator = generator(&sandbox, source, &format!("--context 512 --lengths 1 {flags}"));
+        let generator =
+            generator(&sandbox, source, &format!("--context 512 --lengths 1 --batches 1 {flags}"));
         let model = Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu());
         let (step, ids) = (model.entry("generate").unwrap(), generator.encode(&text).unwrap());
         let (mut cache, mut surprise) = (step.zeros("cache").unwrap(), 0.0);
@@ -124,7 +142,7 @@ fn smollm2_on_three_devices_gives_the_reference_logits_and_tokens() {
     let (sandbox, platform) = (Sandbox::new(), Platform::new(&options().cpu_devices(3)).unwrap());
     sandbox
         .zmlc(&format!(
-            "compile {SMOL} -o m.zmlc --dtype f32 --context 64 --lengths 16 --tensor-parallel 3"
+            "compile {SMOL} -o m.zmlc --dtype f32 --context 64 --lengths 16 --batches 1 --tensor-parallel 3"
         ))
         .succeeds();
     let artifact = Artifact::open(sandbox.path("m.zmlc")).unwrap();

@@ -144,11 +144,11 @@ fn an_artifact_is_quantized_as_its_source_would_be() {
         compile(&format!("model -o direct.zmlc --target portable --quantize q8_0 {flags}"))
             .succeeds();
         compile(&format!("model -o m.zmlc --target portable {flags}")).succeeds();
-        compile("m.zmlc -o m.zmlc --quantize q8_0").succeeds();
-        assert!(sandbox.read("m.zmlc") == sandbox.read("direct.zmlc"), "{name}");
+        compile("m.zmlc -o q.zmlc --quantize q8_0").succeeds();
+        assert!(sandbox.read("q.zmlc") == sandbox.read("direct.zmlc"), "{name}");
         if name == "llama2" {
-            compile("m.zmlc -o n.zmlc --quantize q4_0").fails(&["quantized already"]);
-            compile("n.zmlc -o n.zmlc --quantize q4_0").fails(&["cannot open n.zmlc"]);
+            compile("q.zmlc -o n.zmlc --quantize q4_0").fails(&["quantized already"]);
+            compile("m.zmlc -o m.zmlc --quantize q4_0").fails(&["is also an input"]);
             std::fs::copy(
                 repository("tests/fixtures/frozen/kernels-v3.zmlc"),
                 sandbox.path("own.zmlc"),

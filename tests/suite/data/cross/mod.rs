@@ -139,6 +139,25 @@ fn an_onnx_model_compiles_for_two_platforms() {
     an_onnx_model_compiles(TWO);
 }
 
+/// The portable form of the batched entry, and of each block format.
+fn batches_and_blocks_compile(targets: Targets) {
+    let sandbox = crate::models::with_model("llama3");
+    let blocks = repository("tests/fixtures/frozen/kernels-v4.zmlc");
+    std::fs::copy(blocks, sandbox.path("blocks.zmlc")).unwrap();
+    for source in ["model --lengths 1 --batches 2 --cache-dtype f16", "blocks.zmlc"] {
+        offline(&sandbox, &format!("compile {source} -o m.zmlc{}", targets.flags())).succeeds();
+        for &(target, _) in &targets.0[1..] {
+            assert!(!native(&sandbox, "m.zmlc", target).iter().any(calls_zmlc));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the vendors' plugins"]
+fn batches_and_blocks_compile_for_two_platforms() {
+    batches_and_blocks_compile(TWO);
+}
+
 fn verdict(sandbox: &Sandbox, target: &str) -> String {
     offline(sandbox, &format!("verify m.zmlc --target {target}")).succeeds().out
 }
@@ -172,11 +191,13 @@ fn smollm2_still_generates_here(targets: Targets) {
         [("", 2 * matrices + norms), ("--quantize q4_0", matrices / 32 * 18 + norms)]
     {
         let sandbox = Sandbox::new();
-        let compile =
-            format!("compile -o m.zmlc --context 256 --lengths 1 {} {flags}", targets.flags());
+        let compile = format!(
+            "compile -o m.zmlc --context 256 --lengths 1 --batches 1 {} {flags}",
+            targets.flags()
+        );
         offline(&sandbox, &compile).arg(paths[0].parent().unwrap()).succeeds();
         check_targets(&sandbox, targets, weight_bytes);
-        let alone = format!("compile -o alone.zmlc --context 256 --lengths 1 {flags}");
+        let alone = format!("compile -o alone.zmlc --context 256 --lengths 1 --batches 1 {flags}");
         sandbox.zmlc(&alone).arg(paths[0].parent().unwrap()).succeeds();
         let [text, wanted] = ["m", "alone"].map(|name| {
             let mut generate =

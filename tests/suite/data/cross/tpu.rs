@@ -20,6 +20,12 @@ fn an_onnx_model_compiles_for_three_platforms() {
 }
 
 #[test]
+#[ignore = "needs the vendors' plugins"]
+fn batches_and_blocks_compile_for_three_platforms() {
+    batches_and_blocks_compile(THREE);
+}
+
+#[test]
 #[ignore = "needs the hub and the vendors' plugins"]
 fn smollm2_for_three_platforms_still_generates_here() {
     smollm2_still_generates_here(THREE);
