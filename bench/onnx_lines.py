@@ -12,7 +12,7 @@ import time
 
 import numpy as np
 import onnxruntime as ort
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 BATCH, MAX_LENGTH = 32, 256
 
@@ -23,9 +23,9 @@ def main() -> None:
     options.intra_op_num_threads = int(threads)
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     tokenizer = Tokenizer.from_file(vocabulary)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(MAX_LENGTH)
-    rows = [it.ids for it in tokenizer.encode_batch(pathlib.Path(texts).read_text().splitlines())]
+    tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MAX_LENGTH)
+    lines = pathlib.Path(texts).read_text().splitlines()
+    rows = [it.ids for it in tokenizer.compile().encode_batch(lines)]
     order, vectors = np.argsort([-len(row) for row in rows]), []
     for first in range(0, len(rows), BATCH):
         batch = [rows[index] for index in order[first : first + BATCH]]

@@ -12,6 +12,7 @@ from driver.models import (
     SMOLLM2,
     SMOLLM2_LARGE,
     compiled,
+    converted,
     download,
     licence_ids,
     smollm2_artifact,
@@ -71,13 +72,15 @@ def require_same_logits(work: str, one: Server, other: Server, ids: list[int]) -
     require_close(work, got - got.mean(), expected - expected.mean(), 0.1)
 
 
-def decoders(work: str, zmlc: Server, llama: Server, tokens: int) -> tuple[Side, Side]:
+def decoders(
+    work: str, zmlc: Server, llama: Server, tokens: int, judge: Server | None = None
+) -> tuple[Side, Side]:
     """Both sides' decoding, checked and warmed up."""
     # Counting is too easy to show small errors, so a free text is checked as well.
-    require_greedy(work, llama, zmlc.ask("continue", tokens, "The"))
+    require_greedy(work, judge or llama, zmlc.ask("continue", tokens, "The"))
     ours = zmlc.case("decode", tokens, COUNTING)
     text = ours()
-    require_greedy(work, llama, text)
+    require_greedy(work, judge or llama, text)
     # Both sides time the steps that follow the prompt and its first new token.
     theirs = llama.case("decode", tokens, *text["prompt"], text["result"][0])
     theirs()
@@ -203,14 +206,20 @@ def k_quants(bench: Bench) -> Iterator[Result]:
     artifact, ids = compiled(bench, source, source.stem), licence_ids(bench)
     size, basis = artifact.stat().st_size / 1e6, source.stat().st_size / 1e6
     yield Check(f"Artifact, {name}", size, 1.1 * basis, f"10% above the {basis:.0f} MB file", "MB")
-    with Server(bench.peer, "language", source, bench.threads) as llama:
+    # With K-quants, llama.cpp rounds 256 activations to one scale. On this model that moves its
+    # logits by a tenth of their length, so the same weights in f16 judge zmlc's results.
+    widened = converted(bench, source, source.with_stem(f"{source.stem}-widened"), "f16")
+    with (
+        Server(bench.peer, "language", source, bench.threads) as llama,
+        Server(bench.peer, "language", widened, bench.threads) as judge,
+    ):
         work = f"{name} decode, 32 tokens"
         with (
             Server(bench.ours, "decode", artifact) as zmlc,
             Server(bench.peer, "read", READ_BYTES, bench.threads) as ram,
         ):
             ram.ask("read")
-            sides = decoders(work, zmlc, llama, 32)
+            sides = decoders(work, zmlc, llama, 32, judge)
             ours, theirs, per_byte = bench.medians(*sides, ram.case("read"), rounds=5)
         weight_bytes = llama.ask("sizes")["weight_bytes"]
         yield Row(work, ours, "llama.cpp", theirs, 1.4, "token")
@@ -218,7 +227,7 @@ def k_quants(bench: Bench) -> Iterator[Result]:
 
         work = f"{name} prefill, {PREFILL_TOKENS} tokens"
         with Server(bench.ours, "language", artifact) as zmlc:
-            require_same_logits(work, zmlc, llama, ids[:PREFILL_TOKENS])
+            require_same_logits(work, zmlc, judge, ids[:PREFILL_TOKENS])
             cases = (side.case("prefill", *ids[:PREFILL_TOKENS]) for side in (zmlc, llama))
             ours, theirs = bench.medians(*cases, rounds=3)
             yield Row(work, ours, "llama.cpp", theirs, 1.1, "token", 2.0)

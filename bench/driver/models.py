@@ -26,18 +26,23 @@ def download(model: str, *files: str) -> pathlib.Path:
     return paths[-1].parents[files[-1].count("/")]
 
 
+def converted(bench: Bench, source: pathlib.Path, path: pathlib.Path, storage: str) -> pathlib.Path:
+    """A GGUF file that llama.cpp has quantized, or widened to f16."""
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        run(bench.peer, "quantize", source, partial, storage.lower())
+        partial.replace(path)
+    return path
+
+
 def smollm2_gguf(bench: Bench, storage: str, model: str = SMOLLM2) -> pathlib.Path:
     """`storage` is f16, Q8_0, Q4_0 or Q4_K_M."""
     path = pathlib.Path(f"smollm2{'' if model == SMOLLM2 else '-large'}-{storage.lower()}.gguf")
     if path.exists():
         return path
-    if storage == "f16":
-        folder = download(model, "config.json", "tokenizer.json", "model.safetensors")
-        convert_smollm2(folder, path)
-    else:
-        partial = path.with_suffix(".partial")
-        run(bench.peer, "quantize", smollm2_gguf(bench, "f16", model), partial, storage.lower())
-        partial.replace(path)
+    if storage != "f16":
+        return converted(bench, smollm2_gguf(bench, "f16", model), path, storage)
+    convert_smollm2(download(model, "config.json", "tokenizer.json", "model.safetensors"), path)
     return path
 
 

@@ -13,19 +13,21 @@ pub const ALONE: [u32; 2] = [2048, 1];
 /// The most tokens that llama.cpp takes in one call by default.
 const BATCH: usize = 2048;
 
-/// Does what `llama-quantize SOURCE OUTPUT BLOCKS` does.
+/// Does what `llama-quantize --allow-requantize SOURCE OUTPUT BLOCKS` does.
 pub fn quantize(source: &str, output: &str, blocks: &str) -> Result<()> {
     let ftype = match blocks {
         "q4_0" => sys::LLAMA_FTYPE_MOSTLY_Q4_0,
         "q8_0" => sys::LLAMA_FTYPE_MOSTLY_Q8_0,
         "q4_k_m" => sys::LLAMA_FTYPE_MOSTLY_Q4_K_M,
-        _ => bail!("cannot quantize to {blocks}; choose q4_0, q8_0 or q4_k_m"),
+        "f16" => sys::LLAMA_FTYPE_MOSTLY_F16,
+        _ => bail!("cannot quantize to {blocks}; choose q4_0, q8_0, q4_k_m or f16"),
     };
     let (from, to) = (CString::new(source)?, CString::new(output)?);
     // SAFETY: the paths and the parameters outlive the call.
     let status = unsafe {
         let params = sys::llama_model_quantize_params {
             ftype,
+            allow_requantize: true,
             ..sys::llama_model_quantize_default_params()
         };
         sys::llama_model_quantize(from.as_ptr(), to.as_ptr(), &params)
