@@ -1,10 +1,14 @@
-//! The exact StableHLO, error messages and compile errors. Review changes with `cargo insta review` and `TRYBUILD=overwrite`.
+//! The exact StableHLO, error messages and compile errors. Review changes with `cargo insta review`.
+
+use std::{path::PathBuf, process::Command};
 
 use zmlc::{
     custom::Print,
     ops::{Convolution, Window},
     prelude::*,
 };
+
+use crate::support::*;
 
 #[test]
 fn stablehlo_of_shared_layers() {
@@ -117,5 +121,27 @@ fn error_messages() {
 
 #[test]
 fn misuse_does_not_compile() {
-    trybuild::TestCases::new().compile_fail("tests/compile_fail/*.rs");
+    // Against the library that the tests use. A project of its own would build every dependency again.
+    let built = Command::new(env!("CARGO"))
+        .args("build --workspace --examples --message-format json".split(' '))
+        .succeeds();
+    let mut units = built.out.lines().map(|line| line.parse::<serde_json::Value>().unwrap());
+    let unit = units.find(|it| it["target"]["name"] == "zmlc" && it["executable"].is_null());
+    let library = PathBuf::from(unit.unwrap()["filenames"][0].as_str().unwrap());
+    let sandbox = Sandbox::new();
+    for name in
+        ["derive_attributes", "derive_plain_field", "missing_config", "reuse_donated_buffer"]
+    {
+        let printed = Command::new("rustc")
+            .args(["--edition=2024", "--emit=metadata", "--allow=unused"])
+            .arg(format!("--extern=zmlc={}", library.display()))
+            .arg(format!("-Ldependency={}", library.parent().unwrap().display()))
+            .arg(format!("--out-dir={}", sandbox.path("").display()))
+            .arg(format!("tests/compile_fail/{name}.rs"))
+            .fails(&[]);
+        let kept = ["error", "--> tests/", "= note:"];
+        let lines = printed.err.lines().map(str::trim);
+        let lines = lines.filter(|line| kept.iter().any(|start| line.starts_with(start)));
+        insta::assert_snapshot!(name, Vec::from_iter(lines).join("\n"));
+    }
 }
