@@ -78,8 +78,8 @@ fn buckets(options: &ModelOptions, longest: usize) -> Result<BTreeSet<[usize; 2]
         batches.iter().flat_map(|&batch| lengths.iter().map(move |&length| [batch, length]));
     let mut buckets: BTreeSet<[usize; 2]> = pairs.collect();
     if options.lengths.is_none() && options.batches.is_none() {
-        // Three lengths to each doubling keep padding near a tenth. Short texts come in larger batches.
-        let steps = (0..6).flat_map(|doubling| [16, 20, 24].map(|length| length << doubling));
+        // Four lengths to each doubling keep padding under a tenth. Short texts come in larger batches.
+        let steps = (0..6).flat_map(|doubling| [16, 20, 24, 28].map(|length| length << doubling));
         let full =
             [8, 12].into_iter().chain(steps).map(|length: usize| [(512 / length).max(8), length]);
         buckets.extend(full.chain([[1, 32], [1, 128]]).filter(|&[_, length]| length < longest));
