@@ -153,24 +153,24 @@ fn ranked(scores: &[f32], count: usize) -> Vec<u32> {
 
 /// The first of the greatest, unless that is not finite or any is NaN.
 fn best(logits: &[f32]) -> Option<usize> {
-    // Integers in the order of `total_cmp`, whose extremes the compiler finds with vectors.
-    let key = |logit: &f32| {
-        let bits = logit.to_bits().cast_signed();
-        bits ^ ((bits >> 31) & i32::MAX)
+    // Lanes that are independent and have no branch, which the compiler makes into vectors.
+    let (mut tops, mut nans) = ([f32::NEG_INFINITY; 16], [0u32; 16]);
+    let (rows, rest) = logits.as_chunks::<16>();
+    let mut last = tops;
+    last[..rest.len()].copy_from_slice(rest);
+    let mut take = |row: &[f32; 16]| {
+        tops = std::array::from_fn(|at| if tops[at] > row[at] { tops[at] } else { row[at] });
+        nans = std::array::from_fn(|at| nans[at] | if row[at].is_nan() { u32::MAX } else { 0 });
     };
-    let extremes = |part: &[f32]| {
-        part.iter()
-            .map(key)
-            .fold([i32::MAX, i32::MIN], |[low, high], it| [low.min(it), high.max(it)])
-    };
-    let (mut lowest, mut top) = (i32::MAX, (i32::MIN, 0));
-    for (start, part) in (0..).step_by(256).zip(logits.chunks(256)) {
-        let [low, high] = extremes(part);
-        lowest = lowest.min(low);
-        top = if high > top.0 { (high, start) } else { top };
+    rows.iter().for_each(&mut take);
+    take(&last);
+    let top = tops.into_iter().fold(f32::NEG_INFINITY, f32::max);
+    if !top.is_finite() || nans != [0; 16] {
+        return None;
     }
-    let best = top.1 + logits[top.1..].iter().position(|logit| key(logit) == top.0)?;
-    (logits[best].is_finite() && lowest >= key(&f32::NEG_INFINITY)).then_some(best)
+    let has_top = |row: &[f32; 16]| row.iter().fold(false, |has, &logit| has | (logit == top));
+    let start = 16 * rows.iter().position(has_top).unwrap_or(rows.len());
+    Some(start + logits[start..].iter().position(|&logit| logit == top)?)
 }
 
 #[cfg(test)]

@@ -23,6 +23,9 @@ use crate::{
     failure::{Answer, json_response},
 };
 
+/// The bytes of events after which the rest wait for the next write.
+const BURST: usize = 16 << 10;
+
 /// What has been added to one choice.
 #[derive(Default)]
 pub(super) struct Delta {
@@ -110,37 +113,40 @@ impl Choices {
         })
     }
 
-    /// Moves whatever is ready into the deltas, and says whether all have ended.
+    /// Moves the next piece of each choice that has one into its delta, and says whether any had.
     fn gather(&mut self, context: &mut Context<'_>) -> Answer<bool> {
+        let mut has_moved = false;
         for Choice { reply: slot, delta, tools, characters } in &mut self.choices {
-            while let Some(reply) = slot
-                && let Poll::Ready(piece) = reply.poll_next(context)
-            {
-                if let Some(queued) = self.queued.take() {
-                    self.model.first_token.observe(queued.elapsed().as_secs_f64());
-                }
-                if let Some(piece) = piece.transpose()? {
-                    delta.log_probs.extend(piece.log_probs.map(|it| (*characters, it)));
-                    *characters += piece.text.chars().count();
-                    delta.text +=
-                        &tools.as_mut().map_or(piece.text.clone(), |it| it.push(&piece.text));
-                    continue;
-                }
-                let rest;
-                (rest, delta.calls) = tools.take().map(Parser::finish).unwrap_or_default();
-                delta.text += &rest;
-                delta.finish = Some(match reply.finish() {
-                    Some(Finish::MaxTokens | Finish::ContextFull) => "length",
-                    _ if delta.calls.is_empty() => "stop",
-                    _ => "tool_calls",
-                });
-                self.usage[1] +=
-                    if delta.index % self.sampling.n == 0 { reply.cached_tokens() } else { 0 };
-                self.usage[2] += reply.ids().len();
-                *slot = None;
+            let Some(reply) = slot else { continue };
+            let Poll::Ready(piece) = reply.poll_next(context) else { continue };
+            has_moved = true;
+            if let Some(queued) = self.queued.take() {
+                self.model.first_token.observe(queued.elapsed().as_secs_f64());
             }
+            if let Some(piece) = piece.transpose()? {
+                delta.log_probs.extend(piece.log_probs.map(|it| (*characters, it)));
+                *characters += piece.text.chars().count();
+                delta.text += &tools.as_mut().map_or(piece.text.clone(), |it| it.push(&piece.text));
+                continue;
+            }
+            let rest;
+            (rest, delta.calls) = tools.take().map(Parser::finish).unwrap_or_default();
+            delta.text += &rest;
+            delta.finish = Some(match reply.finish() {
+                Some(Finish::MaxTokens | Finish::ContextFull) => "length",
+                _ if delta.calls.is_empty() => "stop",
+                _ => "tool_calls",
+            });
+            self.usage[1] +=
+                if delta.index % self.sampling.n == 0 { reply.cached_tokens() } else { 0 };
+            self.usage[2] += reply.ids().len();
+            *slot = None;
         }
-        Ok(self.choices.iter().all(|choice| choice.reply.is_none()))
+        Ok(has_moved)
+    }
+
+    fn is_over(&self) -> bool {
+        self.choices.iter().all(|choice| choice.reply.is_none())
     }
 
     fn envelope<'a>(&self, deltas: impl IntoIterator<Item = &'a Delta>, has_usage: bool) -> Value {
@@ -161,13 +167,8 @@ impl Choices {
         body
     }
 
-    /// The events that are ready, and whether they are the last.
-    fn poll_events(&mut self, context: &mut Context<'_>) -> Poll<(String, bool)> {
-        let event = |data: Value| format!("data: {data}\n\n");
-        let is_over = match self.gather(context) {
-            Ok(is_over) => is_over,
-            Err(failure) => return Poll::Ready((event(failure.in_openai_form()), true)),
-        };
+    /// The deltas that have something to tell.
+    fn take_news(&mut self) -> Vec<Delta> {
         let mut deltas = Vec::new();
         for Choice { delta, .. } in &mut self.choices {
             let (index, finish) = (delta.index, delta.finish.take());
@@ -179,8 +180,24 @@ impl Choices {
             }
             deltas.extend(finish.map(|_| Delta { index, finish, ..Delta::default() }));
         }
-        let mut events: String =
-            deltas.iter().map(|delta| event(self.envelope([delta], false))).collect();
+        deltas
+    }
+
+    /// The events that are ready, one for each token, and whether they are the last.
+    fn poll_events(&mut self, context: &mut Context<'_>) -> Poll<(String, bool)> {
+        let (event, mut events) = (|data: Value| format!("data: {data}\n\n"), String::new());
+        while events.len() < BURST {
+            match self.gather(context) {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(failure) => {
+                    return Poll::Ready((events + &event(failure.in_openai_form()), true));
+                }
+            }
+            let news = self.take_news();
+            events.extend(news.iter().map(|delta| event(self.envelope([delta], false))));
+        }
+        let is_over = self.is_over();
         if is_over {
             events.extend(self.sampling.usage.then(|| event(self.envelope([], true))));
             events += "data: [DONE]\n\n";
@@ -191,9 +208,9 @@ impl Choices {
     /// Dropping the future or the response's body stops the generations.
     pub async fn respond(mut self) -> Answer {
         if !self.sampling.stream {
-            std::future::poll_fn(|context| match self.gather(context) {
-                Ok(false) => Poll::Pending,
-                outcome => Poll::Ready(outcome),
+            std::future::poll_fn(|context| {
+                while self.gather(context)? {}
+                if self.is_over() { Poll::Ready(Answer::Ok(())) } else { Poll::Pending }
             })
             .await?;
             let whole = move || {

@@ -50,16 +50,18 @@ impl Outlet {
         let _ = self.events.send(Event::Cached(tokens));
     }
 
+    /// An async caller sees it after the next [`wake`](Self::wake) at the latest.
     pub fn piece(&self, piece: Piece) {
-        self.send(Event::Piece(piece));
+        let _ = self.events.send(Event::Piece(piece));
     }
 
     pub fn end(self, outcome: Result<Finish>) {
-        self.send(Event::End(outcome));
+        let _ = self.events.send(Event::End(outcome));
+        self.wake();
     }
 
-    fn send(&self, event: Event) {
-        let alarm = self.events.send(event).ok().and_then(|()| self.alarm.upgrade());
+    pub fn wake(&self) {
+        let alarm = self.alarm.upgrade();
         let waker = alarm.and_then(|it| it.lock().unwrap_or_else(PoisonError::into_inner).take());
         waker.into_iter().for_each(Waker::wake);
     }
@@ -81,7 +83,8 @@ impl Reply {
         self.finish
     }
 
-    /// [`next`](Iterator::next) for async code, on any executor.
+    /// [`next`](Iterator::next) for async code, on any executor. Pieces after the first that follow
+    /// each other within 40 ms may share one wake-up.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Piece>>> {
         *self.alarm.lock().unwrap_or_else(PoisonError::into_inner) = Some(context.waker().clone());
         self.take(mpsc::Receiver::try_recv)

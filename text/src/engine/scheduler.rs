@@ -4,12 +4,16 @@ use std::{
     collections::VecDeque,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::mpsc,
+    time::{Duration, Instant},
 };
 
 use zmlc_runtime::Array;
 
 use super::{Stats, reply::Outlet};
 use crate::{Error, Finish, Result, continuation::Continuation};
+
+/// A caller that wakes takes a core from the model, so it is woken about this often at most.
+const PAUSE: Duration = Duration::from_millis(40);
 
 /// A model and its cache. Each method takes all the tokens of a sequence so far.
 pub(super) trait Runner: Send + 'static {
@@ -57,11 +61,13 @@ pub(super) struct Request {
     continuation: Continuation,
     outlet: Outlet,
     is_new: bool,
+    /// Whether it has pieces for which it was not woken.
+    has_news: bool,
 }
 
 impl Request {
     pub fn new(continuation: Continuation, outlet: Outlet) -> Request {
-        Request { continuation, outlet, is_new: true }
+        Request { continuation, outlet, is_new: true, has_news: false }
     }
 }
 
@@ -72,11 +78,13 @@ pub(super) struct Scheduler<R: Runner> {
     /// Both by age.
     running: Vec<(Request, R::Seat)>,
     waiting: VecDeque<Request>,
+    woken: Instant,
 }
 
 impl<R: Runner> Scheduler<R> {
     pub fn new(runner: R, parallel: usize, stats: Stats) -> Self {
-        Scheduler { runner, parallel, stats, running: Vec::new(), waiting: VecDeque::new() }
+        let (running, waiting) = (Vec::new(), VecDeque::new());
+        Scheduler { runner, parallel, stats, running, waiting, woken: Instant::now() }
     }
 
     /// Returns once nothing is left to do and nothing more can arrive.
@@ -91,6 +99,7 @@ impl<R: Runner> Scheduler<R> {
                 self.drop_abandoned();
                 self.make_room();
                 self.admit();
+                self.wake();
                 self.step()
             });
             if let Err(error) = outcome {
@@ -131,6 +140,7 @@ impl<R: Runner> Scheduler<R> {
                 index += 1;
             } else {
                 let youngest = self.unseat(self.running.len() - 1, true);
+                youngest.outlet.wake();
                 self.waiting.push_front(youngest);
             }
         }
@@ -154,6 +164,21 @@ impl<R: Runner> Scheduler<R> {
                 request.outlet.cached(R::filled(&seat));
             }
             self.running.push((request, seat));
+        }
+    }
+
+    /// All together, so that a thread which serves them wakes once. No first token waits, and nothing waits for a prompt.
+    fn wake(&mut self) {
+        let is_urgent = |(Request { continuation, .. }, seat): &(Request, R::Seat)| {
+            let len = continuation.ids.len();
+            len <= continuation.prompt_len + 1 || len > R::filled(seat) + 1
+        };
+        if self.woken.elapsed() >= PAUSE || self.running.iter().any(is_urgent) {
+            for (request, _) in self.running.iter_mut().filter(|it| it.0.has_news) {
+                request.has_news = false;
+                request.outlet.wake();
+            }
+            self.woken = Instant::now();
         }
     }
 
@@ -181,8 +206,11 @@ impl<R: Runner> Scheduler<R> {
         }
         self.stats.lock().generated_tokens +=
             pieces.iter().filter(|it| it.1.id.is_some()).count() as u64;
-        // Together, so that a thread which serves them all wakes once.
-        pieces.into_iter().for_each(|(index, piece)| self.running[index].0.outlet.piece(piece));
+        for (index, piece) in pieces {
+            let request = &mut self.running[index].0;
+            request.has_news = true;
+            request.outlet.piece(piece);
+        }
         ended.sort_by_key(|it| it.0);
         for (index, outcome) in ended.into_iter().rev() {
             self.unseat(index, false).outlet.end(outcome);
