@@ -1,6 +1,6 @@
 //! Writes a `tokenizer.json` for the vocabulary in a GGUF file.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use zmlc_compiler::Result;
@@ -15,7 +15,7 @@ const USER_DEFINED: u32 = 4;
 pub(super) fn build(json: &Json, tokens: &[String]) -> Result<Value> {
     let kinds: Vec<u32> = json.or("tokenizer.ggml.token_type", vec![NORMAL; tokens.len()])?;
     // Reversed, so that of two equal tokens the first keeps its id.
-    let vocab: HashMap<&str, usize> =
+    let vocab: BTreeMap<&str, usize> =
         tokens.iter().enumerate().rev().map(|(id, token)| (token.as_str(), id)).collect();
     let (mut tokenizer, starts_with_bos) =
         match json.get::<String>("tokenizer.ggml.model")?.as_str() {
@@ -85,7 +85,7 @@ fn sentencepiece(
     json: &Json,
     tokens: &[String],
     kinds: &[u32],
-    vocab: &HashMap<&str, usize>,
+    vocab: &BTreeMap<&str, usize>,
 ) -> Result<Value> {
     let scores: Vec<f64> = json.get("tokenizer.ggml.scores")?;
     let mut merges = Vec::new();
