@@ -348,7 +348,7 @@ impl Slab<'_, '_> {
     }
 
     /// Fills `tile[token * stride + row]`, counting both from the start of their ranges.
-    #[inline(always)]
+    #[inline(never)]
     fn multiply<S: Integers, T: Slot>(
         &self,
         s: S,
