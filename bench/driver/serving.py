@@ -45,11 +45,11 @@ def serving(bench: Bench) -> Iterator[int]:
 
 
 def complete(port: int, prompt: str | list[int], tokens: int) -> Completion:
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
     request = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    request |= {"stream": True, "stream_options": {"include_usage": True}}
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         sent = time.perf_counter()
-        connection.request("POST", "/v1/completions", json.dumps(request))
+        connection.request("POST", "/v1/completions", json.dumps(request | streamed))
         response = connection.getresponse()
         body = response.readline()
         first = time.perf_counter()

@@ -20,11 +20,14 @@ pub fn serve(file: &str, threads: i32, sequences: usize) -> Result<()> {
         let (steps, ids) = (number::<usize>(steps)?, numbers::<i32>(ids)?);
         let len = ids.len() / sequences;
         model.truncate(0);
-        let prompts = ids.iter().enumerate().map(|(at, &id)| (id, at % len, at / len, at % len == len - 1));
+        let prompts =
+            ids.iter().enumerate().map(|(at, &id)| (id, at % len, at / len, at % len == len - 1));
         model.decode_together(&prompts.collect::<Vec<_>>())?;
         let (mut rows, start) = (Vec::from_iter((len - 1..ids.len()).step_by(len)), Instant::now());
         for position in len..len + steps {
-            let next = |(sequence, &row)| Ok((argmax(model.logits(row as i32)?), position, sequence, true));
+            let next = |(sequence, &row)| {
+                Ok((argmax(model.logits(row as i32)?), position, sequence, true))
+            };
             let tokens: Vec<_> = rows.iter().enumerate().map(next).collect::<Result<_>>()?;
             model.decode_together(&tokens)?;
             rows = (0..sequences).collect();

@@ -16,7 +16,10 @@ use anyhow::{Result, bail, ensure};
 use llama_cpp_sys_2 as sys;
 use serde_json::json;
 
-use crate::{model::{ALONE, Model}, protocol::number};
+use crate::{
+    model::{ALONE, Model},
+    protocol::number,
+};
 
 /// Drops all but errors: the rest is hundreds of lines for each model.
 unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
@@ -54,13 +57,20 @@ fn main() -> Result<()> {
         ["versions"] => println!("{}", versions()),
         ["quantize", source, output, blocks] => model::quantize(source, output, blocks)?,
         ["tokenize", file, text] => {
-            println!("{}", json!(Model::open(file, 1, ALONE)?.tokenize(&std::fs::read_to_string(text)?)?));
+            println!(
+                "{}",
+                json!(Model::open(file, 1, ALONE)?.tokenize(&std::fs::read_to_string(text)?)?)
+            );
         }
-        ["language", file, threads] => language::serve(Model::open(file, number(threads)?, ALONE)?)?,
+        ["language", file, threads] => {
+            language::serve(Model::open(file, number(threads)?, ALONE)?)?
+        }
         ["language", file, threads, context] => {
             language::serve(Model::open(file, number(threads)?, [number(context)?, 1])?)?;
         }
-        ["batch", file, threads, sequences] => batch::serve(file, number(threads)?, number(sequences)?)?,
+        ["batch", file, threads, sequences] => {
+            batch::serve(file, number(threads)?, number(sequences)?)?
+        }
         ["first-token", file, threads, prompt] => {
             println!("{}", Model::open(file, number(threads)?, ALONE)?.next_piece(prompt)?);
         }

@@ -170,8 +170,8 @@ impl Engine {
             return Err(Error::QueueFull { limit });
         }
         // If the thread has gone, the reply says so.
-        let sent = requests.as_ref().map(|to| to.send(Request::new(continuation, outlet)));
-        stats.waiting += usize::from(sent.is_some_and(|it| it.is_ok()));
+        let sent = requests.as_ref().map(|to| to.send(Request::new(continuation, outlet)).is_ok());
+        stats.waiting += usize::from(sent == Some(true));
         Ok(reply)
     }
 }
