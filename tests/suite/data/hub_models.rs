@@ -63,10 +63,9 @@ fn smollm2_gives_the_reference_logits_and_tokens() {
             Vec::from_iter(cases.iter().map(submit)).into_iter().zip(&cases)
         {
             let text: String = reply.by_ref().map(|piece| piece.unwrap().text).collect();
-            assert_eq!(
-                (&json!(text), reply.cached_tokens() == prompt.len() - 1),
-                (&case["text"], is_cached)
-            );
+            // The answers have grown past the prompts' last pages, which are therefore read again.
+            let cached = if is_cached { (prompt.len() - 1) / 32 * 32 } else { 0 };
+            assert_eq!((&json!(text), reply.cached_tokens()), (&case["text"], cached));
         }
     }
     let answer = sandbox
