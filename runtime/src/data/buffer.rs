@@ -79,7 +79,10 @@ impl Buffer {
 
     /// Copies the data to the host.
     pub fn to_array(&self) -> Result<Array> {
-        self.start_download()?.wait()
+        match self.placement {
+            Some(_) => self.start_download()?.wait(),
+            None => self.shards[0].read(&self.shape),
+        }
     }
 
     /// Copies the elements to the host. `T` must be the buffer's own type.

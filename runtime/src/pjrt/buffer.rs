@@ -170,6 +170,48 @@ impl RawBuffer {
         }))
     }
 
+    /// Downloads and waits. The CPU client would wake a thread to copy, which takes longer than most copies.
+    pub fn read(&self, shape: &Shape) -> Result<Array> {
+        let is_here = self.client.kind == PlatformKind::Cpu && !shape.is_empty();
+        // A download reports any failure.
+        if !(is_here && self.ready()?.wait().is_ok() && self.is_plain(shape).unwrap_or(false)) {
+            return self.download(shape)?.wait();
+        }
+        let start = std::ptr::with_exposed_provenance(self.address()?);
+        // SAFETY: that many bytes of the host lie there, and are filled. Only a donation would
+        // change them, and this borrow rules that out.
+        let bytes = unsafe { std::slice::from_raw_parts(start, shape.byte_size()) };
+        Ok(Array::from_bytes(shape.clone(), crate::Bytes::from(AlignedBytes::copy_of(bytes)?))?)
+    }
+
+    /// Whether the device stores it as an [`Array`] of `shape` would.
+    fn is_plain(&self, shape: &Shape) -> Result<bool> {
+        let (plugin, buffer) = (self.client.plugin, self.handle.0);
+        // SAFETY: the buffer is live, and owns the lists in its layout, whose type tells which it has.
+        unsafe {
+            let size = call!(
+                plugin,
+                "measure a buffer",
+                PJRT_Buffer_OnDeviceSizeInBytes(PJRT_Buffer_OnDeviceSizeInBytes_Args { buffer })
+            )?;
+            if size.on_device_size_in_bytes != shape.byte_size() || shape.rank() < 2 {
+                return Ok(size.on_device_size_in_bytes == shape.byte_size());
+            }
+            let layout = call!(
+                plugin,
+                "get a buffer's layout",
+                PJRT_Buffer_GetMemoryLayout(PJRT_Buffer_GetMemoryLayout_Args { buffer })
+            )?
+            .layout;
+            Ok(layout.type_ == sys::PJRT_Buffer_MemoryLayout_Type_Tiled && {
+                let tiled = layout.__bindgen_anon_1.tiled;
+                let order =
+                    std::slice::from_raw_parts(tiled.minor_to_major, tiled.minor_to_major_size);
+                tiled.num_tiles == 0 && order.is_sorted_by(|minor, major| minor > major)
+            })
+        }
+    }
+
     /// Starts a copy to another device of the same client.
     pub fn copy_to(&self, device: usize) -> Result<RawBuffer> {
         // SAFETY: the buffer and the device are live, and the copy is ours.
