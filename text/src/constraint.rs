@@ -1,6 +1,10 @@
 //! Holding generated text to a JSON schema.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+};
 
 use llguidance::{
     Matcher, ParserFactory,
@@ -20,6 +24,10 @@ pub struct Constraint {
     /// The matcher's one stop token, which comes after the model's vocabulary and stands for all of `stop_ids`.
     end: u32,
 }
+
+// A caller's constraint never changes: each sampler advances a copy of its own.
+impl UnwindSafe for Constraint {}
+impl RefUnwindSafe for Constraint {}
 
 /// A model's vocabulary, arranged for finding the tokens that fit.
 pub(crate) struct Vocabulary {
