@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-all semver test-data test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-models test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -31,6 +31,7 @@ endif
 test-all:
 	.ci/run
 	$(MAKE) semver
+	$(MAKE) test-models
 	$(MAKE) test-onnx
 	$(MAKE) test-stablehlo
 	$(MAKE) test-graphs
@@ -56,6 +57,12 @@ test-data: setup $(TARGET)/venv/data
 test-stablehlo: setup
 	ZMLC_TEST_DATA="$${ZMLC_TEST_DATA:-../shared/data}" ZMLC_TEST_FULL=1 \
 		cargo test --locked --workspace --test suite -- --ignored data::stablehlo::every_program
+
+# Much-used hub models against transformers, from text, images and speech. ONLY=whisper takes those whose names have that.
+test-models: setup $(TARGET)/venv/torch
+	scripts/system-packages.sh espeak-ng
+	ZMLC_TEST_TORCH_PYTHON=$(abspath $(TARGET))/venv/torch/bin/python ZMLC_TEST_MODEL=$(ONLY) \
+		cargo test --locked --workspace --test suite -- --ignored --nocapture models::families::
 
 # The standard's node tests, and small models against ONNX Runtime.
 test-onnx: setup $(TARGET)/venv/onnx/older

@@ -13,6 +13,8 @@ pub use cli::{
     plugin::ensure_plugin,
 };
 pub use zmlc_compiler::*;
+#[cfg(feature = "media")]
+pub use zmlc_media as media;
 pub use zmlc_models as models;
 pub use zmlc_onnx as onnx;
 pub use zmlc_runtime::{

@@ -1,21 +1,15 @@
 //! Packaging any language model for `zmlc-text`.
 
-use std::path::Path;
-
-use serde_json::Value;
 use zmlc_compiler::{
     ArtifactBuilder, Error, Result, Sharding,
     nn::{KvCache, Step},
     prelude::*,
-    runtime::{Bytes, Signature},
+    runtime::Signature,
 };
-use zmlc_text::GenerateSettings;
 
 use crate::{
-    ModelOptions,
-    folder::Folder,
-    json::{self, Json},
-    options::{bucket_sizes, context_within},
+    ModelOptions, TextAssets,
+    options::{bucket_sizes, context_within, not_for},
 };
 
 const DEFAULT_CONTEXT: usize = 2048;
@@ -44,59 +38,6 @@ pub trait Decoder: Module {
     }
 }
 
-/// What a [`Decoder`] needs beside its weights, to go from text to tokens and back.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct TextAssets {
-    /// The content of a `tokenizer.json`.
-    pub tokenizer: Bytes,
-    /// The stop tokens and the chat template. [`add_decoder`] sets the sizes.
-    pub settings: GenerateSettings,
-}
-
-impl TextAssets {
-    /// A tokenizer, with no stop token and no chat template.
-    pub fn new(tokenizer: impl Into<Bytes>) -> TextAssets {
-        TextAssets { tokenizer: tokenizer.into(), settings: GenerateSettings::default() }
-    }
-
-    /// Reads them from a model folder or from `hf://org/name`, as transformers saves them.
-    pub fn open(source: impl AsRef<Path>) -> Result<TextAssets> {
-        TextAssets::read(&Folder::open(source)?)
-    }
-
-    pub(crate) fn read(files: &Folder) -> Result<TextAssets> {
-        let (tokens, mut settings) =
-            (Json::optional(files, "tokenizer_config.json")?, GenerateSettings::default());
-        for name in ["config.json", "generation_config.json"] {
-            let json = Json::optional(files, name)?;
-            settings.stop_ids.extend(match json.value("eos_token_id") {
-                Some(Value::Array(_)) => json.get::<Vec<u32>>("eos_token_id")?,
-                _ => json.find("eos_token_id")?.into_iter().collect(),
-            });
-        }
-        [settings.bos_token, settings.eos_token] = ["bos_token", "eos_token"].map(|key| {
-            let token = tokens.value(key).and_then(|it| it.get("content").unwrap_or(it).as_str());
-            token.unwrap_or_default().to_owned()
-        });
-        settings.chat_template = chat_template(files, &tokens)?;
-        Ok(TextAssets { tokenizer: json::tokenizer(files)?, settings })
-    }
-}
-
-fn chat_template(files: &Folder, tokens: &Json) -> Result<Option<String>> {
-    if let Some(text) = files.text("chat_template.jinja")? {
-        return Ok(Some(String::from_utf8_lossy(&text).replace("\r\n", "\n")));
-    }
-    let template = match tokens.value("chat_template") {
-        Some(Value::Array(named)) => {
-            named.iter().find(|item| item["name"] == "default").map(|item| &item["template"])
-        }
-        one => one,
-    };
-    Ok(template.and_then(Value::as_str).map(String::from))
-}
-
 /// Adds a language model: the entries `generate` and `generate_batch`, its weights and its assets.
 ///
 /// `weights` are those that `model` was loaded from, after [`ModelOptions::store`].
@@ -107,7 +48,7 @@ pub fn add_decoder<D: Decoder>(
     text: &TextAssets,
     options: &ModelOptions,
 ) -> Result<()> {
-    let mut settings = text.settings.clone();
+    not_for(&options.embeds.then_some(()), "embedding", "a decoder")?;
     let context = context_within(options.context, DEFAULT_CONTEXT, model.max_context())?;
     let mut chunks = bucket_sizes("lengths", options.lengths.as_deref(), &[16, 128], context)?;
     chunks.extend((!chunks.contains(&1)).then_some(1));
@@ -171,10 +112,9 @@ pub fn add_decoder<D: Decoder>(
     if most > 1 {
         builder.buckets("generate_batch", &programs);
     }
-    (settings.context, settings.page_len) = (context, (most > 1).then_some(PAGE));
-    builder
-        .asset("tokenizer.json", text.tokenizer.clone())
-        .asset("generate.json", serde_json::json!(settings).to_string());
+    let mut text = text.clone();
+    (text.settings.context, text.settings.page_len) = (context, (most > 1).then_some(PAGE));
+    text.add_to(builder);
     Ok(())
 }
 

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use zmlc_compiler::{
     Error, Result, Weights,
@@ -18,6 +20,8 @@ pub struct ModelOptions {
     pub(crate) tensor_parallel: Option<usize>,
     pub(crate) cache_dtype: Option<DType>,
     pub(crate) cache_tokens: Option<usize>,
+    pub(crate) embeds: bool,
+    pub(crate) ignored: Vec<String>,
 }
 
 /// The options that an artifact's weights do not show.
@@ -29,6 +33,8 @@ pub(crate) struct Shapes {
     tensor_parallel: Option<usize>,
     cache_dtype: Option<DType>,
     cache_tokens: Option<usize>,
+    embeds: bool,
+    ignored: Vec<String>,
 }
 
 const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
@@ -39,7 +45,7 @@ impl ModelOptions {
         Self { dtype: Some(dtype), ..self }
     }
 
-    /// Stores matrices whose rows are a multiple of 32 long as Q8_0 or Q4_0 blocks.
+    /// Stores matrices whose rows are a multiple of 32 long as Q8_0 or Q4_0 blocks, and stacks of experts too. A router stays in floats.
     pub fn quantize(self, quantization: Quantization) -> Self {
         Self { quantization: Some(quantization), ..self }
     }
@@ -77,6 +83,30 @@ impl ModelOptions {
         Self { cache_tokens: Some(tokens), ..self }
     }
 
+    /// Leaves out the head of a text or image encoder, so that it gives embeddings. One that has no classifier always does.
+    pub fn embed(self, embeds: bool) -> Self {
+        Self { embeds, ..self }
+    }
+
+    /// Reads a `generation_config.json` as if it lacked this key, such as `num_beams`, which is refused otherwise. May be repeated.
+    pub fn ignore_setting(mut self, key: impl Into<String>) -> Self {
+        self.ignored.push(key.into());
+        self
+    }
+
+    /// Refuses those that a model without a batched cache has no use for, and with `generates` false, any for generating.
+    pub(crate) fn check_for(&self, model: &str, generates: bool) -> Result<()> {
+        not_for(&self.tensor_parallel, "tensor parallelism", model)?;
+        not_for(&self.cache_tokens, "a cache's size", model)?;
+        not_for(&self.cache_dtype.filter(|_| !generates), "a cache's dtype", model)?;
+        not_for(&self.ignored.first().filter(|_| !generates), "ignoring a setting", model)?;
+        not_for(
+            &self.batches.as_ref().filter(|it| generates && it[..] != [1]),
+            "a batch size",
+            model,
+        )
+    }
+
     pub(crate) fn cache_dtype_for(&self, weights: &Weights) -> Result<DType> {
         let is_wide = |(name, shape): (&str, &Shape)| {
             let is_plain = weights.quantization(name).is_ok_and(|blocks| blocks.is_none());
@@ -100,9 +130,20 @@ impl ModelOptions {
             tensor_parallel,
             cache_dtype,
             cache_tokens,
+            embeds,
+            ignored,
             ..
         } = self.clone();
-        Shapes { context, lengths, batches, tensor_parallel, cache_dtype, cache_tokens }
+        Shapes {
+            context,
+            lengths,
+            batches,
+            tensor_parallel,
+            cache_dtype,
+            cache_tokens,
+            embeds,
+            ignored,
+        }
     }
 
     /// These, with `earlier` wherever they say nothing.
@@ -114,6 +155,10 @@ impl ModelOptions {
             tensor_parallel: self.tensor_parallel.or(earlier.tensor_parallel),
             cache_dtype: self.cache_dtype.or(earlier.cache_dtype),
             cache_tokens: self.cache_tokens.or(earlier.cache_tokens),
+            embeds: self.embeds || earlier.embeds,
+            ignored: BTreeSet::from_iter(self.ignored.iter().cloned().chain(earlier.ignored))
+                .into_iter()
+                .collect(),
             ..*self
         }
     }
@@ -135,9 +180,14 @@ impl ModelOptions {
             )));
         }
         let (mut widened, mut quantized) = (0, 0);
-        let stored = weights.stored_as(|_, shape: &Shape, now| {
-            let fits =
-                |blocks: &Quantization| shape.rank() == 2 && blocks.storage_shape(shape).is_ok();
+        let stored = weights.stored_as(|name, shape: &Shape, now| {
+            let is_matrices = shape.rank() == 2 || shape.rank() == 3 && name.contains("experts.");
+            let is_delicate = ["mlp.gate.weight", "relative_attention_bias.weight"]
+                .iter()
+                .any(|it| name.ends_with(it));
+            let fits = |blocks: &Quantization| {
+                is_matrices && !is_delicate && blocks.storage_shape(shape).is_ok()
+            };
             match (self.quantization.filter(fits), self.dtype, now) {
                 _ if !shape.dtype().is_float() => None,
                 (Some(blocks), ..) => {

@@ -5,14 +5,17 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use zmlc_compiler::{ArtifactBuilder, Error, Result, runtime::Artifact};
 
-use crate::{
-    ModelOptions, TextAssets,
-    folder::{Folder, TOKENIZER},
-    llama,
-    options::Shapes,
-};
+use crate::{Folder, ModelOptions, Registry, TextAssets, files::TOKENIZER, gguf, options::Shapes};
 
 const ASSET: &str = "source.json";
+
+/// The entry that each kind of model is known by, and the others that it may have.
+const TASKS: [(&str, &[&str]); 4] = [
+    ("generate", &["generate_batch", "encode"]),
+    ("transcribe", &["spectrogram", "encode"]),
+    ("embed", &[]),
+    ("classify", &[]),
+];
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Recipe {
@@ -26,7 +29,7 @@ pub(crate) struct Recipe {
 pub(crate) enum Settings {
     /// The text of each small file.
     Folder(BTreeMap<String, String>),
-    Gguf(llama::Header),
+    Gguf(gguf::Header),
 }
 
 impl Recipe {
@@ -37,6 +40,7 @@ impl Recipe {
 
 /// Adds the model of `artifact`. `options` override the ones that it was compiled with.
 pub(crate) fn add_again(
+    registry: &Registry,
     builder: &mut ArtifactBuilder,
     (artifact, origin): (&Artifact, String),
     options: &ModelOptions,
@@ -56,9 +60,9 @@ pub(crate) fn add_again(
     let unreadable = |error| refuse(&format!("its settings are unreadable ({error})"));
     let Recipe { settings, shapes } =
         serde_json::from_slice(&artifact.asset(ASSET)?).map_err(unreadable)?;
-    let tasks = ["generate", "embed", "classify"];
-    let own = tasks.into_iter().find(|task| artifact.entry(task).is_ok()).unwrap_or_default();
-    if artifact.entries().any(|entry| ![own, "generate_batch"].contains(&entry.name())) {
+    let (own, helpers) =
+        TASKS.into_iter().find(|task| artifact.entry(task.0).is_ok()).unwrap_or_default();
+    if artifact.entries().any(|entry| entry.name() != own && !helpers.contains(&entry.name())) {
         return Err(refuse("it has entries besides the model's own"));
     }
     for (name, _) in artifact.assets() {
@@ -69,7 +73,7 @@ pub(crate) fn add_again(
     let options = &options.or(shapes);
     match settings {
         Settings::Folder(read) => {
-            crate::add_folder(builder, Folder::of_artifact(artifact, origin, read), options)
+            registry.add_folder(builder, Folder::of_artifact(artifact, origin, read), options)
         }
         Settings::Gguf(header) => {
             let mut text = TextAssets::new(artifact.asset(TOKENIZER)?);
@@ -77,7 +81,7 @@ pub(crate) fn add_again(
                 serde_json::from_slice(&artifact.asset("generate.json")?).map_err(unreadable)?;
             let weights =
                 Folder::of_artifact(artifact, origin.clone(), BTreeMap::new()).weights()?;
-            header.add(builder, (&weights, &origin), &text, options)
+            header.add(builder, (weights, &origin), &text, options)
         }
     }
 }

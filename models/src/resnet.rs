@@ -1,6 +1,6 @@
-//! ResNet, for image classification.
+//! ResNet, for image classification and embeddings.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use zmlc_compiler::{
     ArtifactBuilder, Result,
     nn::{BatchNorm, Conv, Linear},
@@ -8,12 +8,7 @@ use zmlc_compiler::{
     prelude::*,
 };
 
-use crate::{
-    ModelOptions,
-    folder::Folder,
-    json::Json,
-    options::{bucket_sizes, not_for},
-};
+use crate::{Folder, ModelOptions, vision::Vision};
 
 /// What the weights of a ResNet do not say: where it halves the image.
 #[derive(Debug, Clone, Default)]
@@ -29,12 +24,18 @@ pub struct Config {
 #[derive(Debug, Module)]
 #[module(config = Config)]
 pub struct ResNet {
-    #[module(rename = "resnet.embedder.embedder")]
-    stem: ConvNorm,
-    #[module(rename = "resnet.encoder.stages")]
-    stages: Vec<Stage>,
+    resnet: Trunk,
     #[module(rename = "classifier.1")]
     classifier: Linear,
+}
+
+#[derive(Debug, Module)]
+#[module(config = Config)]
+struct Trunk {
+    #[module(rename = "embedder.embedder")]
+    stem: ConvNorm,
+    #[module(rename = "encoder.stages")]
+    stages: Vec<Stage>,
     #[module(value = config.clone())]
     config: Config,
 }
@@ -59,6 +60,13 @@ struct ConvNorm {
 impl ResNet {
     /// The logits of each `class`, for normalized pixels with the axes `c`, `h` and `w`.
     pub fn forward(&self, pixels: Tensor) -> Tensor {
+        self.classifier.forward(self.resnet.forward(pixels)).rename("c", "class")
+    }
+}
+
+impl Trunk {
+    /// The mean of each channel `c` of the last stage.
+    fn forward(&self, pixels: Tensor) -> Tensor {
         let x = self.stem.forward(pixels.transpose(["h", "w", "c"]), 2).relu();
         let mut x = x.max_pool(["h", "w"], Window::new(3).stride(2).pad(1, 1));
         for (i, stage) in self.stages.iter().enumerate() {
@@ -68,7 +76,7 @@ impl ResNet {
                 x = block.call(|block, x| block.forward(x, stride, &self.config), x);
             }
         }
-        self.classifier.forward(x.mean(["h", "w"])).rename("c", "class")
+        x.mean(["h", "w"])
     }
 }
 
@@ -99,49 +107,33 @@ impl ConvNorm {
 pub(crate) fn add(
     builder: &mut ArtifactBuilder,
     files: &Folder,
-    json: &Json,
     options: &ModelOptions,
 ) -> Result<()> {
-    not_for(&options.context, "a context", "an image model")?;
-    not_for(&options.lengths, "a length", "an image model")?;
-    json.expect_architecture(&["ForImageClassification"])?;
+    let imagenet = json!({ "size": 224, "image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225] });
+    let (json, vision) = (files.config()?, Vision::read(files, options, "ConvNext", imagenet)?);
     json.expect("hidden_act", "relu")?;
     let config = Config {
         downsample_in_first_stage: json.or("downsample_in_first_stage", false)?,
         downsample_in_bottleneck: json.or("downsample_in_bottleneck", false)?,
     };
-    let (channels, pixels) =
-        (json.size("num_channels", Some(3))?, Json::optional(files, "preprocessor_config.json")?);
-    let side = match pixels.value("size") {
-        Some(Value::Object(_)) => pixels.object("size")?.size("shortest_edge", None)?,
-        _ => pixels.size("size", Some(224))?,
-    };
-    let weights = files
-        .weights()?
-        .renamed(|name| (!name.ends_with("num_batches_tracked")).then(|| name.to_owned()))?;
-    let weights = options.store(&weights)?;
-    let model = ResNet::from_weights_with(&weights, &config)?;
-
-    let program = |batch: usize| {
-        let program = trace(
-            &model,
+    let weights =
+        options.store(&files.weights()?.renamed(
+            |name| match name.starts_with("classifier.") {
+                true => vision.classifies.then(|| name.into()),
+                false if name.ends_with("num_batches_tracked") => None,
+                false => Some(format!("resnet.{}", name.trim_start_matches("resnet."))),
+            },
+        )?)?;
+    if vision.classifies {
+        return vision.add(
+            builder,
+            (&ResNet::from_weights_with(&weights, &config)?, &weights),
+            options,
             ResNet::forward,
-            shape![b = batch, c = channels, h = side, w = side; f32],
-        )?;
-        program.with_input_names(["pixel_values"])?.with_output_names(["logits"])
-    };
-    let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1], 4096)?;
-    let programs: Vec<Program> = batches.into_iter().map(program).collect::<Result<_>>()?;
-    let settings = json!({
-        "labels": json.value("id2label"),
-        "side": side,
-        "crop": pixels.or("crop_pct", 0.875)?,
-        "mean": pixels.or("image_mean", vec![0.485, 0.456, 0.406])?,
-        "std": pixels.or("image_std", vec![0.229, 0.224, 0.225])?,
-    });
-    builder
-        .buckets("classify", &programs)
-        .weights(&weights)
-        .asset("classify.json", settings.to_string());
-    Ok(())
+        );
+    }
+    let trunk = Trunk::from_weights_with(&weights.at("resnet"), &config)?;
+    vision.add(builder, (&trunk, &weights), options, |trunk, pixels| {
+        trunk.forward(pixels).rename("c", "d")
+    })
 }

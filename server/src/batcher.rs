@@ -27,8 +27,7 @@ pub(crate) trait Batch: Send + 'static {
 type Job<B> = (<B as Batch>::Input, oneshot::Sender<Answer<<B as Batch>::Output>>);
 
 pub(crate) struct Batcher<B: Batch> {
-    places: Arc<Semaphore>,
-    limit: usize,
+    pub places: Places,
     /// The thread ends once this is dropped.
     jobs: Option<mpsc::Sender<Job<B>>>,
     thread: Option<JoinHandle<()>>,
@@ -37,28 +36,35 @@ pub(crate) struct Batcher<B: Batch> {
 /// A request's right to queue one input at a time.
 pub(crate) type Place = OwnedSemaphorePermit;
 
+/// The requests that may run or wait for one model.
+pub(crate) struct Places {
+    free: Arc<Semaphore>,
+    limit: usize,
+}
+
+impl Places {
+    pub fn new(limit: usize) -> Places {
+        Places { free: Arc::new(Semaphore::new(limit)), limit }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.limit - self.free.available_permits()
+    }
+
+    pub fn admit(&self) -> Answer<Place> {
+        let full =
+            |_| Failure::busy(format!("{} requests are running or waiting already", self.limit));
+        self.free.clone().try_acquire_owned().map_err(full)
+    }
+}
+
 impl<B: Batch> Batcher<B> {
     /// It runs up to `parallel` inputs together, and has `limit` places.
     pub fn start(model: B, [parallel, limit]: [usize; 2], sizes: Histogram) -> io::Result<Self> {
         let (jobs, arrivals) = mpsc::channel();
         let thread = std::thread::Builder::new().name("zmlc-batcher".into());
         let thread = thread.spawn(move || work(&model, &arrivals, parallel, &sizes))?;
-        Ok(Batcher {
-            places: Arc::new(Semaphore::new(limit)),
-            limit,
-            jobs: Some(jobs),
-            thread: Some(thread),
-        })
-    }
-
-    pub fn in_flight(&self) -> usize {
-        self.limit - self.places.available_permits()
-    }
-
-    pub fn admit(&self) -> Answer<Place> {
-        let full =
-            |_| Failure::busy(format!("{} requests are running or waiting already", self.limit));
-        self.places.clone().try_acquire_owned().map_err(full)
+        Ok(Batcher { places: Places::new(limit), jobs: Some(jobs), thread: Some(thread) })
     }
 
     /// Dropping the future withdraws the input, unless it has started.

@@ -84,6 +84,15 @@ impl From<zmlc_text::Error> for Failure {
     }
 }
 
+impl From<zmlc_media::Error> for Failure {
+    fn from(error: zmlc_media::Error) -> Failure {
+        match error {
+            zmlc_media::Error::Model(error) => Failure::internal(error),
+            _ => Failure::invalid(error),
+        }
+    }
+}
+
 impl From<zmlc_runtime::Error> for Failure {
     fn from(error: zmlc_runtime::Error) -> Failure {
         use zmlc_runtime::Error::*;

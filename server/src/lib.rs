@@ -1,6 +1,6 @@
 //! Serves artifacts over HTTP, without the compiler.
 //!
-//! A text generator or an embedding model answers OpenAI's API under `/v1`, and any other artifact
+//! A model that generates, embeds, reranks or transcribes text answers OpenAI's API under `/v1`, and any other artifact
 //! the Open Inference Protocol under `/v2`.
 //!
 //! ```no_run

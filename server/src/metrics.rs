@@ -112,8 +112,10 @@ impl Metrics {
                     running.with_label_values(&[id]).set(it.running as i64);
                     it.running + it.waiting
                 }
-                Kind::Embedder(model) => model.batcher.in_flight(),
-                Kind::Program(model) => model.batcher.in_flight(),
+                Kind::Embedder(model) => model.batcher.places.in_flight(),
+                Kind::Program(model) => model.batcher.places.in_flight(),
+                Kind::Reranker(model) => model.batcher.places.in_flight(),
+                Kind::Transcriber(model) => model.places.in_flight(),
             };
             held.with_label_values(&[id]).set(in_flight as i64);
         }

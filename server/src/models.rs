@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use zmlc_runtime::LoadedArtifact;
+use zmlc_text::Classifier;
 
 use crate::{
     Error, Result, ServerOptions,
     inference::ServedProgram,
     metrics::Metrics,
-    openai::{ServedEmbedder, ServedGenerator},
+    openai::{ServedEmbedder, ServedGenerator, ServedReranker, ServedTranscriber},
 };
 
 /// Why a model cannot be served.
@@ -22,6 +23,8 @@ pub(crate) struct Model {
 pub(crate) enum Kind {
     Generator(Arc<ServedGenerator>),
     Embedder(Arc<ServedEmbedder>),
+    Reranker(Arc<ServedReranker>),
+    Transcriber(Arc<ServedTranscriber>),
     Program(Arc<ServedProgram>),
 }
 
@@ -31,6 +34,8 @@ impl Model {
         match self.kind {
             Kind::Generator(_) => "/v1/completions and /v1/chat/completions".into(),
             Kind::Embedder(_) => "/v1/embeddings".into(),
+            Kind::Reranker(_) => "/v1/rerank".into(),
+            Kind::Transcriber(_) => "/v1/audio/transcriptions".into(),
             Kind::Program(_) => format!("/v2/models/{}/infer", self.id),
         }
     }
@@ -46,6 +51,8 @@ pub(crate) struct Pending {
 enum Task {
     Generate,
     Embed,
+    Rerank(Classifier),
+    Transcribe,
     Entry(String),
 }
 
@@ -53,14 +60,21 @@ impl Pending {
     pub fn all(id: &str, loaded: &LoadedArtifact) -> Vec<Pending> {
         let (artifact, pending) =
             (loaded.artifact(), |id, task| Pending { id, artifact: loaded.clone(), task });
+        let has_asset = |wanted: &str| artifact.assets().any(|(name, _)| name == wanted);
         let has = |task: &str| {
             artifact.entry(task).is_ok()
-                && artifact.assets().any(|(name, _)| name == format!("{task}.json"))
+                && has_asset(&format!("{task}.json"))
+                && has_asset("tokenizer.json")
         };
-        if has("generate") {
-            return vec![pending(id.into(), Task::Generate)];
-        } else if has("embed") {
-            return vec![pending(id.into(), Task::Embed)];
+        let task = match ["generate", "embed", "transcribe", "classify"].map(has) {
+            [true, ..] => Some(Task::Generate),
+            [_, true, ..] => Some(Task::Embed),
+            [_, _, true, _] => Some(Task::Transcribe),
+            [.., true] => Classifier::new(loaded).ok().filter(Classifier::ranks).map(Task::Rerank),
+            _ => None,
+        };
+        if let Some(task) = task {
+            return vec![pending(id.into(), task)];
         }
         let each = artifact.entries().map(|entry| entry.name()).map(|name| {
             let is_main = name == "main" || artifact.entries().len() == 1;
@@ -79,6 +93,13 @@ impl Pending {
                 .map(|it| Kind::Generator(it.into())),
             Task::Embed => ServedEmbedder::new(&artifact, options, metrics.batch(&id))
                 .map(|it| Kind::Embedder(it.into())),
+            Task::Rerank(classifier) => {
+                ServedReranker::new(classifier, options, metrics.batch(&id))
+                    .map(|it| Kind::Reranker(it.into()))
+            }
+            Task::Transcribe => {
+                ServedTranscriber::new(&artifact, options).map(|it| Kind::Transcriber(it.into()))
+            }
             Task::Entry(name) => ServedProgram::new(&artifact, &name, options, metrics.batch(&id))
                 .map(|it| Kind::Program(it.into())),
         };

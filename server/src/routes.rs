@@ -30,6 +30,8 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
         .route("/v1/completions", post(openai::complete))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/embeddings", post(openai::embed))
+        .route("/v1/rerank", post(openai::rerank))
+        .route("/v1/audio/transcriptions", post(openai::transcribe))
         .route("/v2", get(inference::server))
         .route("/v2/health/live", get(async || json_response(&json!({ "live": true }))))
         .route("/v2/health/ready", get(inference::ready));

@@ -23,8 +23,7 @@ pub(super) enum Name {
 
 pub(super) fn read(path: &Path) -> Result<Vec<Name>> {
     let parse = || -> Result<Vec<Name>> {
-        let text = file::utf8(std::fs::read(path)?.into());
-        let Value::Array(items) = serde_json::from_slice(&text)? else {
+        let Value::Array(items) = serde_json::from_str(&file::text(&std::fs::read(path)?)?)? else {
             bail!("it must be a JSON array")
         };
         let name = |(index, item): (usize, Value)| match (&item, item.get("input")) {

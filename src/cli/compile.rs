@@ -23,7 +23,7 @@ use crate::{ArtifactBuilder, onnx};
     after_help = "Examples:\n  zmlc compile model.onnx -o model.zmlc --dim batch=1,8 --batch batch\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json\n  zmlc compile batch1.mlir batch8.mlir -o model.zmlc --batch arg0:0"
 )]
 pub(super) struct Args {
-    /// An ONNX file, hf://org/name[/path/model.onnx], a model folder, a GGUF file, a .zmlc file, a Cargo package that uses `export_main`, or StableHLO files, one for each bucket
+    /// An ONNX file, hf://org/name[/path/to/file], a model folder, a GGUF file, a .zmlc file, a Cargo package that uses `export_main`, or StableHLO files, one for each bucket
     #[arg(required = true, value_name = "SOURCE", value_parser = stdin::or_path())]
     sources: Vec<PathBuf>,
     #[command(flatten)]
@@ -49,6 +49,12 @@ pub(super) struct Args {
     /// The tokens in the cache that a generator's batched requests share; at least the context
     #[arg(long, value_name = "N")]
     cache_tokens: Option<usize>,
+    /// Leave out the head of a text or image encoder, so that it gives embeddings
+    #[arg(long)]
+    embed: bool,
+    /// Read generation_config.json as if it lacked this key, such as num_beams; may be repeated
+    #[arg(long = "ignore-setting", value_name = "KEY")]
+    ignored: Vec<String>,
 }
 
 fn floats() -> impl TypedValueParser<Value = DType> {
@@ -254,10 +260,13 @@ impl Args {
             || self.flags.quantize.is_some()
             || self.lengths.is_some()
             || self.batches.is_some()
+            || self.embed
+            || !self.ignored.is_empty()
     }
 
     fn model_options(&self) -> ModelOptions {
-        let mut options = self.flags.model_options();
+        let mut options = self.flags.model_options().embed(self.embed);
+        options = self.ignored.iter().fold(options, ModelOptions::ignore_setting);
         options = self.lengths.clone().into_iter().fold(options, ModelOptions::lengths);
         options = self.batches.clone().into_iter().fold(options, ModelOptions::batches);
         options = self.tensor_parallel.into_iter().fold(options, ModelOptions::tensor_parallel);
@@ -288,6 +297,8 @@ impl Args {
             ("--lengths", self.lengths.is_some(), model),
             ("--batches", self.batches.is_some(), model),
             ("--cache-dtype", self.cache_dtype.is_some(), model),
+            ("--embed", self.embed, model),
+            ("--ignore-setting", !self.ignored.is_empty(), model),
             ("--cache-tokens", self.cache_tokens.is_some(), model),
         ];
         match flags.into_iter().find(|&(_, given, applies)| given && !applies) {

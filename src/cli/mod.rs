@@ -21,7 +21,7 @@ mod serve;
 mod stablehlo;
 mod stdin;
 mod targets;
-mod text;
+mod tasks;
 mod verify;
 mod worker;
 
@@ -56,9 +56,12 @@ enum Command {
     Compile(compile::Args),
     Run(run::Args),
     Bench(bench::Args),
-    Generate(text::generate::Args),
-    Chat(text::chat::Args),
-    Embed(text::embed::Args),
+    Generate(tasks::generate::Args),
+    Chat(tasks::chat::Args),
+    Embed(tasks::embed::Args),
+    Classify(tasks::classify::Args),
+    Rerank(tasks::rerank::Args),
+    Transcribe(tasks::transcribe::Args),
     Serve(serve::Args),
     Inspect(inspect::Args),
     Verify(verify::Args),
@@ -93,9 +96,12 @@ pub fn main() -> ExitCode {
         Command::Compile(args) => compile::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Bench(args) => bench::run(&args),
-        Command::Generate(args) => text::generate::run(&args),
-        Command::Chat(args) => text::chat::run(&args),
-        Command::Embed(args) => text::embed::run(&args),
+        Command::Generate(args) => tasks::generate::run(&args),
+        Command::Chat(args) => tasks::chat::run(&args),
+        Command::Embed(args) => tasks::embed::run(&args),
+        Command::Classify(args) => tasks::classify::run(&args),
+        Command::Rerank(args) => tasks::rerank::run(&args),
+        Command::Transcribe(args) => tasks::transcribe::run(&args),
         Command::Serve(args) => serve::run(&args),
         Command::Bundle(args) => bundle::run(&args),
         Command::Cache(command) => cache::run(&command),

@@ -57,8 +57,8 @@ impl Args {
             );
         };
         // Without the path, in case the key was given in its place.
-        let content = fs::read(path).context("cannot read the file of --api-key-file")?;
-        Ok(Some(String::from_utf8_lossy(&file::utf8(content.into())).trim().into()))
+        let key = fs::read(path).and_then(|content| Ok(file::text(&content)?.trim().into()));
+        key.map(Some).context("cannot read the file of --api-key-file")
     }
 
     fn options(&self) -> Result<ServerOptions> {

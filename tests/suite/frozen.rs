@@ -86,6 +86,18 @@ fn kernels_of_version_4_run_in_each_form_and_agree_with_the_portable_one() {
     );
 }
 
+#[test]
+fn kernels_of_version_5_run_in_each_form_and_agree_with_the_portable_one() {
+    let frozen = include_artifact!("../fixtures/frozen/kernels-v5.zmlc").unwrap();
+    frozen.verify().unwrap();
+    forms_agree(
+        &frozen,
+        "main",
+        (shape![6, 4, 8; f32], 2.0),
+        &["6 by 16, capped at 0.5", "in pages, capped at 0.5"],
+    );
+}
+
 /// On an input with values up to `size`, the forms with kernels call those that are `wanted`.
 fn forms_agree(frozen: &Artifact, entry: &str, (shape, size): (Shape, f64), wanted: &[&str]) {
     let values = (0..shape.len()).map(|at| size * (at as f64).sin());

@@ -84,6 +84,52 @@ fn the_first_mismatch_is_named_also_in_shared_layers() {
 }
 
 #[test]
+fn a_table_measures_every_tap_under_a_prefix() {
+    let (weights, sandbox) = (Weights::open(fixture("blocks")).unwrap(), Sandbox::new());
+    let mut net = Net::from_weights(&weights).unwrap();
+    net.layers[1].mistaken = true;
+    let (taps, theirs) =
+        (record(&net, Net::forward, &weights), Weights::open(fixture("taps")).unwrap());
+    theirs
+        .renamed(|name| Some(format!("model.{name}")))
+        .unwrap()
+        .save(sandbox.path("longer"))
+        .unwrap();
+    theirs.at("layers").save(sandbox.path("shorter")).unwrap();
+    for (file, prefix) in [("longer", "model"), ("shorter", "layers.")] {
+        let table = taps.table(sandbox.path(file), prefix, Tolerance::default()).unwrap();
+        assert_eq!(Vec::from_iter(table.rows.iter().map(|row| row.name.clone())), expected_names());
+        let (good, bad) = (&table.rows[4], &table.rows[5]);
+        assert!(
+            good.largest_error < 1e-5
+                && bad.largest_error > bad.mean_error
+                && bad.mean_error > 1e-4,
+            "{table}"
+        );
+        let lines = Vec::from_iter(table.to_string().lines().map(|line| line.ends_with("differs")));
+        assert_eq!(lines[5..7], [false, true]);
+        assert_error(table.check(), "tap `layers.1` differs");
+    }
+}
+
+#[test]
+fn only_the_default_tolerance_scales_with_the_tensor() {
+    let (taps, sandbox) = (Taps::new(), Sandbox::new());
+    let program = trace_with_taps(&(), |(), x: Tensor| x.tap("x"), shape![2; f32]).unwrap();
+    let run = program.compile(cpu()).unwrap().bind_op(taps.clone()).unwrap();
+    let passes = |got: [f32; 2], expected: [f32; 2], tolerance| {
+        taps.clear();
+        run.call(vector(&got)).unwrap();
+        Weights::from_arrays([("x", vector(&expected))]).save(sandbox.path("x")).unwrap();
+        taps.compare(sandbox.path("x"), tolerance).is_ok()
+    };
+    assert!(passes([30.0, 2e-4], [30.0, 0.0], Tolerance::default()));
+    assert!(!passes([30.0, 2e-2], [30.0, 0.0], Tolerance::default()));
+    assert!(!passes([1e-3, 5e-5], [1e-3, 0.0], Tolerance::default()));
+    assert!(!passes([30.0, 2e-4], [30.0, 0.0], Tolerance { absolute: 1e-4, relative: 1e-3 }));
+}
+
+#[test]
 fn scanned_layers_get_their_step_in_the_path() {
     #[derive(Module)]
     struct Stacked {

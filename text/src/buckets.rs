@@ -5,11 +5,12 @@ use zmlc_runtime::{Executable, LoadedArtifact, Shape, Signature};
 
 use crate::{Error, Result};
 
-/// An entry whose first input is token ids.
-pub(crate) struct Task {
-    pub model: LoadedArtifact,
+/// An entry whose first input is token ids, or pixels.
+pub struct Task {
+    pub(crate) model: LoadedArtifact,
     name: &'static str,
     expected: &'static str,
+    /// Those of its buckets.
     pub signatures: Vec<Signature>,
 }
 

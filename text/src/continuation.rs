@@ -1,5 +1,7 @@
 //! From a model's scores to text: sampling, decoding, and knowing when to stop.
 
+use std::borrow::Cow;
+
 use crate::{Error, GenerateOptions, Generator, LogProbs, Result, Sampler, Tokenizer};
 
 /// Why a generation ended.
@@ -41,6 +43,8 @@ pub(crate) struct Continuation {
     /// The prompt, then the new tokens.
     pub ids: Vec<u32>,
     pub prompt_len: usize,
+    /// What the decoder has seen, if that is not `ids`.
+    decoded: Option<Vec<u32>>,
     pub finish: Option<Finish>,
 }
 
@@ -51,19 +55,30 @@ impl Continuation {
         if let Some(&id) = options.bias.keys().find(|&&id| id as usize >= vocabulary) {
             return Err(Error::UnknownToken { id, vocabulary });
         }
+        let decoded = generator.settings().decoder_start.map(|start| vec![start]);
+        let seen = decoded.as_deref().unwrap_or(prompt);
+        let options = &options.or(&generator.settings().defaults, seen.len());
         let mut continuation = Continuation {
             generator: generator.clone(),
-            sampler: Sampler::new(options, prompt)?,
-            detokenizer: Detokenizer::after(prompt, options.special_tokens),
+            sampler: Sampler::new(options, seen)?,
+            detokenizer: Detokenizer::after(
+                if decoded.is_some() { &[] } else { prompt },
+                options.special_tokens,
+            ),
             stops: Stops { strings: options.stops.clone(), held: String::new() },
             max_tokens: options.max_tokens,
             log_probs: options.log_probs,
             ids: prompt.to_vec(),
             prompt_len: prompt.len(),
+            decoded,
             finish: None,
         };
         continuation.finish = continuation.limit();
         Ok(continuation)
+    }
+
+    fn seen(&self) -> &[u32] {
+        self.decoded.as_ref().unwrap_or(&self.ids)
     }
 
     fn limit(&self) -> Option<Finish> {
@@ -72,18 +87,24 @@ impl Continuation {
         } else if self.max_tokens == Some(self.ids.len() - self.prompt_len) {
             Some(Finish::MaxTokens)
         } else {
-            (self.ids.len() >= self.generator.context()).then_some(Finish::ContextFull)
+            (self.seen().len() >= self.generator.context()).then_some(Finish::ContextFull)
         }
     }
 
     /// Adds one token, given the scores after all of `ids`, and may finish.
     pub fn push(&mut self, logits: &[f32]) -> Result<Piece> {
-        let (id, mut piece) = (self.sampler.sample(logits)?, Piece::default());
+        let (settings, mut scores) = (self.generator.settings(), Cow::Borrowed(logits));
+        if settings.defaults.has_rules() {
+            let so_far = (self.seen(), self.ids.len() - self.prompt_len);
+            settings.defaults.apply(scores.to_mut(), so_far, &settings.stop_ids);
+        }
+        let (id, mut piece) = (self.sampler.sample(&scores)?, Piece::default());
         let tokenizer = self.generator.tokenizer();
-        if self.generator.settings().stop_ids.contains(&id) {
+        if settings.stop_ids.contains(&id) {
             self.finish = Some(Finish::StopToken);
         } else {
             self.ids.push(id);
+            self.decoded.iter_mut().for_each(|decoded| decoded.push(id));
             piece.text = self.detokenizer.push(tokenizer, id)?;
             (piece.id, self.finish) = (Some(id), self.limit());
             piece.log_probs = self.log_probs.map(|top| LogProbs::of(logits, id, top));

@@ -22,6 +22,8 @@ pub struct Generator(Arc<Shared>);
 
 struct Shared {
     task: Task,
+    /// That of an encoder-decoder.
+    encoder: Option<Task>,
     tokenizer: Tokenizer,
     settings: GenerateSettings,
     guard: OnceLock<Guard>,
@@ -32,6 +34,8 @@ struct Shared {
 #[derive(Default)]
 pub(crate) struct State {
     cache: Option<Value>,
+    /// What an encoder made of the prompt, and the prompt's length.
+    memory: Option<(Value, usize)>,
     /// Lowering it forgets the later tokens.
     pub len: usize,
     /// The time spent in the model, without that of loading its programs.
@@ -44,16 +48,21 @@ impl Generator {
         let task = Task::open(model, "generate", "a text generator", [1, 1])?;
         let mut settings: GenerateSettings = task.settings()?;
         let tokenizer = task.loading_meanwhile(|| Tokenizer::from_artifact(model.artifact()))?;
-        settings.stop_ids.extend(tokenizer.id_of(&settings.eos_token));
+        settings
+            .stop_ids
+            .extend(tokenizer.id_of(&settings.eos_token).filter(|_| !settings.passes_eos));
+        let encoder = settings
+            .decoder_start
+            .map(|_| Task::open(model, "encode", "an encoder-decoder", [1, 3]));
+        let encoder = encoder.transpose()?;
         let (guard, vocabulary) = Default::default();
-        Ok(Generator(Arc::new(Shared { task, tokenizer, settings, guard, vocabulary })))
+        Ok(Generator(Arc::new(Shared { task, encoder, tokenizer, settings, guard, vocabulary })))
     }
 
     /// Loads and runs every program once, so that the first request is as fast as later ones.
     pub fn warm_up(&self) -> Result<()> {
-        self.0
-            .task
-            .id_sizes()
+        let task = self.0.encoder.as_ref().unwrap_or(&self.0.task);
+        task.id_sizes()
             .try_for_each(|sizes| self.feed(&mut State::default(), &vec![0; sizes[0]]).map(drop))
     }
 
@@ -127,7 +136,7 @@ impl Generator {
             true => None,
             false => kept(guard, || Guard::new(tokenizer))?.protect(&mut variables)?,
         };
-        Ok((template::render(settings, &variables)?, mark))
+        Ok((template::render(settings, variables)?, mark))
     }
 
     /// Holds a continuation to JSON that fits `schema`, with no white space but one after a comma or a colon.
@@ -187,6 +196,9 @@ impl Generator {
 
     /// One call of [`feed`](Self::feed), which gives the logits if it was the last.
     pub(crate) fn feed_chunk(&self, state: &mut State, ids: &[u32]) -> Result<Option<Array>> {
+        if let Some((encoder, start)) = self.0.encoder.as_ref().zip(self.0.settings.decoder_start) {
+            return self.feed_decoder(state, ids, encoder, start);
+        }
         let sizes: Vec<usize> = self.0.task.id_sizes().map(|sizes| sizes[0]).collect();
         // Padding is written to the cache too, where it is masked and later overwritten, so it must fit.
         let fitting = sizes.iter().copied().filter(|size| state.len + size <= self.context());
@@ -195,21 +207,57 @@ impl Generator {
         let size = next_bucket(fitting, ids.len(), 3).ok_or(too_long)?;
         let bucket = sizes.iter().position(|&it| it == size).unwrap_or_default();
         let (chunk, step) = (&ids[..size.min(ids.len())], self.0.task.executable(bucket)?);
-        let padded = Array::from_scalars(
-            shape![size; i32],
-            chunk.iter().copied().chain(std::iter::repeat(0)).take(size),
-        )?;
+        let padded = padded(chunk, size)?;
         let start = Instant::now();
         let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
         let [logits, cache] =
             step.call((padded, state.len as i32, chunk.len() as i32, cache))?.unpack()?;
         *state = State {
             cache: Some(cache),
+            memory: None,
             len: state.len + chunk.len(),
             busy: state.busy + start.elapsed(),
         };
         Ok((chunk.len() == ids.len()).then(|| logits.to_array()).transpose()?)
     }
+
+    /// The first ids are a whole prompt. They go to the encoder, and the decoder reads `start` in their place.
+    fn feed_decoder(
+        &self,
+        state: &mut State,
+        ids: &[u32],
+        encoder: &Task,
+        start: u32,
+    ) -> Result<Option<Array>> {
+        let (step, mut began) = (self.0.task.executable(0)?, Instant::now());
+        let ((memory, prompt), id, count) = match state.memory.take() {
+            Some(known) => (known, ids[0], 1),
+            None => {
+                let sizes = encoder.id_sizes().map(|sizes| sizes[0]).zip(0..);
+                let too_long = Error::PromptTooLong { tokens: ids.len(), context: self.context() };
+                let (size, bucket) = sizes.filter(|it| it.0 >= ids.len()).min().ok_or(too_long)?;
+                let encode = encoder.executable(bucket)?;
+                began = Instant::now();
+                (
+                    (encode.call((padded(ids, size)?, ids.len() as i32))?, ids.len()),
+                    start,
+                    ids.len(),
+                )
+            }
+        };
+        let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
+        let len = state.len + count;
+        let inputs = (padded(&[id], 1)?, (len - prompt) as i32, prompt as i32, &memory, cache);
+        let [logits, cache] = step.call(inputs)?.unpack()?;
+        let busy = state.busy + began.elapsed();
+        *state = State { cache: Some(cache), memory: Some((memory, prompt)), len, busy };
+        Ok((count == ids.len()).then(|| logits.to_array()).transpose()?)
+    }
+}
+
+fn padded(ids: &[u32], size: usize) -> Result<Array> {
+    let ids = ids.iter().copied().chain(std::iter::repeat(0)).take(size);
+    Ok(Array::from_scalars(shape![size; i32], ids)?)
 }
 
 fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {

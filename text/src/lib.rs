@@ -1,6 +1,6 @@
-//! Generates text and embeddings from an artifact, without the compiler.
+//! Generates, embeds and classifies text with an artifact, without the compiler.
 //!
-//! [`Generator`] and [`Embedder`] are `Clone + Send + Sync` and work through `&self`. Clones, and
+//! [`Generator`], [`Embedder`] and [`Classifier`] are `Clone + Send + Sync` and work through `&self`. Clones, and
 //! any number of concurrent calls, share one copy of the weights. An [`Engine`] batches generations.
 //!
 //! ```no_run
@@ -19,13 +19,17 @@
 
 mod buckets;
 mod chat;
+mod classifier;
 mod constraint;
 mod continuation;
+mod defaults;
 mod embedder;
+mod encoder;
 mod engine;
 mod error;
 mod generation;
 mod generator;
+mod labels;
 mod literal;
 mod options;
 mod sampling;
@@ -34,14 +38,23 @@ mod template;
 mod tokenizer;
 
 pub use chat::{ChatOptions, Message, ToolCall};
+pub use classifier::{Classifier, Encoded, Tagged};
 pub use constraint::Constraint;
 pub use continuation::{Finish, Piece};
+pub use defaults::GenerateDefaults;
 pub use embedder::Embedder;
 pub use engine::{Engine, EngineOptions, EngineStats, Reply};
 pub use error::{Error, Result};
 pub use generation::Generation;
 pub use generator::Generator;
+pub use labels::Label;
 pub use options::GenerateOptions;
 pub use sampling::{LogProbs, Sampler};
 pub use settings::GenerateSettings;
 pub use tokenizer::Tokenizer;
+
+/// What `zmlc-media` shares with this crate. Not public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{buckets::Task, labels::Classes, sampling::best};
+}

@@ -1,17 +1,19 @@
 use std::collections::BTreeMap;
 
-use crate::{Constraint, Error, Result};
+use crate::{Constraint, Error, GenerateDefaults, Result};
 
 /// How to choose tokens, and when to stop. The default is greedy, until a stop token or the context's end.
+/// What is not set here follows the model's [`GenerateDefaults`].
 ///
 /// Scores pass through the bias, the penalties, the constraint, the temperature, top-k, top-p and min-p, in that order.
 #[derive(Debug, Clone, Default)]
 pub struct GenerateOptions {
     pub(crate) max_tokens: Option<usize>,
-    pub(crate) temperature: f64,
-    pub(crate) top_k: usize,
+    pub(crate) temperature: Option<f64>,
+    pub(crate) samples: bool,
+    pub(crate) top_k: Option<usize>,
     pub(crate) top_p: Option<f64>,
-    pub(crate) min_p: f64,
+    pub(crate) min_p: Option<f64>,
     pub(crate) repetition: Option<f64>,
     pub(crate) frequency: f64,
     pub(crate) presence: f64,
@@ -31,12 +33,17 @@ impl GenerateOptions {
 
     /// Divides the scores by this before sampling. 0 always takes the best token.
     pub fn temperature(self, temperature: f64) -> Self {
-        Self { temperature, ..self }
+        Self { temperature: Some(temperature), ..self }
+    }
+
+    /// Samples at the model's own temperature, or else at 1, unless a [`temperature`](Self::temperature) is set.
+    pub fn sample(self) -> Self {
+        Self { samples: true, ..self }
     }
 
     /// Samples among only the best `count` tokens. 0 means all.
     pub fn top_k(self, count: usize) -> Self {
-        Self { top_k: count, ..self }
+        Self { top_k: Some(count), ..self }
     }
 
     /// Samples among the fewest best tokens whose probabilities reach `share`, after `top_k`.
@@ -46,7 +53,7 @@ impl GenerateOptions {
 
     /// Samples among the tokens that have at least `share` of the best one's probability.
     pub fn min_p(self, share: f64) -> Self {
-        Self { min_p: share, ..self }
+        Self { min_p: Some(share), ..self }
     }
 
     /// For each token of the prompt or the continuation, divides a positive score by `factor` and
@@ -97,7 +104,29 @@ impl GenerateOptions {
         Self { special_tokens: kept, ..self }
     }
 
+    /// These, with `defaults` wherever they say nothing, after a prompt of `len` tokens.
+    pub(crate) fn or(&self, defaults: &GenerateDefaults, len: usize) -> GenerateOptions {
+        // A longer prompt shows that the limit was not meant for this use.
+        let rest = defaults.max_length.and_then(|most| most.checked_sub(len)).filter(|&it| it > 0);
+        GenerateOptions {
+            max_tokens: self.max_tokens.or(defaults.max_new_tokens).or(rest),
+            temperature: self.temperature.or(defaults.temperature.filter(|_| self.samples)),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repetition: self.repetition.or(defaults.repetition_penalty).filter(|&it| it != 1.0),
+            stops: if self.stops.is_empty() { &defaults.stop_strings } else { &self.stops }.clone(),
+            ..self.clone()
+        }
+    }
+
+    /// The temperature that applies.
+    pub(crate) fn heat(&self) -> f64 {
+        self.temperature.unwrap_or(f64::from(self.samples))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        let (temperature, min_p) = (self.heat(), self.min_p.unwrap_or(0.0));
         let (top_p, repetition) = (self.top_p.unwrap_or(1.0), self.repetition.unwrap_or(1.0));
         // Within these, no score overflows.
         let is_small = |value: f64| value.abs() <= 1e6;
@@ -108,12 +137,12 @@ impl GenerateOptions {
         let limits = [
             (
                 "the temperature",
-                self.temperature,
-                (0.0..f64::INFINITY).contains(&self.temperature),
+                temperature,
+                (0.0..f64::INFINITY).contains(&temperature),
                 "0 or more",
             ),
             ("top-p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1"),
-            ("min-p", self.min_p, (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
+            ("min-p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1"),
             (
                 "the repetition penalty",
                 repetition,

@@ -71,7 +71,9 @@ impl Sampler {
     }
 
     fn draw(&mut self, scores: &[f32], best: usize) -> u32 {
-        let GenerateOptions { temperature, top_k, top_p, min_p, .. } = self.options;
+        let GenerateOptions { top_k, top_p, min_p, .. } = self.options;
+        let (temperature, top_k, min_p) =
+            (self.options.heat(), top_k.unwrap_or(0), min_p.unwrap_or(0.0));
         if temperature == 0.0 {
             return best as u32;
         }
@@ -152,7 +154,7 @@ fn ranked(scores: &[f32], count: usize) -> Vec<u32> {
 }
 
 /// The first of the greatest, unless that is not finite or any is NaN.
-fn best(logits: &[f32]) -> Option<usize> {
+pub fn best(logits: &[f32]) -> Option<usize> {
     // Lanes that are independent and have no branch, which the compiler makes into vectors.
     let (mut tops, mut nans) = ([f32::NEG_INFINITY; 16], [0u32; 16]);
     let (rows, rest) = logits.as_chunks::<16>();

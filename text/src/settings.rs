@@ -1,4 +1,8 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+
+use crate::{ChatOptions, GenerateDefaults, Message, Result, template};
 
 /// The asset `generate.json`: what a text generator needs beside its programs and its tokenizer.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -6,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct GenerateSettings {
     /// How many tokens a prompt and its continuation may have together.
     pub context: usize,
-    /// The tokens that end a generation. [`eos_token`](Self::eos_token) does too.
+    /// The tokens that end a generation. [`eos_token`](Self::eos_token) does too, unless it [`passes_eos`](Self::passes_eos).
     pub stop_ids: Vec<u32>,
     /// A Jinja template, as transformers has them.
     pub chat_template: Option<String>,
@@ -19,4 +23,28 @@ pub struct GenerateSettings {
     /// The positions in a page of the entry `generate_batch`, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub page_len: Option<usize>,
+    /// The template for conversations with tools, if it is another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_template: Option<String>,
+    /// The template's other variables that name tokens, such as `pad_token`.
+    #[serde(default)]
+    pub special_tokens: BTreeMap<String, String>,
+    /// Whether `eos_token` ends a generation only if `stop_ids` has it.
+    #[serde(default)]
+    pub passes_eos: bool,
+    /// For an encoder-decoder, the decoder's first token. The prompt then goes to the entry `encode`, and
+    /// it and the new tokens each have a context of their own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decoder_start: Option<u32>,
+    /// What applies where a caller's options say nothing.
+    #[serde(default)]
+    pub defaults: GenerateDefaults,
+}
+
+impl GenerateSettings {
+    /// The text of a conversation in the chat template, to look at. Tokenizing it would let a message spell
+    /// special tokens, which [`Generator::chat_prompt`](crate::Generator::chat_prompt) does not.
+    pub fn chat_text(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        template::render(self, options.variables(messages))
+    }
 }

@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc};
 use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer};
 use zmlc_runtime::Artifact;
 
-use crate::{Error, Result};
+use crate::{Encoded, Error, Result};
 
 /// Cutting a text changes fewer than this many of the tokens before the cut.
 const MARGIN: usize = 128;
@@ -47,6 +47,30 @@ impl Tokenizer {
     /// The tokens of `text`, with any that the model expects around it. A special token that the text spells is that token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.0.encode_fast(text, true).map_err(failed)?.get_ids().to_vec())
+    }
+
+    /// One text or two, for a tokenizer that is [`truncating`](Self::truncating) at `max_length`.
+    pub(crate) fn encode_parts(
+        &self,
+        first: &str,
+        second: Option<&str>,
+        max_length: usize,
+    ) -> Result<Encoded> {
+        let start = |text| self.enough(text, None, max_length);
+        let encoding = match second {
+            Some(second) => self.0.encode((start(first)?, start(second)?), true),
+            None => self.0.encode(start(first)?, true),
+        };
+        let encoding = encoding.map_err(failed)?;
+        let spans = encoding.get_offsets().iter().zip(encoding.get_special_tokens_mask());
+        Ok(Encoded {
+            ids: encoding.get_ids().to_vec(),
+            first: encoding.get_type_ids().iter().take_while(|&&kind| kind == 0).count(),
+            spans: spans
+                .map(|(&(start, end), &added)| (added == 0).then_some(start..end))
+                .collect(),
+            is_cut: !encoding.get_overflowing().is_empty(),
+        })
     }
 
     /// Like [`encode`](Self::encode), with nothing around it.

@@ -1,6 +1,7 @@
 //! Mapping files and replacing them whole. Shared with the other zmlc crates; not public API.
 
 use std::{
+    borrow::Cow,
     fs::{self, File, Permissions},
     io::{self, BufWriter, Read, Write},
     os::unix::fs::PermissionsExt,
@@ -85,17 +86,14 @@ impl Drop for Lease {
     }
 }
 
-/// Text as UTF-8 without a byte-order mark. Windows editors add one, and PowerShell's `>` writes UTF-16.
-pub fn utf8(text: Bytes) -> Bytes {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = text[2..].as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units).into()
-    };
-    match text[..] {
-        [0xef, 0xbb, 0xbf, ..] => text.slice(3..),
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => text,
+/// The text of a file, in UTF-8 unless a byte-order mark says otherwise. Windows editors add one, and PowerShell's `>` writes UTF-16.
+pub fn text(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text),
+        (_, encoding, true) => {
+            let message = format!("it is not {} text", encoding.name());
+            Err(io::Error::new(io::ErrorKind::InvalidData, message))
+        }
     }
 }
 

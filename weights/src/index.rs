@@ -26,9 +26,9 @@ struct Index {
 pub(crate) type Locate<'a> = &'a dyn Fn(&str) -> Result<Option<PathBuf>, Error>;
 
 pub(crate) fn recognizes(bytes: &Bytes) -> bool {
-    let head = file::utf8(bytes.slice(..bytes.len().min(4096)));
+    let (head, ..) = encoding_rs::UTF_8.decode(&bytes[..bytes.len().min(4096)]);
     // The length that opens a safetensors file may happen to look like a brace.
-    head.trim_ascii_start().starts_with(b"{") && !head.iter().take(8).any(|&byte| byte == 0)
+    head.trim_ascii_start().starts_with('{') && !head.bytes().take(8).any(|byte| byte == 0)
 }
 
 pub(crate) fn read(bytes: Bytes, origin: &str, locate: Locate<'_>) -> Result<Contents, Error> {
@@ -58,11 +58,11 @@ fn shards(bytes: Bytes) -> Result<BTreeMap<String, Vec<String>>, Fault> {
     if bytes.len() > MAX_SIZE {
         return Err(fault!("it is JSON of more than {MAX_SIZE} bytes, too large for an index"));
     }
-    let text = file::utf8(bytes);
-    if let Some(excess) = json::excess(&text) {
+    let text = file::text(&bytes)?;
+    if let Some(excess) = json::excess(text.as_bytes()) {
         return Err(fault!("it is JSON with {excess}, too much for an index"));
     }
-    let Index { weight_map } = serde_json::from_slice(&text).map_err(|error| {
+    let Index { weight_map } = serde_json::from_str(&text).map_err(|error| {
         let problem = match error.is_data() {
             true => "its `weight_map` is repeated, or has a shard that is not a file name",
             false => "its JSON is damaged",

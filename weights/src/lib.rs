@@ -13,6 +13,7 @@ mod gguf;
 mod hub;
 mod index;
 mod json;
+mod lazy;
 mod model;
 mod numpy;
 mod safetensors;
@@ -24,6 +25,7 @@ mod weights;
 
 pub use error::Error;
 pub use format::Format;
+pub use lazy::LazyArray;
 pub use model::ModelFiles;
 pub use tensor::Storage;
 pub use weights::Weights;
@@ -31,7 +33,11 @@ pub use weights::Weights;
 /// What zmlc's other crates need from this one. Not public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::{format::explain_wrapping, json::excess as json_excess, suggest::nearest};
+    pub use crate::{
+        format::explain_wrapping,
+        json::{excess as json_excess, python_excess as python_json_excess},
+        suggest::nearest,
+    };
 
     /// Reading and replacing whole files.
     pub mod file {

@@ -65,6 +65,9 @@ impl ModelFiles {
         else {
             return Ok(None);
         };
+        if address[slash..].trim_start_matches('/').is_empty() {
+            return Ok(None);
+        }
         Ok(Some((
             Self::on_hub(format!("{SCHEME}{}", &address[..slash]))?,
             address[slash + 1..].into(),
@@ -103,13 +106,25 @@ impl ModelFiles {
     /// Opens `model.safetensors`, `pytorch_model.bin` or the index of either; failing those, the
     /// only `.safetensors`, `.gguf`, `.pt` or `.pth` file.
     pub fn weights(&self) -> Result<Weights, Error> {
-        let path = self.weights_file()?;
+        self.open_weights(&self.weights_file()?)
+    }
+
+    /// Opens the weights in the file of this name.
+    pub(crate) fn weights_in(&self, name: &str) -> Result<Weights, Error> {
+        self.open_weights(&self.required(name)?)
+    }
+
+    fn required(&self, name: &str) -> Result<PathBuf, Error> {
+        self.file(name)?.ok_or_else(|| fault!("`{}` is missing", Escaped(name)).of(&self.origin))
+    }
+
+    fn open_weights(&self, path: &Path) -> Result<Weights, Error> {
         let origin = match &self.place {
             Place::Folder(_) => path.display().to_string(),
             #[cfg(feature = "hub")]
             Place::Hub(_) => self.origin.clone(),
         };
-        Weights::open_file(&path, origin, &|shard| self.file(shard))
+        Weights::open_file(path, origin, &|shard| self.file(shard))
     }
 
     fn weights_file(&self) -> Result<PathBuf, Error> {
@@ -128,19 +143,25 @@ impl ModelFiles {
                 return Ok(path);
             }
         }
-        let name = self.only_candidate()?;
-        self.file(&name)?.ok_or_else(|| fault!("`{}` is missing", Escaped(&name)).of(&self.origin))
+        self.required(&self.only_candidate()?)
     }
 
-    fn only_candidate(&self) -> Result<String, Error> {
+    /// The names of its files: all of a repository's, if the hub lists them, or those at a folder's top.
+    pub fn names(&self) -> Result<Vec<String>, Error> {
         let mut names = match &self.place {
             Place::Folder(path) => folder::names(path)?,
             #[cfg(feature = "hub")]
             Place::Hub(repo) => repo.names(),
         };
         // macOS leaves a hidden `._` twin beside each file that it copies.
-        names.retain(|name| !name.starts_with('.') && EXTENSIONS.iter().any(|e| name.ends_with(e)));
+        names.retain(|name| !name.starts_with('.'));
         names.sort();
+        Ok(names)
+    }
+
+    fn only_candidate(&self) -> Result<String, Error> {
+        let mut names = self.names()?;
+        names.retain(|name| !name.contains('/') && EXTENSIONS.iter().any(|e| name.ends_with(e)));
         let fault = match &names[..] {
             [name] => return Ok(name.clone()),
             [] => fault!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use zmlc_shape::{Array, DType, Quantization, Shape};
 
-use crate::{error::Fault, stored::Stored};
+use crate::{error::Fault, lazy::Rearranged, stored::Stored};
 
 /// How a tensor's elements are kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -20,13 +20,14 @@ pub enum Storage {
 pub(crate) struct Tensor {
     pub shape: Shape,
     pub quantization: Option<Quantization>,
-    source: Source,
+    pub source: Source,
 }
 
 #[derive(Clone)]
-enum Source {
+pub(crate) enum Source {
     Stored(Stored),
     Converted(Arc<Tensor>),
+    Rearranged(Arc<Rearranged>),
 }
 
 impl Tensor {
@@ -63,6 +64,8 @@ impl Tensor {
     pub fn read_stored(&self) -> Result<Array, Fault> {
         match (&self.source, self.quantization) {
             (Source::Stored(stored), _) => stored.read(),
+            (Source::Rearranged(how), None) => how.read(self.shape.clone()),
+            (Source::Rearranged(how), Some(blocks)) => how.read(blocks.storage_shape(&self.shape)?),
             (Source::Converted(from), Some(quantization)) => {
                 Ok(quantization.encode(&from.read()?)?)
             }

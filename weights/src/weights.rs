@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 use zmlc_shape::{Array, Escaped, Quantization, Shape};
 
 use crate::{
-    Error, Format, ModelFiles, Storage,
+    Error, Format, LazyArray, ModelFiles, Storage,
     error::{Fault, fault},
     file, folder,
     format::{self, Contents},
@@ -45,10 +45,13 @@ struct Shared {
 impl Weights {
     /// Maps a file and reads its headers. Nothing may rewrite the file in place while it is in use.
     ///
-    /// `path` may also be an index of shards, or a folder or address that [`ModelFiles`] opens.
+    /// `path` may also be an index of shards, a folder or address that [`ModelFiles`] opens, or
+    /// one file of a repository, as `hf://org/name/file`.
     pub fn open(path: impl AsRef<Path>) -> Result<Weights, Error> {
         let path = path.as_ref();
-        if model::is_address(path) || path.is_dir() {
+        if let Some((files, name)) = ModelFiles::with_file(path)? {
+            return files.weights_in(&name);
+        } else if model::is_address(path) || path.is_dir() {
             return ModelFiles::open(path)?.weights();
         }
         let beside = |shard: &str| folder::file(path.parent().unwrap_or(path), shard);
@@ -104,6 +107,20 @@ impl Weights {
             tensors.insert(new, self.tensor(old)?.clone());
         }
         Ok(self.with_tensors(tensors))
+    }
+
+    /// A tensor to rearrange, or to put into other weights, without reading it.
+    pub fn lazy(&self, name: &str) -> Result<LazyArray, Error> {
+        let tensor = self.tensor(name)?.clone();
+        Ok(LazyArray { tensor, name: self.full_name(name), origin: self.origin().into() })
+    }
+
+    /// The same tensors and prefix, with `more` under the prefix in the place of any that have their names.
+    pub fn with(&self, more: impl IntoIterator<Item = (impl AsRef<str>, LazyArray)>) -> Weights {
+        let mut tensors = self.shared.tensors.clone();
+        tensors
+            .extend(more.into_iter().map(|(name, it)| (self.full_name(name.as_ref()), it.tensor)));
+        Weights { prefix: self.prefix.clone(), ..self.with_tensors(tensors) }
     }
 
     /// The same tensors and prefix, with those under the prefix kept in the storage that `f` picks.

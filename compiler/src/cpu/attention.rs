@@ -116,7 +116,7 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
 
 /// A decoder's step, with the two stores that it attends to.
 pub(super) fn step(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<()> {
-    let (&Composite::Step { layout, cache, scale, window }, &[queries, keys, values]) =
+    let (&Composite::Step { layout, cache, scale, cap, window }, &[queries, keys, values]) =
         node.composite()?
     else {
         return None;
@@ -136,8 +136,13 @@ pub(super) fn step(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) 
     let room: usize = rotated.into_iter().flatten().map(|rows| analysis.shape(rows).len()).sum();
     results.extend((room > 0).then(|| patch.room(room)));
     let (cache, ropes, scale) = (float(cache)?, [q_rope, k_rope], f32::from_bits(scale));
+    let call = Box::new(StepCall { layout, cache, ropes, scale, window });
+    let call = match cap {
+        Some(cap) => Call::CappedStep(call, f32::from_bits(cap)),
+        None => Call::Step(call),
+    };
     patch.fused(
-        (Vec::new(), Call::Step(Box::new(StepCall { layout, cache, ropes, scale, window }))),
+        (Vec::new(), call),
         &[&q, &k, &[new_values][..], places].concat(),
         &results,
         &[(1, old_keys), (2, old_values)],

@@ -168,13 +168,16 @@ impl Analysis<'_> {
         }
         let (mut stored, mut blocks) = self.unconverted(value);
         let (mut layer, mut index) = (Some(0), None);
-        if let (None, Some(slice)) = (blocks, self.layer_of_stack(stored)) {
+        if let Some(slice) = self.layer_of_stack(stored) {
             let first =
                 if let Op::Slice { starts, .. } = &slice.op { Some(starts[0]) } else { None };
             let start = slice.operands.get(1).copied();
             if start.is_none_or(|start| self.shape(start).dtype() == DType::I32) {
                 (layer, index) = (first, start);
-                (stored, blocks) = self.unconverted(slice.operands[0]);
+                (stored, blocks) = match blocks {
+                    Some(_) => (slice.operands[0], blocks),
+                    None => self.unconverted(slice.operands[0]),
+                };
             }
         }
         let encoding = encoding(self.shape(stored).dtype(), blocks)?;

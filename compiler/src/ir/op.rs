@@ -318,5 +318,5 @@ pub(crate) enum Composite {
     /// A cache after a decoder's step. Of the new f32 rows, the cache, and the step's starts, with its counts and pages if it has any.
     Store,
     /// Of f32 queries, and the keys and the values that two [`Store`](Self::Store)s make.
-    Step { layout: StepLayout, cache: DType, scale: u32, window: u32 },
+    Step { layout: StepLayout, cache: DType, scale: u32, cap: Option<u32>, window: u32 },
 }

@@ -25,6 +25,7 @@ use crate::{
 pub struct Attention<'a> {
     axes: Option<(Axis<'a>, Axis<'a>)>,
     scale: Option<f64>,
+    pub(super) cap: Option<f64>,
     masks: Vec<Tensor>,
     causal: bool,
     window: Option<usize>,
@@ -45,6 +46,12 @@ impl<'a> Attention<'a> {
     /// Multiplies the scores by this instead.
     pub fn scale(self, scale: f64) -> Self {
         Self { scale: Some(scale), ..self }
+    }
+
+    /// Bends the scaled scores to `cap * tanh(score / cap)` before any mask, as Gemma 2 does.
+    /// The CPU's kernels do this within a [`Step`](super::Step), and else leave the attention to XLA.
+    pub fn soft_cap(self, cap: f64) -> Self {
+        Self { cap: Some(cap), ..self }
     }
 
     /// Adds a mask: bools that are true where a query may see a key, or floats to add to the scores.
@@ -71,7 +78,7 @@ impl<'a> Attention<'a> {
         Self { start: Some(position.into()), ..self }
     }
 
-    /// The scale and the window, unless anything else was set.
+    /// The scale and the window, unless anything but those and a soft cap was set.
     pub(super) fn scale_and_window(&self) -> Option<(Option<f64>, Option<usize>)> {
         let is_plain = self.axes.is_none() && self.masks.is_empty() && self.start.is_none();
         is_plain.then_some((self.scale, self.window))
@@ -148,7 +155,13 @@ impl<'a> Attention<'a> {
             );
             let (scale, mut inputs) =
                 (self.scale.unwrap_or((width as f64).powf(-0.5)), vec![q, k, v]);
-            let weights = self.weights(scores * scale, &mut inputs)?.convert(q.dtype());
+            ensure!(
+                self.cap.is_none_or(|cap| cap > 0.0 && cap < 1e30),
+                "a soft cap must be above 0, and finite"
+            );
+            let scores =
+                self.cap.into_iter().fold(scores * scale, |it, cap| (it / cap).tanh() * cap);
+            let weights = self.weights(scores, &mut inputs)?.convert(q.dtype());
             let mixed = grouped(weights, span).dot_general(v.unnamed(), paired.contract(-1, -2));
 
             let (order, has_heads) = self.order(queries.shape)?;
@@ -158,7 +171,9 @@ impl<'a> Attention<'a> {
                 let window =
                     self.window.map_or(u32::MAX, |size| size.try_into().unwrap_or(u32::MAX));
                 let (scale, window) = ((scale as f32).to_bits(), self.causal.then_some(window));
-                match [DType::F32, DType::F16, DType::BF16].contains(&q.dtype()) {
+                match [DType::F32, DType::F16, DType::BF16].contains(&q.dtype())
+                    && self.cap.is_none()
+                {
                     true => result
                         .stands_for(Composite::Attention { scale, window, heads_inside }, &inputs),
                     false => Ok(result),

@@ -8,6 +8,7 @@
 mod attention;
 mod cache;
 mod conv;
+mod experts;
 mod linear;
 mod norm;
 mod rope;
@@ -16,6 +17,7 @@ mod step;
 pub use attention::Attention;
 pub use cache::KvCache;
 pub use conv::Conv;
+pub use experts::Experts;
 pub use linear::{Embedding, Linear};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use rope::{Rope, RopeLayout, RopeScaling};

@@ -35,6 +35,11 @@ pub enum RopeScaling {
     Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_context: usize },
     /// Each is divided by a factor of its own.
     PerFrequency(Vec<f64>),
+    /// YaRN: those that turn fewer than `beta_slow` times in the original context are divided by `factor`, those that turn
+    /// more than `beta_fast` times are kept, and the pairs between are blended. With `truncate`, the blend starts and ends
+    /// at whole pairs. Its attention factor is the [`gain`](Rope::gain).
+    #[allow(missing_docs, reason = "these are the fields of transformers' `rope_scaling`")]
+    Yarn { factor: f64, beta_fast: f64, beta_slow: f64, truncate: bool, original_context: usize },
 }
 
 /// Rotary position embedding.
@@ -45,12 +50,19 @@ pub struct Rope {
     layout: RopeLayout,
     scaling: RopeScaling,
     features: Option<usize>,
+    gain: f64,
 }
 
 impl Rope {
     /// Rotates every feature, in halves, with wavelengths from 2π up towards 2π times `base`.
     pub fn new(base: f64) -> Rope {
-        Rope { base, layout: RopeLayout::Halves, scaling: RopeScaling::None, features: None }
+        Rope {
+            base,
+            layout: RopeLayout::Halves,
+            scaling: RopeScaling::None,
+            features: None,
+            gain: 1.0,
+        }
     }
 
     /// Sets the layout.
@@ -68,6 +80,11 @@ impl Rope {
         Rope { features: Some(features), ..self }
     }
 
+    /// Multiplies the features that it rotates by this.
+    pub fn gain(self, gain: f64) -> Rope {
+        Rope { gain, ..self }
+    }
+
     /// The radians for each step of position, for pair `index` of `pairs`.
     fn frequency(&self, index: usize, pairs: usize) -> f64 {
         let frequency = self.base.powf(-(index as f64) / pairs as f64);
@@ -75,6 +92,17 @@ impl Rope {
             RopeScaling::None => frequency,
             RopeScaling::Linear(factor) => frequency / factor,
             RopeScaling::PerFrequency(ref factors) => frequency / factors[index],
+            RopeScaling::Yarn { factor, beta_fast, beta_slow, truncate, original_context } => {
+                let pair = |turns: f64| {
+                    pairs as f64 * (original_context as f64 / (turns * TAU)).log(self.base)
+                };
+                let (low, high) = (pair(beta_fast), pair(beta_slow));
+                let (low, high) = if truncate { (low.floor(), high.ceil()) } else { (low, high) };
+                let (low, high) = (low.max(0.0), high.min(2.0 * pairs as f64 - 1.0));
+                let span = if high == low { 0.001 } else { high - low };
+                let lowered = ((index as f64 - low) / span).clamp(0.0, 1.0);
+                frequency * (1.0 - lowered + lowered / factor)
+            }
             RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_context } => {
                 let turns = original_context as f64 * frequency / TAU;
                 let kept = ((turns - low_freq_factor) / (high_freq_factor - low_freq_factor))
@@ -116,7 +144,8 @@ impl Rope {
                 let angles = positions.unnamed().convert(wide.dtype()).unsqueeze(-1)
                     * Tensor::constant(&frequencies);
                 let half: Vec<Dim> = outer.sizes().chain([pairs]).map(Dim::from).collect();
-                let tables = [angles.cos(), angles.sin()];
+                let tables = [angles.cos(), angles.sin()]
+                    .map(|it| if self.gain == 1.0 { it } else { it * self.gain });
                 let (cos, sin) =
                     (tables[0].spread(&mapping, &half)?, tables[1].spread(&mapping, &half)?);
 

@@ -104,7 +104,7 @@ impl Step {
 
     /// Adds the keys and values to the cache, and has each query attend to its sequence up to itself.
     ///
-    /// All three have the axes `s` and `h`, and then their features. `attention` may set a scale and a
+    /// All three have the axes `s` and `h`, and then their features. `attention` may set a scale, a soft cap and a
     /// sliding window. The result has the queries' axes and dtype, and is computed in at least `f32`.
     #[track_caller]
     pub fn attend(
@@ -125,7 +125,7 @@ impl Step {
             KvCache { keys: store(cache.keys, keys), values: store(cache.values, values), ..cache };
         let mixed = op("Step::attend", &[queries, cache.keys, cache.values], || {
             let Some((scale, window)) = attention.scale_and_window() else {
-                refuse!("a step's attention takes only a scale and a sliding window")
+                refuse!("a step's attention takes only a scale, a soft cap and a sliding window")
             };
             let q = arranged(queries)?.convert(wide);
             let ([tokens, heads, width], cells) =
@@ -137,7 +137,10 @@ impl Step {
             );
             let (scale, window) =
                 (scale.unwrap_or((width as f64).powf(-0.5)), window.unwrap_or(usize::MAX));
-            let plain = Attention::new().axes(1, 0).scale(scale);
+            let plain = attention
+                .cap
+                .into_iter()
+                .fold(Attention::new().axes(1, 0).scale(scale), Attention::soft_cap);
             let plain = match self.paging {
                 None => plain.sliding_window(window).start(self.starts),
                 Some(paging) => plain.mask(self.visible(&paging, cells, window)),
@@ -150,6 +153,7 @@ impl Step {
                     layout: StepLayout { tokens, heads, width, cells, page },
                     cache: cache.dtype,
                     scale: (scale as f32).to_bits(),
+                    cap: attention.cap.map(|cap| (cap as f32).to_bits()),
                     window: window.try_into().unwrap_or(u32::MAX),
                 };
                 mixed = mixed.stands_for(composite, &[q, cache.keys, cache.values])?;

@@ -39,16 +39,21 @@ impl Tensor {
                 return Ok(known.relabelled(self.shape.clone()));
             }
             let Some((bytes, format)) = self.blocks()? else { return Ok(self) };
-            let sizes: Vec<usize> = bytes.shape.sizes().collect();
-            let (matrices, groups) =
-                (sizes[..sizes.len() - 3].iter().product::<usize>(), bytes.dim(-3));
-            let woven = bytes.reshape([matrices * groups, bytes.dim(-2), bytes.dim(-1)]);
-            let rows = decode(format, unweave(format, woven)?)?;
-            let padded = rows.reshape([matrices, groups * ROWS, self.dim(-1)]);
-            let values =
-                padded.slice(1, ..self.shape.dim(-2).unwrap_or(1)).reshaped(self.shape.clone())?;
-            let values = values.stands_for(Composite::Decode(format), &[bytes])?;
+            let values = values_of(bytes, format, self.shape.clone())?;
             state::with(|trace| Ok(trace.decoded()?.insert(name, values))).map(|_| values)
+        })
+    }
+
+    /// The item of the first axis at a run-time `index`. Of a stack of quantized matrices, it decodes only that one.
+    pub(crate) fn picked(self, index: Tensor) -> Tensor {
+        op("pick", &[self, index], || {
+            let item = |stack: Tensor| stack.dynamic_slice(0, index, 1).squeeze(0);
+            match self.blocks()?.filter(|_| self.rank() > 2) {
+                Some((bytes, format)) => {
+                    values_of(item(bytes), format, Shape::new(DType::F32, &self.shape.dims()[1..]))
+                }
+                None => Ok(item(self)),
+            }
         })
     }
 
@@ -69,6 +74,17 @@ impl Tensor {
         let dims = ids.shape.dims().iter().chain(self.shape.dims().last());
         decode(format, [scales?, values?])?.reshaped(Shape::new(DType::F32, dims))
     }
+}
+
+/// What `bytes` hold, which has `shape`.
+fn values_of(bytes: Tensor, format: Quantization, shape: Shape) -> Result<Tensor, Fault> {
+    let sizes: Vec<usize> = bytes.shape.sizes().collect();
+    let (matrices, groups) = (sizes[..sizes.len() - 3].iter().product::<usize>(), bytes.dim(-3));
+    let woven = bytes.reshape([matrices * groups, bytes.dim(-2), bytes.dim(-1)]);
+    let rows = decode(format, unweave(format, woven)?)?;
+    let padded = rows.reshape([matrices, groups * ROWS, shape.dim(-1)?]);
+    let values = padded.slice(1, ..shape.dim(-2).unwrap_or(1)).reshaped(shape)?;
+    values.stands_for(Composite::Decode(format), &[bytes])
 }
 
 fn planes(format: Quantization) -> Result<Planes, Fault> {

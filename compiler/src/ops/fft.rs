@@ -1,10 +1,10 @@
 //! Discrete Fourier transforms over one to three axes. The inverse ones divide by the count, as NumPy's do.
 
-use zmlc_runtime::DType;
+use zmlc_runtime::{Axis, DType};
 
 use super::{
-    Axes,
-    axes::{others, resized},
+    Axes, Indexing,
+    axes::{others, resized, spliced},
 };
 use crate::{
     Tensor,
@@ -76,6 +76,33 @@ impl Tensor {
     #[track_caller]
     pub fn rfft<'a>(self, axes: impl Into<Axes<'a>>) -> Tensor {
         op("rfft", &[self], || self.transform(Fft::RealForward, &axes.into(), None))
+    }
+
+    /// The short-time transform: that of each frame of the `window`'s length, times the window, with `hop` samples
+    /// from one frame to the next. The axis becomes two without names, the frames and the frequencies.
+    ///
+    /// A real signal has the frequencies of [`rfft`](Tensor::rfft). Nothing is padded: PyTorch's `center` is
+    /// [`pad_with`](Tensor::pad_with) of half a frame on each side, reflected.
+    #[doc = example!(Tensor::new([1.0, 2.0, 3.0, 5.0]).stft(0, Tensor::new([1.0, 1.0]), 2).real() => "[[3, -1], [8, -2]]")]
+    #[track_caller]
+    pub fn stft<'a>(self, axis: impl Into<Axis<'a>>, window: Tensor, hop: usize) -> Tensor {
+        op("stft", &[self, window], || {
+            let axis = self.shape.axis(axis)?;
+            ensure!(
+                window.rank() == 1 && hop > 0,
+                "it takes a window with one axis, and a hop of at least 1"
+            );
+            let (size, len) = (self.dim(axis), window.dim(0));
+            ensure!((1..=size).contains(&len), "a signal of {size} has no frame of {len}");
+            let starts = Tensor::arange((size - len) / hop + 1, DType::I64) * hop.min(size);
+            let signal = self.unnamed().move_axis(axis, -1);
+            let frames = signal.gather(starts.unsqueeze(-1), &Indexing::new().window(-1, len));
+            let frames = frames.move_axis(0, -2) * window.unnamed().convert(self.dtype());
+            let spectra = if self.dtype().is_complex() { frames.fft(-1) } else { frames.rfft(-1) };
+            let dims =
+                spliced(self.shape, axis..axis + 1, [-2, -1].map(|at| spectra.dim(at).into()));
+            Ok(spectra.move_axis(-1, axis).move_axis(-1, axis).reshape(dims.dims()))
+        })
     }
 
     /// The inverse of [`rfft`](Tensor::rfft), for a signal whose last given axis was `len`.

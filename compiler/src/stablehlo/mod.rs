@@ -40,7 +40,9 @@ pub(crate) struct Import {
 }
 
 pub(crate) fn import(code: Bytes, platform: &Platform) -> Result<(Import, Signature)> {
-    let code = file::utf8(code);
+    // Bytecode is no text.
+    let text = file::text(&code).ok().filter(|text| text.len() != code.len());
+    let code = text.map(|text| Bytes::from(text.into_owned())).unwrap_or(code);
     if let Some(reason) = refusal(&code) {
         return Err(Error::Invalid(reason.into()));
     }

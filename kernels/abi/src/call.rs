@@ -66,6 +66,8 @@ pub enum Call {
     Convs(Vec<ConvCall>),
     /// Since version 4.
     Step(Box<StepCall>),
+    /// Since version 5. A step whose scaled scores become `cap * tanh(score / cap)`.
+    CappedStep(Box<StepCall>, f32),
 }
 
 /// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
@@ -188,6 +190,7 @@ impl Description {
             | Call::Blocks(_)
             | Call::Convs(_) => 3,
             Call::Step(_) => 4,
+            Call::CappedStep(..) => 5,
         };
         let parts = if self.parts.is_empty() { 1 } else { 2 };
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)

@@ -244,6 +244,14 @@ fn version_4() {
 }
 
 #[test]
+fn version_5() {
+    let layout = StepLayout { tokens: 2, heads: [3, 4], width: 5, cells: 6, page: None };
+    let call = StepCall { layout, cache: Float::F16, ropes: [None; 2], scale: 0.5, window: 8 };
+    let capped = alone(Call::CappedStep(call.into(), 2.0));
+    pin(5, vec![(capped, "0301020100110203040506000100000000003f0800000040")]);
+}
+
+#[test]
 fn plans() {
     use {BinaryStep::*, Derivation::*, UnaryStep::*};
     let unary = [Convert, Negate, Abs, Sqrt, Rsqrt, Exp, Log, Tanh].map(Unary);

@@ -26,4 +26,4 @@ pub use plan::*;
 pub use window::*;
 
 /// The newest version. A runtime serves this one and every earlier one; 0 stands for no kernels.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;

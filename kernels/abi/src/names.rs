@@ -43,6 +43,9 @@ impl fmt::Display for Call {
                     "{rope}cache update, attention, {heads} heads, {tokens} by {cells}{paged}"
                 )
             }
+            Call::CappedStep(call, cap) => {
+                write!(f, "{}, capped at {cap}", Call::Step(call.clone()))
+            }
             Call::Rope(_) => f.write_str("rope"),
             Call::LookUp(table) => write!(f, "embedding {table}"),
             Call::Write(_) => f.write_str("cache update"),

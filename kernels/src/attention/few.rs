@@ -253,6 +253,7 @@ fn weigh<S: Simd>(s: S, first: Head<'_>, part: &Part, scores: &mut [f32], result
         let each = scores.chunks_exact_mut(count.next_multiple_of(WIDEST)).zip(results);
         for (index, (scores, result)) in each.enumerate() {
             scores.iter_mut().for_each(|score| *score *= attention.scale);
+            first.bend(s, scores);
             if let Some(mask) = &attention.mask {
                 let head = Head { head: first.head + index, ..first };
                 for (score, key) in scores.iter_mut().zip(part.keys.clone()) {

@@ -57,6 +57,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
 
         let scores = &mut scores[..len * across];
         vectorized!(s, {
+            head.bend(s, scores);
             for (vector, running) in running[..across / lanes].iter_mut().enumerate() {
                 let (at, query) = (vector * lanes, queries.start + vector * lanes);
                 let scores = &mut scores[at..];

@@ -9,7 +9,9 @@ use std::{mem::MaybeUninit, ops::Range};
 use self::step::Ragged;
 pub use self::step::Sequences;
 use crate::{
-    AttentionLayout, Cpu, Floats, Misfit, Out, fits, reach,
+    Activation, AttentionLayout, Cpu, Floats, Misfit, Out,
+    activation::activate,
+    fits, reach,
     simd::{Simd, dispatch_floats},
     volume,
 };
@@ -57,7 +59,7 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         let out = out.into();
         attention.check(out.len())?;
-        self.run(Job { attention, ragged: None, out: &out });
+        self.run(Job { attention, cap: None, ragged: None, out: &out });
         Ok(())
     }
 
@@ -128,6 +130,7 @@ impl Attention<'_> {
 #[derive(Clone, Copy)]
 struct Job<'a> {
     attention: &'a Attention<'a>,
+    cap: Option<f32>,
     /// Makes each item a sequence of its own length, whose keys lie in pages.
     ragged: Option<&'a Ragged<'a>>,
     out: &'a Out<'a>,
@@ -140,8 +143,8 @@ impl<'a> Job<'a> {
     }
 
     fn head(self, batch: usize, head: usize) -> Head<'a> {
-        let Job { attention, ragged, out } = self;
-        Head { attention, ragged, batch, head, first: self.queries(batch).start, out }
+        let Job { attention, cap, ragged, out } = self;
+        Head { attention, cap, ragged, batch, head, first: self.queries(batch).start, out }
     }
 }
 
@@ -149,6 +152,7 @@ impl<'a> Job<'a> {
 #[derive(Clone, Copy)]
 struct Head<'a> {
     attention: &'a Attention<'a>,
+    cap: Option<f32>,
     ragged: Option<&'a Ragged<'a>>,
     batch: usize,
     head: usize,
@@ -182,6 +186,17 @@ impl Head<'_> {
     #[inline(always)]
     fn mask_offset(&self, strides: &[usize; 4], query: usize, key: usize) -> usize {
         self.batch * strides[0] + self.head * strides[1] + query * strides[2] + key * strides[3]
+    }
+
+    /// Applies any soft cap to whole vectors of scaled scores.
+    #[inline(always)]
+    fn bend<S: Simd>(&self, s: S, scores: &mut [f32]) {
+        let Some(cap) = self.cap else { return };
+        for vector in scores.chunks_exact_mut(S::LANES) {
+            // tanh(u) is 2 sigmoid(2 u) - 1.
+            let share = activate(s, Activation::Sigmoid, s.mul(s.read(vector), s.splat(2.0 / cap)));
+            s.write(vector, s.fma(share, s.splat(2.0 * cap), s.splat(-cap)));
+        }
     }
 
     /// A scaled score after the mask.

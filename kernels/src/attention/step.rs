@@ -61,11 +61,12 @@ impl<'a> Ragged<'a> {
 
 impl Cpu {
     /// Stores the new keys and values in the two `caches`, and fills `out` with causal attention to those.
+    /// With a `cap`, scaled scores become `cap * tanh(score / cap)`.
     pub fn step<'a>(
         &self,
         (layout, float): (&StepLayout, Float),
         [queries, keys, values]: [&[f32]; 3],
-        (sequences, scale, window): (Sequences<'_>, f32, u32),
+        (sequences, scale, cap, window): (Sequences<'_>, f32, Option<f32>, u32),
         mut caches: [&mut [u8]; 2],
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
@@ -125,7 +126,7 @@ impl Cpu {
         let (keys, values) = (Floats::new(float, caches[0])?, Floats::new(float, caches[1])?);
         let causal = Some(Causal { starts, window });
         let attention = &Attention { layout, queries, keys, values, scale, causal, mask: None };
-        self.run(Job { attention, ragged: ragged.as_ref(), out: &out });
+        self.run(Job { attention, cap, ragged: ragged.as_ref(), out: &out });
         Ok(())
     }
 }

@@ -19,6 +19,7 @@ proptest! {
         seed: u64,
         float in prop::sample::select(&FLOATS[..]),
         page in prop::sample::select(&[None, Some(1usize), Some(7), Some(32)][..]),
+        cap in prop::option::of(0.2f32..5.0),
         (shared, group) in (1..3usize, 1..8usize),
         width in sizes(&[32, 64, 72], 20),
         context in sizes(&[140, 600], 60),
@@ -47,7 +48,8 @@ proptest! {
         for (index, (out, query)) in expected.chunks_mut(width).zip(rows[0].chunks(width)).take(places.len() * heads).enumerate() {
             let (at, position) = places[index / heads];
             let seen = ((position + 1).saturating_sub(window as usize)..=position).map(|key| cell(index % heads / group, (at, key)));
-            let weight = |cell: usize| (0.3 * query.iter().zip(&held[0][cell..]).map(|(&q, k)| f64::from(q) * k).sum::<f64>()).exp();
+            let score = |cell: usize| 0.3 * query.iter().zip(&held[0][cell..]).map(|(&q, k)| f64::from(q) * k).sum::<f64>();
+            let weight = |cell: usize| cap.map(f64::from).map_or(score(cell), |cap| cap * (score(cell) / cap).tanh()).exp();
             let total: f64 = seen.clone().map(weight).sum();
             for cell in seen {
                 let share = weight(cell) / total;
@@ -59,7 +61,7 @@ proptest! {
         let sequences = Sequences { starts: &starts, counts: &counts, pages: &pages };
         check(&expected, 1e-5, |cpu, out| {
             let [mut keys, mut values] = caches.each_ref().map(|it| zmlc_shape::AlignedBytes::copy_of(it.array.bytes()).unwrap());
-            cpu.step((&layout, float), rows.each_ref().map(|it| &it[..]), (sequences, 0.3, window), [&mut keys, &mut values], out).unwrap();
+            cpu.step((&layout, float), rows.each_ref().map(|it| &it[..]), (sequences, 0.3, cap, window), [&mut keys, &mut values], out).unwrap();
             for (bytes, (held, old)) in [keys, values].into_iter().zip(held.iter().zip(&caches)) {
                 let written = Array::from_bytes(old.array.shape().clone(), bytes).unwrap().convert(DType::F32).unwrap();
                 assert!(written.as_slice::<f32>().unwrap().iter().map(|&it| f64::from(it)).eq(held.iter().copied()));
@@ -75,7 +77,13 @@ fn sequences_that_leave_the_tokens_or_the_cache_are_refused() {
         let ([mut keys, mut values], mut out) = ([[0f32; 8]; 2], [0f32; 3]);
         let caches = [bytemuck::bytes_of_mut(&mut keys), bytemuck::bytes_of_mut(&mut values)];
         let sequences = Sequences { starts: &starts, counts: &counts, pages: &pages };
-        CPUS[0].step((&layout, Float::F32), [&[0.0; 3]; 3], (sequences, 1.0, 9), caches, &mut out)
+        CPUS[0].step(
+            (&layout, Float::F32),
+            [&[0.0; 3]; 3],
+            (sequences, 1.0, None, 9),
+            caches,
+            &mut out,
+        )
     };
     assert_eq!(step([1, -7], [3, 0], [3, 0, -1, 9]), Ok(()));
     for counts in [[3, 1], [-1, 1], [i32::MAX, i32::MAX]] {

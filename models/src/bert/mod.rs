@@ -1,20 +1,16 @@
-//! BERT, for sentence embeddings.
+//! BERT, RoBERTa, XLM-RoBERTa, DistilBERT and MPNet, for embeddings and with their classification heads.
 
 mod model;
-mod pooling;
-
-use std::collections::BTreeSet;
 
 pub use model::Bert;
-use serde_json::json;
-use zmlc_compiler::{ArtifactBuilder, Result, prelude::*};
+use zmlc_compiler::{ArtifactBuilder, Result, nn::Linear, prelude::*};
 
-use self::pooling::Pooling;
 use crate::{
-    ModelOptions,
-    folder::Folder,
-    json::{self, Json},
-    options::{bucket_sizes, context_within},
+    Folder, Json, ModelOptions,
+    blocks::{Activation, activation},
+    encoder::{self, Texts},
+    files::TOKENIZER,
+    sentence::Sentence,
 };
 
 /// What the weights of a BERT model do not say.
@@ -29,103 +25,179 @@ pub struct Config {
     pub eps: f64,
     /// The activation between the two feed-forward layers.
     pub activation: fn(Tensor) -> Tensor,
+    names: Names,
+    /// The padding token, if positions count from it.
+    padding: Option<usize>,
+}
+
+/// What a family calls its parts.
+#[derive(Debug, Clone)]
+struct Names {
+    layers: &'static str,
+    attention: [&'static str; 4],
+    mlp: &'static [&'static str],
+    norms: [&'static str; 2],
+    /// The two layers of the head for whole texts, and the activation between them.
+    head: ([&'static str; 2], Activation),
+    /// What only this family has, and must not lack.
+    own: &'static [&'static str],
+}
+
+const BERT: Names = Names {
+    layers: "encoder.layer",
+    attention: ["self.query", "self.key", "self.value", "output.dense"],
+    mlp: &["intermediate.dense", "output.dense"],
+    norms: ["attention.output.LayerNorm", "output.LayerNorm"],
+    head: (["pooler.dense", "classifier"], Tensor::tanh),
+    own: &["embeddings.token_type_embeddings.weight"],
+};
+const ROBERTA: Names =
+    Names { head: (["classifier.dense", "classifier.out_proj"], Tensor::tanh), ..BERT };
+const MPNET: Names = Names {
+    attention: ["attn.q", "attn.k", "attn.v", "attn.o"],
+    norms: ["attention.LayerNorm", "output.LayerNorm"],
+    own: &["encoder.relative_attention_bias.weight"],
+    ..ROBERTA
+};
+const DISTILBERT: Names = Names {
+    layers: "transformer.layer",
+    attention: ["q_lin", "k_lin", "v_lin", "out_lin"],
+    mlp: &["ffn.lin1", "ffn.lin2"],
+    norms: ["sa_layer_norm", "output_layer_norm"],
+    head: (["pre_classifier", "classifier"], Tensor::relu),
+    own: &[],
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Head {
+    None,
+    Text,
+    Tokens,
 }
 
 impl Config {
     /// Reads the `config.json` of a model folder or of `hf://org/name`.
     pub fn open(source: impl AsRef<std::path::Path>) -> Result<Config> {
-        Config::new(&Json::required(&Folder::open(source)?, "config.json")?)
+        Config::new(&Folder::open(source)?.config()?)
     }
 
     fn new(json: &Json) -> Result<Config> {
-        json.expect_architecture(&["BertModel", "ForMaskedLM", "ForPreTraining"])?;
         json.expect("position_embedding_type", "absolute")?;
         json.expect("is_decoder", false)?;
         json.expect("add_cross_attention", false)?;
-        let activation = match json.or("hidden_act", "gelu".to_owned())?.as_str() {
-            "gelu" => Tensor::gelu,
-            "gelu_new" | "gelu_pytorch_tanh" => Tensor::gelu_tanh,
-            "relu" => Tensor::relu,
-            "silu" | "swish" => Tensor::silu,
-            _ => return Err(json.unsupported("hidden_act", "gelu, gelu_new, relu and silu")),
-        };
-        let (layers, heads) = (
-            json.size("num_hidden_layers", Some(12))?,
-            json.size("num_attention_heads", Some(12))?,
-        );
-        Ok(Config { layers, heads, eps: json.or("layer_norm_eps", 1e-12)?, activation })
+        let usual = ["num_hidden_layers", "num_attention_heads", "hidden_act"];
+        let (names, padding, [layers, heads, function]) =
+            match json.or("model_type", String::new())?.as_str() {
+                "roberta" | "xlm-roberta" => {
+                    (ROBERTA, Some(json.or::<u16>("pad_token_id", 1)?.into()), usual)
+                }
+                "mpnet" => (MPNET, Some(1), usual),
+                "distilbert" => (DISTILBERT, None, ["n_layers", "n_heads", "activation"]),
+                _ => (BERT, None, usual),
+            };
+        let is_distilled = layers == "n_layers";
+        Ok(Config {
+            layers: json.layers(layers, Some(if is_distilled { 6 } else { 12 }))?,
+            heads: json.size(heads, Some(12))?,
+            eps: if is_distilled { 1e-12 } else { json.or("layer_norm_eps", 1e-12)? },
+            activation: activation(json, function, "gelu")?,
+            names,
+            padding,
+        })
     }
 }
 
-/// Drops the heads and constants that embedding does not use, and modernizes old names.
-fn rename(name: &str) -> Option<String> {
-    let name = name.strip_prefix("bert.").unwrap_or(name);
-    let unused =
-        ["pooler.", "cls.", "embeddings.position_ids"].iter().any(|start| name.starts_with(start));
-    (!unused).then(|| {
-        name.replace("LayerNorm.gamma", "LayerNorm.weight")
-            .replace("LayerNorm.beta", "LayerNorm.bias")
-    })
-}
-
-/// The batch size and the length of each bucket.
-fn buckets(options: &ModelOptions, longest: usize) -> Result<BTreeSet<[usize; 2]>> {
-    let mut lengths = bucket_sizes("lengths", options.lengths.as_deref(), &[16, 64], longest)?;
-    // Whatever buckets were chosen, a text is cut where the model says.
-    lengths.push(longest);
-    let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1, 8], 4096)?;
-    let pairs =
-        batches.iter().flat_map(|&batch| lengths.iter().map(move |&length| [batch, length]));
-    let mut buckets: BTreeSet<[usize; 2]> = pairs.collect();
-    if options.lengths.is_none() && options.batches.is_none() {
-        // Four lengths to each doubling keep padding under a tenth. Short texts come in larger batches.
-        let steps = (0..6).flat_map(|doubling| [16, 20, 24, 28].map(|length| length << doubling));
-        let full =
-            [8, 12].into_iter().chain(steps).map(|length: usize| [(512 / length).max(8), length]);
-        buckets.extend(full.chain([[1, 32], [1, 128]]).filter(|&[_, length]| length < longest));
-    }
-    Ok(buckets)
+/// Keeps the encoder and the layers of `head`, and modernizes old names.
+fn rename(name: &str, head: &[&str]) -> Option<String> {
+    let name = ["bert.", "roberta.", "distilbert.", "mpnet."]
+        .iter()
+        .find_map(|it| name.strip_prefix(it))
+        .unwrap_or(name);
+    let parts = ["embeddings.", "encoder.", "transformer.", "sentence."];
+    (parts.iter().chain(head).any(|start| name.starts_with(start)) && !name.ends_with("_ids")).then(
+        || {
+            name.replace("LayerNorm.gamma", "LayerNorm.weight")
+                .replace("LayerNorm.beta", "LayerNorm.bias")
+        },
+    )
 }
 
 pub(crate) fn add(
     builder: &mut ArtifactBuilder,
     files: &Folder,
-    json: &Json,
     options: &ModelOptions,
 ) -> Result<()> {
-    let (config, pooling, tokenizer) =
-        (Config::new(json)?, Pooling::read(files)?, json::tokenizer(files)?);
-    let sentence = Json::optional(files, "sentence_bert_config.json")?;
-    let overall = Json::optional(files, "config_sentence_transformers.json")?;
-    overall.forbid("default_prompt_name")?;
-    overall.forbid("truncate_dim")?;
-    let weights = options.store(&files.weights()?.renamed(rename)?)?;
-    let model = Bert::from_weights_with(&weights, &config)?;
-
-    // A tokenizer with no limit states a huge float.
-    let tokenizer_limit =
-        Json::optional(files, "tokenizer_config.json")?.or("model_max_length", f64::MAX)? as usize;
-    let longest = context_within(
-        options.context,
-        sentence.or("max_seq_length", tokenizer_limit)?,
-        model.positions(),
-    )?;
-    let embed = |model: &Bert, (ids, lengths): (Tensor, Tensor)| {
-        let real = lengths.length_mask(("s", ids.dim("s")));
-        pooling.apply(model.forward((ids, real)), real, lengths)
+    let (json, sentence) = (files.config()?, Sentence::read(files)?);
+    options.check_for(&format!("a {} model", json.get::<String>("model_type")?), false)?;
+    let classes = [
+        "Model",
+        "ForMaskedLM",
+        "ForPreTraining",
+        "ForSequenceClassification",
+        "ForTokenClassification",
+    ];
+    let head = match options.embeds || sentence.pools() {
+        true => Head::None,
+        false => [Head::None, Head::None, Head::None, Head::Text, Head::Tokens]
+            [json.expect_architecture(&classes)?],
     };
-    let mut programs = Vec::new();
-    for [batch, length] in buckets(options, longest)? {
-        let program =
-            trace(&model, embed, (shape![b = batch, s = length; i32], shape![b = batch; i32]))?;
-        programs
-            .push(program.with_input_names(["ids", "lengths"])?.with_output_names(["embeddings"])?);
+    let (config, tokenizer) = (Config::new(&json)?, files.tokenizer()?);
+    let (pooled, between) = &config.names.head;
+    let names: &[&str] = match head {
+        Head::None => &[],
+        Head::Text => pooled,
+        Head::Tokens => &["classifier"],
+    };
+    let weights =
+        sentence.with_weights(files, files.weights()?.renamed(|name| rename(name, names))?)?;
+    let weights = options.store(&weights)?;
+    config.names.own.iter().try_for_each(|name| weights.shape(name).map(drop))?;
+    let model = Bert::from_weights_with(&weights, &config)?;
+    let layers: Vec<Linear> =
+        names.iter().map(|name| Linear::from_weights(&weights.at(name))).collect::<Result<_>>()?;
+    let Some((last, first)) = layers.split_last() else {
+        let encode = |model: &Bert, texts: Texts| model.forward((texts.ids, texts.real));
+        return sentence.add(builder, (files, options), (&model, &weights, model.sizes()), encode);
+    };
+
+    let classify = |model: &Bert, texts: Texts| {
+        let x = model.forward_pair(texts.ids, texts.real, texts.later);
+        last.forward(first.iter().fold(x, |x, layer| between(layer.forward(x.at("s", 0)))))
+            .rename("d", "class")
+    };
+    let [vocabulary, positions] = model.sizes();
+    let shapes = (options, encoder::longest(files, options, positions)?);
+    let programs = encoder::programs(&model, shapes, ("logits", head == Head::Text), classify)?;
+    let mut settings = encoder::labels(&json, last.weight.dim("out"))?;
+    if head == Head::Tokens {
+        settings["scores"] = "softmax".into();
     }
-    let settings = json!({ "vocabulary": model.vocabulary(), "lowercase": sentence.or("do_lower_case", false)? });
+    (settings["vocabulary"], settings["relevance"]) =
+        (vocabulary.into(), relevance(files, &json)?.into());
     builder
-        .buckets("embed", &programs)
+        .buckets("classify", &programs)
         .weights(&weights)
-        .asset("tokenizer.json", tokenizer)
-        .asset("embed.json", settings.to_string());
+        .asset(TOKENIZER, tokenizer)
+        .asset("classify.json", settings.to_string());
     Ok(())
+}
+
+/// What sentence-transformers makes of a cross-encoder's logit.
+fn relevance(files: &Folder, config: &Json) -> Result<&'static str> {
+    let (overall, older) =
+        (files.json("config_sentence_transformers.json")?, config.object("sentence_transformers")?);
+    overall.forbid("default_prompt_name")?;
+    let places = [
+        (&overall, "activation_fn"),
+        (&older, "activation_fn"),
+        (config, "sbert_ce_default_activation_function"),
+    ];
+    let Some((json, key)) = places.into_iter().find(|(json, key)| json.value(key).is_some()) else {
+        return Ok("sigmoid");
+    };
+    match json.get::<String>(key)?.rsplit('.').next() {
+        Some("Sigmoid") => Ok("sigmoid"),
+        Some("Identity") => Ok("logits"),
+        _ => Err(json.unsupported(key, "Sigmoid and Identity")),
+    }
 }

@@ -1,17 +1,21 @@
 use zmlc_compiler::{
-    nn::{Attention, Embedding, LayerNorm, Linear},
+    nn::{Attention, Embedding, LayerNorm},
     prelude::*,
 };
 
 use super::Config;
+use crate::blocks::{Heads, Layers, Mlp, MultiHead, RelativeBias, look_up};
 
-/// A BERT encoder, with transformers' weight names.
+/// An encoder of the BERT family, with transformers' weight names.
 #[derive(Debug, Module)]
 #[module(config = Config)]
 pub struct Bert {
     embeddings: Embeddings,
-    #[module(rename = "encoder.layer", len = config.layers)]
+    #[module(rename = config.names.layers, len = config.layers)]
     layers: Vec<Layer>,
+    /// MPNet's.
+    #[module(rename = "encoder.relative_attention_bias", config = 128usize)]
+    bias: Option<RelativeBias>,
 }
 
 #[derive(Debug, Module)]
@@ -19,76 +23,79 @@ pub struct Bert {
 struct Embeddings {
     word_embeddings: Embedding,
     position_embeddings: Embedding,
-    token_type_embeddings: Embedding,
+    token_type_embeddings: Option<Embedding>,
     #[module(rename = "LayerNorm", map = |norm| norm.with_eps(config.eps))]
     norm: LayerNorm,
+    #[module(value = config.padding)]
+    padding: Option<usize>,
 }
 
 #[derive(Debug, Module)]
 #[module(config = Config)]
 struct Layer {
-    #[module(rename = "attention.self.query")]
-    query: Linear,
-    #[module(rename = "attention.self.key")]
-    key: Linear,
-    #[module(rename = "attention.self.value")]
-    value: Linear,
-    #[module(rename = "attention.output")]
-    attention_output: Residual,
-    #[module(rename = "intermediate.dense")]
-    intermediate: Linear,
-    output: Residual,
-    #[module(value = config.clone())]
-    config: Config,
-}
-
-#[derive(Debug, Module)]
-#[module(config = Config)]
-struct Residual {
-    dense: Linear,
-    #[module(rename = "LayerNorm", map = |norm| norm.with_eps(config.eps))]
-    norm: LayerNorm,
+    #[module(config = Heads(config.names.attention, config.heads))]
+    attention: MultiHead,
+    #[module(rename = config.names.norms[0], map = |norm| norm.with_eps(config.eps))]
+    attention_norm: LayerNorm,
+    #[module(flatten, config = Layers(config.names.mlp, config.activation))]
+    mlp: Mlp,
+    #[module(rename = config.names.norms[1], map = |norm| norm.with_eps(config.eps))]
+    output_norm: LayerNorm,
 }
 
 impl Bert {
     /// The features `d` of each of `ids`, which lie along `s`. `real` is false at padding.
     pub fn forward(&self, (ids, real): (Tensor, Tensor)) -> Tensor {
-        let Embeddings { word_embeddings, position_embeddings, token_type_embeddings, norm } =
-            &self.embeddings;
-        let look_up = |table: &Embedding, ids| table.forward(ids).convert(DType::F32);
-        let positions = Tensor::arange(("s", ids.dim("s")), DType::I32);
-        let x = look_up(word_embeddings, ids)
-            + look_up(token_type_embeddings, Tensor::new(0))
-            + look_up(position_embeddings, positions);
-        self.layers.iter().fold(norm.forward(x), |x, layer| layer.call(Layer::forward, (x, real)))
+        self.forward_pair(ids, real, None)
     }
 
-    pub(super) fn vocabulary(&self) -> usize {
-        self.embeddings.word_embeddings.weight.dim("vocab")
+    /// `second` is true at the tokens of a pair's second text.
+    pub(super) fn forward_pair(&self, ids: Tensor, real: Tensor, second: Option<Tensor>) -> Tensor {
+        let (len, visible) = (ids.dim("s"), real.rename("s", "k"));
+        let mask = self.bias.as_ref().map_or(visible, |bias| {
+            let bias = bias.forward(Tensor::arange(("q", len), DType::I32), len, true);
+            visible
+                .expand(-2, ("h", bias.dim("h")))
+                .expand(-2, ("q", len))
+                .select(bias, f32::NEG_INFINITY)
+        });
+        self.layers.iter().fold(self.embeddings.forward(ids, second), |x, layer| {
+            layer.call(Layer::forward, (x, mask))
+        })
     }
 
-    pub(super) fn positions(&self) -> usize {
-        self.embeddings.position_embeddings.weight.dim("vocab")
+    /// The sizes of its vocabulary and of its longest text.
+    pub(super) fn sizes(&self) -> [usize; 2] {
+        let Embeddings { word_embeddings, position_embeddings, padding, .. } = &self.embeddings;
+        let positions =
+            position_embeddings.weight.dim("vocab").saturating_sub(padding.map_or(0, |id| id + 1));
+        [word_embeddings.weight.dim("vocab"), positions]
+    }
+}
+
+impl Embeddings {
+    fn forward(&self, ids: Tensor, second: Option<Tensor>) -> Tensor {
+        let positions = match self.padding {
+            None => Tensor::arange(("s", ids.dim("s")), DType::I32),
+            // RoBERTa counts on from the padding token's id, and skips that token.
+            Some(padding) => {
+                ids.ne(padding).select(ids.ne(padding).convert(DType::I32).cumsum("s"), 0) + padding
+            }
+        };
+        let types = second.map_or(Tensor::new(0), |second| second.convert(DType::I32));
+        let x = self
+            .token_type_embeddings
+            .iter()
+            .fold(look_up(&self.word_embeddings, ids), |x, table| x + look_up(table, types));
+        self.norm.forward(x + look_up(&self.position_embeddings, positions))
     }
 }
 
 impl Layer {
-    fn forward(&self, (x, real): (Tensor, Tensor)) -> Tensor {
-        let heads = |linear: &Linear| {
-            linear.forward(x).split_axis("d", [("h", Some(self.config.heads)), ("hd", None)])
-        };
-        let mixed = Attention::new().mask(real.rename("s", "k")).forward(
-            heads(&self.query),
-            heads(&self.key),
-            heads(&self.value),
-        );
-        let x = self.attention_output.forward(mixed.merge(["h", "hd"], "d"), x);
-        self.output.forward((self.config.activation)(self.intermediate.forward(x)), x).tap("")
-    }
-}
-
-impl Residual {
-    fn forward(&self, update: Tensor, x: Tensor) -> Tensor {
-        self.norm.forward(self.dense.forward(update) + x)
+    fn forward(&self, (x, mask): (Tensor, Tensor)) -> Tensor {
+        let x = self
+            .attention_norm
+            .forward(self.attention.forward(x, &Attention::new().mask(mask)) + x);
+        self.output_norm.forward(self.mlp.forward(x) + x).tap("")
     }
 }

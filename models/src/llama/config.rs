@@ -1,9 +1,7 @@
-use zmlc_compiler::{
-    Result,
-    nn::{Rope, RopeScaling},
-};
+use zmlc_compiler::{Result, nn::Rope, prelude::Tensor};
 
-use crate::{folder::Folder, json::Json};
+use super::rope;
+use crate::{Folder, Json, blocks::activation};
 
 /// What the weights of a Llama-family model do not say.
 #[derive(Debug, Clone)]
@@ -25,89 +23,98 @@ pub struct Config {
     pub tied: bool,
     /// The longest context that the model was trained for.
     pub max_context: usize,
+    pub(crate) activation: fn(Tensor) -> Tensor,
+    /// What the norms add to their weights.
+    pub(crate) norm_offset: f64,
+    /// In a mixture of experts, how many a token chooses, and whether their weights are scaled to add up to 1.
+    pub(crate) routing: (usize, bool),
 }
-
-/// More than any real model has, and few enough to allocate for.
-pub(super) const MAX_LAYERS: usize = 4096;
 
 impl Config {
     /// Reads the `config.json` of a model folder or of `hf://org/name`.
     pub fn open(source: impl AsRef<std::path::Path>) -> Result<Config> {
-        Config::new(&Json::required(&Folder::open(source)?, "config.json")?)
+        Config::new(&Folder::open(source)?.config()?, None)
     }
 
-    pub(super) fn new(json: &Json) -> Result<Config> {
+    /// `context` is the one that was asked for.
+    pub(super) fn new(json: &Json, context: Option<usize>) -> Result<Config> {
         json.expect_architecture(&["ForCausalLM"])?;
-        json.expect("hidden_act", "silu")?;
-        json.expect("partial_rotary_factor", 1)?;
         json.expect("rope_interleaved", false)?;
         let family: String = json.get("model_type")?;
+        let (eps, base, longest) = match family.as_str() {
+            "llama" => (1e-6, 1e4, 2048),
+            "mixtral" => (1e-5, 1e6, 1 << 17),
+            "phi3" => (1e-5, 1e4, 4096),
+            "mistral" | "ministral" => (1e-6, 1e4, 1 << 17),
+            _ => (1e-6, 1e4, 1 << 15),
+        };
         let heads = json.size("num_attention_heads", None)?;
         let head_dim =
             if family == "qwen3" { 128 } else { json.size("hidden_size", None)? / heads };
+        let head_dim = json.size("head_dim", Some(head_dim))?;
+
+        let rotation = rope::parameters(json, base)?;
+        let longest = json.size("max_position_embeddings", Some(longest))?;
+        let (mut rope, max_context) = rope::read(&rotation, longest, context)?;
+        let key = "partial_rotary_factor";
+        if family == "phi3" {
+            rope = rope.partial((head_dim as f64 * rotation.or(key, json.or(key, 1.0)?)?) as usize);
+        } else {
+            json.expect(key, 1).and(rotation.expect(key, 1))?;
+        }
+        let chosen =
+            json.size("num_experts_per_tok", Some(if family == "mixtral" { 2 } else { 8 }));
         Ok(Config {
             heads,
             kv_heads: json.size("num_key_value_heads", Some(heads))?,
-            head_dim: json.size("head_dim", Some(head_dim))?,
-            windows: windows(json, &family)?,
-            eps: json.or("rms_norm_eps", 1e-6)?,
-            rope: rope(json)?,
+            head_dim,
+            windows: usual_windows(json, &family)?,
+            eps: json.or("rms_norm_eps", eps)?,
+            rope,
             tied: json.or("tie_word_embeddings", false)?,
-            max_context: json.size("max_position_embeddings", Some(2048))?,
+            max_context,
+            activation: activation(json, "hidden_act", "silu")?,
+            norm_offset: 0.0,
+            routing: match family.as_str() {
+                "mixtral" => (chosen?, true),
+                "qwen3_moe" => (chosen?, json.or("norm_topk_prob", false)?),
+                _ => (0, false),
+            },
         })
     }
 }
 
-fn windows(json: &Json, family: &str) -> Result<Vec<Option<usize>>> {
-    let layers = json.size("num_hidden_layers", None)?;
-    if layers > MAX_LAYERS {
-        return Err(json.unsupported("num_hidden_layers", &format!("up to {MAX_LAYERS}")));
-    }
+fn usual_windows(json: &Json, family: &str) -> Result<Vec<Option<usize>>> {
+    let (is_on, first) = (json.or("use_sliding_window", false)?, json.or("max_window_layers", 28)?);
+    let default = (!["llama", "mixtral", "phi3"].contains(&family)).then_some(4096);
+    windows(json, default, |layer| match family {
+        "llama" => false,
+        "qwen2" | "qwen3" => is_on && layer >= first,
+        "qwen3_moe" => is_on,
+        _ => true,
+    })
+}
+
+/// Each layer's window. `slides` says which have one, unless `layer_types` does.
+pub(crate) fn windows(
+    json: &Json,
+    default: Option<usize>,
+    slides: impl Fn(usize) -> bool,
+) -> Result<Vec<Option<usize>>> {
     // Here an absent key means transformers' default, and `null` means no window.
-    let window = match json.fields.contains_key("sliding_window") {
-        true => {
-            json.value("sliding_window").map(|_| json.size("sliding_window", None)).transpose()?
-        }
-        false => Some(4096),
+    let window = match json.fields.get("sliding_window") {
+        Some(size) if size.is_null() || *size == 0 => None,
+        Some(_) => Some(json.size("sliding_window", None)?),
+        None => default,
     };
-    if family == "mistral" {
-        return Ok(vec![window; layers]);
-    } else if family == "llama" || !json.or("use_sliding_window", false)? {
-        return Ok(vec![None; layers]);
-    }
-    let (first, kinds) =
-        (json.or("max_window_layers", 28)?, json.find::<Vec<String>>("layer_types")?);
+    let kinds = json.find::<Vec<String>>("layer_types")?;
     let window_of =
         |layer: usize| match kinds.as_ref().map(|kinds| kinds.get(layer).map(String::as_str)) {
-            None => Ok(window.filter(|_| layer >= first)),
-            Some(Some("sliding_attention")) => Ok(window),
+            None => Ok(window.filter(|_| slides(layer))),
+            Some(Some("sliding_attention")) => json.size("sliding_window", window).map(Some),
             Some(Some("full_attention")) => Ok(None),
             Some(_) => Err(json
                 .unsupported("layer_types", "full_attention or sliding_attention, for each layer")),
         };
-    (0..layers).map(window_of).collect()
-}
-
-/// transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`.
-fn rope(json: &Json) -> Result<Rope> {
-    let (old, new) = (json.object("rope_scaling")?, json.object("rope_parameters")?);
-    let base = new.or("rope_theta", old.or("rope_theta", json.or("rope_theta", 10_000.0)?)?)?;
-    let rope = if old.fields.is_empty() { new } else { old };
-    rope.expect("partial_rotary_factor", 1)?;
-    if let Some((nested, _)) = rope.fields.iter().find(|(_, value)| value.is_object()) {
-        return Err(rope.unsupported(nested, "one rotary embedding for all layers"));
-    }
-    let key = if rope.value("rope_type").is_some() { "rope_type" } else { "type" };
-    let scaling = match rope.or(key, "default".to_owned())?.as_str() {
-        "default" => RopeScaling::None,
-        "linear" => RopeScaling::Linear(rope.get("factor")?),
-        "llama3" => RopeScaling::Llama3 {
-            factor: rope.get("factor")?,
-            low_freq_factor: rope.get("low_freq_factor")?,
-            high_freq_factor: rope.get("high_freq_factor")?,
-            original_context: rope.get("original_max_position_embeddings")?,
-        },
-        _ => return Err(rope.unsupported(key, "default, linear and llama3")),
-    };
-    Ok(Rope::new(base).scaling(scaling))
+    (0..json.layers("num_hidden_layers", None)?).map(window_of).collect()
 }

@@ -1,12 +1,12 @@
 use zmlc_compiler::{
     Result, Sharding,
-    nn::{Attention, Embedding, KvCache, Linear, RmsNorm, Step},
+    nn::{Attention, Embedding, KvCache, Linear, RmsNorm, Rope, Step},
     prelude::*,
     runtime::Signature,
 };
 
-use super::{Config, parallel};
-use crate::Decoder;
+use super::{Config, experts::FeedForward, parallel};
+use crate::{Decoder, blocks::look_up};
 
 /// A decoder of the Llama family, with transformers' weight names.
 #[derive(Debug, Module)]
@@ -16,8 +16,8 @@ pub struct Llama {
     embedding: Embedding,
     #[module(rename = "model.layers", len = config.windows.len())]
     layers: Vec<Layer>,
-    #[module(rename = "model.norm", map = |norm| norm.with_eps(config.eps))]
-    norm: RmsNorm,
+    #[module(rename = "model.norm")]
+    norm: Norm,
     #[module(rename = if config.tied { "model.embed_tokens" } else { "lm_head" })]
     lm_head: Linear,
     #[module(value = config.clone())]
@@ -27,35 +27,33 @@ pub struct Llama {
 #[derive(Debug, Module)]
 #[module(config = Config)]
 struct Layer {
-    #[module(map = |norm| norm.with_eps(config.eps))]
-    input_layernorm: RmsNorm,
+    input_layernorm: Norm,
     self_attn: SelfAttention,
-    #[module(map = |norm| norm.with_eps(config.eps))]
-    post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
+    post_attention_layernorm: Norm,
+    mlp: FeedForward,
 }
 
 #[derive(Debug, Module)]
 #[module(config = Config)]
-struct SelfAttention {
+pub(crate) struct SelfAttention {
     q_proj: Linear,
     k_proj: Linear,
     v_proj: Linear,
     o_proj: Linear,
-    /// Qwen3 normalizes each head.
-    #[module(map = |norm| norm.map(|norm| norm.with_eps(config.eps)))]
-    q_norm: Option<RmsNorm>,
-    #[module(map = |norm| norm.map(|norm| norm.with_eps(config.eps)))]
-    k_norm: Option<RmsNorm>,
+    /// Qwen3 and Gemma 3 normalize each head.
+    q_norm: Option<Norm>,
+    k_norm: Option<Norm>,
     #[module(value = config.clone())]
     config: Config,
 }
 
 #[derive(Debug, Module)]
-struct Mlp {
-    gate_proj: Linear,
-    up_proj: Linear,
-    down_proj: Linear,
+#[module(config = Config)]
+pub(crate) struct Norm {
+    #[module(flatten, map = |norm| norm.with_eps(config.eps))]
+    plain: RmsNorm,
+    #[module(value = config.norm_offset)]
+    offset: f64,
 }
 
 impl Llama {
@@ -85,11 +83,16 @@ impl Decoder for Llama {
     }
 
     fn forward(&self, ids: Tensor, step: &Step, caches: Vec<KvCache>) -> (Tensor, Vec<KvCache>) {
-        let mut x = self.embedding.forward(ids).convert(DType::F32);
+        let mut x = look_up(&self.embedding, ids);
         let mut updated = Vec::new();
         for ((layer, cache), &window) in self.layers.iter().zip(caches).zip(&self.config.windows) {
+            let how = (
+                step,
+                &Attention::new().sliding_window(window.unwrap_or(usize::MAX)),
+                &self.config.rope,
+            );
             let (y, cache) =
-                layer.call(|layer, (x, cache)| layer.forward(x, step, window, cache), (x, cache));
+                layer.call(|layer, (x, cache)| layer.forward(x, how, cache), (x, cache));
             x = y;
             updated.push(cache);
         }
@@ -105,12 +108,10 @@ impl Layer {
     fn forward(
         &self,
         x: Tensor,
-        step: &Step,
-        window: Option<usize>,
+        how: (&Step, &Attention<'_>, &Rope),
         cache: KvCache,
     ) -> (Tensor, KvCache) {
-        let (attended, cache) =
-            self.self_attn.forward(self.input_layernorm.forward(x), step, window, cache);
+        let (attended, cache) = self.self_attn.forward(self.input_layernorm.forward(x), how, cache);
         let x = x + attended.tap("self_attn");
         let x = x + self.mlp.forward(self.post_attention_layernorm.forward(x)).tap("mlp");
         (x.tap(""), cache)
@@ -118,32 +119,34 @@ impl Layer {
 }
 
 impl SelfAttention {
-    fn forward(
+    pub fn forward(
         &self,
         x: Tensor,
-        step: &Step,
-        window: Option<usize>,
+        (step, attention, rope): (&Step, &Attention<'_>, &Rope),
         cache: KvCache,
     ) -> (Tensor, KvCache) {
-        let Config { heads, kv_heads, head_dim, ref rope, .. } = self.config;
+        let Config { heads, kv_heads, head_dim, .. } = self.config;
         let project = |linear: &Linear, heads| {
             linear.forward(x).split_axis("d", [("h", heads), ("hd", head_dim)])
         };
-        let rotate = |x, norm: &Option<RmsNorm>| {
+        let rotate = |x, norm: &Option<Norm>| {
             rope.apply(norm.as_ref().map_or(x, |norm| norm.forward(x)), step.positions())
         };
 
         let queries = rotate(project(&self.q_proj, heads), &self.q_norm);
         let keys = rotate(project(&self.k_proj, kv_heads), &self.k_norm);
-        let attention = Attention::new().sliding_window(window.unwrap_or(usize::MAX));
         let (mixed, cache) =
-            step.attend(&attention, [queries, keys, project(&self.v_proj, kv_heads)], cache);
+            step.attend(attention, [queries, keys, project(&self.v_proj, kv_heads)], cache);
         (self.o_proj.forward(mixed.merge(["h", "hd"], "d")), cache)
     }
 }
 
-impl Mlp {
-    fn forward(&self, x: Tensor) -> Tensor {
-        self.down_proj.forward(self.gate_proj.forward(x).silu() * self.up_proj.forward(x))
+impl Norm {
+    pub fn forward(&self, x: Tensor) -> Tensor {
+        let mut norm = self.plain.clone();
+        if self.offset != 0.0 {
+            norm.weight = norm.weight.convert(DType::F32) + self.offset;
+        }
+        norm.forward(x)
     }
 }

@@ -9,7 +9,7 @@ use super::Config;
 
 const MODEL: &str = "model";
 
-pub(super) fn sharding(config: &Config, signature: &Signature, devices: usize) -> Result<Sharding> {
+pub(crate) fn sharding(config: &Config, signature: &Signature, devices: usize) -> Result<Sharding> {
     let (mesh, heads) = (Mesh::new([(MODEL, devices)])?, config.kv_heads);
     if !heads.is_multiple_of(devices) {
         let counts =
@@ -22,6 +22,7 @@ pub(super) fn sharding(config: &Config, signature: &Signature, devices: usize) -
     let mut sharding = Sharding::new(mesh).split_in("cache.*", "h", MODEL);
     for weight in signature.weights() {
         let axis = match weight.name.rsplit('.').collect::<Vec<_>>()[..] {
+            [_, "experts", ..] => continue,
             [_, "q_proj" | "k_proj" | "v_proj" | "gate_proj" | "up_proj" | "lm_head", ..] => "out",
             ["weight", "o_proj" | "down_proj", ..] => "d",
             [_, "embed_tokens", ..] => "vocab",

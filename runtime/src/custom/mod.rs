@@ -1,13 +1,15 @@
 //! Custom ops: Rust code that a compiled program calls. Start at [`CustomOp`].
 
+mod comparison;
 mod print;
 mod taps;
 
 use std::sync::Arc;
 
+pub use comparison::{TapReport, TapRow, TapTable, Tolerance};
 pub use print::Print;
 use serde::{Deserialize, Serialize};
-pub use taps::{Tap, TapReport, Taps, Tolerance};
+pub use taps::{Tap, Taps};
 use zmlc_ffi::internal::{
     Bindings, KERNEL_TARGET, TARGET, kernel_handler, named_handler, shared_handler,
 };

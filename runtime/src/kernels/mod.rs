@@ -90,7 +90,10 @@ impl Kernels {
                 cpu.normalize(&given.norm(norm)?, input, floats(out)?)
             }
             (Call::Attention(call), [out, more @ ..]) => self.attend(call, given, out, more),
-            (Call::Step(call), [out, more @ ..]) => self.step(call, given, out, more),
+            (Call::Step(step) | Call::CappedStep(step, _), [out, more @ ..]) => {
+                let cap = if let &Call::CappedStep(_, cap) = call { Some(cap) } else { None };
+                self.step(step, cap, given, out, more)
+            }
             (Call::Rope(layout), [out]) => {
                 cpu.rotate(layout, given.slice()?, [given.slice()?, given.slice()?], floats(out)?)
             }
@@ -234,6 +237,7 @@ impl Kernels {
     fn step<'a>(
         &self,
         &StepCall { ref layout, cache, ref ropes, scale, window }: &StepCall,
+        cap: Option<f32>,
         mut given: Operands<'a>,
         out: &mut KernelOutput<'_>,
         more: &'a mut [KernelOutput<'_>],
@@ -248,7 +252,7 @@ impl Kernels {
             (sequences.counts, sequences.pages) = (given.slice()?, given.slice()?);
         }
         let caches = [updated(keys)?, updated(values)?];
-        self.cpu.step((layout, cache), rows, (sequences, scale, window), caches, floats(out)?)
+        self.cpu.step((layout, cache), rows, (sequences, scale, cap, window), caches, floats(out)?)
     }
 
     /// `rows`, or their rotation by the next two operands, which takes the start of `room`.

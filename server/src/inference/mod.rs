@@ -86,7 +86,7 @@ pub(crate) async fn infer(
 ) -> Answer {
     let body = app.receive(body).await?;
     let (program, reading) = (named.program(&app)?, named.program(&app)?);
-    let place = program.batcher.admit()?;
+    let place = program.batcher.places.admit()?;
     // The body stays, so that it counts for as long as its arrays do.
     let (request, _body) =
         blocking(move || Ok((Request::parse(&reading, &headers, &body)?, body))).await?;

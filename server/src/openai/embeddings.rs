@@ -48,16 +48,19 @@ impl ServedEmbedder {
 }
 
 impl Batch for Embedder {
-    type Input = Vec<Vec<u32>>;
+    /// With the prompt that the texts have.
+    type Input = (Embedder, Vec<Vec<u32>>);
     type Output = Vec<Vec<f32>>;
 
-    fn joins(&self, batch: &[Self::Input], next: &Self::Input) -> bool {
-        batch.iter().map(Vec::len).sum::<usize>() + next.len() <= 2 * TURN
+    fn joins(&self, batch: &[Self::Input], (prompted, next): &Self::Input) -> bool {
+        let count = batch.iter().map(|it| it.1.len()).sum::<usize>() + next.len();
+        count <= 2 * TURN && batch[0].0.prompt_name() == prompted.prompt_name()
     }
 
     fn run(&self, batch: &[Self::Input]) -> Answer<Vec<Self::Output>> {
-        let mut all = self.embed_ids(&batch.concat())?.into_iter();
-        Ok(batch.iter().map(|texts| all.by_ref().take(texts.len()).collect()).collect())
+        let mut all =
+            batch[0].0.embed_ids(&Vec::from_iter(batch.iter().flat_map(|it| &it.1)))?.into_iter();
+        Ok(batch.iter().map(|(_, texts)| all.by_ref().take(texts.len()).collect()).collect())
     }
 }
 
@@ -100,7 +103,7 @@ fn tokens(embedder: &Embedder, inputs: Inputs) -> zmlc_text::Result<Vec<Vec<u32>
 
 pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
     let body = app.receive(body).await?;
-    let (id, model, place, texts, encoding) =
+    let (id, model, place, (embedder, texts), encoding) =
         blocking(move || {
             let mut fields = Fields::parse(&body)?;
             let (named, model) = chosen(&app, &mut fields, |kind| {
@@ -109,19 +112,30 @@ pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
             let inputs = fields.inputs("input", TEXTS)?;
             let encoding = fields.take("encoding_format")?.unwrap_or(Encoding::Float);
             fields.only("dimensions", model.embedder.dimension())?;
+            let embedder = match (fields.take::<String>("prompt_name")?, &inputs) {
+                (None, Inputs::Texts(_)) => Ok(model.embedder.clone()),
+                (Some(_), Inputs::Ids(_)) => {
+                    return Err(Fields::unsupported("prompt_name", " with tokens"));
+                }
+                (name, _) => {
+                    model.embedder.with_prompt(name.as_deref().filter(|it| !it.is_empty()))
+                }
+            };
+            let embedder = embedder.map_err(|it| Failure::from(it).param("prompt_name"))?;
             fields.finish()?;
-            let place = model.batcher.admit()?;
-            let texts =
-                tokens(&model.embedder, inputs).map_err(|it| Failure::from(it).param("input"))?;
-            Ok((named.id.clone(), model.clone(), place, texts, encoding))
+            let place = model.batcher.places.admit()?;
+            let texts = tokens(&embedder, inputs).map_err(|it| Failure::from(it).param("input"))?;
+            Ok((named.id.clone(), model.clone(), place, (embedder, texts), encoding))
         })
         .await?;
 
     let (mut order, mut vectors) = (Vec::from_iter(0..texts.len()), vec![Vec::new(); texts.len()]);
     order.sort_by_key(|&index| texts[index].len());
     for turn in order.chunks(TURN) {
-        let done =
-            model.batcher.run(&place, turn.iter().map(|&it| texts[it].clone()).collect()).await?;
+        let done = model
+            .batcher
+            .run(&place, (embedder.clone(), turn.iter().map(|&it| texts[it].clone()).collect()))
+            .await?;
         turn.iter().zip(done).for_each(|(&index, vector)| vectors[index] = vector);
     }
     let item = move |(index, vector): (usize, Vec<f32>)| {

@@ -112,18 +112,29 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// Checks that a list has from 1 to `most` items, without holding them.
+    fn count(name: &str, json: &str, most: usize) -> Answer<()> {
+        match Fields::read::<Vec<serde::de::IgnoredAny>>(name, json)?.len() {
+            count if (1..=most).contains(&count) => Ok(()),
+            count => Err(Fields::wrong(
+                name,
+                format!("has {count} items, but must have from 1 to {most}"),
+            )),
+        }
+    }
+
+    /// A list of 1 to `most` items.
+    pub fn list<T: Deserialize<'a>>(&mut self, name: &str, most: usize) -> Answer<Vec<T>> {
+        let json = self.required::<&RawValue>(name)?.get();
+        Fields::count(name, json, most).and_then(|()| Fields::read(name, json))
+    }
+
     /// A text, its tokens, or a list of 1 to `most` of either.
     pub fn inputs(&mut self, name: &str, most: usize) -> Answer<Inputs> {
         let json = self.required::<&RawValue>(name)?.get();
         let first = json.strip_prefix('[').map(|rest| rest.trim_start().as_bytes()[0]);
         if matches!(first, Some(b'"' | b'[' | b']')) {
-            let count = Fields::read::<Vec<serde::de::IgnoredAny>>(name, json)?.len();
-            if !(1..=most).contains(&count) {
-                return Err(Fields::wrong(
-                    name,
-                    format!("has {count} items, but must have from 1 to {most}"),
-                ));
-            }
+            Fields::count(name, json, most)?;
         }
         Ok(match first {
             None => Inputs::Texts(vec![Fields::read(name, json)?]),

@@ -5,8 +5,10 @@ mod choices;
 mod completions;
 mod embeddings;
 mod fields;
+mod rerank;
 mod sampling;
 mod tools;
+mod transcriptions;
 
 use std::{
     sync::Arc,
@@ -22,8 +24,12 @@ use serde_json::{Value, json};
 use zmlc_runtime::LoadedArtifact;
 use zmlc_text::{Engine, EngineOptions, Generator};
 
-pub(crate) use self::embeddings::{ServedEmbedder, embed};
 use self::{choices::Choices, fields::Fields};
+pub(crate) use self::{
+    embeddings::{ServedEmbedder, embed},
+    rerank::{ServedReranker, rerank},
+    transcriptions::{ServedTranscriber, transcribe},
+};
 use crate::{
     ServerOptions,
     app::{App, blocking},
@@ -60,10 +66,12 @@ impl ServedGenerator {
                 engine.parallel()
             );
         }
+        let settings = generator.settings();
+        let template = settings.tool_template.as_ref().or(settings.chat_template.as_ref());
         Ok(ServedGenerator {
             id: id.into(),
             capacity: engine.parallel() + options.queue,
-            tools: generator.settings().chat_template.as_deref().and_then(tools::Format::of),
+            tools: template.and_then(|it| tools::Format::of(it)),
             first_token: metrics.first_token(id),
             engine,
         })
@@ -98,8 +106,16 @@ fn chosen<'a, T>(
     fields: &mut Fields<'_>,
     as_wanted: fn(&Kind) -> Option<&T>,
 ) -> Answer<(&'a Model, &'a T)> {
+    named(app, fields.take("model")?, as_wanted)
+}
+
+fn named<T>(
+    app: &App,
+    id: Option<String>,
+    as_wanted: fn(&Kind) -> Option<&T>,
+) -> Answer<(&Model, &T)> {
     let mut fitting = app.models()?.iter().filter(|model| as_wanted(&model.kind).is_some());
-    let model = match (fields.take::<String>("model")?, fitting.next(), fitting.next()) {
+    let model = match (id, fitting.next(), fitting.next()) {
         (Some(id), ..) => app.model(&id)?,
         (None, Some(only), None) => only,
         _ => return Err(Fields::missing("model")),

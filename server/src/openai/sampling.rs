@@ -55,7 +55,7 @@ pub(super) fn constraint(generator: &Generator, name: &str, schema: &Value) -> A
 
 impl Sampling {
     pub fn take(generator: &Generator, fields: &mut Fields<'_>) -> Answer<Sampling> {
-        let mut options = GenerateOptions::default().temperature(1.0);
+        let mut options = GenerateOptions::default().sample();
         type Setter = fn(GenerateOptions, f64) -> GenerateOptions;
         let numbers: [(&str, f64, f64, Setter); 6] = [
             ("temperature", 0.0, 2.0, GenerateOptions::temperature),
@@ -69,8 +69,9 @@ impl Sampling {
         for (name, low, high, set) in numbers {
             options = fields.within(name, low, high)?.into_iter().fold(options, set);
         }
-        options = options
-            .top_k(fields.within("top_k", -1, i64::from(i32::MAX))?.unwrap_or(0).max(0) as usize);
+        let top_k = fields.within("top_k", -1, i64::from(i32::MAX))?;
+        options =
+            top_k.into_iter().fold(options, |options, count| options.top_k(count.max(0) as usize));
         options = match fields.tree("stop")? {
             Some(Stops::One(text)) => options.stop(text),
             Some(Stops::Many(texts)) => texts.into_iter().fold(options, GenerateOptions::stop),

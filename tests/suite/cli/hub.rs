@@ -23,7 +23,8 @@ pub fn serve(files: Vec<(&'static str, Vec<u8>)>) -> String {
                 .take_while(|line| !line.is_empty())
                 .collect();
             let path: Vec<&str> = lines[0].split(' ').nth(1).unwrap().split('/').collect();
-            let (repository, name) = (path[2], path[path.len() - 1]);
+            let (repository, name) =
+                (path[2], if path[1] == "api" { "listing" } else { path[path.len() - 1] });
             let (status, body) = match (repository, files.iter().find(|file| file.0 == name)) {
                 ("gated", _) if !lines.iter().any(|line| line.ends_with("Bearer secret")) => {
                     ("401 No\r\nx-error-code: GatedRepo", &[][..])
@@ -39,7 +40,12 @@ pub fn serve(files: Vec<(&'static str, Vec<u8>)>) -> String {
             );
             let sent = match repository {
                 _ if lines[0].starts_with("HEAD") => 0,
-                "dropped" | "stalled" => body.len() / 2,
+                "dropped" | "stalled"
+                    if name.starts_with("one.")
+                        && !lines.iter().any(|it| it.starts_with("range:")) =>
+                {
+                    body.len() / 2
+                }
                 _ => body.len(),
             };
             let _ = write!(stream, "HTTP/1.1 {status}\r\n{head}\r\nconnection: close\r\n\r\n")
@@ -73,12 +79,13 @@ fn shards_download_into_the_cache_and_failures_are_explained() {
 
     convert("absent").fails(&["hf://org/absent", "no such repository"]);
     convert("gated").fails(&["gated", "HF_TOKEN"]);
-    convert("dropped").fails(&["did not finish"]);
-    convert("stalled")
-        .env("HF_HUB_DOWNLOAD_TIMEOUT", "1")
-        .fails(&["did not finish", "nothing arrived for 1 s"]);
-    convert("dropped").env("HF_HUB_OFFLINE", "1").fails(&["not in the cache"]);
-    assert!(!sandbox.path("out").exists());
+    let logs = ["dropped", "stalled"]
+        .map(|name| convert(name).env("HF_HUB_DOWNLOAD_TIMEOUT", "1").succeeds().err);
+    assert!(
+        logs[0].contains("trying again") && logs[1].contains("nothing arrived for 1 s"),
+        "{logs:?}"
+    );
+    convert("other").env("HF_HUB_OFFLINE", "1").fails(&["not in the cache"]);
 
     convert("gated").env("HF_TOKEN", "secret").succeeds();
     std::fs::remove_file(sandbox.path("out")).unwrap();
@@ -89,4 +96,39 @@ fn shards_download_into_the_cache_and_failures_are_explained() {
         [1, 2].map(|value| vector(&[value; 100_000]))
     );
     assert!(sandbox.path("hf/hub/models--org--gated/snapshots/c0/two.safetensors").is_file());
+}
+
+#[test]
+fn a_repository_of_gguf_files_gives_its_only_one_or_lists_them() {
+    let (sandbox, gguf) =
+        (Sandbox::new(), std::fs::read(repository("tests/fixtures/models/llama3.gguf")).unwrap());
+    let hub = |names: &[&str]| {
+        let listing = serde_json::json!({ "siblings": Vec::from_iter(names.iter().map(|it| serde_json::json!({ "rfilename": it }))) });
+        let config = br#"{"model_type": "llama"}"#.to_vec();
+        serve(vec![
+            ("listing", listing.to_string().into()),
+            ("config.json", config),
+            ("a.gguf", gguf.clone()),
+        ])
+    };
+    let compile = |endpoint: &str, source: &str| {
+        let mut command = sandbox
+            .zmlc(&format!("compile hf://org/{source} -o m.zmlc --target portable --batches 1"));
+        command
+            .env("HF_ENDPOINT", endpoint)
+            .env("HF_HOME", sandbox.path("hf"))
+            .env("no_proxy", "*");
+        command.env_remove("HF_HUB_CACHE").env_remove("HF_HUB_OFFLINE");
+        command
+    };
+    let several = hub(&["config.json", "q4/a.gguf", "b.gguf"]);
+    compile(&several, "several").fails(&[
+        "several GGUF files",
+        "\n  hf://org/several/b.gguf\n  hf://org/several/q4/a.gguf",
+    ]);
+    compile(&several, "several/c.gguf").fails(&["`c.gguf` is missing"]);
+    compile(&several, "several/q4/a.gguf").succeeds();
+    let named = sandbox.read("m.zmlc");
+    compile(&hub(&["README.md", "a.gguf"]), "one").succeeds();
+    assert!(sandbox.read("m.zmlc") == named);
 }

@@ -1,6 +1,7 @@
 //! Tests on the data set in `ZMLC_TEST_DATA`. They are ignored unless `make test-data` runs them.
 
 mod cross;
+mod folders;
 mod hub_models;
 mod mnist;
 mod onnx;

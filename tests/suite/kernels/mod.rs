@@ -6,6 +6,7 @@ mod convolutions;
 mod deployed;
 mod differential;
 mod dots;
+mod experts;
 mod imported;
 mod lowering;
 mod products;

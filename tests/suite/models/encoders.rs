@@ -1,7 +1,6 @@
-use serde_json::json;
 use zmlc::{models::ModelOptions, prelude::*, text::Embedder};
 
-use super::{edit, expected, load, with_model};
+use super::{expected, load, with_model};
 use crate::support::*;
 
 #[test]
@@ -25,7 +24,7 @@ fn bert_matches_transformers_in_any_buckets() {
         }
     }
 
-    edit(&sandbox, "pool/config.json", json!({"pooling_mode": "cls"}));
+    sandbox.write("model/pool/config.json", r#"{"pooling_mode_cls_token": true}"#);
     sandbox.zmlc("compile model -o m.zmlc --batches 1").succeeds();
     let printed = sandbox.zmlc("embed m.zmlc --json hats of").succeeds().json();
     assert_close(&numbers(&printed[1]), &numbers(&expected["embeddings"][5])[..16], 1e-4);
@@ -109,8 +108,7 @@ fn the_resnet_example_reads_png_and_jpeg_by_content() {
     let picture = image::RgbImage::from_pixel(40, 30, image::Rgb([200, 30, 90]));
     picture.save_with_format(sandbox.path("png.jpg"), image::ImageFormat::Png).unwrap();
     picture.save_with_format(sandbox.path("jpeg"), image::ImageFormat::Jpeg).unwrap();
-    let planes = [(200.0, 0.485, 0.229), (30.0, 0.456, 0.224), (90.0, 0.406, 0.225)]
-        .map(|(value, mean, std): (f32, f32, f32)| [(value / 255.0 - mean) / std; 256]);
+    let planes = [200f32, 30.0, 90.0].map(|value| [value / 127.5 - 1.0; 256]);
     let classify = load(&sandbox, ModelOptions::default()).unwrap().entry("classify").unwrap();
     let logits: Vec<f32> = classify
         .call(Array::new(shape![1, 3, 16, 16; f32], planes.as_flattened()).unwrap())

@@ -3,6 +3,9 @@
 mod decoders;
 mod encoders;
 mod engine;
+mod faithful;
+pub mod families;
+mod media;
 mod own_decoder;
 mod text;
 
@@ -38,7 +41,9 @@ pub fn with_model(name: &str) -> Sandbox {
         std::process::Command::new("cp").arg("-rT").arg(from).arg(sandbox.path("model")).succeeds()
     };
     copy(&fixtures.join(name));
-    if fixtures.join(name).join("generation_config.json").exists() {
+    if ["generation_config.json", "tokenizer.json"].map(|it| fixtures.join(name).join(it).exists())
+        == [true, false]
+    {
         copy(&fixtures.join("tokenizer"));
     }
     sandbox
@@ -73,15 +78,46 @@ fn what_is_not_implemented_is_refused_by_name() {
         (
             "llama3",
             "config.json",
-            json!({"architectures": ["LlamaForSequenceClassification"]}),
-            "LlamaForSequenceClassification",
+            json!({"model_type": "mamba"}),
+            "zmlc compile exported/model.onnx",
         ),
-        ("llama3", "config.json", json!({"hidden_act": "gelu"}), "`hidden_act`: \"gelu\""),
+        ("bert", "config.json", json!({"model_type": "mpnet"}), "relative_attention_bias"),
+        (
+            "../families/bert_text",
+            "config.json",
+            json!({"architectures": ["BertForQuestionAnswering"]}),
+            "QuestionAnswering",
+        ),
+        (
+            "../families/whisper",
+            "generation_config.json",
+            json!({"no_speech_threshold": 0.6}),
+            "`no_speech_threshold`",
+        ),
+        (
+            "../families/vit",
+            "preprocessor_config.json",
+            json!({"size": 16}),
+            "`image_size` is [12]",
+        ),
+        (
+            "../families/vit",
+            "preprocessor_config.json",
+            json!({"image_processor_type": "Other"}),
+            "\"Other\"",
+        ),
         (
             "llama3",
             "config.json",
-            json!({"rope_scaling": {"type": "yarn", "factor": 4}}),
-            "\"yarn\"",
+            json!({"architectures": ["LlamaForSequenceClassification"]}),
+            "LlamaForSequenceClassification",
+        ),
+        ("llama3", "config.json", json!({"hidden_act": "relu2"}), "`hidden_act`: \"relu2\""),
+        (
+            "llama3",
+            "config.json",
+            json!({"rope_scaling": {"type": "mrope", "factor": 4}}),
+            "\"mrope\"",
         ),
         (
             "llama3",
@@ -108,12 +144,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("llama3", "config.json", json!({"num_key_value_heads": 4}), "does not divide into"),
         ("bert", "config.json", json!({"position_embedding_type": "relative_key"}), "relative_key"),
         ("bert", "config.json", json!({"is_decoder": true}), "`is_decoder`"),
-        (
-            "bert",
-            "pool/config.json",
-            json!({"pooling_mode_weightedmean_tokens": true}),
-            "weightedmean",
-        ),
+        ("bert", "pool/config.json", json!({"pooling_mode": "median"}), "median"),
         ("resnet_basic", "config.json", json!({"hidden_act": "silu"}), "`hidden_act`"),
     ];
     for (model, file, changes, cause) in cases {
@@ -124,9 +155,9 @@ fn what_is_not_implemented_is_refused_by_name() {
     let bert = with_model("bert");
     bert.write(
         "model/modules.json",
-        r#"[{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]"#,
+        r#"[{"type": "sentence_transformers.models.LSTM", "path": "2_LSTM"}]"#,
     );
-    assert_error(load(&bert, ModelOptions::default()), "models.Dense");
+    assert_error(load(&bert, ModelOptions::default()), "models.LSTM");
 
     let llama = with_model("llama3");
     assert_error(load(&llama, ModelOptions::default().context(97)), "from 2 to 96 tokens");

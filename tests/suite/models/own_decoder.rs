@@ -1,7 +1,7 @@
 //! A language model of a user's own.
 
 use zmlc::{
-    models::{Decoder, ModelOptions, TextAssets, add_decoder},
+    models::{Decoder, ModelOptions, Registry, TextAssets, add_decoder},
     nn::{Attention, KvCache, Step},
     prelude::*,
     text::{Engine, EngineOptions, GenerateOptions, Generator},
@@ -134,4 +134,33 @@ fn a_step_names_what_does_not_fit() {
     );
     assert_error(attend(Attention::new(), rows.clone(), shape![1, 9, 3; f16]), "whole pages of 4");
     assert_error(attend(Attention::new(), rows, shape![2, 8, 3; f16]), "the update's heads");
+}
+
+#[test]
+fn a_registry_finds_it_in_a_folder_and_in_its_artifact() {
+    let (sandbox, mut registry) = (super::with_model("tokenizer"), Registry::default());
+    sandbox.write("model/config.json", r#"{"model_type": "tiny", "context": 40}"#);
+    let tables =
+        [("tokens", 288), ("positions", 50)].map(|(name, rows)| (name, ramp(shape![rows, 8; f32])));
+    Weights::from_arrays(tables).save(sandbox.path("model/model.safetensors")).unwrap();
+    let add = |registry: &Registry, source: &str, options: ModelOptions| {
+        let mut builder = Artifact::builder();
+        registry.add_model(&mut builder, sandbox.path(source), &options.batches([1]))?;
+        builder.target("portable")?.write(sandbox.path("m.zmlc"))?;
+        Ok::<_, zmlc::Error>(Artifact::open(sandbox.path("m.zmlc"))?)
+    };
+    assert_error(add(&registry, "model", ModelOptions::default()), "`model_type`: \"tiny\"");
+
+    registry.register("tiny", |builder, files, options| {
+        let (options, text) = (
+            options.clone().context(files.config()?.get("context")?),
+            TextAssets::read(files, options)?,
+        );
+        let weights = options.store(&files.weights()?)?;
+        add_decoder(builder, &Tiny::from_weights(&weights)?, &weights, &text, &options)
+    });
+    assert!(["tiny", "whisper"].iter().all(|name| registry.model_types().any(|it| it == *name)));
+    add(&registry, "model", ModelOptions::default()).unwrap();
+    let again = add(&registry, "m.zmlc", ModelOptions::default().cache_dtype(DType::F16)).unwrap();
+    assert_eq!(Generator::new(&again.load(cpu())).unwrap().context(), 40);
 }

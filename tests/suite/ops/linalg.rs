@@ -141,6 +141,20 @@ fn fourier_transforms() {
                     half.imag(),
                     Nd::new(F64, &with(&dims, last, dims[last] / 2 + 1), |k| transform(k).im),
                 ),
+                (
+                    t.stft(last, Tensor::ones(Shape::new(F64, [dims[last]])), 3)
+                        .squeeze(last)
+                        .imag(),
+                    Nd::new(F64, &with(&dims, last, dims[last] / 2 + 1), |k| {
+                        let term = |n: usize| {
+                            x.at(&with(k, last, n))
+                                * (-std::f64::consts::TAU * (k[last] * n) as f64
+                                    / dims[last] as f64)
+                                    .sin()
+                        };
+                        (0..dims[last]).map(term).sum()
+                    }),
+                ),
                 (full.ifft(&spelled[..]).real(), x.clone()),
                 (half.irfft(&spelled[..], dims[last]), x.clone()),
             ]

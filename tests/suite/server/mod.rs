@@ -5,6 +5,7 @@ mod inference;
 mod load;
 mod openai;
 mod operations;
+mod tasks;
 
 use std::{
     io::{BufRead, BufReader, Read, Write},

@@ -61,13 +61,11 @@ pub(super) struct Request {
     continuation: Continuation,
     outlet: Outlet,
     is_new: bool,
-    /// Whether it has pieces for which it was not woken.
-    has_news: bool,
 }
 
 impl Request {
     pub fn new(continuation: Continuation, outlet: Outlet) -> Request {
-        Request { continuation, outlet, is_new: true, has_news: false }
+        Request { continuation, outlet, is_new: true }
     }
 }
 
@@ -174,10 +172,7 @@ impl<R: Runner> Scheduler<R> {
             len <= continuation.prompt_len + 1 || len > R::filled(seat) + 1
         };
         if self.woken.elapsed() >= PAUSE || self.running.iter().any(is_urgent) {
-            for (request, _) in self.running.iter_mut().filter(|it| it.0.has_news) {
-                request.has_news = false;
-                request.outlet.wake();
-            }
+            self.running.iter().for_each(|(request, _)| request.outlet.wake());
             self.woken = Instant::now();
         }
     }
@@ -206,11 +201,7 @@ impl<R: Runner> Scheduler<R> {
         }
         self.stats.lock().generated_tokens +=
             pieces.iter().filter(|it| it.1.id.is_some()).count() as u64;
-        for (index, piece) in pieces {
-            let request = &mut self.running[index].0;
-            request.has_news = true;
-            request.outlet.piece(piece);
-        }
+        pieces.into_iter().for_each(|(index, piece)| self.running[index].0.outlet.piece(piece));
         ended.sort_by_key(|it| it.0);
         for (index, outcome) in ended.into_iter().rev() {
             self.unseat(index, false).outlet.end(outcome);

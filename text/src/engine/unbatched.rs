@@ -61,8 +61,11 @@ impl Runner for Unbatched {
     }
 
     fn release(&mut self, seat: State, ids: &[u32]) {
-        let held = ids[..seat.len].to_vec();
-        self.idle.push_back((seat, held));
+        // An encoder's tokens all depend on the whole prompt, so another can reuse none.
+        if self.generator.settings().decoder_start.is_none() {
+            let held = ids[..seat.len].to_vec();
+            self.idle.push_back((seat, held));
+        }
     }
 
     fn reset(&mut self) {

@@ -5,14 +5,20 @@ use std::io::Read;
 use ureq::{
     Agent, RequestBuilder,
     config::RedirectAuthHeaders,
+    http::Uri,
     tls::{RootCerts, TlsConfig},
 };
 use zmlc_shape::Escaped;
 
-use super::{Settings, watchdog::Watchdog};
+use super::{
+    Settings,
+    retry::{Backoff, Failure},
+};
 use crate::error::{Fault, fault};
 
 const MAX_REDIRECTS: usize = 10;
+/// A mirror may send us on to these.
+const HUB: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
 
 pub(super) struct Client {
     agent: Agent,
@@ -29,12 +35,6 @@ pub(super) struct Answer {
     pub size: Option<u64>,
 }
 
-pub(super) enum Failure {
-    /// No answer, or a passing failure: the cache may stand in.
-    Unreachable(String),
-    Refused(Fault),
-}
-
 impl Client {
     pub fn new(settings: Settings, id: &str, revision: &str) -> Client {
         let config = Agent::config_builder()
@@ -44,40 +44,64 @@ impl Client {
             // Large files redirect to a storage service, which must not see the token.
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(settings.timeout))
+            .timeout_per_read(Some(settings.patience))
+            .timeout_per_write(Some(settings.patience))
             .user_agent(concat!("zmlc/", env!("CARGO_PKG_VERSION")));
         let revision = encode(revision).replace('/', "%2F");
         Client { agent: config.build().into(), settings, id: id.into(), revision }
     }
 
-    pub fn ask(&self, name: &str) -> Result<Answer, Failure> {
-        let endpoint = &self.settings.endpoint;
-        let unreachable =
-            |why: String| Failure::Unreachable(format!("cannot reach {endpoint} ({why})"));
-        let mut url = self.url(name);
+    pub fn backoff(&self) -> Backoff {
+        Backoff::new(self.settings.pause)
+    }
+
+    /// A busy hub is asked again only if the caller is `patient`, having nothing in the cache.
+    pub fn ask(&self, name: &str, patient: bool) -> Result<Answer, Failure> {
+        let mut backoff = self.backoff();
+        loop {
+            let last = match self.ask_once(name) {
+                Err(failure) if patient => backoff.wait(failure),
+                Err(failure) => Err(failure),
+                answer => return answer,
+            };
+            last.map_err(|failure| match failure {
+                Failure::Refused(_) => failure,
+                Failure::Unreachable(why) | Failure::Passing(why, _) => {
+                    Failure::Unreachable(format!("cannot reach {} ({why})", self.settings.endpoint))
+                }
+            })?;
+        }
+    }
+
+    fn ask_once(&self, name: &str) -> Result<Answer, Failure> {
+        let (endpoint, mut url) = (&self.settings.endpoint, self.url(name));
         for _ in 0..MAX_REDIRECTS {
-            let request = self.authorize(self.agent.head(&url)).config().max_redirects(0);
+            let request = self.agent.head(&url);
+            let request =
+                if origin(&url) == origin(endpoint) { self.authorize(request) } else { request };
+            let request = request.config().max_redirects(0).timeout_per_read(None);
             let response = request.timeout_global(Some(self.settings.timeout)).build().call();
-            let response = response.map_err(|error| unreachable(error.to_string()))?;
+            let response = response.map_err(|error| Failure::Unreachable(error.to_string()))?;
+            Failure::passing(&response).map_or(Ok(()), Err)?;
             let header = |name| response.headers().get(name)?.to_str().ok();
             let (status, code) = (response.status().as_u16(), header("x-error-code"));
             let commit = header("x-repo-commit").and_then(plain);
-            let refusal = match (status, code, header("location")) {
+            let is_described = commit.is_some() && header("x-linked-etag").is_some();
+            let onward = header("location").and_then(|to| within_hub(&url, to));
+            let refusal = match (status, code, onward) {
                 // Renamed repositories and small files redirect within the hub.
-                (300..=399, _, Some(path)) if path.starts_with('/') => {
-                    let host: Vec<_> = endpoint.split('/').take(3).collect();
-                    url = format!("{}{path}", host.join("/"));
+                (300..=399, _, Some(next)) if !is_described => {
+                    url = next;
                     continue;
                 }
                 (200..=399, ..) => {
-                    match header("x-linked-etag").or(header("etag")).and_then(plain) {
-                        Some(etag) if commit.is_some() => {
-                            let length = header("content-length").filter(|_| status == 200);
-                            let size =
-                                header("x-linked-size").or(length).and_then(|n| n.parse().ok());
-                            return Ok(Answer { commit, etag: Some(etag), size });
-                        }
-                        _ => return Err(unreachable("the answer is not a model hub's".into())),
+                    let etag = header("x-linked-etag").or(header("etag")).and_then(plain);
+                    if etag.is_none() || commit.is_none() {
+                        return Err(Failure::Unreachable("the answer is not a model hub's".into()));
                     }
+                    let length = header("content-length").filter(|_| status == 200);
+                    let size = header("x-linked-size").or(length).and_then(|n| n.parse().ok());
+                    return Ok(Answer { commit, etag, size });
                 }
                 (_, Some("RevisionNotFound"), _) => fault!("the repository has no such revision"),
                 (_, Some("RepoNotFound"), _) => no_repository(),
@@ -86,35 +110,63 @@ impl Client {
                     "access is denied (HTTP {status}): the repository may be gated, private or missing\n  help: accept its terms at {endpoint}/{} and set HF_TOKEN to a token that can read it",
                     self.id
                 ),
-                (429 | 500.., ..) => return Err(unreachable(format!("HTTP {status}"))),
                 _ => fault!("the hub answered HTTP {status} for `{}`", Escaped(name)),
             };
             return Err(Failure::Refused(refusal));
         }
-        Err(unreachable("too many redirects".into()))
+        Err(Failure::Unreachable("too many redirects".into()))
     }
 
-    /// A file's content, and its length if the server gives one.
-    pub fn get(&self, name: &str) -> Result<(impl Read + use<>, Option<u64>), Fault> {
-        let response = self.authorize(self.agent.get(self.url(name))).call()?;
-        if response.status() != 200 {
-            return Err(fault!("HTTP {}", response.status()));
+    /// A file's content from byte `from`, or from its start if the server knows no ranges. Also gives
+    /// where it starts, and the file's size if that is the start and the server tells.
+    pub fn get(
+        &self,
+        name: &str,
+        from: u64,
+    ) -> Result<(impl Read + use<>, u64, Option<u64>), Failure> {
+        let mut request = self.authorize(self.agent.get(self.url(name)));
+        if from > 0 {
+            request = request.header("range", format!("bytes={from}-"));
         }
+        let response = request.call().map_err(|error| self.broken(error))?;
+        Failure::passing(&response).map_or(Ok(()), Err)?;
+        let range = response.headers().get("content-range").and_then(|it| it.to_str().ok());
+        let start = match response.status().as_u16() {
+            200 => 0,
+            206 if range.is_some_and(|it| it.starts_with(&format!("bytes {from}-"))) => from,
+            status => return Err(Failure::Refused(fault!("HTTP {status}"))),
+        };
         let body = response.into_body();
-        let length = body.content_length();
-        Ok((Watchdog::new(body.into_reader(), self.settings.patience)?, length))
+        let size = body.content_length().filter(|_| start == 0);
+        Ok((body.into_reader(), start, size))
+    }
+
+    /// A connection that failed during a download.
+    pub fn broken(&self, error: ureq::Error) -> Failure {
+        match error {
+            ureq::Error::Timeout(_) => {
+                let seconds = self.settings.patience.as_secs();
+                Failure::Passing(format!("nothing arrived for {seconds} s"), None)
+            }
+            other => Failure::Passing(other.to_string(), None),
+        }
     }
 
     /// Every file's name. Mirrors often do not offer this.
     pub fn list(&self) -> Option<Vec<String>> {
         let Client { settings, id, revision, .. } = self;
         let url = format!("{}/api/models/{id}/revision/{revision}", settings.endpoint);
-        let request = self.authorize(self.agent.get(url)).config();
-        let mut response = request.timeout_global(Some(settings.timeout)).build().call().ok()?;
+        let mut backoff = self.backoff();
+        let mut response = loop {
+            let request = self.authorize(self.agent.get(&url)).config();
+            let response = request.timeout_global(Some(settings.timeout)).build().call().ok()?;
+            let Some(failure) = Failure::passing(&response) else { break response };
+            backoff.wait(failure).ok()?;
+        };
         let json: serde_json::Value =
             serde_json::from_slice(&response.body_mut().read_to_vec().ok()?).ok()?;
         let names = json["siblings"].as_array()?.iter().filter_map(|f| f["rfilename"].as_str());
-        Some(names.filter(|name| !name.contains('/')).map(String::from).collect())
+        Some(names.map(String::from).collect())
     }
 
     fn url(&self, name: &str) -> String {
@@ -127,6 +179,27 @@ impl Client {
             None => request,
         }
     }
+}
+
+/// The scheme, the host and any port of an address.
+fn origin(url: &str) -> Option<String> {
+    let uri: Uri = url.parse().ok()?;
+    let (scheme, host) = (uri.scheme_str()?, uri.host()?.to_ascii_lowercase());
+    Some(match (scheme, uri.port_u16()) {
+        ("http", Some(80)) | ("https", Some(443)) | (_, None) => format!("{scheme}://{host}"),
+        (_, Some(port)) => format!("{scheme}://{host}:{port}"),
+    })
+}
+
+/// Where a redirect from `url` leads, unless that is outside the hub.
+fn within_hub(url: &str, location: &str) -> Option<String> {
+    let here = origin(url)?;
+    let next = match location.as_bytes() {
+        [b'/', b'/', ..] => format!("{}:{location}", here.split(':').next()?),
+        [b'/', ..] => format!("{here}{location}"),
+        _ => location.to_owned(),
+    };
+    origin(&next).filter(|there| *there == here || HUB.contains(&there.as_str())).map(|_| next)
 }
 
 pub(super) fn no_repository() -> Fault {

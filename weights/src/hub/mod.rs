@@ -4,21 +4,21 @@
 //! commit, and `.no_exist/COMMIT/NAME` records that a commit lacks a file.
 
 mod client;
+mod download;
+mod retry;
 mod settings;
 #[cfg(test)]
 mod tests;
-mod watchdog;
 
 use std::{
     fmt, fs, io,
     path::{Path, PathBuf},
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use zmlc_shape::Escaped;
 
-use self::client::{Client, Failure};
 pub(crate) use self::settings::Settings;
+use self::{client::Client, download::Download, retry::Failure};
 use crate::{
     error::{Fault, fault},
     file, folder,
@@ -42,7 +42,7 @@ impl Repo {
     pub fn open(address: &str, settings: Settings) -> Result<Repo, Fault> {
         let (id, revision) = parse(address)
             .ok_or_else(|| fault!("a hub address is hf://org/name or hf://org/name@revision"))?;
-        let folder = settings.cache.join(format!("models--{}", id.replace('/', "--")));
+        let folder = settings.cache.join(folder_name(id));
         let reference = folder.join("refs").join(revision);
         let offline = settings.offline.then(|| "HF_HUB_OFFLINE is set".to_owned());
         let client = Client::new(settings, id, revision);
@@ -54,7 +54,7 @@ impl Repo {
         let resolved = match (offline, &known) {
             (Some(why), _) => Err(Failure::Unreachable(why)),
             (None, Some(commit)) if is_commit => Ok(commit.clone()),
-            (None, _) => resolve(&client),
+            (None, _) => resolve(&client, known.is_none()),
         };
         let (commit, offline) = match resolved {
             Ok(commit) => {
@@ -63,7 +63,7 @@ impl Repo {
                 }
                 (commit, None)
             }
-            Err(Failure::Unreachable(why)) => {
+            Err(Failure::Unreachable(why) | Failure::Passing(why, _)) => {
                 (known.ok_or_else(|| fault!("it is not in the cache, and {why}"))?, Some(why))
             }
             Err(Failure::Refused(fault)) => return Err(fault),
@@ -79,7 +79,7 @@ impl Repo {
         Some(self.path("snapshots", name)).filter(|path| path.is_file())
     }
 
-    /// The files at the top of the repository, or failing that the cached ones.
+    /// The repository's files, or failing that the cached ones at its top.
     pub fn names(&self) -> Vec<String> {
         let listed = if self.is_offline() { None } else { self.client.list() };
         listed.or_else(|| folder::names(&self.path("snapshots", "")).ok()).unwrap_or_default()
@@ -93,13 +93,13 @@ impl Repo {
         let absent = self.path(".no_exist", name);
         let answer = match &self.offline {
             Some(why) => Err(Failure::Unreachable(why.clone())),
-            None => self.client.ask(name),
+            None => self.client.ask(name, !absent.is_file()),
         };
         let answer = match answer {
             Ok(answer) => answer,
             Err(Failure::Refused(fault)) => return Err(fault),
-            Err(Failure::Unreachable(_)) if absent.is_file() => return Ok(None),
-            Err(Failure::Unreachable(why)) => {
+            Err(_) if absent.is_file() => return Ok(None),
+            Err(Failure::Unreachable(why) | Failure::Passing(why, _)) => {
                 return Err(fault!("`{}` is not in the cache, and {why}", Escaped(name)));
             }
         };
@@ -114,8 +114,11 @@ impl Repo {
             return Ok(None);
         };
         let blob = self.folder.join("blobs").join(&etag);
-        if !blob.metadata().is_ok_and(|found| answer.size.is_none_or(|size| size == found.len())) {
-            self.download(name, &blob, answer.size).map_err(|Fault(why)| {
+        let download = Download { client: &self.client, name, etag: &etag, size: answer.size };
+        if !download.is_in(&blob) {
+            tracing::info!("downloading {} from {}", Escaped(name), self.id);
+            let locks = self.folder.with_file_name(".locks").join(folder_name(&self.id));
+            download.run(&blob, &locks.join(format!("{etag}.lock"))).map_err(|Fault(why)| {
                 fault!("the download of `{}` did not finish: {why}", Escaped(name))
             })?;
         }
@@ -123,25 +126,6 @@ impl Repo {
         let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
         link(&target, &path).map_err(|error| unwritable(&path, error))?;
         Ok(Some(path))
-    }
-
-    fn download(&self, name: &str, blob: &Path, size: Option<u64>) -> Result<(), Fault> {
-        tracing::info!("downloading {} from {}", Escaped(name), self.id);
-        let (body, length) = self.client.get(name)?;
-        let size = size.or(length).ok_or_else(|| fault!("the hub did not give its size"))?;
-        // The bar hides itself unless stderr is a terminal.
-        let bar = ProgressBar::new(size)
-            .with_style(ProgressStyle::with_template(
-                "{msg} {wide_bar} {bytes}/{total_bytes} {eta}",
-            )?)
-            .with_message(Escaped(name).to_string())
-            .with_finish(ProgressFinish::AndClear);
-        let mut body = bar.wrap_read(io::Read::take(body, size.saturating_add(1)));
-        create_parent(blob).map_err(|error| unwritable(blob, error))?;
-        Ok(file::replace(blob, |out| match io::copy(&mut body, out)? {
-            got if got == size => Ok(()),
-            got => Err(io::Error::other(format!("{got} bytes arrived instead of {size}"))),
-        })?)
     }
 
     fn path(&self, kind: &str, name: &str) -> PathBuf {
@@ -156,6 +140,10 @@ impl fmt::Debug for Repo {
     }
 }
 
+fn folder_name(id: &str) -> String {
+    format!("models--{}", id.replace('/', "--"))
+}
+
 fn parse(address: &str) -> Option<(&str, &str)> {
     let (id, revision) = address.split_once('@').unwrap_or((address, "main"));
     let id = id.trim_end_matches('/');
@@ -167,9 +155,9 @@ fn parse(address: &str) -> Option<(&str, &str)> {
     (word(org) && word(name) && revision.split('/').all(word)).then_some((id, revision))
 }
 
-fn resolve(client: &Client) -> Result<String, Failure> {
+fn resolve(client: &Client, patient: bool) -> Result<String, Failure> {
     for name in PROBES {
-        if let Some(commit) = client.ask(name)?.commit {
+        if let Some(commit) = client.ask(name, patient)?.commit {
             return Ok(commit);
         }
     }

@@ -2,6 +2,8 @@
 
 use std::{env, fs, path::PathBuf, time::Duration};
 
+use ureq::{Proxy, ProxyProtocol};
+
 use crate::error::{Fault, fault};
 
 pub(crate) struct Settings {
@@ -9,11 +11,13 @@ pub(crate) struct Settings {
     pub cache: PathBuf,
     pub token: Option<String>,
     pub offline: bool,
-    pub proxy: Option<ureq::Proxy>,
+    pub proxy: Option<Proxy>,
     /// For questions about a file.
     pub timeout: Duration,
     /// How long a download may go without data.
     pub patience: Duration,
+    /// The first pause before trying again.
+    pub pause: Duration,
 }
 
 impl Settings {
@@ -41,16 +45,47 @@ impl Settings {
                 text(name).and_then(|text| text.parse().ok()).unwrap_or(default).clamp(1, 3600),
             )
         };
+        let is_offline = matches!(&*offline, "1" | "true" | "yes" | "on");
+        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        let proxy = if is_offline { None } else { proxy(&endpoint, variable)? };
         Ok(Settings {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache: path("HF_HUB_CACHE")
                 .or_else(|| in_home("hub"))
                 .ok_or_else(|| fault!("there is no folder to download to\n  help: set HF_HOME"))?,
             token: token.filter(|token| !token.is_empty()),
-            offline: matches!(&*offline, "1" | "true" | "yes" | "on"),
-            proxy: ureq::Proxy::try_from_env(),
+            offline: is_offline,
+            proxy,
             timeout: seconds("HF_HUB_ETAG_TIMEOUT", 20),
             patience: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 60),
+            pause: Duration::from_secs(1),
         })
+    }
+}
+
+/// The proxy for the endpoint's scheme, and else the one for all. `variable` reads the environment.
+pub(super) fn proxy(
+    endpoint: &str,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<Option<Proxy>, Fault> {
+    let either = |name: &str| variable(&name.to_lowercase()).or_else(|| variable(name));
+    let own = if endpoint.starts_with("http:") { "HTTP_PROXY" } else { "HTTPS_PROXY" };
+    let mut named = [own, "ALL_PROXY", "HTTP_PROXY"].into_iter();
+    let Some((name, address)) = named.find_map(|name| Some((name, either(name)?))) else {
+        return Ok(None);
+    };
+    // The address may hold a password, so no message quotes it.
+    let given = Proxy::new(&address).map_err(|_| fault!("{name} is not a proxy's address"))?;
+    let mut proxy = Proxy::builder(given.protocol()).host(given.host()).port(given.port());
+    proxy = given.username().into_iter().fold(proxy, |proxy, it| proxy.username(it));
+    proxy = given.password().into_iter().fold(proxy, |proxy, it| proxy.password(it));
+    let exempt = either("NO_PROXY").unwrap_or_default();
+    let proxy = exempt.split(',').fold(proxy, |proxy, host| proxy.no_proxy(host.trim())).build()?;
+    match given.protocol() {
+        ProxyProtocol::Http | ProxyProtocol::Https => Ok(Some(proxy)),
+        _ if endpoint.parse().is_ok_and(|uri| proxy.is_no_proxy(&uri)) => Ok(None),
+        _ => Err(fault!(
+            "{name} is a SOCKS proxy, which zmlc cannot use\n  help: set {own} to an HTTP proxy"
+        )),
     }
 }

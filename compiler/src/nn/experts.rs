@@ -1,0 +1,120 @@
+use zmlc_runtime::DType;
+
+use super::Linear;
+use crate::{Module, Tensor, error::ensure, ops::kinds::Kind, trace::site::op, while_loop};
+
+/// The most tokens that an expert takes at a time.
+const BLOCK: usize = 64;
+
+/// The gated MLPs of a mixture of experts, each `down(activation(gate(x)) * up(x))`, stacked along a first axis.
+///
+/// A call reads only the weights of the experts that its tokens chose.
+///
+/// ```
+/// use zmlc_compiler::prelude::*;
+///
+/// let mixed = eval(|| {
+///     let (ones, scales) = (Tensor::ones(shape![3, 1, 1; f32]), Tensor::new([[[1f32]], [[10.0]], [[100.0]]]));
+///     let experts = nn::Experts::new(ones, ones, scales).with_activation(Tensor::relu);
+///     experts.forward(Tensor::new([[1f32], [2.0]]), Tensor::new([[2, 0], [1, 2]]), Tensor::new([[0.5f32, 1.0], [1.0, 0.0]]))
+/// })?;
+/// assert_eq!(mixed.to_vec::<f32>()?, [51.0, 40.0]);
+/// # Ok::<(), zmlc_compiler::Error>(())
+/// ```
+#[derive(Debug, Clone, Module)]
+#[non_exhaustive]
+pub struct Experts {
+    /// Experts by hidden features by inputs.
+    #[axes(e, out, d)]
+    pub gate_proj: Tensor,
+    /// Likewise.
+    #[axes(e, out, d)]
+    pub up_proj: Tensor,
+    /// Experts by outputs by hidden features.
+    #[axes(e, out, d)]
+    pub down_proj: Tensor,
+    /// SiLU by default.
+    #[module(value = Tensor::silu)]
+    pub activation: fn(Tensor) -> Tensor,
+}
+
+impl Experts {
+    /// A layer with these stacks.
+    pub fn new(gate_proj: Tensor, up_proj: Tensor, down_proj: Tensor) -> Experts {
+        Experts { gate_proj, up_proj, down_proj, activation: Tensor::silu }
+    }
+
+    /// The same weights with another activation.
+    pub fn with_activation(self, activation: fn(Tensor) -> Tensor) -> Experts {
+        Experts { activation, ..self }
+    }
+
+    /// For each row of `x`, the sum of the results of its `choices`, times their `weights`.
+    ///
+    /// Both have a row for each token, as [`top_k`](Tensor::top_k) of a router's scores gives them. A choice
+    /// outside the experts takes the nearest one.
+    #[track_caller]
+    pub fn forward(&self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor {
+        op("Experts", &[x, choices, weights], || {
+            let stacks = [self.gate_proj, self.up_proj, self.down_proj];
+            ensure!(
+                stacks
+                    .iter()
+                    .all(|it| it.rank() == 3 && it.dim(0) == self.up_proj.dim(0) && it.dim(0) > 0),
+                "the three stacks must hold a matrix for each expert"
+            );
+            Kind::Integer.check(choices.dtype())?;
+            ensure!(
+                [x, choices].map(Tensor::rank) == [2, 2]
+                    && choices.dim(0) == x.dim(0)
+                    && choices.shape.sizes().eq(weights.shape.sizes())
+                    && !choices.shape.is_empty(),
+                "it takes a row of features, of choices and of weights for each token"
+            );
+            let (rows, [tokens, each]) = (x.unnamed(), [0, 1].map(|axis| choices.dim(axis)));
+            let chosen = choices.flatten().convert(DType::I32).clamp(0, self.up_proj.dim(0) - 1);
+            let results = match tokens {
+                1 => Tensor::concat(chosen.unstack(0).into_iter().map(|it| self.one(it, rows)), 0),
+                _ => self.grouped(rows, chosen, each),
+            };
+            let results = results.reshape([tokens, each, self.down_proj.dim(1)]);
+            let mixed = (results * weights.unnamed().convert(x.dtype()).unsqueeze(-1)).sum(1);
+            Ok(mixed
+                .reshape([x.shape.dims()[0].clone(), x.shape.dims()[1].with_size(mixed.dim(1))]))
+        })
+    }
+
+    fn one(&self, expert: Tensor, rows: Tensor) -> Tensor {
+        let times = |stack: Tensor, x| Linear::new(stack.picked(expert), None).forward(x);
+        let hidden = (self.activation)(times(self.gate_proj, rows)) * times(self.up_proj, rows);
+        times(self.down_proj, hidden)
+    }
+
+    /// A result for each of `chosen`. They are sorted by expert, and a loop takes a block of one expert's at a time.
+    fn grouped(&self, rows: Tensor, chosen: Tensor, each: usize) -> Tensor {
+        let (total, experts) = (chosen.dim(0), self.up_proj.dim(0));
+        let block = total.div_ceil(experts).next_power_of_two().min(BLOCK);
+        let order = chosen.argsort(0);
+        let sorted = chosen.take(0, order);
+        let ends = Tensor::arange(experts, DType::I32)
+            .unsqueeze(-1)
+            .ge(chosen)
+            .convert(DType::I32)
+            .sum(-1);
+        let inputs = rows.take(0, order.pad(0, 0, block as isize - 1, 0) / each);
+        let empty = Tensor::zeros(
+            zmlc_runtime::shape![total + block - 1, self.down_proj.dim(1); rows.dtype()],
+        );
+        let (_, results) = while_loop(
+            (Tensor::new(0), empty),
+            |(at, _)| at.lt(total),
+            |(at, results)| {
+                let expert = sorted.picked(at);
+                // Rows past the expert's last are the next one's, which writes over them.
+                let done = self.one(expert, inputs.dynamic_slice(0, at, block));
+                ((at + block).minimum(ends.picked(expert)), results.dynamic_update(done, [(0, at)]))
+            },
+        );
+        results.take(0, order.argsort(0))
+    }
+}

@@ -1,0 +1,159 @@
+//! Reading a recording as one channel at a model's rate.
+
+use std::{fmt, io::ErrorKind, path::Path, sync::Arc, time::Duration};
+
+use symphonia::core::{
+    codecs::audio::AudioDecoderOptions,
+    errors::Error as Damage,
+    formats::{TrackType, probe::Hint},
+    io::{MediaSourceStream, ReadOnlySource},
+};
+
+use super::resample::Resampler;
+use crate::{
+    Error, Result,
+    source::{Reason, Source},
+};
+
+const SOURCE: Source = Source { kind: "the audio", limit: u32::MAX as usize };
+const MAX_HOURS: u64 = 10;
+
+/// One channel of up to 10 hours, whose samples lie from -1 to 1. Clones share it.
+#[derive(Clone, PartialEq)]
+pub struct Audio {
+    samples: Arc<Vec<f32>>,
+    rate: u32,
+}
+
+impl Audio {
+    /// Reads a WAV, FLAC or MP3 file of under 4 GiB, whatever its name. Its channels are averaged, and resampled to `rate`.
+    pub fn open(path: impl AsRef<Path>, rate: u32) -> Result<Audio> {
+        SOURCE.open(path.as_ref(), |bytes| decode(bytes, rate))
+    }
+
+    /// Likewise for a file's content.
+    pub fn decode(bytes: &[u8], rate: u32) -> Result<Audio> {
+        SOURCE.decode(bytes, |bytes| decode(bytes, rate))
+    }
+
+    /// From one channel's samples at `rate` a second.
+    pub fn from_samples(samples: &[f32], rate: u32) -> Result<Audio> {
+        converted(samples, [rate; 2])
+    }
+
+    /// The same sound at another rate.
+    pub fn resampled(&self, rate: u32) -> Result<Audio> {
+        if rate == self.rate {
+            Ok(self.clone())
+        } else {
+            converted(&self.samples, [self.rate, rate])
+        }
+    }
+
+    /// Its samples.
+    pub fn samples(&self) -> &[f32] {
+        &self.samples
+    }
+
+    /// Its samples in a second.
+    pub fn rate(&self) -> u32 {
+        self.rate
+    }
+
+    /// How long it is.
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs_f64(self.samples.len() as f64 / f64::from(self.rate))
+    }
+
+    fn new(samples: Vec<f32>, rate: u32) -> Result<Audio, Reason> {
+        match samples.iter().all(|sample| sample.abs() <= 1e6) {
+            _ if samples.is_empty() => Err("it holds no samples".into()),
+            true => Ok(Audio { samples: samples.into(), rate }),
+            false => Err("it has samples that are not finite, or far outside -1 to 1".into()),
+        }
+    }
+}
+
+impl fmt::Debug for Audio {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Audio({:?} at {} Hz)", self.duration(), self.rate)
+    }
+}
+
+fn check_length(frames: u64, rate: u32) -> Result<(), Reason> {
+    match frames <= MAX_HOURS * 3600 * u64::from(rate) {
+        true => Ok(()),
+        false => Err(format!("it is longer than {MAX_HOURS} hours, the limit").into()),
+    }
+}
+
+fn converted(samples: &[f32], [from, to]: [u32; 2]) -> Result<Audio> {
+    let convert = || {
+        let mut resampler = Resampler::new(from, to)?;
+        check_length(samples.len() as u64, from)?;
+        resampler.push(samples.iter().copied())?;
+        Audio::new(resampler.finish()?, to)
+    };
+    convert().map_err(|reason| Error::Invalid(format!("the audio is unusable: {reason}")))
+}
+
+fn decode(bytes: &[u8], rate: u32) -> Result<Audio, Reason> {
+    let damaged = |error: Damage| format!("it is damaged, or in an unusual encoding ({error})");
+    // In a source that can seek, the length of an MP3 file that states none would be guessed.
+    let stream = MediaSourceStream::new(Box::new(ReadOnlySource::new(bytes)), Default::default());
+    let probed = symphonia::default::get_probe().probe(
+        &Hint::new(),
+        stream,
+        Default::default(),
+        Default::default(),
+    );
+    let mut format = probed.map_err(|error| match error {
+        Damage::Unsupported(what) if what.contains("probe") => {
+            "it is not a WAV, FLAC or MP3 file".to_owned()
+        }
+        other => damaged(other),
+    })?;
+    let track = format.default_track(TrackType::Audio).ok_or("it has no sound")?.clone();
+    let parameters =
+        track.codec_params.as_ref().and_then(|it| it.audio()).ok_or("it has no sound")?;
+    // Trimming by the header would drop all but the first of MP3 files that were joined.
+    let options = AudioDecoderOptions::default().gapless(false);
+    let mut decoder = symphonia::default::get_codecs()
+        .make_audio_decoder(parameters, &options)
+        .map_err(damaged)?;
+    let own_rate = parameters.sample_rate.ok_or("it states no sample rate")?;
+    let mut resampler = Resampler::new(own_rate, rate)?;
+
+    // A recorder that writes to a pipe states some huge size.
+    let is_endless = matches!(*bytes, [b'R', b'I', b'F', b'F', _, _, high, top, ..] if [top, high] >= [0x7f, 0xff] && bytes.len() < 0x7fff_0000);
+    let stated = track.num_frames.filter(|_| !is_endless);
+    check_length(stated.unwrap_or(0), own_rate)?;
+    let [delay, padding] = [track.delay, track.padding].map(|it| u64::from(it.unwrap_or(0)));
+    let (mut frames, mut interleaved) = (0, Vec::<f32>::new());
+    let end = stated.map_or(0, |stated| delay + stated);
+    loop {
+        let packet = match format.next_packet() {
+            Ok(Some(packet)) => packet,
+            Ok(None) => break,
+            Err(Damage::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
+            Err(error) => return Err(damaged(error).into()),
+        };
+        let decoded = decoder.decode(&packet).map_err(damaged)?;
+        let channels = decoded.spec().channels().count().max(1);
+        decoded.copy_to_vec_interleaved(&mut interleaved);
+        let mixed =
+            interleaved.chunks_exact(channels).map(|all| all.iter().sum::<f32>() / channels as f32);
+        let is_sound = |at: &u64| *at >= delay && !(end..end + padding).contains(at);
+        resampler.push(mixed.zip(frames..).filter(|it| is_sound(&it.1)).map(|it| it.0))?;
+        frames += decoded.frames() as u64;
+        check_length(frames.saturating_sub(delay + padding), own_rate)?;
+    }
+    if frames < end {
+        let [found, stated] = [frames, end].map(|frames| frames as f64 / f64::from(own_rate));
+        return Err(format!(
+            "it is cut short or damaged: it holds {found:.2} s of the {stated:.2} s that it states"
+        )
+        .into());
+    }
+    Audio::new(resampler.finish()?, rate)
+}

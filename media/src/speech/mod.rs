@@ -1,0 +1,164 @@
+//! From speech to text.
+
+mod audio;
+mod resample;
+mod rules;
+mod transcription;
+
+use std::{fmt, sync::Arc};
+
+use serde::Serialize;
+use zmlc_runtime::LoadedArtifact;
+use zmlc_text::{Tokenizer, internal::Task};
+
+use self::rules::Settings;
+pub use self::{audio::Audio, transcription::Transcription};
+use crate::Result;
+
+/// How to transcribe. By default the language is detected, and the text is in that language.
+#[derive(Debug, Clone, Default)]
+pub struct TranscribeOptions {
+    language: Option<String>,
+    translates: bool,
+    timestamps: bool,
+    max_tokens: Option<usize>,
+}
+
+impl TranscribeOptions {
+    /// The language that is spoken, as a code such as `de` or by its English name.
+    pub fn language(self, language: impl Into<String>) -> Self {
+        Self { language: Some(language.into()), ..self }
+    }
+
+    /// Gives the text in English.
+    pub fn translate(self, translates: bool) -> Self {
+        Self { translates, ..self }
+    }
+
+    /// Divides a recording of one window into timed segments too, as a longer one always is. The text may then differ.
+    pub fn timestamps(self, timestamps: bool) -> Self {
+        Self { timestamps, ..self }
+    }
+
+    /// Takes at most this many tokens from each window.
+    pub fn max_tokens(self, count: usize) -> Self {
+        Self { max_tokens: Some(count), ..self }
+    }
+}
+
+/// What was said in a recording.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Transcript {
+    /// All of it, without white space at its ends.
+    pub text: String,
+    /// The code of the language that was given or detected.
+    pub language: Option<String>,
+    /// The recording's length in seconds.
+    pub duration: f64,
+    /// Its parts, in order.
+    pub segments: Vec<Segment>,
+}
+
+/// A stretch of speech.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Segment {
+    /// The second at which it starts.
+    pub start: f64,
+    /// The second at which it ends.
+    pub end: f64,
+    /// Its text, which usually starts with a space.
+    pub text: String,
+    /// Its tokens, with any timestamps.
+    pub ids: Vec<u32>,
+}
+
+/// A speech recognizer, which decodes greedily. Clones share it.
+#[derive(Clone)]
+pub struct Transcriber(Arc<Shared>);
+
+struct Shared {
+    spectrogram: Task,
+    encode: Task,
+    step: Task,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    /// The frames in a window, the bands of each, and the most tokens for it.
+    frames: usize,
+    bands: usize,
+    context: usize,
+}
+
+impl Transcriber {
+    /// Reads the tokenizer and the settings. Programs load meanwhile, or else when first used; see [`warm_up`](Self::warm_up).
+    pub fn new(model: &LoadedArtifact) -> Result<Transcriber> {
+        let expected = "a speech recognizer";
+        let step = Task::open(model, "transcribe", expected, [1, 1])?;
+        let spectrogram = Task::open(model, "spectrogram", expected, [1, 2])?;
+        let (encode, settings) =
+            (Task::open(model, "encode", expected, [2, 3])?, step.settings::<Settings>()?);
+        let (samples, window) = (
+            spectrogram.id_sizes().next().unwrap_or_default(),
+            encode.id_sizes().next().unwrap_or_default(),
+        );
+        let (frames, bands) = (window[0], window[1]);
+        let context = step.signatures[0].inputs().last().and_then(|cache| cache.shape.dim(1).ok());
+        let len = (frames - 1).saturating_mul(settings.hop).saturating_add(settings.frame);
+        let fits = settings.hop > 0
+            && samples == [len]
+            && spectrogram.signatures[0].outputs()[0].shape.sizes().eq(window);
+        let Some(context) = context.filter(|_| fits) else {
+            return Err(crate::Error::Invalid(
+                "the artifact's entries do not fit its transcribe.json".into(),
+            ));
+        };
+        let tokenizer = encode.loading_meanwhile(|| Tokenizer::from_artifact(model.artifact()))?;
+        Ok(Transcriber(Arc::new(Shared {
+            spectrogram,
+            encode,
+            step,
+            tokenizer,
+            settings,
+            frames,
+            bands,
+            context,
+        })))
+    }
+
+    /// Loads and runs every program once, so that the first request is as fast as later ones.
+    pub fn warm_up(&self) -> Result<()> {
+        let silence = Audio::from_samples(&[0.0], self.sample_rate())?;
+        self.transcribe(&silence, &TranscribeOptions::default().max_tokens(1)).map(drop)
+    }
+
+    /// The samples in a second of what it hears. Audio at another rate is resampled.
+    pub fn sample_rate(&self) -> u32 {
+        self.0.settings.rate
+    }
+
+    /// The codes of the languages that it knows. There are none if that is only English.
+    pub fn languages(&self) -> impl Iterator<Item = &str> {
+        self.0.settings.languages.keys().map(String::as_str)
+    }
+
+    /// Starts on a recording. The work happens as the result is iterated.
+    pub fn start(&self, audio: &Audio, options: &TranscribeOptions) -> Result<Transcription> {
+        Transcription::new(self, audio, options)
+    }
+
+    /// Transcribes all of a recording.
+    pub fn transcribe(&self, audio: &Audio, options: &TranscribeOptions) -> Result<Transcript> {
+        let mut transcription = self.start(audio, options)?;
+        transcription.by_ref().try_for_each(|window| window.map(drop))?;
+        transcription.transcript()
+    }
+}
+
+impl fmt::Debug for Transcriber {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transcriber")
+            .field("sample_rate", &self.sample_rate())
+            .finish_non_exhaustive()
+    }
+}

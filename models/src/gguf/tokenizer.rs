@@ -1,0 +1,136 @@
+//! Writes a `tokenizer.json` for the vocabulary in a GGUF file.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::{Value, json};
+use zmlc_compiler::Result;
+
+use crate::Json;
+
+const NORMAL: u32 = 1;
+const UNKNOWN: u32 = 2;
+const CONTROL: u32 = 3;
+const USER_DEFINED: u32 = 4;
+
+pub(super) fn build(json: &Json, tokens: &[String]) -> Result<Value> {
+    let kinds: Vec<u32> = json.or("tokenizer.ggml.token_type", vec![NORMAL; tokens.len()])?;
+    // Reversed, so that of two equal tokens the first keeps its id.
+    let vocab: HashMap<&str, usize> =
+        tokens.iter().enumerate().rev().map(|(id, token)| (token.as_str(), id)).collect();
+    let (mut tokenizer, starts_with_bos) =
+        match json.get::<String>("tokenizer.ggml.model")?.as_str() {
+            "gpt2" => byte_level(json)?,
+            "llama" => (sentencepiece(json, tokens, &kinds, &vocab)?, true),
+            _ => return Err(json.unsupported("tokenizer.ggml.model", "gpt2 and llama")),
+        };
+    tokenizer["model"]["type"] = "BPE".into();
+    tokenizer["model"]["vocab"] = json!(BTreeMap::from_iter(vocab));
+
+    let added = tokens
+        .iter()
+        .zip(&kinds)
+        .enumerate()
+        .filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
+    // Phi-3's tokenizer drops the spaces after the tokens of its chat format, which a file does not record.
+    let is_phi = json.or("general.architecture", String::new())? == "phi3"
+        && tokenizer["normalizer"].is_object();
+    let strips = |token: &str| is_phi && !["<unk>", "<s>", "<|endoftext|>"].contains(&token);
+    let describe = |(id, (token, &kind)): (usize, (&String, &u32))| json!({ "id": id, "content": token, "special": kind != USER_DEFINED, "single_word": false, "lstrip": false, "rstrip": strips(token), "normalized": false });
+    tokenizer["added_tokens"] = added.map(describe).collect();
+
+    json.expect("tokenizer.ggml.add_eos_token", false)?;
+    if json.or("tokenizer.ggml.add_bos_token", starts_with_bos)? {
+        let id: usize = json.get("tokenizer.ggml.bos_token_id")?;
+        let single = json!([{ "SpecialToken": { "id": "bos", "type_id": 0 } }, { "Sequence": { "id": "A", "type_id": 0 } }]);
+        let bos = json!({ "id": "bos", "ids": [id], "tokens": [tokens.get(id).cloned().unwrap_or_default()] });
+        tokenizer["post_processor"] = json!({ "type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": { "bos": bos } });
+    }
+    Ok(tokenizer)
+}
+
+/// Also tells whether this family starts a text with BOS. The file names its way of splitting words, and does not hold it.
+fn byte_level(json: &Json) -> Result<(Value, bool)> {
+    let bytes = |use_regex: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex });
+    let (ending, lead) = (r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?");
+    let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+    let (any_case, by_case) = (
+        format!(r"{ending}|{lead}\p{{L}}+"),
+        format!("{lead}{upper}*{lower}+{ending}?|{lead}{upper}+{lower}*{ending}?"),
+    );
+    let words = |letters: &str, digits: &str, slash: &str| {
+        let pattern = format!(
+            r"{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        );
+        vec![
+            json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false }),
+            bytes(false),
+        ]
+    };
+    let is_gpt2 = json.or("general.architecture", String::new())? == "gpt2";
+    let family = if is_gpt2 {
+        json.or("tokenizer.ggml.pre", "gpt-2".to_owned())?
+    } else {
+        json.get("tokenizer.ggml.pre")?
+    };
+    let (steps, llama3) = match family.as_str() {
+        "gpt-2" => (vec![bytes(true)], false),
+        "smollm" => {
+            (vec![json!({ "type": "Digits", "individual_digits": true }), bytes(true)], false)
+        }
+        "llama-bpe" | "llama3" | "llama-v3" => (words(&any_case, r"\p{N}{1,3}", ""), true),
+        "gpt-4o" => (words(&by_case, r"\p{N}{1,3}", "/"), false),
+        "qwen2" | "deepseek-r1-qwen" => (words(&any_case, r"\p{N}", ""), false),
+        _ => {
+            return Err(json
+                .unsupported("tokenizer.ggml.pre", "gpt-2, gpt-4o, smollm, llama-bpe and qwen2"));
+        }
+    };
+    let tokenizer = json!({
+        "normalizer": family.contains("qwen").then(|| json!({ "type": "NFC" })),
+        "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
+        "decoder": bytes(true),
+        "model": { "merges": json.get::<Vec<String>>("tokenizer.ggml.merges")?, "ignore_merges": llama3 },
+    });
+    Ok((tokenizer, llama3))
+}
+
+/// SentencePiece merges whichever neighbours make the piece with the best score, so every way to cut
+/// a piece in two becomes a merge, ranked by that piece's score.
+fn sentencepiece(
+    json: &Json,
+    tokens: &[String],
+    kinds: &[u32],
+    vocab: &HashMap<&str, usize>,
+) -> Result<Value> {
+    let scores: Vec<f64> = json.get("tokenizer.ggml.scores")?;
+    let mut merges = Vec::new();
+    for ((token, &score), _) in
+        tokens.iter().zip(&scores).zip(kinds).filter(|(_, kind)| **kind == NORMAL)
+    {
+        let halves = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
+        merges.extend(
+            halves
+                .filter(|(left, right)| vocab.contains_key(left) && vocab.contains_key(right))
+                .map(|pair| (score, pair)),
+        );
+    }
+    merges.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let merges: Vec<_> = merges.into_iter().map(|(_, pair)| pair).collect();
+
+    let replace = |from: &str, to: &str| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
+    let (mut normalizers, mut decoders) = (
+        vec![replace(" ", "▁")],
+        vec![replace("▁", " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })],
+    );
+    if json.or("tokenizer.ggml.add_space_prefix", true)? {
+        normalizers.insert(0, json!({ "type": "Prepend", "prepend": "▁" }));
+        decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
+    }
+    let unknown =
+        tokens.iter().zip(kinds).find(|(_, kind)| **kind == UNKNOWN).map(|(token, _)| token);
+    Ok(json!({
+        "normalizer": { "type": "Sequence", "normalizers": normalizers },
+        "decoder": { "type": "Sequence", "decoders": decoders },
+        "model": { "merges": merges, "unk_token": unknown, "fuse_unk": true, "byte_fallback": true },
+    }))
+}

@@ -1,0 +1,133 @@
+use zmlc_compiler::{
+    nn::{Attention, Conv, Embedding, KvCache, LayerNorm},
+    ops::Convolution,
+    prelude::*,
+};
+
+use crate::blocks::{Activation, Heads, Layers, Mlp, MultiHead, look_up};
+
+const PROJECTIONS: [&str; 4] = ["q_proj", "k_proj", "v_proj", "out_proj"];
+
+/// That of the encoder or of the decoder.
+pub(super) struct Config {
+    pub layers: usize,
+    pub heads: usize,
+    pub activation: Activation,
+}
+
+#[derive(Debug, Module)]
+#[module(config = Config)]
+pub(super) struct Encoder {
+    conv1: Conv,
+    conv2: Conv,
+    #[module(rename = "embed_positions.weight")]
+    #[axes(s, d)]
+    pub positions: Tensor,
+    #[module(len = config.layers)]
+    layers: Vec<Layer>,
+    layer_norm: LayerNorm,
+}
+
+#[derive(Debug, Module)]
+#[module(config = Config)]
+pub(super) struct Decoder {
+    embed_tokens: Embedding,
+    pub embed_positions: Embedding,
+    #[module(len = config.layers)]
+    pub layers: Vec<DecoderLayer>,
+    layer_norm: LayerNorm,
+}
+
+#[derive(Debug, Module)]
+#[module(config = Config)]
+pub(super) struct Layer {
+    self_attn_layer_norm: LayerNorm,
+    #[module(config = Heads(PROJECTIONS, config.heads))]
+    pub self_attn: MultiHead,
+    final_layer_norm: LayerNorm,
+    #[module(flatten, config = Layers(&["fc1", "fc2"], config.activation))]
+    mlp: Mlp,
+}
+
+#[derive(Debug, Module)]
+#[module(config = Config)]
+pub(super) struct DecoderLayer {
+    #[module(flatten)]
+    pub own: Layer,
+    encoder_attn_layer_norm: LayerNorm,
+    #[module(config = Heads(PROJECTIONS, config.heads))]
+    pub encoder_attn: MultiHead,
+}
+
+impl Encoder {
+    /// Halves the frames `s` of the mel bands `d`.
+    pub fn forward(&self, features: Tensor) -> Tensor {
+        let convolve = |conv: &Conv, x, stride: usize| {
+            conv.clone()
+                .with(Convolution::new().axes("d", ["s"]).stride(stride).pad(1))
+                .forward(x)
+                .gelu()
+        };
+        let x = convolve(&self.conv2, convolve(&self.conv1, features, 1), 2)
+            + self.positions.convert(DType::F32);
+        let layer = |layer: &Layer, x| {
+            layer.feed(
+                x + layer
+                    .self_attn
+                    .forward(layer.self_attn_layer_norm.forward(x), &Attention::new()),
+            )
+        };
+        self.layer_norm.forward(self.layers.iter().fold(x, |x, each| each.call(layer, x)))
+    }
+}
+
+impl Decoder {
+    /// The features of one token at position `start`.
+    pub fn forward(
+        &self,
+        ids: Tensor,
+        start: Tensor,
+        memory: Vec<[Tensor; 2]>,
+        caches: Vec<KvCache>,
+    ) -> (Tensor, Vec<KvCache>) {
+        let (mut x, mut updated) =
+            (look_up(&self.embed_tokens, ids) + look_up(&self.embed_positions, start), Vec::new());
+        for ((layer, memory), cache) in self.layers.iter().zip(memory).zip(caches) {
+            let (y, cache) = layer.call(DecoderLayer::forward, (x, start, memory, cache));
+            x = y;
+            updated.push(cache);
+        }
+        (self.layer_norm.forward(x), updated)
+    }
+}
+
+impl Layer {
+    fn feed(&self, x: Tensor) -> Tensor {
+        (x + self.mlp.forward(self.final_layer_norm.forward(x))).tap("")
+    }
+}
+
+impl DecoderLayer {
+    fn forward(
+        &self,
+        (x, start, memory, cache): (Tensor, Tensor, [Tensor; 2], KvCache),
+    ) -> (Tensor, KvCache) {
+        let (attended, cache) = self.own.self_attn.cached(
+            self.own.self_attn_layer_norm.forward(x),
+            Attention::new(),
+            start,
+            cache,
+        );
+        let x = x + attended;
+        (
+            self.own.feed(
+                x + self.encoder_attn.cross(
+                    self.encoder_attn_layer_norm.forward(x),
+                    &Attention::new(),
+                    memory,
+                ),
+            ),
+            cache,
+        )
+    }
+}

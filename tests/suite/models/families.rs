@@ -1,0 +1,180 @@
+//! Each family against transformers, from the command line. `tests/transformers` has its side.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value as Json, json};
+
+use crate::support::*;
+
+pub fn fixture(name: &str) -> PathBuf {
+    repository("tests/fixtures/families").join(name)
+}
+
+pub fn read_json(path: &Path) -> Json {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// Compiles a fixture as `m.zmlc`. It is portable, so that only the buckets which a test uses are compiled.
+pub fn compiled(name: &str, flags: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox
+        .zmlc(&format!("compile -o m.zmlc --target portable {flags}"))
+        .arg(fixture(name))
+        .succeeds();
+    sandbox
+}
+
+/// `got` may have more keys. Gives the largest error of a number.
+fn distance(got: &Json, expected: &Json, path: &str) -> f64 {
+    match (got, expected) {
+        (_, Json::Object(fields)) => fields
+            .iter()
+            .map(|(key, it)| distance(&got[key], it, &format!("{path}.{key}")))
+            .fold(0.0, f64::max),
+        (Json::Array(ours), Json::Array(theirs)) if ours.len() == theirs.len() => {
+            let pairs = ours.iter().zip(theirs).enumerate();
+            pairs.map(|(at, (a, b))| distance(a, b, &format!("{path}[{at}]"))).fold(0.0, f64::max)
+        }
+        (Json::Number(ours), Json::Number(theirs)) if theirs.is_f64() => {
+            (ours.as_f64().unwrap() - theirs.as_f64().unwrap()).abs()
+        }
+        _ => {
+            assert_eq!(got, expected, "{path}");
+            0.0
+        }
+    }
+}
+
+/// Compiles a case's source with `flags`, and runs its commands, in `folder`.
+pub fn check(case: &Json, folder: &Path, flags: &str, tolerance: f64) {
+    let (sandbox, text) = (Sandbox::new(), |json: &Json| json.as_str().unwrap().to_owned());
+    let (source, artifact) = (text(&case["source"]), sandbox.path("m.zmlc"));
+    sandbox
+        .zmlc(&format!("compile {source} {} {flags} -o", text(&case["flags"])))
+        .arg(&artifact)
+        .current_dir(folder)
+        .succeeds();
+    for (index, run) in case["runs"].as_array().unwrap().iter().enumerate() {
+        let mut command = sandbox.zmlc(&format!("{} --json", text(&run["command"])));
+        command
+            .arg(&artifact)
+            .args(run["arguments"].as_array().unwrap().iter().map(text))
+            .current_dir(folder);
+        let name = format!("{source}, run {index}");
+        let error = distance(&command.succeeds().json(), &run["expected"], &name);
+        println!("{name}: {error:.1e}");
+        assert!(error <= tolerance, "{name} is off by {error}");
+    }
+}
+
+/// The fixtures whose names start with one of these.
+fn family(starts: &[&str], count: usize, flags: &str) {
+    let all = read_json(&fixture("cases.json"));
+    let is_wanted =
+        |case: &&Json| starts.iter().any(|it| case["source"].as_str().unwrap().starts_with(it));
+    let cases = Vec::from_iter(all.as_array().unwrap().iter().filter(is_wanted));
+    assert_eq!(cases.len(), count);
+    cases
+        .into_iter()
+        .for_each(|case| check(case, &fixture(""), &format!("--target portable {flags}"), 1e-4));
+}
+
+const EXACT: &str = "--cache-dtype f32 --batches 1";
+
+#[test]
+fn gpt2_gemma_phi3_and_yarn_match_transformers_from_folders_and_gguf() {
+    family(&["gpt2", "gemma", "phi3", "yarn", "older_llama"], 12, EXACT);
+}
+
+#[test]
+fn mixtures_of_experts_match_transformers_from_folders_and_gguf() {
+    family(&["mixtral", "qwen3_moe"], 4, EXACT);
+}
+
+#[test]
+fn the_portable_forms_of_soft_caps_and_experts_match_too() {
+    family(&["gemma2.gguf", "mixtral.gguf"], 2, &format!("{EXACT} --no-kernels"));
+}
+
+#[test]
+fn encoders_and_their_heads_match_transformers() {
+    family(&["bert", "roberta", "xlm", "distilbert", "mpnet", "reranker", "sentences"], 13, "");
+}
+
+#[test]
+fn encoder_decoders_match_transformers() {
+    family(&["t5", "flan_t5", "whisper"], 3, EXACT);
+}
+
+#[test]
+fn image_models_match_transformers() {
+    family(&["vit", "dinov2", "resnet"], 7, "");
+}
+
+#[test]
+fn a_rearranged_model_is_compiled_again_as_its_source_would_be() {
+    for (name, flags) in [
+        ("gpt2", EXACT),
+        ("mixtral", EXACT),
+        ("phi3.gguf", EXACT),
+        ("t5", "--lengths 8"),
+        ("whisper", ""),
+        ("sentences", "--batches 1"),
+        ("dinov2_base", ""),
+    ] {
+        let (direct, first) =
+            (compiled(name, &format!("{flags} --dtype f32")), compiled(name, flags));
+        first.zmlc("compile m.zmlc -o again.zmlc --dtype f32").succeeds();
+        assert!(first.read("again.zmlc") == direct.read("m.zmlc"), "{name}");
+    }
+}
+
+#[test]
+fn entities_and_rankings_are_printed_as_lines() {
+    let tokens = compiled("bert_tokens", "--batches 1");
+    let printed = tokens
+        .zmlc("classify m.zmlc -")
+        .stdin(tokens.input("\u{feff}the cat\r\n\r\n"))
+        .succeeds()
+        .out;
+    let words = Vec::from_iter(printed.lines().map(|line| line.rsplit("  ").next().unwrap()));
+    assert_eq!(words, ["the cat", "the", "cat", ""]);
+    assert!(
+        tokens
+            .zmlc("classify m.zmlc")
+            .arg("cat ".repeat(50))
+            .succeeds()
+            .err
+            .contains("only the first 40 tokens")
+    );
+    tokens.zmlc("rerank m.zmlc --query a b").fails(&["not a reranker", "4 classes for each token"]);
+    tokens.zmlc("embed m.zmlc a").fails(&["--embed"]);
+
+    let reranker = compiled("reranker", "--batches 1");
+    let ranked = reranker.zmlc("rerank m.zmlc --json --query cat the mat dog").succeeds().json();
+    let best = reranker
+        .zmlc("rerank m.zmlc --top-k 1 --query cat -")
+        .stdin(reranker.input("the\nmat\ndog"))
+        .succeeds()
+        .out;
+    assert_eq!(
+        json!(best),
+        format!(
+            "{:.4}  {}\n",
+            ranked[0]["score"].as_f64().unwrap(),
+            ranked[0]["text"].as_str().unwrap()
+        )
+    );
+}
+
+#[test]
+#[ignore = "needs the hub, espeak-ng, and ZMLC_TEST_TORCH_PYTHON with transformers"]
+fn much_used_models_match_transformers() {
+    let python = std::env::var_os("ZMLC_TEST_TORCH_PYTHON")
+        .expect("`make test-models` sets ZMLC_TEST_TORCH_PYTHON");
+    let (sandbox, only) = (Sandbox::new(), std::env::var("ZMLC_TEST_MODEL").unwrap_or_default());
+    sandbox.command(python, "").arg(repository("tests/transformers/hub.py")).arg(only).succeeds();
+    let cases = read_json(&sandbox.path("cases.json"));
+    assert!(cases[0].is_object());
+    cases.as_array().unwrap().iter().for_each(|case| check(case, &sandbox.path(""), "", 1e-3));
+}

@@ -1,0 +1,189 @@
+//! Images and recordings, good and bad.
+
+use std::f32::consts::TAU;
+
+use zmlc::{
+    media::{Audio, Image},
+    prelude::*,
+};
+
+use super::families::{compiled, fixture, read_json};
+use crate::support::*;
+
+fn content(name: &str) -> Vec<u8> {
+    std::fs::read(fixture(name)).unwrap()
+}
+
+/// 16-bit samples of one channel. The header states `stated` bytes of them.
+pub fn wav(rate: u32, samples: &[f32], stated: Option<u32>) -> Vec<u8> {
+    let len = stated.unwrap_or(2 * samples.len() as u32);
+    let numbers = |all: &[u32]| Vec::from_iter(all.iter().flat_map(|it| it.to_le_bytes()));
+    let format = numbers(&[16, 0x1_0001, rate, 2 * rate, 0x10_0002]);
+    let data = Vec::from_iter(samples.iter().flat_map(|it| ((it * 32768.0) as i16).to_le_bytes()));
+    [
+        &b"RIFF"[..],
+        &numbers(&[len.saturating_add(36)]),
+        b"WAVEfmt ",
+        &format,
+        b"data",
+        &numbers(&[len]),
+        &data,
+    ]
+    .concat()
+}
+
+fn tone(hertz: f32, rate: u32) -> Vec<f32> {
+    (0..rate / 4).map(|at| 0.5 * (TAU * hertz * at as f32 / rate as f32).sin()).collect()
+}
+
+#[test]
+fn any_format_and_rate_gives_the_same_sound() {
+    let files = [
+        wav(16_000, &tone(440.0, 16_000), None),
+        wav(8000, &tone(440.0, 8000), Some(u32::MAX)),
+        wav(96_000, &tone(440.0, 96_000), Some(0x7fff_f000)),
+        content("tone.flac"),
+        content("tone.mp3"),
+    ];
+    for file in files {
+        let audio = Audio::decode(&file, 16_000).unwrap();
+        assert_eq!(audio.samples().len(), 4000);
+        // Within one sample's delay.
+        assert_close(&audio.samples()[300..3700], &tone(440.0, 16_000)[300..3700], 0.09);
+    }
+    let high =
+        Audio::from_samples(&tone(9000.0, 48_000), 48_000).unwrap().resampled(16_000).unwrap();
+    assert_close(&high.samples()[300..3700], &[0.0; 3400], 1e-3);
+    assert!(Audio::decode(&content("tone.mp3").repeat(2), 16_000).unwrap().samples().len() >= 8000);
+}
+
+#[test]
+fn whispers_entries_match_transformers() {
+    let (sandbox, expected) =
+        (compiled("whisper", "--dtype f32"), read_json(&fixture("whisper.json")));
+    let model = Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu());
+    let audio = Audio::open(fixture("long.flac"), 16_000).unwrap();
+    let log_mel =
+        model.entry("spectrogram").unwrap().call(vector(&audio.samples()[..16_240])).unwrap();
+    let peak = log_mel.to_vec::<f32>().unwrap().into_iter().fold(f32::MIN, f32::max);
+    let (memory, step) = (
+        model.entry("encode").unwrap().call((log_mel, peak, 100)).unwrap(),
+        model.entry("transcribe").unwrap(),
+    );
+    let mut cache = step.zeros("cache").unwrap();
+    for (at, expected) in expected.as_array().unwrap().iter().enumerate() {
+        let logits;
+        [logits, cache] =
+            step.call((vector(&[at as i32]), at as i32, &memory, cache)).unwrap().unpack().unwrap();
+        assert_close(&logits.to_vec().unwrap()[..32], &numbers(expected), 1e-3);
+    }
+}
+
+#[test]
+fn a_bad_recording_is_named_and_the_others_are_transcribed() {
+    let (sandbox, sound) = (compiled("whisper", ""), tone(440.0, 16_000));
+    let half = |name: &str| content(name)[..content(name).len() / 2].to_vec();
+    let bad = [
+        ("empty", Vec::new(), "it is empty"),
+        ("text", b"not a sound".to_vec(), "not a WAV, FLAC or MP3"),
+        ("header", wav(16_000, &[], None), "no samples"),
+        ("cut.wav", wav(16_000, &sound, Some(20_000)), "cut short"),
+        ("cut.flac", half("long.flac"), "cut short"),
+        ("cut.mp3", half("tone.mp3"), "cut short"),
+        ("long", wav(16_000, &sound, Some(1_200_000_000)), "longer than 10 hours"),
+        ("slow", wav(3, &sound, None), "3 Hz"),
+    ];
+    bad.iter().for_each(|(name, bytes, _)| sandbox.write(name, bytes));
+    std::fs::File::create(sandbox.path("huge")).unwrap().set_len(1 << 32).unwrap();
+    let mut command = sandbox.zmlc("transcribe m.zmlc --json huge");
+    command.args(bad.iter().map(|it| it.0)).arg("-").stdin(sandbox.input(content("short.flac")));
+    let items = command
+        .fails(&["9 of 10 inputs failed", "the audio huge: it has more than 4294967295 bytes"])
+        .json();
+    for (item, (name, _, cause)) in items.as_array().unwrap()[1..].iter().zip(bad) {
+        assert!(item["input"] == name && item["error"].as_str().unwrap().contains(cause), "{item}");
+    }
+    let alone = sandbox.zmlc("transcribe m.zmlc").arg(fixture("short.flac")).succeeds().out;
+    assert_eq!(alone, format!("{}\n", items[9]["text"].as_str().unwrap()));
+    sandbox
+        .zmlc("transcribe m.zmlc empty --language xx")
+        .fails(&["no language \"xx\"", "de, en, fr"]);
+}
+
+fn encoded(image: &image::RgbImage, format: image::ImageFormat) -> Vec<u8> {
+    let mut bytes = std::io::Cursor::new(Vec::new());
+    image.write_to(&mut bytes, format).unwrap();
+    bytes.into_inner()
+}
+
+#[test]
+fn a_bad_image_is_named_and_the_others_get_their_results() {
+    let (classifier, embedder) = (compiled("vit", "--batches 2"), compiled("dinov2_base", ""));
+    let (png, picture) =
+        (content("wide.png"), image::open(fixture("wide.png")).unwrap().into_rgb8());
+    let (jpeg, mut wide) =
+        (encoded(&picture, image::ImageFormat::Jpeg), encoded(&picture, image::ImageFormat::Bmp));
+    wide[18..26].copy_from_slice(&[20_000u32.to_le_bytes(); 2].concat());
+    let bad: [(&str, &[u8], &str); 5] = [
+        ("empty", b"", "it is empty"),
+        ("text", b"not a picture", "not a PNG, JPEG"),
+        ("cut.png", &png[..png.len() / 2], "damaged"),
+        ("cut.jpg", &jpeg[..jpeg.len() - 200], "cut short"),
+        ("wide", &wide, "20000 by 20000 pixels"),
+    ];
+    let names = format!("good {} missing good", bad.map(|it| it.0).join(" "));
+    let causes = [&bad.map(|it| it.2)[..], &["6 of 8 inputs failed"]].concat();
+    for sandbox in [&classifier, &embedder] {
+        sandbox.write("good", &png);
+        bad.iter().for_each(|(name, bytes, _)| sandbox.write(name, bytes));
+    }
+    let items = classifier.zmlc(&format!("classify m.zmlc --json {names}")).fails(&causes).json();
+    assert!(
+        items[0] == items[7] && items[0]["labels"].is_array() && items[1]["error"].is_string(),
+        "{items}"
+    );
+    let rows = embedder.zmlc(&format!("embed m.zmlc --json {names}")).fails(&causes).json();
+    assert!(rows[0] == rows[7] && rows[0].is_array() && rows[6].is_null(), "{rows}");
+    embedder.write("list", names.replace(' ', "\n"));
+    embedder.zmlc("embed m.zmlc --input list --output out.npy").fails(&causes);
+    let saved = Weights::open(embedder.path("out.npy")).unwrap();
+    let saved: Vec<f32> = saved.read(saved.iter().next().unwrap().0).unwrap().to_vec().unwrap();
+    assert!(saved[16..112].iter().all(|it| it.is_nan()));
+    assert_close(&saved[112..], &numbers(&rows[0]), 1e-6);
+}
+
+#[test]
+fn a_photograph_is_turned_upright() {
+    let jpeg = encoded(&image::RgbImage::new(30, 10), image::ImageFormat::Jpeg);
+    // An EXIF segment whose one entry is orientation 6, a quarter turn.
+    let exif =
+        b"\xff\xe1\0\x22Exif\0\0MM\0\x2a\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
+    let image = Image::decode(&[&jpeg[..2], exif, &jpeg[2..], b"a trailer"].concat()).unwrap();
+    assert_eq!([image.width(), image.height()], [10, 30]);
+}
+
+#[test]
+fn a_file_with_any_byte_changed_gives_a_result_or_an_error() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let picture = image::open(fixture("tall.png")).unwrap().into_rgb8();
+    let images = [image::ImageFormat::Jpeg, image::ImageFormat::Gif, image::ImageFormat::WebP]
+        .map(|it| encoded(&picture, it));
+    let sounds = [wav(16_000, &[0.1; 99], None), content("tone.flac"), content("tone.mp3")];
+    let mut changed = |file: &Vec<u8>| {
+        let mut file = file.clone();
+        let at = random.usize(..file.len().min(200));
+        file[at] = random.u8(..);
+        file
+    };
+    let refused = (0..60).flat_map(|at| {
+        [
+            Image::decode(&changed(&images[at % 3])).err(),
+            Audio::decode(&changed(&sounds[at % 3]), 44_100).err(),
+        ]
+    });
+    let messages = Vec::from_iter(refused.flatten().map(|error| error.to_string()));
+    assert!(
+        messages.len() > 10 && messages.iter().all(|it| it.starts_with("cannot read the ")),
+        "{messages:?}"
+    );
+}

@@ -1,0 +1,101 @@
+"""Writes cases.json for much-used hub models into the current folder, with the inputs that they need.
+
+Speech comes from the `espeak-ng` program, and the photographs are scikit-learn's samples.
+"""
+
+import json
+import pathlib
+import subprocess
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import soundfile
+import torch
+from PIL import Image
+from reference import Run, classify, embed, embed_images, generate, rerank, tag, transcribe
+from scipy.signal import resample_poly
+from sklearn.datasets import load_sample_image
+
+TEXTS = [
+    "Ada Lovelace met Charles Babbage in London, and loved it.",
+    "  Die Größe des Cafés in São Paulo: 東京 🙂,\tawful   and dull! ",
+    "A compiler turns models into programs that run anywhere. " * 70,
+]
+SPEECH = [
+    "The weather will be cold tomorrow, with rain in the north.",
+    "Please remember to close the window before you leave the house.",
+    "Our train arrives at the station a few minutes after seven.",
+    "She opened the book and started to read the first chapter.",
+    "There are many small islands along the western coast.",
+]
+IMAGES = ["china.png", "flower.png"]
+
+
+def speak(name: str, voice: str, sentences: list[str]) -> None:
+    parts = []
+    for sentence in sentences:
+        subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", name, sentence], check=True)
+        samples, rate = soundfile.read(name)
+        parts += [resample_poly(samples, 16000, rate) * 0.8, np.zeros(8000)]
+    soundfile.write(name, np.concatenate(parts), 16000)
+
+
+def whisper(source: str) -> list[Run]:
+    runs = [
+        transcribe(source, "short.wav"),
+        transcribe(source, "short.wav", language="english", timestamps=True),
+        transcribe(source, "long.wav"),
+        transcribe(source, "german.wav", language="de"),
+        transcribe(source, "german.wav", translate=True),
+    ]
+    # The same words at another rate, in two channels and other formats.
+    heard = [{"text": runs[0]["expected"][0]["text"]}] * 2
+    return [*runs, runs[0] | {"arguments": ["short.flac", "short.mp3"], "expected": heard}]
+
+
+def sentences(source: str) -> list[Run]:
+    return [embed(source, TEXTS)]
+
+
+def translations(source: str) -> list[Run]:
+    prompts = ["translate English to German: The house  is wonderful. ", "summarize: " + TEXTS[2][:900]]
+    return [generate(source, prompt, 24) for prompt in prompts]
+
+
+MODELS: dict[str, Callable[[str], list[Run]]] = {
+    "sentence-transformers/all-mpnet-base-v2": sentences,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": lambda it: [rerank(it, "Who met Babbage?", TEXTS)],
+    "dslim/bert-base-NER": lambda it: [tag(it, TEXTS[:2]), tag(it, TEXTS[:2], entities=True)],
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": lambda it: [classify(it, TEXTS)],
+    "FacebookAI/roberta-base": sentences,
+    "openai-community/gpt2": lambda it: [generate(it, text, 24) for text in TEXTS[:2]],
+    "google-t5/t5-small": translations,
+    "google/vit-base-patch16-224": lambda it: [classify(it, IMAGES, "image-classification")],
+    "facebook/dinov2-small": lambda it: [embed_images(it, IMAGES)],
+    "openai/whisper-tiny": whisper,
+    # Sisters of those.
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": sentences,
+    "FacebookAI/xlm-roberta-base": sentences,
+    "distilbert/distilgpt2": lambda it: [generate(it, TEXTS[0], 24)],
+    "google/flan-t5-small": translations,
+    "microsoft/resnet-50": lambda it: [classify(it, IMAGES, "image-classification")],
+    "openai/whisper-base": lambda it: [transcribe(it, "short.wav")],
+}
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    Image.fromarray(load_sample_image("china.jpg")).save(IMAGES[0])
+    Image.fromarray(load_sample_image("flower.jpg")[:, 150:451]).save(IMAGES[1])
+    speak("short.wav", "en-us", SPEECH[:2])
+    speak("long.wav", "en-us", SPEECH * 3)
+    speak("german.wav", "de", ["Guten Morgen, heute ist das Wetter sehr schön."])
+    wide = resample_poly(soundfile.read("short.wav")[0], 441, 160)
+    for name in ["short.flac", "short.mp3"]:
+        soundfile.write(name, np.stack([wide * 1.1, wide * 0.9], 1), 44100)
+    cases = [
+        {"source": f"hf://{name}", "flags": "", "runs": runs(name)}
+        for name, runs in MODELS.items()
+        if all(part in name for part in sys.argv[1:])
+    ]
+    pathlib.Path("cases.json").write_text(json.dumps(cases))
