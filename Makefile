@@ -136,7 +136,7 @@ lint: $(TARGET)/venv/lint
 # ONLY="decode prefill" measures some of the groups in bench/run.py; ROUNDS=3 takes fewer samples.
 # LEVELS=best or LEVELS="best avx2" measures some of the levels in bench/driver/levels.py.
 bench: $(TARGET)/venv/bench $(TARGET)/venv/torch
-	scripts/system-packages.sh cmake
+	scripts/system-packages.sh cmake espeak-ng
 	$(BUILD) --release
 	RUSTFLAGS="-C target-cpu=native" cargo build --locked --release $(PEER) --target-dir $(TARGET)/peer
 ifneq ($(findstring avx2,$(or $(LEVELS),avx2)),)

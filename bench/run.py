@@ -16,6 +16,7 @@ from driver import (
     checkpoint,
     contention,
     embedding,
+    experts,
     imported,
     language,
     levels,
@@ -24,6 +25,7 @@ from driver import (
     report,
     resnet,
     serving,
+    speech,
     whisper,
 )
 from driver.sides import Bench
@@ -37,6 +39,7 @@ GROUPS = {
     "prefill": language.prefill,
     "far": language.far,
     "k-quants": language.k_quants,
+    "experts": experts.experts,
     "serve": serving.serve,
     "start": language.start,
     "chain": chain.chain,
@@ -45,6 +48,7 @@ GROUPS = {
     "minilm": embedding.minilm,
     "lines": embedding.lines,
     "whisper": whisper.whisper,
+    "transcribe": speech.transcribe,
     "jax": lifted.lifted,
     "onnx": imported.exports,
     "onnx-minilm": imported.minilm,

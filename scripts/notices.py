@@ -42,6 +42,8 @@ def notice(crate: dict, standard_texts: Path) -> str:
         if path.is_file() and any(map(NOTICE_FILE.match, path.relative_to(folder).parts))
     ]
     parts = [f"{RULE}\n{crate['name']} {crate['version']}: {crate['license'] or 'see below'}"]
+    if crate["license"] == "MPL-2.0":
+        parts.append(f"It is used unchanged, and its source is at {crate['repository']}")
     parts += [f"--- {path.relative_to(folder)}\n\n{path.read_text('utf-8')}" for path in files]
     if not files:
         standard = standard_texts / f"{crate['license']}.txt"

@@ -45,4 +45,7 @@ mod manual {
     struct Onnx;
     #[doc = include_str!("../docs/text.md")]
     struct Text;
+    #[cfg(feature = "media")]
+    #[doc = include_str!("../docs/media.md")]
+    struct Media;
 }

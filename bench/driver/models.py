@@ -47,7 +47,7 @@ def smollm2_gguf(bench: Bench, storage: str, model: str = SMOLLM2) -> pathlib.Pa
 
 
 @functools.cache
-def compiled(bench: Bench, source: pathlib.Path, name: str, *flags: Word) -> pathlib.Path:
+def compiled(bench: Bench, source: Word, name: str, *flags: Word) -> pathlib.Path:
     artifact = pathlib.Path(f"{name}.zmlc")
     run(bench.zmlc, "compile", source, "-o", artifact, *flags)
     # Writing it back to the disk would otherwise overlap the measurements.

@@ -13,6 +13,7 @@ mod language;
 mod mobilenet;
 mod network;
 mod protocol;
+mod transcribe;
 mod whisper;
 
 use anyhow::{Result, bail};
@@ -30,6 +31,7 @@ fn main() -> Result<()> {
         ["chain", weights] => chain::serve(weights),
         ["export", model, weights, artifact] => export::write(model, weights, artifact),
         ["network", artifact] => network::serve(artifact),
+        ["transcribe", artifact, audio] => transcribe::serve(artifact, audio),
         ["add", count] => add::serve(protocol::number(count)?),
         _ => bail!("unknown job {args:?}\n  help: `make bench` runs this program"),
     }

@@ -1,4 +1,4 @@
-"""Writes cases.json for much-used hub models into the current folder, with the inputs that they need.
+"""Writes cases.json for much-used hub models into the current folder, with their inputs.
 
 Speech comes from the `espeak-ng` program, and the photographs are scikit-learn's samples.
 """
@@ -59,7 +59,10 @@ def sentences(source: str) -> list[Run]:
 
 
 def translations(source: str) -> list[Run]:
-    prompts = ["translate English to German: The house  is wonderful. ", "summarize: " + TEXTS[2][:900]]
+    prompts = [
+        "translate English to German: The house  is wonderful. ",
+        "summarize: " + TEXTS[2][:900],
+    ]
     return [generate(source, prompt, 24) for prompt in prompts]
 
 

@@ -74,7 +74,9 @@ def generate(source: str, prompt: str, count: int = 12) -> Run:
     )
     stops = np.ravel(model.generation_config.eos_token_id)
     new = [it for it in out.sequences[0, -len(out.logits) :].tolist() if it not in stops]
-    chances = [step[0].log_softmax(-1)[it].item() for step, it in zip(out.logits, new, strict=False)]
+    chances = [
+        step[0].log_softmax(-1)[it].item() for step, it in zip(out.logits, new, strict=False)
+    ]
     expected = {
         "prompt_ids": ids[0].tolist(),
         "ids": new,
@@ -99,7 +101,9 @@ def transcribe(source: str, path: str, **options: str | bool) -> Run:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(source)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(source, **F32)
     samples, rate = soundfile.read(path, dtype="float32")
-    whole = {"truncation": False, "padding": "longest"} if len(samples) > extractor.n_samples else {}
+    whole = (
+        {"truncation": False, "padding": "longest"} if len(samples) > extractor.n_samples else {}
+    )
     features = extractor(samples, sampling_rate=rate, return_tensors="pt", **whole).input_features
     timed = bool(whole) or options.get("timestamps", False)
     out = model.generate(

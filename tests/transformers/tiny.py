@@ -1,4 +1,4 @@
-"""Writes a tiny random-weight model of each family into tests/fixtures/families, and their cases.json."""
+"""Writes a tiny random model of each family into tests/fixtures/families, with cases.json."""
 
 import json
 import os
@@ -65,7 +65,12 @@ DECODERS: dict[str, dict[str, Any]] = {
     },
     "mixtral": EXPERTS | {"model_type": "mixtral", "num_hidden_layers": 1, "intermediate_size": 32},
     "qwen3_moe": EXPERTS
-    | {"model_type": "qwen3_moe", "head_dim": 8, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
+    | {
+        "model_type": "qwen3_moe",
+        "head_dim": 8,
+        "moe_intermediate_size": 8,
+        "mlp_only_layers": [0],
+    },
     "yarn": {"model_type": "llama", "rope_parameters": YARN | {"rope_theta": 100.0}},
 }
 cases: list[dict[str, Any]] = []
@@ -140,7 +145,12 @@ def older_llama() -> None:
     steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
     inner.normalizer, inner.pre_tokenizer = tokenizers.normalizers.Sequence(steps), None
     settings = DECODER | {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": len(vocab)}
-    save("older_llama", "AutoModelForCausalLM", settings, tokenizer_config={"tokenizer_class": "LlamaTokenizer"})
+    save(
+        "older_llama",
+        "AutoModelForCausalLM",
+        settings,
+        tokenizer_config={"tokenizer_class": "LlamaTokenizer"},
+    )
     inner.save("older_llama/tokenizer.json", pretty=False)
     run = generate("older_llama", " the dog</s>the hat")
     del run["expected"]["text"]
@@ -236,7 +246,9 @@ def encoders() -> None:
 
 
 def t5() -> None:
-    tokenizer = transformers.T5Tokenizer([(it, 0.0) for it in ["<pad>", "</s>", "<unk>"]] + pieces())
+    tokenizer = transformers.T5Tokenizer(
+        [(it, 0.0) for it in ["<pad>", "</s>", "<unk>"]] + pieces()
+    )
     sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_heads": 3, "num_layers": 2}
     sizes |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}
     sizes |= {"vocab_size": len(tokenizer), "decoder_start_token_id": 0}
@@ -295,7 +307,9 @@ def whisper() -> None:
     # These frames need no padding, once the first two are dropped.
     samples = np.pad(soundfile.read("long.flac", dtype="float32")[0][:16240], (120, 0))
     features = extractor(samples, sampling_rate=16000, truncation=False, return_tensors="pt")
-    logits = model(features.input_features[..., 2:102], decoder_input_ids=torch.arange(3)[None]).logits
+    logits = model(
+        features.input_features[..., 2:102], decoder_input_ids=torch.arange(3)[None]
+    ).logits
     write(".", {"whisper": rounded(logits[0, :, :32])})
     # A quarter second of 440 Hz, whose two channels average to an amplitude of 0.5.
     tone = np.sin(2 * np.pi * 440 * np.arange(11025) / 44100)[:, None] * [0.7, 0.3]
@@ -309,12 +323,21 @@ def vision() -> None:
     Image.fromarray(random.integers(0, 256, (19, 7, 4), np.uint8)).save(IMAGES[1])
     vit = LAYERS | LABELS | {"model_type": "vit", "image_size": 12, "patch_size": 4}
     dino = vit | {"model_type": "dinov2", "image_size": 20, "mlp_ratio": 1}
-    resnet = LABELS | {"model_type": "resnet", "embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+    resnet = LABELS | {
+        "model_type": "resnet",
+        "embedding_size": 4,
+        "hidden_sizes": [8],
+        "depths": [1],
+    }
     square = {"image_processor_type": "ViTImageProcessor", "size": 12}
     cropped = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 14}}
     cropped |= {"crop_size": {"height": 12, "width": 16}, "image_std": 0.3}
     shrunk = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 15, "crop_pct": 0.8}
-    for name, settings, processor in [("vit", vit, square), ("dinov2", dino, cropped), ("resnet", resnet, shrunk)]:
+    for name, settings, processor in [
+        ("vit", vit, square),
+        ("dinov2", dino, cropped),
+        ("resnet", resnet, shrunk),
+    ]:
         base = f"{name}_base"
         save(name, "AutoModelForImageClassification", settings, preprocessor_config=processor)
         case(name, classify(name, IMAGES, "image-classification"))

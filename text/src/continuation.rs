@@ -37,6 +37,7 @@ pub(crate) struct Continuation {
     generator: Generator,
     sampler: Sampler,
     detokenizer: Detokenizer,
+    tidier: Option<Tidier>,
     stops: Stops,
     max_tokens: Option<usize>,
     log_probs: Option<usize>,
@@ -65,6 +66,7 @@ impl Continuation {
                 if decoded.is_some() { &[] } else { prompt },
                 options.special_tokens,
             ),
+            tidier: generator.settings().tidies_spaces.then(Tidier::default),
             stops: Stops { strings: options.stops.clone(), held: String::new() },
             max_tokens: options.max_tokens,
             log_probs: options.log_probs,
@@ -112,6 +114,9 @@ impl Continuation {
         if self.finish.is_some() {
             piece.text += &self.detokenizer.held(tokenizer)?;
         }
+        if let Some(tidier) = &mut self.tidier {
+            tidier.pass(&mut piece.text, self.finish.is_some());
+        }
         if self.stops.pass(&mut piece.text, self.finish.is_some()) {
             self.finish = Some(Finish::StopString);
         }
@@ -156,6 +161,27 @@ impl Detokenizer {
     }
 }
 
+/// Drops the spaces that some tokenizers leave before punctuation, holding back text that may come to lose one.
+#[derive(Default)]
+struct Tidier {
+    held: String,
+}
+
+impl Tidier {
+    const LOOSE: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+
+    fn pass(&mut self, text: &mut String, is_last: bool) {
+        text.insert_str(0, &std::mem::take(&mut self.held));
+        let settled = text.trim_end_matches([' ', '\'', 'n', 'v', 'r']).len();
+        if let Some(at) = text[settled..].find(' ').filter(|_| !is_last) {
+            self.held = text.split_off(settled + at);
+        }
+        for loose in Self::LOOSE {
+            *text = text.replace(loose, loose.trim());
+        }
+    }
+}
+
 /// Holds back text for as long as it may be the start of a stop string.
 struct Stops {
     strings: Vec<String>,
@@ -191,4 +217,16 @@ fn stop_strings_are_found_across_pieces() {
     assert_eq!(passed(&["xa", "a", "a", "by"]), ["x", "", "a", "|"]);
     assert_eq!(passed(&["é", "?é", "a"]), ["", "é?", "éa"]);
     assert_eq!(passed(&["1é!aab"]), ["1|"]);
+}
+
+#[test]
+fn spaces_are_tidied_however_the_text_is_divided() {
+    let text = "I do n't , they 've ' a  ' s' n ' t é ! We 're n";
+    for (at, _) in text.char_indices() {
+        let (mut tidier, mut parts) =
+            (Tidier::default(), [&text[..at], &text[at..]].map(String::from));
+        tidier.pass(&mut parts[0], false);
+        tidier.pass(&mut parts[1], true);
+        assert_eq!(parts.concat(), "I don't, they've'a's'n't é! We're n", "at {at}");
+    }
 }

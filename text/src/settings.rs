@@ -36,6 +36,9 @@ pub struct GenerateSettings {
     /// it and the new tokens each have a context of their own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decoder_start: Option<u32>,
+    /// Whether new text loses the spaces before punctuation and English contractions.
+    #[serde(default)]
+    pub tidies_spaces: bool,
     /// What applies where a caller's options say nothing.
     #[serde(default)]
     pub defaults: GenerateDefaults,

@@ -48,7 +48,13 @@ impl TextAssets {
         if settings.stop_ids.is_empty() {
             settings.stop_ids = files.json("config.json")?.list("eos_token_id")?;
         }
-        Ok(TextAssets { tokenizer: files.tokenizer()?, settings })
+        let tokenizer = files.tokenizer()?;
+        // Transformers leaves the spaces of a BPE tokenizer alone, whatever its config says.
+        let is_bpe = |json: Value| json["model"].get("merges").is_some();
+        settings.tidies_spaces =
+            files.json("tokenizer_config.json")?.or("clean_up_tokenization_spaces", false)?
+                && !serde_json::from_slice(&tokenizer).is_ok_and(is_bpe);
+        Ok(TextAssets { tokenizer, settings })
     }
 
     pub(crate) fn add_to(&self, builder: &mut ArtifactBuilder) {

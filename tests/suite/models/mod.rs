@@ -166,7 +166,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         load(&llama, ModelOptions::default().batches([257])),
         "each must be from 1 to 256",
     );
-    assert_error(load(&bert, ModelOptions::default().cache_dtype(DType::F16)), "does not apply");
+    let options = ModelOptions::default().cache_dtype(DType::F16);
+    assert_error(load(&with_model("bert"), options), "does not apply");
     std::fs::remove_file(llama.path("model/tokenizer.json")).unwrap();
     assert_error(load(&llama, ModelOptions::default()), "has no tokenizer.json");
 }
