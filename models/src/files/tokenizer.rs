@@ -53,6 +53,11 @@ pub(super) fn special_tokens(files: &Folder) -> Result<BTreeMap<String, String>>
     Ok(tokens)
 }
 
+/// No token has a space at its end.
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().map(|line| line.trim_end_matches(' '))
+}
+
 fn content(token: &Value) -> &str {
     token.get("content").unwrap_or(token).as_str().unwrap_or_default()
 }
@@ -118,7 +123,7 @@ fn from_vocabulary(
         "bert" | "distilbert" | "mpnet" => {
             let words = files.large_text("vocab.txt")?.ok_or_else(missing)?;
             let vocab =
-                Map::from_iter(words.lines().zip(0..).map(|(word, id)| (word.into(), id.into())));
+                Map::from_iter(lines(&words).zip(0..).map(|(word, id)| (word.into(), id.into())));
             json!({
                 "normalizer": { "type": "BertNormalizer", "clean_text": true },
                 "pre_tokenizer": { "type": "BertPreTokenizer" },
@@ -134,8 +139,14 @@ fn from_vocabulary(
             let merges =
                 files.large_text("merges.txt")?.ok_or_else(|| files.lacks("merges.txt"))?;
             let merges = Vec::from_iter(
-                merges.lines().filter(|it| !it.is_empty() && !it.starts_with("#version")),
+                lines(&merges).filter(|it| !it.is_empty() && !it.starts_with("#version")),
             );
+            if merges.is_empty() {
+                return Err(Error::Invalid(format!(
+                    "merges.txt of {} lists no merges",
+                    files.origin()
+                )));
+            }
             let bytes =
                 json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true });
             json!({ "pre_tokenizer": bytes, "decoder": bytes, "model": { "type": "BPE", "vocab": vocab, "merges": merges } })

@@ -2,7 +2,7 @@
 
 use serde_json::{Value as Json, json};
 use zmlc::{
-    models::{ModelOptions, TextAssets},
+    models::{Folder, ModelOptions, TextAssets},
     prelude::*,
     text::{ChatOptions, GenerateOptions, GenerateSettings, Generator, Message},
 };
@@ -192,4 +192,31 @@ fn pythons_numbers_are_read_and_never_taken_for_absent() {
     assert_eq!(open(&sandbox).unwrap().eps, 0.01);
     sandbox.write("model/config.json", b"{\"name\": \"caf\xe9\"}");
     assert_error(open(&sandbox), "not UTF-8");
+}
+
+#[test]
+fn older_tokenizer_files_are_read_as_editors_save_them() {
+    for (name, file, cause) in
+        [("bert_text", "vocab.txt", "lacks \"[SEP]\""), ("roberta_text", "merges.txt", "no merges")]
+    {
+        let (sandbox, read) = (Sandbox::new(), |path| Folder::open(path)?.tokenizer());
+        sandbox.command("cp", "-r").arg(fixture(name)).arg("model").succeeds();
+        let clean = std::fs::read_to_string(fixture(name).join(file)).unwrap();
+        sandbox
+            .write(&format!("model/{file}"), format!("\u{feff}{}", clean.replace('\n', " \r\n")));
+        assert!(read(sandbox.path("model")).unwrap()[..] == read(fixture(name)).unwrap()[..]);
+        sandbox.write(&format!("model/{file}"), "");
+        assert_error(read(sandbox.path("model")).map(drop), cause);
+    }
+}
+
+#[test]
+fn spaces_are_tidied_if_the_config_asks_and_the_tokenizer_is_not_bpe() {
+    for (name, asks, tidies) in [("t5", true, true), ("t5", false, false), ("gpt2", true, false)] {
+        let sandbox = Sandbox::new();
+        sandbox.command("cp", "-r").arg(fixture(name)).arg("model").succeeds();
+        let config = json!({ "clean_up_tokenization_spaces": asks });
+        sandbox.write("model/tokenizer_config.json", config.to_string());
+        assert_eq!(TextAssets::open(sandbox.path("model")).unwrap().settings.tidies_spaces, tidies);
+    }
 }
