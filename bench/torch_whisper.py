@@ -24,7 +24,7 @@ In the evening our friends come to dinner, and we talk until it is very late."""
 
 def main() -> None:
     name, path, threads = sys.argv[1:]
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "160", "-w", path, SPEECH], check=True)
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "150", "-w", path, SPEECH], check=True)
     spoken, rate = soundfile.read(path)
     soundfile.write(path, resample_poly(spoken, RATE, rate)[: RATE * SECONDS] * 0.8, RATE)
     samples = soundfile.read(path, dtype="float32")[0]
