@@ -10,6 +10,7 @@ use zmlc_compiler::{
 use crate::{
     ModelOptions, TextAssets,
     options::{bucket_sizes, context_within, not_for},
+    sampling,
 };
 
 const DEFAULT_CONTEXT: usize = 2048;
@@ -38,7 +39,7 @@ pub trait Decoder: Module {
     }
 }
 
-/// Adds a language model: the entries `generate` and `generate_batch`, its weights and its assets.
+/// Adds a language model: the entries `generate`, `generate_batch` and `sample`, its weights and its assets.
 ///
 /// `weights` are those that `model` was loaded from, after [`ModelOptions::store`].
 pub fn add_decoder<D: Decoder>(
@@ -111,6 +112,16 @@ pub fn add_decoder<D: Decoder>(
     builder.buckets("generate", &singles).weights(weights);
     if most > 1 {
         builder.buckets("generate_batch", &programs);
+    }
+    // A sharded program's logits lie on all its devices.
+    if options.tensor_parallel.is_none_or(|devices| devices == 1) {
+        let mut logits = Vec::from_iter(
+            singles[..1].iter().chain(&programs).map(|it| &it.signature().outputs()[0].shape),
+        );
+        logits.dedup();
+        let samplers: Vec<Program> =
+            logits.into_iter().map(sampling::program).collect::<Result<_>>()?;
+        builder.buckets("sample", &samplers);
     }
     let mut text = text.clone();
     (text.settings.context, text.settings.page_len) = (context, (most > 1).then_some(PAGE));

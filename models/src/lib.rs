@@ -28,6 +28,7 @@ mod options;
 mod recipe;
 mod registry;
 pub mod resnet;
+mod sampling;
 mod sentence;
 mod t5;
 mod vision;

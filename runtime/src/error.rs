@@ -104,6 +104,10 @@ pub enum Error {
     #[error("{origin} has no executable for this machine\n{mismatch}\n  help: {help}")]
     #[non_exhaustive]
     Incompatible { origin: String, mismatch: Box<Mismatch>, help: &'static str },
+    #[error(
+        "this process was forked after a platform was made, and XLA's threads did not come along\n  help: fork before making any platform, or start a new program, as Python's `spawn` does"
+    )]
+    Forked,
 }
 
 impl From<zmlc_weights::Error> for Error {

@@ -83,6 +83,7 @@ pub mod internal {
             blocks::{device_array, device_blocks},
             container::{SectionId, Writer},
         },
+        pjrt::fork::check as check_not_forked,
         platform::{cpu::host_features, machine::Machine},
     };
 }

@@ -24,7 +24,7 @@ pub(super) struct Args {
     /// The artifact
     #[arg(value_parser = super::stdin::or_path())]
     file: PathBuf,
-    /// The entry to run; the default is the only one, or `main`
+    /// The entry to run; the default is the only one, `main` or `generate`
     #[arg(long, value_name = "NAME")]
     entry: Option<String>,
     /// The inputs, by name, in a safetensors or .npz file; or a lone input as .npy
@@ -95,7 +95,7 @@ pub(super) fn pick_entry<'a>(artifact: &'a Artifact, name: Option<&str>) -> Resu
     match (name, &entries[..]) {
         (Some(name), _) => Ok(artifact.entry(name)?),
         (None, [only]) => Ok(*only),
-        (None, _) => artifact.entry("main").or_else(|_| {
+        (None, _) => artifact.entry("main").or(artifact.entry("generate")).or_else(|_| {
             let names: Vec<String> =
                 entries.iter().map(|entry| format!("`{}`", Escaped(entry.name()))).collect();
             bail!(

@@ -47,6 +47,9 @@ pub(super) struct Args {
     /// Fail instead of compiling if there is no native code for this machine
     #[arg(long)]
     strict: bool,
+    /// Map the files instead of copying them into memory. Nothing may then overwrite them in place
+    #[arg(long)]
+    map: bool,
 }
 
 impl Args {
@@ -82,8 +85,8 @@ impl Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
-    let artifacts: Vec<Artifact> =
-        args.files.iter().map(Artifact::open).collect::<Result<_, _>>()?;
+    let open = |path| if args.map { Artifact::open(path) } else { Artifact::read(path) };
+    let artifacts: Vec<Artifact> = args.files.iter().map(open).collect::<Result<_, _>>()?;
     let mut server = Server::bind((args.host.as_str(), args.port), args.options()?)?;
     let devices = artifacts.iter().map(Artifact::device_count).max().unwrap_or(1);
     let platform = plugin::platform(&PlatformOptions::default().cpu_devices(devices))?;

@@ -35,7 +35,7 @@ pub struct Piece {
 
 pub(crate) struct Continuation {
     generator: Generator,
-    sampler: Sampler,
+    pub sampler: Sampler,
     detokenizer: Detokenizer,
     tidier: Option<Tidier>,
     stops: Stops,
@@ -93,6 +93,19 @@ impl Continuation {
         }
     }
 
+    /// Whether its next token is not sure to be the last.
+    pub fn may_go_on(&self) -> bool {
+        self.max_tokens != Some(self.ids.len() + 1 - self.prompt_len)
+            && self.seen().len() + 1 < self.generator.context()
+    }
+
+    /// Whether it needs only tokens, and no scores.
+    pub fn can_delegate(&self) -> bool {
+        self.log_probs.is_none()
+            && !self.generator.settings().defaults.has_rules()
+            && self.sampler.can_delegate(self.generator.vocabulary())
+    }
+
     /// Adds one token, given the scores after all of `ids`, and may finish.
     pub fn push(&mut self, logits: &[f32]) -> Result<Piece> {
         let (settings, mut scores) = (self.generator.settings(), Cow::Borrowed(logits));
@@ -100,8 +113,16 @@ impl Continuation {
             let so_far = (self.seen(), self.ids.len() - self.prompt_len);
             settings.defaults.apply(scores.to_mut(), so_far, &settings.stop_ids);
         }
-        let (id, mut piece) = (self.sampler.sample(&scores)?, Piece::default());
-        let tokenizer = self.generator.tokenizer();
+        let id = self.sampler.sample(&scores)?;
+        let piece = self.accept(id)?;
+        let log_probs = piece.id.zip(self.log_probs).map(|(id, top)| LogProbs::of(logits, id, top));
+        Ok(Piece { log_probs, ..piece })
+    }
+
+    /// Likewise, given the token.
+    pub fn accept(&mut self, id: u32) -> Result<Piece> {
+        let (settings, tokenizer) = (self.generator.settings(), self.generator.tokenizer());
+        let mut piece = Piece::default();
         if settings.stop_ids.contains(&id) {
             self.finish = Some(Finish::StopToken);
         } else {
@@ -109,7 +130,6 @@ impl Continuation {
             self.decoded.iter_mut().for_each(|decoded| decoded.push(id));
             piece.text = self.detokenizer.push(tokenizer, id)?;
             (piece.id, self.finish) = (Some(id), self.limit());
-            piece.log_probs = self.log_probs.map(|top| LogProbs::of(logits, id, top));
         }
         if self.finish.is_some() {
             piece.text += &self.detokenizer.held(tokenizer)?;

@@ -1,7 +1,11 @@
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use zmlc_runtime::Value;
 
 use crate::{
-    Finish, GenerateOptions, Generator, LogProbs, Result, continuation::Continuation,
+    Finish, GenerateOptions, Generator, LogProbs, Result,
+    chooser::{Chooser, token},
+    continuation::Continuation,
     generator::State,
 };
 
@@ -13,6 +17,8 @@ pub struct Generation {
     state: State,
     log_probs: Vec<LogProbs>,
     prefill: Duration,
+    /// The next token, which the device has or is working on, and when it started on the one before.
+    ahead: Option<(Value, Instant)>,
 }
 
 impl Generation {
@@ -27,6 +33,7 @@ impl Generation {
             state: State::default(),
             log_probs: Vec::new(),
             prefill: Duration::ZERO,
+            ahead: None,
         })
     }
 
@@ -50,22 +57,50 @@ impl Generation {
         rate(self.state.len.min(self.continuation.prompt_len), self.prefill)
     }
 
-    /// How fast it ran for the tokens after the first.
+    /// How fast it ran for the tokens after the first. An accelerator works ahead, so there the time between tokens counts too.
     pub fn decode_tokens_per_s(&self) -> f64 {
-        let tokens = self.state.len.saturating_sub(self.continuation.prompt_len);
-        rate(tokens, self.state.busy - self.prefill)
+        let done = self.state.len - usize::from(self.ahead.is_some());
+        rate(done.saturating_sub(self.continuation.prompt_len), self.state.busy - self.prefill)
     }
 
     /// Adds one token, or finishes.
     fn step(&mut self) -> Result<String> {
+        let generator = self.generator.clone();
+        if let Some(chooser) = generator.chooser().filter(|_| self.continuation.can_delegate()) {
+            return self.step_on_device(chooser);
+        }
+        let logits = self.feed()?.to_array()?;
+        let piece = self.continuation.push(logits.as_slice()?)?;
+        self.log_probs.extend(piece.log_probs);
+        Ok(piece.text)
+    }
+
+    fn feed(&mut self) -> Result<Value> {
         let unseen = &self.continuation.ids[self.state.len..];
         let logits = self.generator.feed(&mut self.state, unseen)?;
         if self.state.len == self.continuation.prompt_len {
             self.prefill = self.state.busy;
         }
-        let piece = self.continuation.push(logits.as_slice()?)?;
-        self.log_probs.extend(piece.log_probs);
-        Ok(piece.text)
+        Ok(logits)
+    }
+
+    /// The next step is queued before this one's token is read, so that the device need not wait for the host.
+    fn step_on_device(&mut self, chooser: &Chooser) -> Result<String> {
+        let choose = |this: &mut Self, logits: Value| {
+            chooser.launch(&logits, [(0, this.continuation.sampler.delegate())])
+        };
+        let (chosen, since) = match self.ahead.take() {
+            Some(ahead) => ahead,
+            None => (self.feed().and_then(|logits| choose(self, logits))?, Instant::now()),
+        };
+        let download = chosen.buffer()?.start_download()?;
+        let next = self.continuation.may_go_on().then(|| {
+            self.generator.launch(&mut self.state, &chosen).and_then(|logits| choose(self, logits))
+        });
+        let (next, id, now) = (next.transpose()?, download.wait()?.item()?, Instant::now());
+        self.state.busy += now - since;
+        self.ahead = next.map(|next| (next, now));
+        Ok(self.continuation.accept(token(id)?)?.text)
     }
 }
 

@@ -9,6 +9,7 @@ use crate::{
     ChatOptions, Constraint, Error, GenerateOptions, GenerateSettings, Generation, Message, Result,
     Tokenizer,
     buckets::{Task, next_bucket},
+    chooser::Chooser,
     constraint::Vocabulary,
     literal::Guard,
     template,
@@ -24,6 +25,7 @@ struct Shared {
     task: Task,
     /// That of an encoder-decoder.
     encoder: Option<Task>,
+    chooser: Option<Chooser>,
     tokenizer: Tokenizer,
     settings: GenerateSettings,
     guard: OnceLock<Guard>,
@@ -55,15 +57,32 @@ impl Generator {
             .decoder_start
             .map(|_| Task::open(model, "encode", "an encoder-decoder", [1, 3]));
         let encoder = encoder.transpose()?;
-        let (guard, vocabulary) = Default::default();
-        Ok(Generator(Arc::new(Shared { task, encoder, tokenizer, settings, guard, vocabulary })))
+        let ((guard, vocabulary), chooser) = (Default::default(), Chooser::of(model));
+        Ok(Generator(Arc::new(Shared {
+            task,
+            encoder,
+            chooser,
+            tokenizer,
+            settings,
+            guard,
+            vocabulary,
+        })))
     }
 
     /// Loads and runs every program once, so that the first request is as fast as later ones.
     pub fn warm_up(&self) -> Result<()> {
         let task = self.0.encoder.as_ref().unwrap_or(&self.0.task);
-        task.id_sizes()
-            .try_for_each(|sizes| self.feed(&mut State::default(), &vec![0; sizes[0]]).map(drop))
+        task.id_sizes().try_for_each(|sizes| {
+            self.warm_up_choosing(&self.feed(&mut State::default(), &vec![0; sizes[0]])?)
+        })
+    }
+
+    pub(crate) fn warm_up_choosing(&self, logits: &Value) -> Result<()> {
+        self.chooser().map_or(Ok(()), |chooser| Ok(chooser.launch(logits, [])?.buffer()?.wait()?))
+    }
+
+    pub(crate) fn chooser(&self) -> Option<&Chooser> {
+        self.0.chooser.as_ref()
     }
 
     /// How many tokens a prompt and its continuation may have together.
@@ -185,7 +204,7 @@ impl Generator {
     }
 
     /// Runs `ids`, which are not empty and fit in the context, and gives the logits after the last.
-    pub(crate) fn feed(&self, state: &mut State, ids: &[u32]) -> Result<Array> {
+    pub(crate) fn feed(&self, state: &mut State, ids: &[u32]) -> Result<Value> {
         let start = state.len;
         loop {
             if let Some(logits) = self.feed_chunk(state, &ids[state.len - start..])? {
@@ -195,7 +214,7 @@ impl Generator {
     }
 
     /// One call of [`feed`](Self::feed), which gives the logits if it was the last.
-    pub(crate) fn feed_chunk(&self, state: &mut State, ids: &[u32]) -> Result<Option<Array>> {
+    pub(crate) fn feed_chunk(&self, state: &mut State, ids: &[u32]) -> Result<Option<Value>> {
         if let Some((encoder, start)) = self.0.encoder.as_ref().zip(self.0.settings.decoder_start) {
             return self.feed_decoder(state, ids, encoder, start);
         }
@@ -218,7 +237,17 @@ impl Generator {
             len: state.len + chunk.len(),
             busy: state.busy + start.elapsed(),
         };
-        Ok((chunk.len() == ids.len()).then(|| logits.to_array()).transpose()?)
+        Ok((chunk.len() == ids.len()).then_some(logits))
+    }
+
+    /// Queues a call for a token that is on the device, and perhaps not chosen yet. Gives its logits.
+    pub(crate) fn launch(&self, state: &mut State, id: &Value) -> Result<Value> {
+        let bucket = self.0.task.id_sizes().position(|sizes| sizes == [1]);
+        let step = self.0.task.executable(bucket.unwrap_or_default())?;
+        let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
+        let [logits, cache] = step.launch((id, state.len as i32, 1, cache))?.detach()?.unpack()?;
+        (state.cache, state.len) = (Some(cache), state.len + 1);
+        Ok(logits)
     }
 
     /// The first ids are a whole prompt. They go to the encoder, and the decoder reads `start` in their place.
@@ -228,7 +257,7 @@ impl Generator {
         ids: &[u32],
         encoder: &Task,
         start: u32,
-    ) -> Result<Option<Array>> {
+    ) -> Result<Option<Value>> {
         let (step, mut began) = (self.0.task.executable(0)?, Instant::now());
         let ((memory, prompt), id, count) = match state.memory.take() {
             Some(known) => (known, ids[0], 1),
@@ -251,7 +280,7 @@ impl Generator {
         let [logits, cache] = step.call(inputs)?.unpack()?;
         let busy = state.busy + began.elapsed();
         *state = State { cache: Some(cache), memory: Some((memory, prompt)), len, busy };
-        Ok((count == ids.len()).then(|| logits.to_array()).transpose()?)
+        Ok((count == ids.len()).then_some(logits))
     }
 }
 

@@ -19,6 +19,7 @@
 
 mod buckets;
 mod chat;
+mod chooser;
 mod classifier;
 mod constraint;
 mod continuation;
@@ -56,5 +57,5 @@ pub use tokenizer::Tokenizer;
 /// What `zmlc-media` shares with this crate. Not public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::{buckets::Task, labels::Classes, sampling::best};
+    pub use crate::{buckets::Task, chooser::MOST_CANDIDATES, labels::Classes, sampling::best};
 }

@@ -1,6 +1,9 @@
 use std::{collections::HashMap, fmt};
 
-use crate::{Constraint, Error, GenerateOptions, Result};
+use crate::{
+    Constraint, Error, GenerateOptions, Result,
+    chooser::{Draw, GREEDY, MOST_CANDIDATES},
+};
 
 /// Chooses the tokens of one continuation from a model's scores.
 ///
@@ -47,6 +50,28 @@ impl Sampler {
         }
         self.constraint.iter_mut().try_for_each(|constraint| constraint.advance(id))?;
         Ok(id)
+    }
+
+    /// Whether the entry `sample` can choose in its place, among `vocabulary` tokens.
+    pub(crate) fn can_delegate(&self, vocabulary: usize) -> bool {
+        let GenerateOptions { repetition, frequency, presence, ref bias, top_k, .. } = self.options;
+        let is_few = (1..vocabulary.min(MOST_CANDIDATES + 1)).contains(&top_k.unwrap_or(0));
+        (self.options.heat() == 0.0 || is_few)
+            && (repetition, frequency, presence) == (None, 0.0, 0.0)
+            && bias.is_empty()
+            && self.constraint.is_none()
+    }
+
+    /// That entry's settings for the next token. It takes the same random numbers as [`sample`](Self::sample).
+    pub(crate) fn delegate(&mut self) -> Draw {
+        let (GenerateOptions { top_k, top_p, min_p, .. }, heat) =
+            (&self.options, self.options.heat());
+        if heat == 0.0 {
+            return GREEDY;
+        }
+        let (top_k, top_p, min_p) =
+            (top_k.unwrap_or(1) as f64, top_p.unwrap_or(1.0), min_p.unwrap_or(0.0));
+        [heat.clamp(1e-30, 1e30), top_k, top_p, min_p, self.random.f64()].map(|it| it as f32)
     }
 
     /// Whether there is a constraint, and it allows no more text.

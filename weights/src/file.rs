@@ -18,6 +18,17 @@ pub fn map(path: &Path) -> io::Result<Bytes> {
     Ok(map_releasable(path)?.0)
 }
 
+/// Like [`map`], but always a copy.
+pub fn read(path: &Path) -> io::Result<Bytes> {
+    let mut file = File::open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Ok(map_open(&file)?.0);
+    }
+    let mut bytes = AlignedBytes::zeroed(metadata.len() as usize).map_err(io::Error::other)?;
+    file.read_exact(&mut bytes).map(|()| bytes.into())
+}
+
 /// Like [`map`], and also gives the mapping if there is one.
 pub fn map_releasable(path: &Path) -> io::Result<(Bytes, Option<Mapping>)> {
     map_open(&File::open(path)?)

@@ -1,6 +1,6 @@
 //! Filling in an artifact's manifest and sections.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use zmlc_kernel_abi::{Argument, Plan};
 use zmlc_runtime::{
@@ -13,7 +13,7 @@ use zmlc_runtime::{
 };
 
 use super::confine;
-use crate::{Error, Program, Result};
+use crate::{Error, Program, Result, program::forms::GPUS};
 
 /// An artifact in the making.
 pub(super) struct Assembly {
@@ -28,16 +28,20 @@ pub(super) struct Sources {
     pub portable: Source,
     /// The form that is lowered for the CPU, if there is one that this release can serve.
     cpu: Option<Source>,
+    /// Likewise for GPUs.
+    gpu: Option<Source>,
 }
 
 impl Assembly {
     pub fn add_entry(&mut self, name: &str, programs: &[Program], kernels: bool) -> Result<()> {
         let mut buckets = Vec::new();
         for (index, program) in programs.iter().enumerate() {
-            let cpu = if kernels { program.cpu_source()? } else { None };
+            let (cpu, gpu) =
+                if kernels { (program.cpu_source()?, program.gpu_source()?) } else { (None, None) };
             let path = format!("entries/{name}/{index}");
-            let mut bucket =
-                self.add_bucket(&path, Sources { portable: program.source()?, cpu: cpu.clone() });
+            let sources =
+                Sources { portable: program.source()?, cpu: cpu.clone(), gpu: gpu.clone() };
+            let mut bucket = self.add_bucket(&path, sources);
             if let Some(source) = cpu {
                 let (platform, kernels) = (PlatformKind::Cpu.name().to_owned(), source.version());
                 if kernels >= Plan::VERSION {
@@ -47,6 +51,15 @@ impl Assembly {
                 }
                 let section = self.writer.add(format!("{path}/lowered/{platform}"), source.code);
                 bucket.lowered.push(LoweredRecord { platform, kernels, section });
+            }
+            if let Some(source) = gpu {
+                let section = self.writer.add(format!("{path}/lowered/gpu"), source.code);
+                let record = |it: PlatformKind| LoweredRecord {
+                    platform: it.name().into(),
+                    kernels: 0,
+                    section,
+                };
+                bucket.lowered.extend(GPUS.map(record));
             }
             buckets.push(bucket);
         }
@@ -59,8 +72,8 @@ impl Assembly {
         let Source { code, signature, options, .. } = sources.portable.clone();
         let portable = self.writer.add(format!("{path}/portable"), code);
         self.sources.push(sources);
-        let (lowered, native, plans) = (Vec::new(), Vec::new(), BTreeMap::new());
-        BucketRecord { signature, options, portable, lowered, native, plans }
+        let (lowered, native, plans, on_device) = Default::default();
+        BucketRecord { signature, options, portable, lowered, native, plans, on_device }
     }
 
     pub fn add_asset(&mut self, name: &str, content: Bytes) {
@@ -80,10 +93,12 @@ impl Assembly {
             let mut buckets = Vec::new();
             for (index, old) in entry.buckets.iter().enumerate() {
                 let path = format!("entries/{}/{index}", entry.name);
-                let cpu =
-                    old.lowered_for(PlatformKind::Cpu).map(|form| old.source(base, Some(form)));
-                let sources = Sources { portable: old.source(base, None)?, cpu: cpu.transpose()? };
-                let mut new = self.add_bucket(&path, sources);
+                let lowered =
+                    |kind| old.lowered_for(kind).map(|it| old.source(base, Some(it))).transpose();
+                let (cpu, gpu) = (lowered(PlatformKind::Cpu)?, lowered(GPUS[0])?);
+                let mut new =
+                    self.add_bucket(&path, Sources { portable: old.source(base, None)?, cpu, gpu });
+                new.on_device = old.on_device.clone();
                 let mut copy = |kind: &str, name: &str, section| {
                     let content = base.section(section);
                     content.map(|content| self.writer.add(format!("{path}/{kind}/{name}"), content))
@@ -100,6 +115,10 @@ impl Assembly {
                     .iter()
                     .filter(|form| replaced.iter().all(|target| target.as_ref() != form.target))
                 {
+                    if form.contents.lacks_algorithms() {
+                        new.on_device.insert(form.needs.platform.clone());
+                        continue;
+                    }
                     let section = copy("native", &form.target, form.section)?;
                     new.native.push(NativeRecord { section, ..form.clone() });
                 }
@@ -192,8 +211,19 @@ impl Assembly {
                         let source = forms.cpu.as_ref().filter(callable).unwrap_or(&forms.portable);
                         (confine::compile(cpu, source, target, wrapper)?, source.version())
                     }
-                    None => ((internal::cross_compile(target, &forms.portable)?, Vec::new()), 0),
+                    None => {
+                        let lowered = forms.gpu.as_ref().filter(|_| GPUS.contains(&kind));
+                        let source = lowered.unwrap_or(&forms.portable);
+                        ((internal::cross_compile(target, source)?, Vec::new()), 0)
+                    }
                 };
+                if compiled.contents.lacks_algorithms() {
+                    tracing::warn!(
+                        "`{name}`{part} gets no code for {target}, and will be compiled on the card, because only there can XLA choose algorithms for its convolutions"
+                    );
+                    bucket.on_device.insert(kind.name().into());
+                    continue;
+                }
                 if !beyond.is_empty() {
                     let beyond = beyond.join(", ");
                     tracing::warn!(

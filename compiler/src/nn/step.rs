@@ -143,7 +143,7 @@ impl Step {
                 .fold(Attention::new().axes(1, 0).scale(scale), Attention::soft_cap);
             let plain = match self.paging {
                 None => plain.sliding_window(window).start(self.starts),
-                Some(paging) => plain.mask(self.visible(&paging, cells, window)),
+                Some(_) => plain.mask(self.visible(cells, window)),
             };
             let [k, v] = [cache.keys(), cache.values()].map(|it| it.unnamed().convert(wide));
             let mut mixed = plain.forward(q.swap_axes(0, 1), k, v).swap_axes(0, 1);
@@ -199,9 +199,9 @@ impl Step {
         }
     }
 
-    /// Whether each token sees each cell.
-    fn visible(&self, paging: &Paging, cells: usize, window: usize) -> Tensor {
-        let &Paging { len, real, rows, .. } = paging;
+    /// Whether each token of a [paged](Self::paged) step sees each cell.
+    pub(crate) fn visible(&self, cells: usize, window: usize) -> Tensor {
+        let Paging { len, real, rows, .. } = self.paging.expect("it is paged");
         let (tokens, stretches) = (rows.dim(0), rows.dim(1));
         let holds = rows.unsqueeze(-1).eq(Tensor::arange(cells / len, DType::I32));
         // A row's unused end may name any page, but comes after the token.

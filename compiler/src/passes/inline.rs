@@ -18,7 +18,7 @@ fn flattened(block: &Block, functions: &[Function]) -> Block {
 }
 
 /// Copies the nodes of `body`, given the values of its arguments and captures. Gives its results.
-fn append(
+pub(crate) fn append(
     flat: &mut Block,
     body: &Block,
     given: &[ValueId],

@@ -17,7 +17,7 @@ mod verify;
 pub(crate) use self::{
     build::{Builder, inverse, permuted},
     canonicalize::{canonicalize, origins},
-    inline::inline,
+    inline::{append, inline},
     isolate::isolate,
     outline::outline,
     prune::{liveness, prune},

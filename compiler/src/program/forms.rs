@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use zmlc_kernel_abi::Plan;
 use zmlc_runtime::{
-    Bytes, CompileOptions, Executable, Platform, Role, Signature,
+    Bytes, CompileOptions, Executable, Platform, PlatformKind, Role, Signature,
     internal::{self, Source},
 };
 
@@ -12,10 +12,14 @@ use super::Program;
 use crate::{
     Error, Result, cpu,
     emit::{Lowered, lower},
+    gpu,
     ir::Graph,
     passes,
     stablehlo::{self, Import},
 };
+
+/// The platforms that share a lowered form.
+pub(crate) const GPUS: [PlatformKind; 2] = [PlatformKind::Cuda, PlatformKind::Rocm];
 
 #[derive(Clone)]
 pub(super) enum Body {
@@ -28,6 +32,7 @@ pub(super) struct Traced {
     pub graph: Arc<Graph>,
     portable: OnceLock<Lowered>,
     with_kernels: OnceLock<Option<WithKernels>>,
+    for_gpus: OnceLock<Option<Lowered>>,
 }
 
 pub(super) struct Imported {
@@ -87,12 +92,12 @@ fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
 
 impl Program {
     pub(crate) fn traced(graph: Arc<Graph>, signature: Signature) -> Program {
-        let traced = Traced { graph, portable: OnceLock::new(), with_kernels: OnceLock::new() };
+        let (portable, with_kernels, for_gpus) = Default::default();
+        let traced = Traced { graph, portable, with_kernels, for_gpus };
         let body = Body::Traced(Arc::new(traced));
         Program { body, signature, options: CompileOptions::default() }
     }
 
-    #[cfg(test)]
     pub(crate) fn graph(&self) -> &Graph {
         let Body::Traced(traced) = &self.body else { panic!("it was not traced") };
         &traced.graph
@@ -128,7 +133,11 @@ impl Program {
 
     /// Compiles it for this machine, or takes it from the compile cache.
     pub fn compile(&self, platform: &Platform) -> Result<Executable> {
-        let lowered = if platform.kernel_isa().is_some() { self.cpu_source()? } else { None };
+        let lowered = match platform.kind() {
+            kind if GPUS.contains(&kind) => self.gpu_source()?,
+            _ if platform.kernel_isa().is_some() => self.cpu_source()?,
+            _ => None,
+        };
         Ok(internal::compile(platform, &lowered.map_or_else(|| self.source(), Ok)?)?)
     }
 
@@ -159,6 +168,17 @@ impl Program {
             plan: form.plan.clone(),
             ..self.sourced(&form.module)
         }))
+    }
+
+    /// The form for [`GPUS`], unless that is the portable one.
+    pub(crate) fn gpu_source(&self) -> Result<Option<Source>> {
+        let Body::Traced(traced) = &self.body else { return Ok(None) };
+        if !self.options.allows_kernels() {
+            return Ok(None);
+        }
+        let emit = |graph| lower(&graph, &self.signature);
+        let form = kept(&traced.for_gpus, || gpu::lower(&traced.graph)?.map(emit).transpose())?;
+        Ok(form.as_ref().map(|form| self.sourced(form)))
     }
 
     fn sourced(&self, Lowered { located, plain }: &Lowered) -> Source {

@@ -1,5 +1,5 @@
 mod fix;
-mod forms;
+pub(crate) mod forms;
 
 use std::{collections::HashSet, fmt};
 

@@ -9,7 +9,7 @@ pub(crate) mod taps;
 
 use std::{collections::HashMap, panic::Location, sync::OnceLock};
 
-use zmlc_runtime::{Array, Output, Parameter, Platform, Role, Signature, shapes::Escaped};
+use zmlc_runtime::{Array, Output, Parameter, Platform, Role, Shape, Signature, shapes::Escaped};
 
 pub use self::site::labelled;
 use self::{state::Trace, taps::TapState};
@@ -131,6 +131,17 @@ pub fn trace_fn<S: Spec, R: Tree>(
     inputs: S,
 ) -> Result<Program> {
     trace(&(), |(), inputs| function(inputs), inputs)
+}
+
+/// The ops of `body`, all at `place`, for a pass to put into another graph.
+pub(crate) fn graph_of(
+    inputs: Vec<Shape>,
+    place: Place,
+    body: impl FnOnce(&[Tensor]) -> Tensor,
+) -> Result<Graph> {
+    let mut graph = trace_fn(|given| body(&given), inputs)?.graph().clone();
+    graph.main.nodes.iter_mut().for_each(|node| node.location = place);
+    Ok(graph)
 }
 
 /// Traces, compiles and runs a function of no inputs on the CPU: a quick way to try an op.

@@ -139,6 +139,14 @@ impl<'a> Bucket<'a> {
             needs: "compiling: it was built without native code".into(),
             has: format!("the {} platform", host.platform),
         };
+        let is_unfinished = |form: &&NativeRecord| {
+            form.needs.platform == host.platform && form.contents.lacks_algorithms()
+        };
+        if self.record().on_device.contains(&host.platform) || forms.iter().any(is_unfinished) {
+            miss.needs =
+                "compiling on the card, where XLA chooses its convolutions' algorithms".into();
+            return Err(miss);
+        }
         for form in forms {
             match form.needs.check(host).and_then(|()| check_kernels(form.kernels)) {
                 Ok(()) if self.record().lacks_plan(&form.needs.platform, form.kernels) => {
@@ -156,9 +164,13 @@ impl<'a> Bucket<'a> {
     }
 
     /// The StableHLO to compile when there is no native code.
-    pub(super) fn best_source(self, platform: &Platform) -> Result<(Form, Source)> {
+    pub(super) fn best_source(
+        self,
+        platform: &Platform,
+        kind: PlatformKind,
+    ) -> Result<(Form, Source)> {
         let callable = |form: &&LoweredRecord| form.kernels == 0 || platform.kernel_isa().is_some();
-        let lowered = self.record().lowered_for(platform.kind()).filter(callable);
+        let lowered = self.record().lowered_for(kind).filter(callable);
         let source = self.record().source(self.entry.artifact, lowered)?;
         Ok((lowered.map_or(Form::Portable, |_| Form::Lowered), source))
     }
@@ -224,6 +236,11 @@ impl<'a> NativeCode<'a> {
     /// Likewise, the targets of its custom calls: zmlc's, and XLA's own such as those into cuBLAS.
     pub fn custom_calls(self) -> impl ExactSizeIterator<Item = (&'a str, usize)> {
         self.0.contents.custom_calls.iter().map(|(name, &count)| (name.as_str(), count))
+    }
+
+    /// XLA's estimate of the bytes that one call reads and writes, if an accelerator's plugin gave one.
+    pub fn bytes_accessed(self) -> Option<u64> {
+        self.0.contents.bytes_accessed
     }
 
     /// The memory that one call needs on each device.

@@ -13,10 +13,11 @@ use super::{
     uploads::{Store, Uploads},
 };
 use crate::{
-    Device, Error, Executable, Params, Platform, Result, Shape, Weights,
+    Device, Error, Executable, Mismatch, Params, Platform, PlatformKind, Result, Shape, Weights,
     compile::compile_announcing,
     custom::{self, CustomOp},
     pjrt::RawExecutable,
+    platform::machine::Machine,
 };
 
 /// How [`Artifact::load_with`] loads.
@@ -26,6 +27,7 @@ pub struct LoadOptions {
     device: Option<Device>,
     ops: Bindings,
     weights: Option<Weights>,
+    imitated: Option<PlatformKind>,
 }
 
 impl LoadOptions {
@@ -50,6 +52,13 @@ impl LoadOptions {
     /// Runs on this device of the platform, instead of its first.
     pub fn device(mut self, device: &Device) -> Self {
         self.device = Some(device.clone());
+        self
+    }
+
+    /// Compiles the forms that this other platform would, so that the CPU can check them.
+    #[doc(hidden)]
+    pub fn imitate(mut self, kind: PlatformKind) -> Self {
+        self.imitated = Some(kind);
         self
     }
 }
@@ -101,6 +110,12 @@ impl LoadedArtifact {
     /// The platform that it runs on.
     pub fn platform(&self) -> &Platform {
         &self.0.platform
+    }
+
+    /// The kind of its platform, or the one that it [imitates](LoadOptions::imitate).
+    #[doc(hidden)]
+    pub fn runs_as(&self) -> PlatformKind {
+        self.0.options.imitated.unwrap_or(self.0.platform.kind())
     }
 
     /// The weights of the entries that have been loaded so far.
@@ -163,18 +178,30 @@ impl LoadedArtifact {
         let (record, origin) = (bucket.record(), &artifact.0.container.origin);
         custom::check_supported(&platform.client, &record.signature)?;
         platform.client.mesh_ids(record.signature.device_count())?;
-        let mismatch = match bucket.best_native(&platform.machine()?) {
+        let host = Machine { platform: self.runs_as().name().into(), ..platform.machine()? };
+        let mismatch = match bucket.best_native(&host) {
             Ok(native) => {
                 let plan = record.read_plan(artifact, &native.needs.platform, native.kernels)?;
-                let raw = RawExecutable::deserialize(
+                let (code, devices) =
+                    (artifact.section(native.section)?, record.signature.device_count());
+                match RawExecutable::deserialize(
                     &platform.client,
-                    artifact.section(native.section)?,
-                    record.signature.device_count(),
-                )?;
-                let mut executable =
-                    Executable::new(raw, record.signature.clone(), native.kernels, plan)?;
-                executable.form = Some(Form::Native);
-                return Ok(executable);
+                    code,
+                    devices,
+                    Some(&record.options),
+                ) {
+                    Ok(raw) => {
+                        let mut executable =
+                            Executable::new(raw, record.signature.clone(), native.kernels, plan)?;
+                        executable.form = Some(Form::Native);
+                        return Ok(executable);
+                    }
+                    Err(refusal @ Error::Xla { .. }) => Mismatch {
+                        needs: format!("a plugin that takes its code for {}", native.target),
+                        has: refusal.to_string(),
+                    },
+                    Err(other) => return Err(other),
+                }
             }
             Err(mismatch) => mismatch,
         };
@@ -186,7 +213,7 @@ impl LoadedArtifact {
                 help,
             });
         }
-        let (form, source) = bucket.best_source(platform)?;
+        let (form, source) = bucket.best_source(platform, self.runs_as())?;
         let warn = || {
             tracing::warn!(
                 "{origin} has no executable for this machine, so its {form} form is being compiled\n{mismatch}"

@@ -2,7 +2,7 @@
 
 #![allow(missing_docs)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use zmlc_kernel_abi::{Plan, VERSION};
@@ -106,6 +106,9 @@ pub struct BucketRecord {
     /// By platform, the plan of its lowered form and of the native code that was made from that.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub plans: BTreeMap<String, SectionId>,
+    /// The platforms for which it cannot be compiled without a device.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub on_device: BTreeSet<String>,
 }
 
 impl BucketRecord {

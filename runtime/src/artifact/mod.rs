@@ -54,7 +54,7 @@ impl Artifact {
     /// The newest format version that this release reads, and the one that it writes.
     pub const FORMAT_VERSION: u32 = ARTIFACT.version;
 
-    /// Maps a file. Nothing may rewrite it in place while it is in use; replacing it by rename is fine.
+    /// Maps a file. Nothing may rewrite it in place while it is in use, or else [`read`](Self::read) it; replacing it by rename is fine.
     pub fn open(path: impl AsRef<Path>) -> Result<Artifact> {
         let path = path.as_ref();
         let (bytes, mapping) = file::map_releasable(path).map_err(|cause| Error::Io {
@@ -63,6 +63,20 @@ impl Artifact {
             cause,
         })?;
         Self::parse(bytes, mapping, path.display().to_string())
+    }
+
+    /// Copies a file into memory and checks all of it, so that nothing which later happens to the file can matter.
+    ///
+    /// That takes longer than [`open`](Self::open), and processes cannot share the copy.
+    pub fn read(path: impl AsRef<Path>) -> Result<Artifact> {
+        let path = path.as_ref();
+        let bytes = file::read(path).map_err(|cause| Error::Io {
+            action: "open",
+            path: path.into(),
+            cause,
+        })?;
+        let artifact = Self::parse(bytes, None, path.display().to_string())?;
+        artifact.verify().map(|()| artifact)
     }
 
     /// Reads an artifact from memory. If that is aligned to 64 bytes, the CPU uses the weights in place.

@@ -10,7 +10,10 @@ use zmlc_shape::Escaped;
 use super::Artifact;
 use crate::{
     Array, Buffer, Bytes, Device, Executable, Parameter, Params, Result, Role, Shape, Weights,
-    data::blocks::{device_array, device_blocks},
+    data::{
+        blocks::{device_array, device_blocks},
+        overlap::{WINDOW, overlapped},
+    },
     derive::Derived,
 };
 
@@ -46,14 +49,11 @@ impl Store<'_> {
         }
     }
 
-    fn upload(self, executable: &Executable, position: usize) -> Result<Buffer> {
+    /// Starts an upload, and gives its size.
+    fn upload(self, executable: &Executable, position: usize) -> Result<(Buffer, u64)> {
         let Parameter { name, shape, .. } = &executable.signature().parameters()[position];
-        let buffer = executable.enqueue_for(position, &self.array(name, Some(shape))?)?;
-        // A given weight may be a converted copy, and those must not pile up on the host.
-        if let Self::Given(_) = self {
-            buffer.wait()?;
-        }
-        Ok(buffer)
+        let array = self.array(name, Some(shape))?;
+        Ok((executable.enqueue_for(position, &array)?, array.bytes().len() as u64))
     }
 }
 
@@ -71,17 +71,21 @@ impl Uploads {
         let mut stored = self.stored.lock().unwrap_or_else(PoisonError::into_inner);
         let (parameters, taken) = (executable.signature().parameters(), executable.program.taken());
         let weights = parameters.iter().enumerate().filter(|(_, it)| it.role == Role::Weight);
-        let mut buffers = vec![None; parameters.len()];
+        let (mut buffers, mut missing) = (vec![None; parameters.len()], Vec::new());
         for (position, weight) in weights.clone() {
             executable.check_shape(position, &store.shape(weight)?)?;
             if taken[position] {
                 let mut live =
                     stored.get(&weight.name).into_iter().flatten().filter_map(Weak::upgrade);
-                buffers[position] = Some(match live.find(|it| executable.can_take(position, it)) {
-                    Some(known) => known,
-                    None => Arc::new(store.upload(executable, position)?),
-                });
+                buffers[position] = live.find(|it| executable.can_take(position, it));
+                missing.extend(buffers[position].is_none().then_some(position));
             }
+        }
+        // A transfer holds a converted copy, or a GPU's staging memory, and those must not pile up.
+        let start = |&position: &usize| store.upload(executable, position);
+        let uploaded = overlapped(&missing, WINDOW, start, Buffer::wait)?;
+        for (position, buffer) in missing.into_iter().zip(uploaded) {
+            buffers[position] = Some(Arc::new(buffer));
         }
         let read = |position: usize| store.bytes_to_consume(&parameters[position]);
         let bound = executable.bind_checked(&buffers, &self.derived, &read)?;

@@ -26,4 +26,14 @@ pub struct Contents {
     pub collectives: BTreeMap<String, usize>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub custom_calls: BTreeMap<String, usize>,
+    /// XLA's estimate for one call, if an accelerator's plugin gives one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_accessed: Option<u64>,
+}
+
+impl Contents {
+    /// Whether it calls a vendor's convolution, for which a compile with no device names no algorithm.
+    pub fn lacks_algorithms(&self) -> bool {
+        self.custom_calls.keys().any(|target| target.starts_with("__cudnn$conv"))
+    }
 }

@@ -1,14 +1,12 @@
 //! Compiling for an accelerator that is not here, through a PJRT topology.
 
-use memchr::memmem;
-
 use super::{compiled::Compiled, hlo, source::Source};
 use crate::{
     Error, MemoryNeeds, PlatformKind, Result, Role, Signature, Target,
     call::sharded::Placement,
     custom,
     pjrt::Topology,
-    platform::{machine::Machine, target::accelerators::Accelerator},
+    platform::{machine::Machine, target::cards},
     plugins::{self, Plugin},
 };
 
@@ -71,7 +69,7 @@ pub fn cross_compile(target: &Target, source: &Source) -> Result<Compiled> {
             ["v4", "v5p"].contains(&accelerator.name).then_some(("chip_config_name", "megacore"));
         Topology::new(plugin, &format!("{}:{arrangement}", accelerator.name), joined.as_slice())?
     } else {
-        let (config, count) = (gpu_config(plugin, accelerator)?, format!("1x1x{devices}"));
+        let (config, count) = (cards::describe(plugin, accelerator)?, format!("1x1x{devices}"));
         Topology::new(plugin, "", &[("target_config", &config), ("topology", &count)])?
     };
     let described = topology.devices()?;
@@ -82,7 +80,8 @@ pub fn cross_compile(target: &Target, source: &Source) -> Result<Compiled> {
         )));
     }
     let ids: Vec<i64> = described.iter().take(devices).map(|device| device.id).collect();
-    let program = topology.compile(&source.code, &source.options.encode(kind, None, &ids))?;
+    let program =
+        topology.compile(&source.code, &source.options.encode(plugin, kind, None, &ids))?;
     let memory = program.memory_needs()?;
     check_fit(target, memory)?;
     let needs = match kind {
@@ -91,30 +90,7 @@ pub fn cross_compile(target: &Target, source: &Source) -> Result<Compiled> {
         // Read as a running machine is, so that like is compared with like.
         _ => Machine { devices, ..Machine::of_accelerator(kind, plugin.id()?, &described) },
     };
-    let (contents, debug_options) = hlo::contents(&program)?;
+    let (mut contents, debug_options) = hlo::contents(&program)?;
+    contents.bytes_accessed = program.bytes_accessed();
     Ok(Compiled { code: program.serialize()?, needs, memory, contents, debug_options })
-}
-
-/// The plugin's own description of a card, a text `GpuTargetConfigProto`. It embeds these, but has
-/// no call that hands them out.
-fn gpu_config(plugin: &Plugin, accelerator: &Accelerator) -> Result<String> {
-    let path = plugin.path();
-    let library = zmlc_weights::internal::file::map(path).map_err(|cause| Error::Io {
-        action: "read",
-        path: path.into(),
-        cause,
-    })?;
-    let name = format!("device_description_str: \"{}\"", accelerator.model);
-    let config = |at: usize| {
-        let start = memchr::memrchr(0, &library[..at])? + 1;
-        let text = str::from_utf8(&library[start..at + memchr::memchr(0, &library[at..])?]).ok()?;
-        text.contains("gpu_device_info").then(|| text.to_owned())
-    };
-    memmem::find_iter(&library, &name).find_map(config).ok_or_else(|| {
-        Error::Unsupported(format!(
-            "the plugin {} does not describe the {}",
-            path.display(),
-            accelerator.model
-        ))
-    })
 }

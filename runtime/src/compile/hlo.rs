@@ -7,7 +7,7 @@ use zmlc_ffi::internal::{TARGET, dtype_from_xla};
 
 use super::compiled::Contents;
 use crate::{
-    Error, Output, Parameter, Platform, Result, Role, Shape, Signature,
+    Error, Output, Parameter, Platform, PlatformKind, Result, Role, Shape, Signature,
     custom::RequiredOp,
     pjrt::{Client, RawExecutable, RawProgram},
 };
@@ -141,7 +141,14 @@ pub(crate) fn contents(program: &RawProgram) -> Result<(Contents, Vec<u8>)> {
 
 /// Names the parameters `arg0`, ... and the outputs `result0`, ...
 pub(crate) fn signature(compiled: &RawExecutable) -> Result<Signature> {
-    signature_of(read(&compiled.program)?.module, &compiled.client)
+    let mut module = read(&compiled.program)?.module;
+    // A TPU chooses layouts of its own, and its transfers convert to them.
+    if compiled.client.kind == PlatformKind::Tpu {
+        let ProgramShape { parameters, result } = &mut module.shape;
+        parameters.iter_mut().chain(&mut result.tuple).for_each(|shape| shape.layout = None);
+        result.layout = None;
+    }
+    signature_of(module, &compiled.client)
 }
 
 /// The signature of a module that was only [parsed](super::parse::parse).

@@ -107,7 +107,8 @@ fn cached(
     devices: usize,
     announce: impl FnOnce(),
 ) -> Result<(RawExecutable, bool)> {
-    let options = options.encode(platform.kind(), level, &platform.client.mesh_ids(devices)?);
+    let (given, ids) = (options, platform.client.mesh_ids(devices)?);
+    let options = given.encode(platform.plugin(), platform.kind(), level, &ids);
     let entry = platform.cache.as_ref().map(|cache| {
         Ok::<_, Error>(cache.entry(&Key(&[
             ("machine", format!("{:?}", platform.machine()?)),
@@ -120,7 +121,7 @@ fn cached(
     });
     let entry = entry.transpose()?;
     if let Some(bytes) = entry.as_ref().and_then(|entry| entry.read()) {
-        match RawExecutable::deserialize(&platform.client, bytes, devices) {
+        match RawExecutable::deserialize(&platform.client, bytes, devices, Some(given)) {
             Ok(raw) => return Ok((raw, false)),
             Err(error) => tracing::debug!("ignoring a cached executable: {error}"),
         }

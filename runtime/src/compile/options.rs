@@ -1,11 +1,11 @@
 //! XLA's compile options, and their encoding as a `CompileOptionsProto`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::PlatformKind;
+use crate::{PlatformKind, plugins::Plugin};
 
 /// The value of an XLA flag. Converts from `bool`, `i64` and strings.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,8 +49,8 @@ pub struct CompileOptions {
 }
 
 impl CompileOptions {
-    /// Whether a program may use zmlc's CPU kernels. The default is true. Without them it runs
-    /// as XLA compiles its portable form, which is slower and never rounds activations to 8 bits.
+    /// Whether a program may use zmlc's CPU kernels, and its lowering for GPUs. The default is true. Without them
+    /// it runs as XLA compiles its portable form, which is slower and never rounds activations to 8 or 16 bits.
     pub fn kernels(self, enabled: bool) -> Self {
         Self { no_kernels: !enabled, ..self }
     }
@@ -69,11 +69,12 @@ impl CompileOptions {
     /// `level` limits CPU code to an x86-64 level. A sharded program is for the `devices` with these ids.
     pub(crate) fn encode(
         &self,
+        plugin: &Plugin,
         platform: PlatformKind,
         level: Option<u8>,
         devices: &[i64],
     ) -> Vec<u8> {
-        let mut flags = defaults(platform);
+        let mut flags = defaults(plugin, platform);
         flags.xla_flags.extend(self.xla_flags.clone());
         if let Some(level) = level {
             flags = flags.xla_flag("xla_cpu_max_isa", if level >= 3 { "AVX2" } else { "SSE4_2" });
@@ -107,9 +108,21 @@ pub fn with_llvm_option(
     }
 }
 
-/// Only what running a program needs.
-pub(crate) fn encode_for_loading(devices: &[i64]) -> Vec<u8> {
-    encode_with(BTreeMap::new(), None, devices)
+/// What replaces an executable's own options as it loads, unless it is empty. It was compiled with `known`.
+pub(crate) fn encode_for_loading(
+    (plugin, platform): (&Plugin, PlatformKind),
+    known: Option<&CompileOptions>,
+    devices: &[i64],
+) -> Vec<u8> {
+    match known {
+        // A GPU's command buffers are formed only now, by its flags.
+        Some(options) if platform != PlatformKind::Cpu => {
+            options.encode(plugin, platform, None, devices)
+        }
+        None if platform != PlatformKind::Cpu && devices.is_empty() => Vec::new(),
+        // XLA copies the options at every call, and the CPU's flags have done their work.
+        _ => encode_with(BTreeMap::new(), None, devices),
+    }
 }
 
 /// Has XLA write the module to `folder`, and then stop: it refuses partitions without a partitioner.
@@ -156,7 +169,7 @@ fn build(devices: &[i64]) -> BuildProto {
     }
 }
 
-fn defaults(platform: PlatformKind) -> CompileOptions {
+fn defaults(plugin: &Plugin, platform: PlatformKind) -> CompileOptions {
     match platform {
         PlatformKind::Cpu => CompileOptions::default()
             // The CPU plugin folds some gathers to wrong values.
@@ -165,6 +178,15 @@ fn defaults(platform: PlatformKind) -> CompileOptions {
             .xla_flag("xla_cpu_enable_fast_min_max", false)
             // Otherwise a donated buffer that is both updated and read is copied whole.
             .xla_flag("xla_cpu_copy_insertion_use_region_analysis", true),
+        PlatformKind::Cuda => {
+            // Otherwise a `ptxas` on `PATH` comes before the one that was installed with the plugin.
+            let tools = plugin.path().ancestors().nth(3).map(|root| root.join("nvidia/cu13"));
+            let tools = tools.filter(|folder| folder.join("bin/ptxas").is_file());
+            let tools = tools.as_deref().and_then(Path::to_str).into_iter();
+            tools.fold(CompileOptions::default(), |it, folder| {
+                it.xla_flag("xla_gpu_cuda_data_dir", folder)
+            })
+        }
         _ => CompileOptions::default(),
     }
 }

@@ -68,6 +68,7 @@ impl Platform {
                 &self.client,
                 container.section(manifest.executable)?,
                 manifest.signature.device_count(),
+                None,
             )?,
             manifest.signature,
             manifest.kernels,

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use zmlc_pjrt_plugins::{Plugin, with_variable};
 use zmlc_pjrt_sys::pjrt as sys;
 
-use super::{Handle, borrowed, string};
+use super::{Handle, borrowed, fork, string};
 use crate::{
     AllocatorStats, PlatformKind, Result, kernels,
     platform::{gpu::GpuOptions, memory::Ledger},
@@ -35,6 +35,8 @@ impl Client {
         memory_limit: Option<u64>,
         gpu: &GpuOptions,
     ) -> Result<Arc<Client>> {
+        fork::check()?;
+        fork::watch();
         let kernels = (kind == PlatformKind::Cpu).then(|| kernels::cpu(threads)).transpose()?;
         let handle = match kind {
             PlatformKind::Cpu => {
@@ -42,7 +44,9 @@ impl Client {
                 // XLA has no option for the size of its thread pool.
                 with_variable("PJRT_NPROC", &threads.to_string(), || create(plugin, &options))?
             }
-            PlatformKind::Cuda | PlatformKind::Rocm => create(plugin, &gpu_settings(gpu))?,
+            PlatformKind::Cuda | PlatformKind::Rocm => {
+                gpu.claim(kind, || create(plugin, &gpu_settings(gpu)))?
+            }
             _ => create(plugin, &[])?,
         };
         let mut client = Client { plugin, kind, devices: Vec::new(), kernels, handle };
@@ -190,6 +194,8 @@ fn named(name: &str, setting: &Setting) -> sys::PJRT_NamedValue {
 
 impl Drop for Client {
     fn drop(&mut self) {
+        // Dropping the kernels would join their threads.
+        std::mem::forget(self.kernels.take_if(|_| fork::check().is_err()));
         // SAFETY: everything that the client made holds an `Arc` of it, so nothing is left.
         let _ = unsafe {
             call!(

@@ -7,7 +7,9 @@ use smallvec::{SmallVec, smallvec};
 use zmlc_pjrt_sys::pjrt as sys;
 
 use super::{Client, Context, Event, Handle, RawBuffer, RawProgram, borrowed, program::mlir};
-use crate::{Buffer, Bytes, Device, Error, Result};
+use crate::{
+    Buffer, Bytes, CompileOptions, Device, Error, Result, compile::options::encode_for_loading,
+};
 
 /// A compiled program, loaded on a client.
 pub(crate) struct RawExecutable {
@@ -46,9 +48,10 @@ impl RawExecutable {
         client: &Arc<Client>,
         bytes: Bytes,
         devices: usize,
+        options: Option<&CompileOptions>,
     ) -> Result<RawExecutable> {
-        // XLA copies an executable's options at every call, and its flags have done their work.
-        let options = crate::compile::options::encode_for_loading(&client.mesh_ids(devices)?);
+        let options =
+            encode_for_loading((client.plugin, client.kind), options, &client.mesh_ids(devices)?);
         // SAFETY: the plugin only reads the bytes, during the call.
         unsafe {
             let args = call!(

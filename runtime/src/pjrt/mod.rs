@@ -9,9 +9,10 @@ macro_rules! call {
         let plugin: &'static zmlc_pjrt_plugins::Plugin = $plugin;
         #[allow(clippy::needless_update)]
         let mut args = sys::$args { struct_size: size_of::<sys::$args>(), $($field $(: $value)?,)* ..Default::default() };
-        match zmlc_pjrt_plugins::internal::api(plugin).$function {
-            Some(function) => $crate::pjrt::status::check(plugin, $action, function(&mut args)).map(|()| args),
-            None => Err($crate::pjrt::status::lacking(plugin, stringify!($function))),
+        match $crate::pjrt::fork::check().map(|()| zmlc_pjrt_plugins::internal::api(plugin).$function) {
+            Ok(Some(function)) => $crate::pjrt::status::check(plugin, $action, function(&mut args)).map(|()| args),
+            Ok(None) => Err($crate::pjrt::status::lacking(plugin, stringify!($function))),
+            Err(forked) => Err(forked),
         }
     }};
 }
@@ -21,6 +22,7 @@ mod client;
 mod event;
 mod executable;
 mod ffi;
+pub(crate) mod fork;
 mod profiler;
 mod program;
 mod status;

@@ -5,7 +5,7 @@ use std::ptr;
 use zmlc_pjrt_plugins::Plugin;
 use zmlc_pjrt_sys::pjrt as sys;
 
-use super::{Handle, borrowed};
+use super::{Handle, borrowed, string};
 use crate::{MemoryNeeds, Result};
 
 /// `code`, which is StableHLO as text or bytecode, as PJRT takes it.
@@ -90,6 +90,26 @@ impl RawProgram {
         program.code = code.as_mut_ptr().cast();
         fetch(&mut program)?;
         Ok(code)
+    }
+
+    /// XLA's estimate of the bytes that one call reads and writes, if the plugin gives one.
+    pub fn bytes_accessed(&self) -> Option<u64> {
+        // SAFETY: the executable is live, and owns the list, whose types say which value is set.
+        unsafe {
+            let args = call!(
+                self.plugin,
+                "measure an executable",
+                PJRT_Executable_GetCostAnalysis(PJRT_Executable_GetCostAnalysis_Args {
+                    executable: self.handle.0
+                })
+            );
+            let args = args.ok()?;
+            let found = borrowed(args.properties, args.num_properties).iter().find(|it| {
+                it.type_ == sys::PJRT_NamedValue_kFloat
+                    && string(it.name, it.name_size) == "bytes accessed"
+            });
+            Some(found?.__bindgen_anon_1.float_value as u64).filter(|&bytes| bytes > 0)
+        }
     }
 
     pub fn memory_needs(&self) -> Result<MemoryNeeds> {

@@ -1,6 +1,8 @@
 //! The settings of a CUDA or ROCm client.
 
-use crate::{Error, Result, platform::select::variable};
+use std::sync::{Mutex, PoisonError};
+
+use crate::{Error, PlatformKind, Result, platform::select::variable};
 
 /// `None` leaves a setting to the plugin.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -14,6 +16,28 @@ impl GpuOptions {
     /// Checks the settings, and fills in those that the environment has.
     pub fn resolve(&self) -> Result<GpuOptions> {
         self.resolve_with(variable)
+    }
+
+    /// Runs `create`, unless an earlier client of this process saw other GPUs: the plugin would silently give those again.
+    pub fn claim<T>(&self, kind: PlatformKind, create: impl FnOnce() -> Result<T>) -> Result<T> {
+        static FIRST: Mutex<Vec<(PlatformKind, Option<Vec<usize>>)>> = Mutex::new(Vec::new());
+
+        let mut first = FIRST.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = first.iter().find(|it| it.0 == kind).map(|it| &it.1);
+        if let Some(theirs) = known.filter(|&theirs| *theirs != self.visible) {
+            let name = |gpus: &Option<_>| {
+                gpus.as_ref()
+                    .map_or("all GPUs".into(), |it: &Vec<usize>| format!("the GPUs {it:?}"))
+            };
+            return Err(Error::Unsupported(format!(
+                "this process has opened {}, and its {kind} plugin cannot change to {}\n  help: open all that it needs at first, and pick one with `LoadOptions::device`",
+                name(theirs),
+                name(&self.visible)
+            )));
+        }
+        let (is_first, client) = (known.is_none(), create()?);
+        first.extend(is_first.then(|| (kind, self.visible.clone())));
+        Ok(client)
     }
 
     fn resolve_with(&self, variable: impl Fn(&str) -> Option<String>) -> Result<GpuOptions> {
@@ -81,6 +105,16 @@ fn ordinals(text: &str) -> Option<Vec<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_gpus_of_the_first_client_can_be_opened_again() {
+        let only = |gpu| GpuOptions { visible: Some(vec![gpu]), ..GpuOptions::default() };
+        let open = |options: GpuOptions| options.claim(PlatformKind::Rocm, || Ok(()));
+        assert!(only(7).claim(PlatformKind::Rocm, || Err::<(), _>(Error::Forked)).is_err());
+        open(only(1)).and(open(only(1))).unwrap();
+        let error = open(GpuOptions::default()).unwrap_err().to_string();
+        assert!(error.contains("opened the GPUs [1]") && error.contains("to all GPUs"), "{error}");
+    }
 
     #[test]
     fn options_win_over_variables() {

@@ -45,8 +45,8 @@ impl PlatformOptions {
         self
     }
 
-    /// The threads of XLA's CPU client and of the kernels. The default is `ZMLC_THREADS`, else as many
-    /// as the affinity mask and the container's CPU quota allow.
+    /// The threads of XLA's CPU client and of the kernels. The default is as many as the affinity mask and the
+    /// container's CPU quota allow, or `ZMLC_THREADS` within twice that, or 4.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
@@ -107,10 +107,21 @@ impl PlatformOptions {
     }
 
     fn thread_count(&self) -> Result<usize> {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         match (self.threads, select::variable("ZMLC_THREADS")) {
             (Some(threads), _) => count("the thread count", &threads.to_string()),
-            (None, Some(text)) => count("ZMLC_THREADS", &text),
-            (None, None) => Ok(std::thread::available_parallelism().map_or(1, usize::from)),
+            (None, Some(text)) => {
+                // Threads that wait for a core hold up every step of the others.
+                let (asked, most) = (count("ZMLC_THREADS", &text)?, (2 * cores()).max(4));
+                if asked > most {
+                    tracing::warn!(
+                        "ZMLC_THREADS is {asked}, but this process has {} cores; using {most} threads",
+                        cores()
+                    );
+                }
+                Ok(asked.min(most))
+            }
+            (None, None) => Ok(cores()),
         }
     }
 }

@@ -157,6 +157,7 @@ fn artifact_json(artifact: &Artifact) -> Value {
                 "features": features, "memory": code.memory_needs(),
                 "collectives": Value::from_iter(code.collectives()),
                 "custom_calls": Value::from_iter(code.custom_calls()),
+                "bytes_accessed": code.bytes_accessed(),
             })
         });
         let (signature, left) = (bucket.signature(), without_kernel(bucket));

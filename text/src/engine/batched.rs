@@ -62,7 +62,8 @@ impl Batched {
             pages: Pages::new(cells / page, page),
             cache: None,
         };
-        (0..all.len()).try_for_each(|bucket| runner.call(bucket, &[]).map(drop))?;
+        (0..all.len())
+            .try_for_each(|bucket| generator.warm_up_choosing(&runner.call(bucket, &[])?))?;
         Ok(runner)
     }
 
@@ -141,14 +142,9 @@ impl Runner for Batched {
             let written = &ids[table.filled..][..count];
             self.pages.fill(table, written);
         }
-        let ready: Vec<usize> = (0..work.len()).filter(|&at| counts[at] == unread[at]).collect();
-        let Some(array) = (!ready.is_empty()).then(|| logits.to_array()).transpose()? else {
-            return Ok(Vec::new());
-        };
-        Ok(ready
-            .into_iter()
-            .map(|index| Logits { index, array: array.clone(), row: index })
-            .collect())
+        let ready = (0..work.len()).filter(|&at| counts[at] == unread[at]);
+        let rows: Vec<_> = ready.map(|index| (index, index)).collect();
+        Ok(Vec::from_iter((!rows.is_empty()).then_some(Logits { value: logits, rows })))
     }
 
     fn release(&mut self, seat: Table, _: &[u32]) {

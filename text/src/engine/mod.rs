@@ -18,6 +18,8 @@ use self::{
     scheduler::{Request, Runner, Scheduler},
     unbatched::Unbatched,
 };
+use zmlc_runtime::internal::check_not_forked;
+
 use crate::{Error, GenerateOptions, Generator, Result, continuation::Continuation};
 
 /// How many generations an [`Engine`] takes.
@@ -133,7 +135,7 @@ impl Engine {
         [parallel, queue]: [usize; 2],
     ) -> Result<Engine> {
         let (stats, (requests, arrivals)) = (Stats::default(), mpsc::channel());
-        let scheduler = Scheduler::new(runner, parallel, stats.clone());
+        let scheduler = Scheduler::new(generator.clone(), runner, parallel, stats.clone());
         let thread = std::thread::Builder::new().name("zmlc-engine".into());
         let thread = thread.spawn(move || scheduler.run(&arrivals));
         let thread = Some(thread.map_err(|error| Error::Engine(error.to_string()))?);
@@ -159,6 +161,7 @@ impl Engine {
     /// Queues a continuation of `prompt`, and returns at once. It is [`Error::QueueFull`] if there is no room.
     pub fn submit(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply> {
         let Shared { generator, parallel, queue, stats, requests, .. } = &*self.0;
+        check_not_forked()?;
         let continuation = Continuation::new(generator, prompt, options)?;
         let (outlet, reply) = reply::channel(self.clone());
         if let Some(finish) = continuation.finish {
@@ -180,7 +183,7 @@ impl Drop for Shared {
     fn drop(&mut self) {
         self.requests = None;
         // A process that ends while a program runs may crash.
-        self.thread.take().map(JoinHandle::join);
+        self.thread.take().filter(|_| check_not_forked().is_ok()).map(JoinHandle::join);
     }
 }
 

@@ -7,10 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use zmlc_runtime::Array;
+use zmlc_runtime::Value;
 
 use super::{Stats, reply::Outlet};
-use crate::{Error, Finish, Result, continuation::Continuation};
+use crate::{Error, Finish, Generator, Piece, Result, chooser::token, continuation::Continuation};
 
 /// A caller that wakes takes a core from the model, so it is woken about this often at most.
 const PAUSE: Duration = Duration::from_millis(40);
@@ -43,18 +43,11 @@ pub(super) trait Runner: Send + 'static {
     fn reset(&mut self);
 }
 
-/// The scores for the sequence at `index` of a step, as one row of an array.
+/// The scores that one call gave.
 pub(super) struct Logits {
-    pub index: usize,
-    pub array: Array,
-    pub row: usize,
-}
-
-impl Logits {
-    fn scores(&self) -> Result<&[f32]> {
-        let width = self.array.shape().dim(-1)?;
-        Ok(&self.array.as_slice()?[self.row * width..][..width])
-    }
+    pub value: Value,
+    /// The index in the step of each sequence that is ready for a token, and its row.
+    pub rows: Vec<(usize, usize)>,
 }
 
 pub(super) struct Request {
@@ -70,6 +63,7 @@ impl Request {
 }
 
 pub(super) struct Scheduler<R: Runner> {
+    generator: Generator,
     runner: R,
     parallel: usize,
     stats: Stats,
@@ -80,9 +74,9 @@ pub(super) struct Scheduler<R: Runner> {
 }
 
 impl<R: Runner> Scheduler<R> {
-    pub fn new(runner: R, parallel: usize, stats: Stats) -> Self {
+    pub fn new(generator: Generator, runner: R, parallel: usize, stats: Stats) -> Self {
         let (running, waiting) = (Vec::new(), VecDeque::new());
-        Scheduler { runner, parallel, stats, running, waiting, woken: Instant::now() }
+        Scheduler { generator, runner, parallel, stats, running, waiting, woken: Instant::now() }
     }
 
     /// Returns once nothing is left to do and nothing more can arrive.
@@ -190,13 +184,15 @@ impl<R: Runner> Scheduler<R> {
         self.stats.lock().steps += 1;
         let (mut pieces, mut ended) = (Vec::new(), Vec::new());
         for logits in ready {
-            let continuation = &mut self.running[logits.index].0.continuation;
-            match guarded(|| continuation.push(logits.scores()?)) {
-                Ok(piece) => {
-                    ended.extend(continuation.finish.map(|finish| (logits.index, Ok(finish))));
-                    pieces.push((logits.index, piece));
+            for (&(index, _), piece) in logits.rows.iter().zip(self.choose(&logits)?) {
+                match piece {
+                    Ok(piece) => {
+                        let finish = self.running[index].0.continuation.finish;
+                        ended.extend(finish.map(|finish| (index, Ok(finish))));
+                        pieces.push((index, piece));
+                    }
+                    Err(error) => ended.push((index, Err::<Finish, _>(error))),
                 }
-                Err(error) => ended.push((logits.index, Err::<Finish, _>(error))),
             }
         }
         self.stats.lock().generated_tokens +=
@@ -207,6 +203,28 @@ impl<R: Runner> Scheduler<R> {
             self.unseat(index, false).outlet.end(outcome);
         }
         Ok(())
+    }
+
+    /// A token for each row. The scores stay on the device unless one of the rows needs them.
+    fn choose(&mut self, Logits { value, rows }: &Logits) -> Result<Vec<Result<Piece>>> {
+        let running = &mut self.running;
+        let all_can = rows.iter().all(|&(index, _)| running[index].0.continuation.can_delegate());
+        if let Some(chooser) = self.generator.chooser().filter(|_| all_can) {
+            let draws = rows
+                .iter()
+                .map(|&(index, row)| (row, running[index].0.continuation.sampler.delegate()));
+            let ids: Vec<i32> = chooser.launch(value, draws)?.to_vec()?;
+            let accept = |&(index, row): &(usize, usize)| {
+                guarded(|| running[index].0.continuation.accept(token(ids[row])?))
+            };
+            return Ok(rows.iter().map(accept).collect());
+        }
+        let (array, width) = (value.to_array()?, self.generator.vocabulary());
+        let scores: &[f32] = array.as_slice()?;
+        let push = |&(index, row): &(usize, usize)| {
+            guarded(|| running[index].0.continuation.push(&scores[row * width..][..width]))
+        };
+        Ok(rows.iter().map(push).collect())
     }
 }
 

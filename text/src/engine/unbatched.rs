@@ -55,7 +55,7 @@ impl Runner for Unbatched {
         for (index, (state, ids)) in work.iter_mut().enumerate() {
             let unread = &ids[state.len..];
             let logits = self.generator.feed_chunk(state, unread)?;
-            ready.extend(logits.map(|array| Logits { index, array, row: 0 }));
+            ready.extend(logits.map(|value| Logits { value, rows: vec![(index, 0)] }));
         }
         Ok(ready)
     }

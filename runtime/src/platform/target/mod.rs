@@ -1,4 +1,5 @@
 pub(crate) mod accelerators;
+pub(crate) mod cards;
 
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
