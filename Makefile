@@ -6,7 +6,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 
-.PHONY: setup demo test test-all semver test-data test-models test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-models test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device test-device-small dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -100,12 +100,20 @@ fuzz: $(TARGET)/venv/onnx/older
 
 # A folder of programs and fixtures that runs without Rust or LLVM. PROFILE=dev builds it sooner.
 device-checks:
-	scripts/system-packages.sh
+	scripts/system-packages.sh xz-utils
 	scripts/device-checks.sh $(TARGET)/device-checks $(PROFILE)
 
-# ONLY="ops transfer" runs some of the checks.
-test-device: device-checks
-	$(TARGET)/device-checks/run $(ONLY)
+# The archive, unpacked elsewhere and with no network. ONLY="ops transfer" runs some of the checks.
+test-device: device-checks $(TARGET)/venv/torch
+	folder=$$(mktemp -d) && trap 'rm -rf $$folder' EXIT && \
+	tar --extract --file $(TARGET)/device-checks.tar.xz --directory $$folder && \
+	PYTHON=$(abspath $(TARGET))/venv/torch/bin/python unshare --map-root-user --net env --unset=ZMLC_TEST_DATA \
+		$$folder/device-checks/run --report $(TARGET)/device-report.md --seconds 1800 $(ONLY)
+
+# Their small size, from the debug build.
+test-device-small: setup
+	scripts/device-checks.sh $(TARGET)/device-checks-small dev
+	$(TARGET)/device-checks-small/run --small --report $(TARGET)/device-report.md --seconds 900
 
 # A tarball of the zmlc program, which runs without Rust or LLVM.
 dist:

@@ -73,8 +73,11 @@ fn count(count: usize) -> String {
 }
 
 fn run(args: Args, out: &mut impl Write) -> Result<()> {
-    zmlc::ensure_plugin(PlatformKind::Cpu)?;
-    let (platform, largest) = (Platform::auto()?, args.largest as usize);
+    let platform = Platform::auto().or_else(|_| {
+        zmlc::ensure_plugin(PlatformKind::Cpu)?;
+        anyhow::Ok(Platform::auto()?)
+    })?;
+    let largest = args.largest as usize;
     writeln!(out, "f16 vector add on {}, best of {ROUNDS}\n", platform.default_device())?;
     writeln!(
         out,

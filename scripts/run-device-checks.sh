@@ -1,34 +1,55 @@
 #!/usr/bin/env bash
-# Runs zmlc's checks on the platform that ZMLC_PLATFORM names, or else the one that zmlc selects.
-# Usage: run [CHECK...]     Exit codes: 0 none failed, 1 some failed or none could run, 2 wrong usage.
+# Runs zmlc's checks on the platform that ZMLC_PLATFORM names, or else on the GPU, or else on the one that zmlc selects.
+# Usage: run [--small] [--report FILE] [--seconds N] [CHECK...]
+# Exit codes: 0 none failed, 1 some failed or none could run, 2 wrong usage.
 set -uo pipefail
 here=$(dirname "$(realpath "$0")")
 
-all=(ops mnist mnist-data custom-call smollm2 transfer)
-(($#)) || set -- "${all[@]}"
-for check; do
-    if [[ " ${all[*]} " != *" $check "* || $check == *" "* ]]; then
-        echo "error: unknown check \`$check\`; the checks are ${all[*]}" >&2
+# These share the device, and run side by side. The timed ones then have it in turn.
+untimed=(ops mnist mnist-data custom-call strict convnet onnx products generation smollm2)
+timed=(transfer resnet-50 llama-1b llama-8b llama-8b-q4)
+all=("${untimed[@]}" "${timed[@]}")
+small=false report=$PWD/device-report.md limit=470 chosen=()
+while (($#)); do
+    if [[ $1 == --small ]]; then
+        small=true
+    elif [[ $1 == --report && -n ${2:-} ]]; then
+        report=$(realpath -m "$2") && shift
+    elif [[ $1 == --seconds && ${2:-} =~ ^[1-9][0-9]{0,5}$ ]]; then
+        limit=$2 && shift
+    elif [[ " ${all[*]} " == *" $1 "* && $1 != *" "* ]]; then
+        chosen+=("$1")
+    else
+        echo "error: unknown or incomplete argument \`$1\`; the checks are ${all[*]}" >&2
         exit 2
     fi
+    shift
 done
+is_chosen() { ((${#chosen[@]} == 0)) || [[ " ${chosen[*]} " == *" $1 "* ]]; }
+: >"$report" || exit 1
 
-devices=$("$here/bin/zmlc" devices)
+python=${PYTHON:-python3}
+if [[ -e /dev/nvidiactl ]]; then
+    # Falling back to the CPU would prove nothing.
+    export ZMLC_PLATFORM=${ZMLC_PLATFORM:-cuda}
+    find_plugin='import glob, sys; print(*[it for root in sys.path for it in glob.glob(root + "/jax_plugins/xla_cuda*/xla_cuda_plugin.so")][:1])'
+    plugin=${ZMLC_CUDA_PLUGIN:-$("$python" -c "$find_plugin" 2>/dev/null)}
+    [[ -z $plugin ]] || export ZMLC_CUDA_PLUGIN=$plugin
+fi
+# The checks, and PyTorch, share the GPU's memory.
+export ZMLC_GPU_PREALLOCATE=${ZMLC_GPU_PREALLOCATE:-false} RUST_BACKTRACE=0
+
+devices=$("$here/bin/zmlc" devices 2>&1)
 status=$?
 echo "$devices"
+printf '# Device checks\n\n```text\n%s\n%s\n%s\n```\n' "$("$here/bin/zmlc" --version)" "$devices" \
+    "$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null)" >"$report"
 ((status == 0)) || exit 1
 platform=$(awk '$1 == "*" { print $2 }' <<<"$devices")
-logs=$(mktemp -d -t zmlc-device-checks.XXXXXX) || exit 1
+work=$(mktemp -d -t zmlc-device-checks.XXXXXX) || exit 1
+trap 'rm -rf "$work"' EXIT
 data=$(realpath -m "${ZMLC_TEST_DATA:-$here/data}")
-export ZMLC_PLATFORM=$platform ZMLC_TEST_PLATFORM=$platform ZMLC_TEST_BUNDLE=$here ZMLC_TEST_DATA=$data
-
-if [[ $platform == cuda || $platform == rocm ]]; then
-    # A test and the programs that it starts share the GPU.
-    export ZMLC_GPU_PREALLOCATE=${ZMLC_GPU_PREALLOCATE:-false}
-    # The tolerances are the CPU's, so f32 products must not be rounded to TF32. The vendor's
-    # libraries obey the variable, and the flag leaves every product to them.
-    export NVIDIA_TF32_OVERRIDE=0 XLA_FLAGS="--xla_gpu_enable_triton_gemm=false ${XLA_FLAGS:-}"
-fi
+export ZMLC_PLATFORM=$platform ZMLC_TEST_PLATFORM=$platform ZMLC_TEST_BUNDLE=$here ZMLC_TEST_DATA=$data TMPDIR=$work
 
 # Why a check cannot run here, or nothing.
 obstacle() {
@@ -36,49 +57,89 @@ obstacle() {
     mnist-data) [[ -f $data/mnist/mnist.pt ]] || echo "there is no test data; set ZMLC_TEST_DATA" ;;
     custom-call) [[ $platform == cpu || $platform == cuda ]] || echo "the op has no body for $platform" ;;
     smollm2)
-        if [[ ! -f $data/reference/smollm2_greedy.json ]]; then
+        if $small || [[ $platform != cpu ]]; then
+            echo "it is for the CPU, at full size"
+        elif [[ ! -f $data/reference/smollm2_greedy.json ]]; then
             echo "there is no test data; set ZMLC_TEST_DATA"
-        elif ! "$here/bin/zmlc" inspect hf://HuggingFaceTB/SmolLM2-135M-Instruct &>"$logs/$1"; then
-            echo "the model cannot be had from the hub; see $logs/$1"
+        elif ! timeout 60 "$here/bin/zmlc" inspect hf://HuggingFaceTB/SmolLM2-135M-Instruct &>/dev/null; then
+            echo "the model cannot be had from the hub"
         fi
+        ;;
+    resnet-50 | llama-*)
+        "$python" -c 'import importlib.util as it; assert it.find_spec("torch") and it.find_spec("transformers")' 2>/dev/null ||
+            echo "$python has no PyTorch and transformers; set PYTHON"
         ;;
     esac
 }
 
+# Ends a command, and all that it started, when the time is up.
+in_time() { timeout --kill-after=3 $((limit > SECONDS ? limit - SECONDS : 1)) "$@"; }
+
 # A filter that matches no test is a failure.
 suite() {
-    "$here/bin/suite" --include-ignored "$1" 2>&1 | tee "$logs/$check" |
-        grep '^test result: ok\. [1-9]' >/dev/null
+    in_time "$here/bin/suite" --include-ignored "$@" | tee "$work/$check.suite"
+    ((PIPESTATUS[0] == 0)) && grep -q '^test result: ok\. [1-9]' "$work/$check.suite"
 }
 
 perform() {
     case $1 in
-    ops) suite ops:: ;;
+    ops) if $small; then suite ops::linalg; else suite ops::; fi ;;
     mnist) suite examples::mnist_classifies ;;
     mnist-data) suite data::mnist:: ;;
     custom-call) suite custom_calls::the_example ;;
+    strict) suite gpu::an_artifact_that ;;
+    convnet) suite gpu::a_convolutional_net ;;
+    onnx) suite onnx::a_file_goes ;;
+    products) suite gpu::every_block_format gpu::narrow_weights ;;
+    generation) if $small; then suite gpu::the_device_chooses; else suite gpu::the_device_chooses gpu::attention_is gpu::a_batch_reads; fi ;;
     smollm2) suite data::hub_models::smollm2_gives ;;
-    transfer) "$here/bin/examples/transfer_bench" 2>&1 | tee "$logs/$1" ;;
+    transfer) in_time "$here/bin/examples/transfer_bench" $(if $small; then echo 65536; fi) ;;
+    *) in_time "$python" "$here/torch_device.py" "$here/bin/zmlc" "$1" $(if $small || [[ $platform == cpu ]]; then echo --small; fi) ;;
     esac
 }
 
-echo
-passed=0 failed=0 not_run=0
-for check; do
-    SECONDS=0
-    reason=$(obstacle "$check")
-    if [[ -n $reason ]]; then
-        outcome="NOT RUN: $reason"
-        ((++not_run))
-    elif perform "$check"; then
-        outcome="passed in $SECONDS s"
-        ((++passed))
+# Leaves CHECK.outcome and CHECK.log.
+attempt() {
+    local check=$1 began=$SECONDS outcome
+    outcome=$(obstacle "$check")
+    if [[ -n $outcome ]]; then
+        outcome="NOT RUN: $outcome"
+    elif ((SECONDS >= limit)); then
+        outcome="FAILED: no time was left; run it alone, or with --seconds"
+    elif perform "$check" &>"$work/$check.log"; then
+        outcome="passed in $((SECONDS - began)) s"
+    elif ((SECONDS >= limit)); then
+        outcome="FAILED: the time ran out; run it alone, or with --seconds"
     else
-        tail -n 30 "$logs/$check" >&2
-        outcome="FAILED; see $logs/$check"
-        ((++failed))
+        outcome=FAILED
     fi
-    printf '%-12s %s\n' "$check" "$outcome"
+    printf '%-12s %s\n' "$check" "$outcome" | tee "$work/$check.outcome"
+}
+
+echo
+for check in "${untimed[@]}"; do
+    is_chosen "$check" || continue
+    while (($(jobs -rp | wc -l) * 4 >= $(nproc))); do wait -n; done
+    attempt "$check" &
 done
-echo "on $platform: $passed passed, $failed failed, $not_run not run"
-((failed == 0 && passed > 0))
+wait
+for check in "${timed[@]}"; do
+    ! is_chosen "$check" || attempt "$check"
+done
+
+outcomes=$(for check in "${all[@]}"; do cat "$work/$check.outcome" 2>/dev/null; done)
+count() { grep -c "^[^ ]* *$1" <<<"$outcomes"; }
+summary="on $platform: $(count passed) passed, $(count FAILED) failed, $(count 'NOT RUN') not run, in $SECONDS s"
+{
+    printf '\n```text\n%s\n\n%s\n```\n' "$outcomes" "$summary"
+    for check in "${all[@]}"; do
+        [[ -f $work/$check.log ]] || continue
+        if grep -q FAILED "$work/$check.outcome"; then
+            printf '\n## %s failed\n\n```text\n%s\n```\n' "$check" "$(tail -n 200 "$work/$check.log" | cut -c-500)"
+        elif [[ " ${timed[*]} " == *" $check "* ]]; then
+            printf '\n## %s\n\n%s\n' "$check" "$(grep '^|' "$work/$check.log")"
+        fi
+    done
+} >>"$report"
+echo "$summary; the report is $report"
+(($(count FAILED) == 0 && $(count passed) > 0))

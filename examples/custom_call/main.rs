@@ -13,7 +13,7 @@ use std::{
 };
 
 use clap::Parser;
-use zmlc::prelude::*;
+use zmlc::{PlatformKind, prelude::*};
 
 use self::grey::Grey;
 
@@ -35,14 +35,17 @@ struct Args {
 
 fn main() -> anyhow::Result<()> {
     let Args { export, load } = Args::parse();
-    zmlc::ensure_plugin(zmlc::PlatformKind::Cpu)?;
-    let platform = Platform::auto()?;
+    let platform = Platform::auto().or_else(|_| {
+        zmlc::ensure_plugin(PlatformKind::Cpu)?;
+        anyhow::Ok(Platform::auto()?)
+    })?;
     let executable = if let Some(path) = load {
         Artifact::open(path)?.load(&platform).entry("grey")?
     } else {
         let program = trace_fn(to_grey, shape![pixel = PIXELS, rgb = 3; u8])?;
         if let Some(path) = export {
-            Artifact::builder().entry("grey", &program).write(path)?;
+            let target = if platform.kind() == PlatformKind::Cpu { "cpu" } else { "portable" };
+            Artifact::builder().entry("grey", &program).target(target)?.write(path)?;
         }
         program.compile(&platform)?
     };

@@ -67,8 +67,11 @@ fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         );
     }
 
-    zmlc::ensure_plugin(PlatformKind::Cpu)?;
-    let survey = Platform::survey(&PlatformOptions::default())?;
+    let mut survey = Platform::survey(&PlatformOptions::default())?;
+    if !survey.platforms().iter().any(|it| it.selected) {
+        zmlc::ensure_plugin(PlatformKind::Cpu)?;
+        survey = Platform::survey(&PlatformOptions::default())?;
+    }
     write!(out, "platforms:\n{survey}")?;
     let platform = survey.into_selected()?;
     let classifier = match args.weights.as_deref() {
@@ -165,6 +168,7 @@ fn compile(
             .entry("classify_batch", &batch)
             .weights(weights)
             .platform(platform)
+            .target(if platform.kind() == PlatformKind::Cpu { "cpu" } else { "portable" })?
             .write(path)?;
         writeln!(out, "wrote {}", path.display())?;
     }

@@ -17,7 +17,12 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<()> {
     // The list is most wanted when something is wrong, so it is printed before any failure.
-    let installed = crate::ensure_plugin(PlatformKind::Cpu);
+    // A machine that was set up for another platform may have no network.
+    let named = std::env::var("ZMLC_PLATFORM").ok().and_then(|name| name.parse().ok());
+    let installed = match named {
+        None | Some(PlatformKind::Cpu) => crate::ensure_plugin(PlatformKind::Cpu),
+        Some(_) => Ok(()),
+    };
     let survey = Platform::survey(&PlatformOptions::default())?;
     if args.json {
         let selected =

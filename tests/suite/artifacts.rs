@@ -186,6 +186,29 @@ fn three_forms(edit: impl FnOnce(&mut Manifest)) -> Result<Artifact, zmlc::runti
 }
 
 #[test]
+fn native_code_that_the_plugin_refuses_is_passed_over() {
+    let spoiled = three_forms(|manifest| {
+        let bucket = &mut manifest.entries[0].buckets[0];
+        bucket.native[0].section = bucket.portable;
+    });
+    let (spoiled, strict) = (spoiled.unwrap(), LoadOptions::default().strict(true));
+    assert_eq!(spoiled.load(cpu()).entry("f").unwrap().call(0).unwrap().item::<i32>().unwrap(), 2);
+    assert_error(
+        spoiled.load_with(cpu(), strict).entry("f"),
+        "a plugin that takes its code for cpu",
+    );
+}
+
+#[test]
+fn an_earlier_releases_convolution_without_an_algorithm_is_never_loaded() {
+    let earlier = three_forms(|manifest| {
+        let calls = &mut manifest.entries[0].buckets[0].native[0].contents.custom_calls;
+        calls.insert("__cudnn$convForward".into(), 1);
+    });
+    assert_eq!(earlier.unwrap().load(cpu()).entry("f").unwrap().form(), Some(Form::Lowered));
+}
+
+#[test]
 fn loading_tries_native_then_lowered_then_portable() {
     let run = |artifact: &Artifact| {
         let f = artifact.load(cpu()).entry("f").unwrap();

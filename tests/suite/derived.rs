@@ -166,6 +166,7 @@ fn file(source: &Source, edit: impl FnOnce(&mut BucketRecord)) -> Vec<u8> {
     let code = writer.add("code".into(), source.code.clone());
     let plan = writer.add("plan".into(), source.plan.as_ref().unwrap().encode().into());
     let mut bucket = BucketRecord {
+        on_device: Default::default(),
         signature: source.signature.clone(),
         options: CompileOptions::default(),
         portable: code,

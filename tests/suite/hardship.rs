@@ -270,3 +270,21 @@ fn handles_go_in_every_order_while_a_call_is_in_flight() -> Result<(), Error> {
     }
     Ok(())
 }
+
+#[test]
+fn an_artifact_that_was_read_outlives_whatever_happens_to_its_file() {
+    let sandbox = Sandbox::new();
+    write_layer(&sandbox, "m.zmlc", 2000, "cpu");
+    let (whole, read) = (sandbox.read("m.zmlc"), Artifact::read(sandbox.path("m.zmlc")).unwrap());
+    let run = |artifact: &Artifact| {
+        let f = artifact.load(cpu()).entry("f").unwrap();
+        f.call(ramp(shape![16; f32])).unwrap().to_array().unwrap()
+    };
+    let expected = run(&Artifact::from_bytes(whole.clone()).unwrap());
+    for content in [vec![1; whole.len()], Vec::new()] {
+        sandbox.write("m.zmlc", content);
+        assert_eq!(run(&read), expected);
+    }
+    sandbox.write("m.zmlc", [&whole[..whole.len() - 1], &[!whole[whole.len() - 1]]].concat());
+    assert_error(Artifact::read(sandbox.path("m.zmlc")), "checksum");
+}

@@ -3,7 +3,7 @@
 use std::{ffi::OsStr, fmt::Display, path::PathBuf, process::Command, sync::LazyLock};
 
 use zmlc::{
-    PlatformKind, PlatformOptions,
+    LoadOptions, LoadedArtifact, PlatformKind, PlatformOptions,
     prelude::*,
     runtime::{Element, plugins::locate},
 };
@@ -22,9 +22,35 @@ fn zmlc_program() -> PathBuf {
     bundle().map_or(env!("CARGO_BIN_EXE_zmlc").into(), |bundle| bundle.join("bin/zmlc"))
 }
 
+/// The device checks may have no network, and so no other plugin than their platform's.
+fn ensure_plugin() {
+    if platform_kind() == PlatformKind::Cpu {
+        zmlc::ensure_plugin(PlatformKind::Cpu).unwrap();
+    }
+}
+
+/// An accelerator rounds the f32 factors of a product to 10 bits or fewer, which moves a sum by this share of its terms.
+pub fn product_error() -> f64 {
+    match platform_kind() {
+        PlatformKind::Cpu => 0.0,
+        PlatformKind::Tpu => 1.6e-2,
+        _ => 2e-3,
+    }
+}
+
+/// Loads what a GPU would, on the CPU too.
+pub fn as_on_a_gpu(artifact: &Artifact, platform: &Platform) -> LoadedArtifact {
+    match platform.kind() {
+        PlatformKind::Cpu => {
+            artifact.load_with(platform, LoadOptions::default().imitate(PlatformKind::Cuda))
+        }
+        _ => artifact.load(platform),
+    }
+}
+
 /// Without the cache, so that every test really compiles.
 pub fn options() -> PlatformOptions {
-    zmlc::ensure_plugin(PlatformKind::Cpu).unwrap();
+    ensure_plugin();
     PlatformOptions::default().kind(platform_kind()).cache(false)
 }
 
@@ -105,10 +131,9 @@ impl Sandbox {
     pub fn command(&self, program: impl AsRef<OsStr>, args: &str) -> Command {
         let mut command = Command::new(program);
         command.args(args.split_whitespace()).current_dir(self.0.path());
-        zmlc::ensure_plugin(PlatformKind::Cpu).unwrap();
-        for kind in [PlatformKind::Cpu, platform_kind()] {
-            command.env(kind.plugin_variable(), locate(kind).unwrap().path.canonicalize().unwrap());
-        }
+        ensure_plugin();
+        let kind = platform_kind();
+        command.env(kind.plugin_variable(), locate(kind).unwrap().path.canonicalize().unwrap());
         command.env("ZMLC_HOME", self.path("home")).env("ZMLC_PLATFORM", platform_kind().name());
         command.env_remove("ZMLC_THREADS").env_remove("ZMLC_LOG");
         command

@@ -91,7 +91,15 @@ impl Generation {
         };
         let (chosen, since) = match self.ahead.take() {
             Some(ahead) => ahead,
-            None => (self.feed().and_then(|logits| choose(self, logits))?, Instant::now()),
+            None => {
+                let chosen = self.feed().and_then(|logits| choose(self, logits))?;
+                // Loading a program must not count as decoding.
+                self.continuation
+                    .may_go_on()
+                    .then(|| self.generator.for_one_token())
+                    .transpose()?;
+                (chosen, Instant::now())
+            }
         };
         let download = chosen.buffer()?.start_download()?;
         let next = self.continuation.may_go_on().then(|| {

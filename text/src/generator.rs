@@ -3,7 +3,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use zmlc_runtime::{Array, LoadedArtifact, Value, shape};
+use zmlc_runtime::{Array, Executable, LoadedArtifact, Value, shape};
 
 use crate::{
     ChatOptions, Constraint, Error, GenerateOptions, GenerateSettings, Generation, Message, Result,
@@ -240,10 +240,14 @@ impl Generator {
         Ok((chunk.len() == ids.len()).then_some(logits))
     }
 
+    pub(crate) fn for_one_token(&self) -> Result<Executable> {
+        let bucket = self.0.task.id_sizes().position(|sizes| sizes == [1]);
+        self.0.task.executable(bucket.unwrap_or_default())
+    }
+
     /// Queues a call for a token that is on the device, and perhaps not chosen yet. Gives its logits.
     pub(crate) fn launch(&self, state: &mut State, id: &Value) -> Result<Value> {
-        let bucket = self.0.task.id_sizes().position(|sizes| sizes == [1]);
-        let step = self.0.task.executable(bucket.unwrap_or_default())?;
+        let step = self.for_one_token()?;
         let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
         let [logits, cache] = step.launch((id, state.len as i32, 1, cache))?.detach()?.unpack()?;
         (state.cache, state.len) = (Some(cache), state.len + 1);

@@ -145,3 +145,16 @@ impl Drop for RawProgram {
         };
     }
 }
+
+#[test]
+fn the_cpus_plugin_estimates_the_bytes_accessed() {
+    let module = "func.func @main(%x: tensor<100xf32>) -> tensor<100xf32> {
+        %y = stablehlo.negate %x : tensor<100xf32>
+        return %y : tensor<100xf32>
+    }";
+    let platform = crate::Platform::new(
+        &crate::PlatformOptions::default().kind(crate::PlatformKind::Cpu).cache(false),
+    );
+    let negate = platform.unwrap().compile_stablehlo(module, &Default::default()).unwrap();
+    assert_eq!(negate.program.raw.program.bytes_accessed(), Some(800));
+}

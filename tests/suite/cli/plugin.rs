@@ -122,6 +122,12 @@ fn a_missing_or_wrong_plugin_is_explained() {
 #[test]
 fn devices_marks_the_selected_platform_and_explains_the_rest() {
     let sandbox = sandbox();
+    let capped = sandbox.zmlc("devices").env("ZMLC_THREADS", "1024").succeeds();
+    let most = (2 * std::thread::available_parallelism().unwrap().get()).max(4);
+    assert!(
+        capped.out.contains(&format!(" {most} threads"))
+            && capped.err.contains("ZMLC_THREADS is 1024")
+    );
     let json = sandbox.zmlc("devices --json").env("ZMLC_THREADS", "3").succeeds().json();
     assert_eq!(json["selected"], "cpu");
     for platform in json["platforms"].as_array().unwrap() {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value as Json, json};
 use zmlc::{
-    LoadOptions,
+    LoadOptions, LoadedArtifact,
     models::ModelOptions,
     prelude::*,
     runtime::shapes::Quantization,
@@ -103,13 +103,18 @@ fn smollm2_as_an_f16_gguf_gives_the_reference_text() {
 fn rounding_activations_adds_under_one_percent_to_perplexity() {
     let (sandbox, text) = (Sandbox::new(), std::fs::read_to_string(repository("LICENSE")).unwrap());
     let files = zmlc::runtime::weights::ModelFiles::open(SMOL).unwrap();
-    let perplexity = |source: &str, flags: &str| {
-        let generator =
-            generator(&sandbox, source, &format!("--context 512 --lengths 1 --batches 1 {flags}"));
-        let model = Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu());
-        let (step, ids) = (model.entry("generate").unwrap(), generator.encode(&text).unwrap());
-        let (mut cache, mut surprise) = (step.zeros("cache").unwrap(), 0.0);
-        for (at, pair) in ids[..512].windows(2).enumerate() {
+    let compiled = |source: &str, flags: &str| {
+        let shapes = "--context 1024 --lengths 1 --batches 1 --target portable";
+        sandbox.zmlc(&format!("compile {source} -o m.zmlc {shapes} {flags}")).succeeds();
+        Artifact::open(sandbox.path("m.zmlc")).unwrap()
+    };
+    // The CPU is slow at a GPU's forms.
+    const FEW: usize = 64;
+    let surprises = |model: LoadedArtifact, tokens: usize| {
+        let ids = Generator::new(&model).unwrap().encode(&text).unwrap();
+        let step = model.entry("generate").unwrap();
+        let (mut cache, mut surprise) = (step.zeros("cache").unwrap(), Vec::new());
+        for (at, pair) in ids[..tokens].windows(2).enumerate() {
             let logits;
             [logits, cache] = step
                 .call((vector(&[pair[0] as i32]), at as i32, 1, cache))
@@ -118,9 +123,9 @@ fn rounding_activations_adds_under_one_percent_to_perplexity() {
                 .unwrap();
             let logits: Vec<f32> = logits.to_vec().unwrap();
             let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
-            surprise += total.ln() - f64::from(logits[pair[1] as usize]);
+            surprise.push(total.ln() - f64::from(logits[pair[1] as usize]));
         }
-        (surprise / 511.0).exp()
+        surprise
     };
     // The same weights, decoded to f32 beforehand.
     std::fs::create_dir(sandbox.path("decoded")).unwrap();
@@ -131,8 +136,19 @@ fn rounding_activations_adds_under_one_percent_to_perplexity() {
     let quantized =
         ModelOptions::default().quantize(Quantization::Q4_0).store(&files.weights().unwrap());
     quantized.unwrap().save(sandbox.path("decoded/model.safetensors")).unwrap();
-    let (rounded, exact) = (perplexity(SMOL, "--quantize q4_0"), perplexity("decoded", ""));
-    assert!(rounded != exact && (rounded / exact - 1.0).abs() < 0.01, "{rounded} against {exact}");
+    let (blocks, narrow) = (compiled(SMOL, "--quantize q4_0"), compiled(SMOL, ""));
+    let [decoded, wide] = [compiled("decoded", ""), compiled(SMOL, "--dtype f32")];
+    let [decoded, wide] = [(decoded, 512), (wide, FEW)].map(|it| surprises(it.0.load(cpu()), it.1));
+    for (form, rounded, exact) in [
+        ("the CPU's q4_0", surprises(blocks.load(cpu()), 512), &decoded),
+        ("a GPU's q4_0", surprises(as_on_a_gpu(&blocks, cpu()), FEW), &decoded),
+        ("a GPU's bf16", surprises(as_on_a_gpu(&narrow, cpu()), FEW), &wide),
+    ] {
+        let excess =
+            rounded.iter().zip(exact).map(|(a, b)| a - b).sum::<f64>() / rounded.len() as f64;
+        println!("{form}: {:+.3}%", 100.0 * excess.exp_m1());
+        assert!(excess != 0.0 && excess.exp_m1().abs() < 0.01, "{form} is off by {excess}");
+    }
 }
 
 #[test]

@@ -19,7 +19,7 @@ const FORMATS: [(Quantization, u32, &[usize], f32); 6] = [
 ];
 
 /// A file with a random matrix `NAME.weight` of these sizes for each format.
-fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
+pub fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
     let wide = |number: usize| (number as u64).to_le_bytes();
     let (mut random, mut data) = (Rng::with_seed(0), Vec::new());
     let mut file = [&b"GGUF\x03\0\0\0"[..], &wide(FORMATS.len()), &wide(0)].concat();

@@ -20,7 +20,7 @@ use zmlc::{CompileOptions, prelude::*, runtime::Arg};
 use crate::support::*;
 
 /// Values from -1 to 1, which differ with `seed`.
-fn noise(seed: u64, shape: Shape) -> Array {
+pub fn noise(seed: u64, shape: Shape) -> Array {
     let mut rng = Rng::with_seed(seed);
     let values = (0..shape.len()).map(|_| f64::from(rng.f32() * 2.0 - 1.0));
     Array::from_scalars(shape, values).unwrap()

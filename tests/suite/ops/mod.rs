@@ -14,7 +14,7 @@ use std::cell::Cell;
 
 use zmlc::{ops::Axis, prelude::*, runtime::Scalar};
 
-use crate::support::cpu;
+use crate::support::{cpu, product_error};
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 
@@ -209,17 +209,28 @@ fn check<const N: usize>(
     let program = trace_fn(traced, shapes).unwrap_or_else(|error| panic!("{error}"));
     let results = program.compile(cpu()).unwrap().call(inputs.map(Nd::array)).unwrap();
     assert!(!expectations.is_empty());
+    let multiplies = || {
+        ["dot_general", "convolution"].iter().any(|op| program.stablehlo().unwrap().contains(op))
+    };
+    let rounding = Some(product_error()).filter(|&it| it > 0.0 && multiplies()).unwrap_or(0.0);
     for (index, ((_, result), expected)) in
         results.leaves().into_iter().zip(expectations).enumerate()
     {
         let got = result.to_array().unwrap();
         let same_type =
             got.dtype() == expected.dtype && got.shape().sizes().eq(expected.dims.iter().copied());
+        let sizes = expected.data.iter().map(|it| it.abs()).filter(|it| it.is_finite());
+        let slack = if expected.dtype.real() == DType::F32 {
+            rounding * sizes.fold(1.0, f64::max)
+        } else {
+            0.0
+        };
         let close = |(got, &want): (f64, &f64)| {
             got == want
                 || (got.is_nan() && want.is_nan())
                 || (want.is_finite()
-                    && (got - want).abs() <= tolerance(expected.dtype) * want.abs().max(1.0))
+                    && (got - want).abs()
+                        <= tolerance(expected.dtype) * want.abs().max(1.0) + slack)
         };
         let agrees = same_type && got.scalars().map(Scalar::to_f64).zip(&expected.data).all(close);
         assert!(

@@ -1,5 +1,6 @@
 //! Compiling for accelerators with their real plugins and no device. The first run downloads about 530 MB.
 
+mod cuda;
 mod tpu;
 
 use std::{path::PathBuf, process::Command, sync::LazyLock};
@@ -47,18 +48,20 @@ fn offline(sandbox: &Sandbox, args: &str) -> Command {
     command
 }
 
-/// What `inspect` says of every bucket's native code for `target`.
+/// What `inspect` says of every bucket's native code for `target`, with the name of its `entry`.
 fn native(sandbox: &Sandbox, file: &str, target: &str) -> Vec<Json> {
     let described = sandbox.zmlc(&format!("inspect {file} --json")).succeeds().json();
-    let buckets = described["entries"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .flat_map(|entry| entry["buckets"].as_array().unwrap());
-    let find = |bucket: &Json| {
-        bucket["native"].as_array().unwrap().iter().find(|code| code["target"] == target).cloned()
+    let of_entry = |entry: &Json| {
+        let find = |bucket: &Json| {
+            let mut all = bucket["native"].as_array().unwrap().iter().cloned();
+            let found = all.find(|code| code["target"] == target);
+            let mut code = found.unwrap_or_else(|| panic!("no code for {target}"));
+            code["entry"] = entry["name"].clone();
+            code
+        };
+        Vec::from_iter(entry["buckets"].as_array().unwrap().iter().map(find))
     };
-    buckets.map(|bucket| find(bucket).unwrap_or_else(|| panic!("no code for {target}"))).collect()
+    described["entries"].as_array().unwrap().iter().flat_map(of_entry).collect()
 }
 
 fn calls_zmlc(code: &Json) -> bool {
@@ -68,7 +71,8 @@ fn calls_zmlc(code: &Json) -> bool {
 /// Only the CPU's code calls kernels, and each target's holds at least the weights.
 fn check_targets(sandbox: &Sandbox, targets: Targets, weight_bytes: u64) {
     for &(target, device) in targets.0 {
-        for code in native(sandbox, "m.zmlc", target) {
+        let weighted = |code: &Json| code["entry"] != "sample";
+        for code in native(sandbox, "m.zmlc", target).into_iter().filter(weighted) {
             assert_eq!(
                 (&code["device"], calls_zmlc(&code)),
                 (&json!(device), target == "cpu"),
@@ -81,10 +85,9 @@ fn check_targets(sandbox: &Sandbox, targets: Targets, weight_bytes: u64) {
     let artifact = Artifact::open(sandbox.path("m.zmlc")).unwrap();
     let manifest = serde_json::to_value(artifact.manifest()).unwrap();
     let sections = |value: &Json| -> u64 {
-        let size = |id: &Json| {
-            artifact.section(serde_json::from_value(id.clone()).unwrap()).unwrap().len() as u64
-        };
-        value.as_array().unwrap().iter().map(|item| size(&item["section"])).sum()
+        let ids = value.as_array().unwrap().iter().map(|item| item["section"].as_u64().unwrap());
+        let size = |id| artifact.section(serde_json::from_value(json!(id)).unwrap()).unwrap().len();
+        std::collections::BTreeSet::from_iter(ids).into_iter().map(size).sum::<usize>() as u64
     };
     let buckets = manifest["entries"]
         .as_array()
@@ -172,7 +175,7 @@ fn mnist_for_two_platforms_still_runs_here() {
 
 #[test]
 #[ignore = "needs the hub and the vendors' plugins"]
-fn smollm2_for_two_platforms_still_generates_here() {
+fn smollm2_for_two_platforms_still_generates_here_and_expands_no_matrix() {
     smollm2_still_generates_here(TWO);
 }
 
@@ -187,17 +190,26 @@ fn smollm2_still_generates_here(targets: Targets) {
     ];
     let paths = names.map(|name| files.file(name).unwrap().unwrap());
     let (matrices, norms) = (134_479_872, 2 * 35_136);
-    for (flags, weight_bytes) in
-        [("", 2 * matrices + norms), ("--quantize q4_0", matrices / 32 * 18 + norms)]
-    {
+    for (flags, weight_bytes) in [
+        ("--quantize q8_0 --context 256", matrices / 32 * 34 + norms),
+        ("--quantize q4_0", matrices / 32 * 18 + norms),
+    ] {
         let sandbox = Sandbox::new();
-        let compile = format!(
-            "compile -o m.zmlc --context 256 --lengths 1 --batches 1 {} {flags}",
-            targets.flags()
-        );
+        let compile =
+            format!("compile -o m.zmlc --lengths 1 --batches 1 {} {flags}", targets.flags());
         offline(&sandbox, &compile).arg(paths[0].parent().unwrap()).succeeds();
         check_targets(&sandbox, targets, weight_bytes);
-        let alone = format!("compile -o alone.zmlc --context 256 --lengths 1 --batches 1 {flags}");
+        if targets.0.contains(&H100) {
+            let step = &native(&sandbox, "m.zmlc", H100.0)[0];
+            let [temporaries, arguments] =
+                ["temporaries", "arguments"].map(|it| step["memory"][it].as_f64().unwrap());
+            assert!(temporaries < 12e6, "{step}");
+            match step["bytes_accessed"].as_f64() {
+                Some(bytes) => assert!(bytes <= 1.3 * arguments, "{step}"),
+                None => println!("NOT CHECKED: the plugin gives no estimate of the bytes accessed"),
+            }
+        }
+        let alone = format!("compile -o alone.zmlc --lengths 1 --batches 1 {flags}");
         sandbox.zmlc(&alone).arg(paths[0].parent().unwrap()).succeeds();
         let [text, wanted] = ["m", "alone"].map(|name| {
             let mut generate =
@@ -205,7 +217,7 @@ fn smollm2_still_generates_here(targets: Targets) {
             generate.arg("The capital of France is").succeeds().out
         });
         assert_eq!(text, wanted);
-        assert!(!flags.is_empty() || text.starts_with(" Paris."), "{text}");
+        assert!(flags.contains("q4_0") || text.starts_with(" Paris."), "{text}");
     }
 }
 
