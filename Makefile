@@ -98,7 +98,7 @@ fuzz: $(TARGET)/venv/onnx/older
 	scripts/system-packages.sh
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-# A folder of programs and fixtures that runs without Rust or LLVM. PROFILE=dev builds it sooner.
+# An archive of programs and fixtures that runs without Rust, LLVM or a network. PROFILE=dev gives only its folder, sooner.
 device-checks:
 	scripts/system-packages.sh xz-utils
 	scripts/device-checks.sh $(TARGET)/device-checks $(PROFILE)

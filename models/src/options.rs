@@ -9,7 +9,7 @@ use zmlc_compiler::{
 
 /// How [`add_model`](crate::add_model) stores a model, and which shapes it compiles.
 ///
-/// Activations are always `f32`. An option that does not apply to the model is an error.
+/// Activations are `f32`. An option that does not apply to the model is an error.
 #[derive(Debug, Clone, Default)]
 pub struct ModelOptions {
     dtype: Option<DType>,

@@ -38,7 +38,7 @@ fn every_block_format_multiplies_as_its_decoded_values_do() {
     let names = Vec::from_iter(weights.iter().map(|it| it.0.trim_end_matches(".weight")));
     let layers =
         Vec::from_iter(names.iter().map(|name| Linear::from_weights(&weights.at(name)).unwrap()));
-    for (tokens, share) in [(1, 1e-5), (16, 1e-5), (18, 2.0 * BF16)] {
+    for (tokens, share) in [(1, 1e-5), (8, 1e-5), (9, 2.0 * BF16)] {
         let x = noise(1, shape![tokens, 512; f32]);
         let forward = |layers: &Vec<Linear>, x: Tensor| {
             // With the matrix on either side, and transposed.
@@ -54,7 +54,7 @@ fn every_block_format_multiplies_as_its_decoded_values_do() {
         let bucket = artifact.entry("f").unwrap().buckets().next().unwrap();
         let text = bucket.lowered_stablehlo(PlatformKind::Cuda).unwrap().unwrap();
         let dots = String::from_utf8_lossy(&text).matches("stablehlo.dot_general").count();
-        assert_eq!(dots, if tokens > 16 { names.len() } else { 0 });
+        assert_eq!(dots, if tokens > 8 { names.len() } else { 0 });
 
         let results = as_on_a_gpu(&artifact, cpu()).entry("f").unwrap().call(&x).unwrap();
         for (name, (_, got)) in names.iter().zip(results.leaves()) {

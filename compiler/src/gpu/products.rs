@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Up to this many tokens, decoding a matrix for each costs about as much as writing it out once.
-const FEW: usize = 16;
+const FEW: usize = 8;
 
 pub(super) fn find(reader: &Reader<'_>, node: &Node) -> Option<Replacement> {
     let Op::Dot(ir::Dot { batch, summed, precision: Precision::Default }) = &node.op else {

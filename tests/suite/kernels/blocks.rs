@@ -36,7 +36,9 @@ pub fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
             .concat(),
         );
         file.extend([&number.to_le_bytes()[..], &wide(data.len())].concat());
-        for _ in 0..rows * columns / format.block_len() {
+        let start = data.len();
+        // Later rows repeat these.
+        for _ in 0..rows.min(64) * columns / format.block_len() {
             let mut block: Vec<u8> = (0..format.block_size()).map(|_| random.u8(..)).collect();
             for &at in scales {
                 block[at..at + 2]
@@ -44,7 +46,12 @@ pub fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
             }
             data.extend(block);
         }
-        data.resize(data.len().next_multiple_of(32), 0);
+        let (drawn, end) =
+            (data.len(), start + rows * columns / format.block_len() * format.block_size());
+        while data.len() < end {
+            data.extend_from_within(start..drawn.min(start + end - data.len()));
+        }
+        data.resize(end.next_multiple_of(32), 0);
     }
     file.resize(file.len().next_multiple_of(32), 0);
     sandbox.write("blocks.gguf", [file, data].concat());

@@ -21,31 +21,44 @@ fn a_convolution_is_left_to_be_compiled_on_the_card() {
     assert!(!sandbox.zmlc("inspect m.zmlc --json").succeeds().out.contains("__cudnn"));
 }
 
+/// The temporaries of products with each block format, in bytes for each element of one matrix.
+fn temporaries(sizes: [usize; 2], tokens: &[usize], chained: bool) -> Vec<(String, f64)> {
+    let sandbox = Sandbox::new();
+    let (weights, mut builder) = (gguf(&sandbox, sizes), Artifact::builder());
+    let names = Vec::from_iter(weights.iter().map(|it| it.0.trim_end_matches(".weight")));
+    for names in names.chunks(if chained { names.len() } else { 1 }) {
+        let layers = Vec::from_iter(
+            names.iter().map(|name| nn::Linear::from_weights(&weights.at(name)).unwrap()),
+        );
+        for &count in tokens {
+            let chain = |layers: &Vec<nn::Linear>, x| layers.iter().fold(x, |x, it| it.forward(x));
+            let program = trace(&layers, chain, shape![count, sizes[1]; f32]).unwrap();
+            builder.entry(format!("{count} by {} {sizes:?}", names.concat()), &program);
+        }
+    }
+    builder.target("portable").unwrap().write(sandbox.path("p.zmlc")).unwrap();
+    offline(&sandbox, "compile p.zmlc -o m.zmlc --target cuda:h100").succeeds();
+    let bytes = |code: &Json| {
+        code["memory"]["temporaries"].as_f64().unwrap() / (sizes[0] * sizes[1]) as f64
+    };
+    native(&sandbox, "m.zmlc", "cuda:h100")
+        .iter()
+        .map(|code| (code["entry"].to_string(), bytes(code)))
+        .collect()
+}
+
 #[test]
 #[ignore = "needs the vendors' plugins"]
 fn few_tokens_expand_no_matrix_and_many_expand_one_at_a_time() {
-    let (sandbox, [rows, columns]) = (Sandbox::new(), [2048, 2048]);
-    let weights = gguf(&sandbox, [rows, columns]);
-    let layers = Vec::from_iter(weights.iter().map(|(name, _)| {
-        nn::Linear::from_weights(&weights.at(name.trim_end_matches(".weight"))).unwrap()
-    }));
-    let chain = |layers: &Vec<nn::Linear>, x| layers.iter().fold(x, |x, it| it.forward(x));
-    let programs =
-        [1, 4, 64].map(|tokens| trace(&layers, chain, shape![tokens, columns; f32]).unwrap());
-    let mut builder = Artifact::builder();
-    builder
-        .buckets("f", &programs)
-        .target("portable")
-        .unwrap()
-        .write(sandbox.path("p.zmlc"))
-        .unwrap();
-    offline(&sandbox, "compile p.zmlc -o m.zmlc --target cuda:h100").succeeds();
-    // In bytes for each element of one matrix.
-    for (code, most) in native(&sandbox, "m.zmlc", "cuda:h100").iter().zip([0.25, 0.5, 4.0]) {
-        let bytes = code["memory"]["temporaries"].as_f64().unwrap() / (rows * columns) as f64;
-        println!("{bytes}");
-        assert!(bytes < most, "{code}");
+    for (sizes, tokens) in [([512, 2048], &[1, 8][..]), ([1024, 4096], &[1]), ([14336, 4096], &[1])]
+    {
+        let all = temporaries(sizes, tokens, false);
+        assert!(all.len() == 6 * tokens.len() && all.iter().all(|it| it.1 < 0.5), "{all:#.2?}");
     }
+    let [(_, bytes)] = temporaries([2048, 2048], &[64], true)[..] else {
+        panic!("it is one chain")
+    };
+    assert!(bytes < 4.0, "{bytes}");
 }
 
 fn product() -> Program {
