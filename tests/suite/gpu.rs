@@ -265,19 +265,16 @@ fn own_target(sandbox: &Sandbox) -> Target {
     let program = trace_fn(|x| x + 1, shape![4; f32]).unwrap();
     let mut builder = Artifact::builder();
     builder.entry("f", &program).target("portable").unwrap().write(sandbox.path("p.zmlc")).unwrap();
-    let all = Vec::from_iter(Target::all().filter(|it| it.platform() == Some(platform_kind())));
-    let flags = String::from_iter(all.iter().map(|target| format!(" --target {target}")));
-    let flags = if platform_kind() == PlatformKind::Cpu { String::new() } else { flags };
-    sandbox.zmlc(&format!("compile p.zmlc -o all.zmlc{flags}")).succeeds();
-    let artifact = Artifact::open(sandbox.path("all.zmlc")).unwrap();
-    let bucket = artifact.entry("f").unwrap().buckets().next().unwrap();
-    bucket
-        .native_on(cpu())
-        .unwrap()
-        .expect("no target is for this device")
-        .target()
-        .parse()
-        .unwrap()
+    // An older plugin cannot compile for the newest cards.
+    let fits = |target: &Target| {
+        let commands = [
+            format!("compile p.zmlc -o t.zmlc --target {target}"),
+            "verify t.zmlc --strict".into(),
+        ];
+        commands.iter().all(|args| sandbox.zmlc(args).status().unwrap().success())
+    };
+    let mut all = Target::all().filter(|it| it.platform() == Some(platform_kind()));
+    all.find(fits).expect("no target is for this device")
 }
 
 #[test]
