@@ -211,7 +211,8 @@ impl Decoder for Wide {
         let (mixed, cache) = step.attend(&Attention::new(), [x; 3], caches.remove(0));
         let x = step.last((mixed + x * 5).sin().merge(["h", "hd"], "d"));
         // Token 1 spoils the scores after it.
-        let logits = x.dot(self.table, "d") + (step.last(ids) - 2).convert(DType::F32).sqrt() * 0;
+        let logits =
+            x.dot(self.table, "d") + (step.last(ids) - 2).convert(DType::F32).sqrt().minimum(0);
         (Tensor::concat([logits, logits.slice("vocab", ..3001)], "vocab"), vec![cache])
     }
 }

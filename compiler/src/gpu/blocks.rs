@@ -33,7 +33,7 @@ pub(super) fn times(tokens: Tensor, woven: Tensor, format: Quantization) -> Tens
         _ => scaled(low + high, &steps[0]),
     };
     if !minima.is_empty() {
-        terms = terms - scaled(inputs[0] + inputs[1], &minima);
+        terms -= scaled(inputs[0] + inputs[1], &minima);
     }
     // If the sums are few, or very short, XLA would rather write their terms out.
     let words = blocks * runs * 4;
@@ -72,7 +72,7 @@ impl Parts {
         let mut words = with(woven.slice(2, header..), &[runs, planes.bits, ROWS, 4]);
         if copies > 1 {
             // Zeros that XLA cannot see through, or it would decode once for all the copies.
-            words = words | Tensor::barrier(Tensor::zeros(shape![copies, 1, 1, 1, 1, 1; u8]));
+            words |= Tensor::barrier(Tensor::zeros(shape![copies, 1, 1, 1, 1, 1; u8]));
         }
         let codes = [0, 1].map(|half: usize| {
             if planes.bits == 8 {
@@ -86,8 +86,7 @@ impl Parts {
             if planes.bits > 4 {
                 let ((word, bit), more) = (planes.further(4 * half), planes.bits - 4);
                 let shifts = (Tensor::arange(4, DType::U8) * more + bit).reshape([4, 1, 1]);
-                codes =
-                    codes | ((words.slice(4, word..word + 1) >> shifts) & ((1 << more) - 1)) << 4;
+                codes |= ((words.slice(4, word..word + 1) >> shifts) & ((1 << more) - 1)) << 4;
             }
             match planes.halves {
                 1 => codes.convert(DType::F32) - (1 << (planes.bits - 1)),

@@ -18,8 +18,10 @@ use crate::{
 /// What stands in for a node with one result.
 struct Replacement {
     inputs: Vec<ValueId>,
-    body: Box<dyn Fn(&[Tensor]) -> Tensor>,
+    body: Box<Body>,
 }
+
+type Body = dyn Fn(&[Tensor]) -> Tensor;
 
 /// A block, and the node that makes each of its values.
 struct Reader<'a> {
