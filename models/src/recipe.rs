@@ -11,7 +11,7 @@ const ASSET: &str = "source.json";
 
 /// The entry that each kind of model is known by, and the others that it may have.
 const TASKS: [(&str, &[&str]); 4] = [
-    ("generate", &["generate_batch", "encode"]),
+    ("generate", &["generate_batch", "sample", "encode"]),
     ("transcribe", &["spectrogram", "encode"]),
     ("embed", &[]),
     ("classify", &[]),
