@@ -10,6 +10,7 @@ mod artifact;
 mod cpu;
 mod emit;
 mod error;
+mod fusing;
 mod gpu;
 mod intern;
 mod ir;

@@ -67,6 +67,7 @@ pub mod internal {
     pub use crate::{
         artifact::{
             dimension::{Place, ShapeTable, same_names},
+            forms::{PTX_FORM, architecture, forms_for, forms_for_target},
             manifest::*,
         },
         compile::{

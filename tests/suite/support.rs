@@ -38,12 +38,11 @@ pub fn product_error() -> f64 {
     }
 }
 
-/// Loads what a GPU would, on the CPU too.
+/// Loads what a GPU without zmlc's kernels would, on the CPU too.
 pub fn as_on_a_gpu(artifact: &Artifact, platform: &Platform) -> LoadedArtifact {
     match platform.kind() {
-        PlatformKind::Cpu => {
-            artifact.load_with(platform, LoadOptions::default().imitate(PlatformKind::Cuda))
-        }
+        PlatformKind::Cpu | PlatformKind::Cuda => artifact
+            .load_with(platform, LoadOptions::default().imitate(PlatformKind::Cuda, "sm_75")),
         _ => artifact.load(platform),
     }
 }

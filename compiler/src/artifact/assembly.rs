@@ -1,19 +1,19 @@
 //! Filling in an artifact's manifest and sections.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use zmlc_kernel_abi::{Argument, Plan};
 use zmlc_runtime::{
     Artifact, Bytes, Platform, PlatformKind, PlatformOptions, Signature, Target,
     internal::{
         self, AssetRecord, BucketRecord, Compiled, EntryRecord, LoweredRecord, Manifest,
-        NativeRecord, Source, Writer,
+        NativeRecord, PTX_FORM, Source, Writer,
     },
     shapes::Escaped,
 };
 
 use super::confine;
-use crate::{Error, Program, Result, program::forms::GPUS};
+use crate::{Error, Program, Result, program::forms::GPU_FORMS};
 
 /// An artifact in the making.
 pub(super) struct Assembly {
@@ -28,16 +28,16 @@ pub(super) struct Sources {
     pub portable: Source,
     /// The form that is lowered for the CPU, if there is one that this release can serve.
     cpu: Option<Source>,
-    /// Likewise for GPUs.
-    gpu: Option<Source>,
+    /// Those for GPUs, by their names.
+    gpu: BTreeMap<&'static str, Source>,
 }
 
 impl Assembly {
     pub fn add_entry(&mut self, name: &str, programs: &[Program], kernels: bool) -> Result<()> {
         let mut buckets = Vec::new();
         for (index, program) in programs.iter().enumerate() {
-            let (cpu, gpu) =
-                if kernels { (program.cpu_source()?, program.gpu_source()?) } else { (None, None) };
+            let cpu = if kernels { program.cpu_source()? } else { None };
+            let gpu = gpu_forms(|name| if kernels { program.gpu_source(name) } else { Ok(None) })?;
             let path = format!("entries/{name}/{index}");
             let sources =
                 Sources { portable: program.source()?, cpu: cpu.clone(), gpu: gpu.clone() };
@@ -52,14 +52,12 @@ impl Assembly {
                 let section = self.writer.add(format!("{path}/lowered/{platform}"), source.code);
                 bucket.lowered.push(LoweredRecord { platform, kernels, section });
             }
-            if let Some(source) = gpu {
-                let section = self.writer.add(format!("{path}/lowered/gpu"), source.code);
-                let record = |it: PlatformKind| LoweredRecord {
-                    platform: it.name().into(),
-                    kernels: 0,
-                    section,
-                };
-                bucket.lowered.extend(GPUS.map(record));
+            let mut sections = BTreeMap::new();
+            for (name, source) in gpu {
+                let file = if name == PTX_FORM { name } else { "gpu" };
+                let add = || self.writer.add(format!("{path}/lowered/{file}"), source.code);
+                let section = *sections.entry(file).or_insert_with(add);
+                bucket.lowered.push(LoweredRecord { platform: name.into(), kernels: 0, section });
             }
             buckets.push(bucket);
         }
@@ -93,9 +91,10 @@ impl Assembly {
             let mut buckets = Vec::new();
             for (index, old) in entry.buckets.iter().enumerate() {
                 let path = format!("entries/{}/{index}", entry.name);
-                let lowered =
-                    |kind| old.lowered_for(kind).map(|it| old.source(base, Some(it))).transpose();
-                let (cpu, gpu) = (lowered(PlatformKind::Cpu)?, lowered(GPUS[0])?);
+                let lowered = |name| -> Result<_> {
+                    Ok(old.lowered_as(name).map(|it| old.source(base, Some(it))).transpose()?)
+                };
+                let (cpu, gpu) = (lowered(PlatformKind::Cpu.name())?, gpu_forms(lowered)?);
                 let mut new =
                     self.add_bucket(&path, Sources { portable: old.source(base, None)?, cpu, gpu });
                 new.on_device = old.on_device.clone();
@@ -212,7 +211,8 @@ impl Assembly {
                         (confine::compile(cpu, source, target, wrapper)?, source.version())
                     }
                     None => {
-                        let lowered = forms.gpu.as_ref().filter(|_| GPUS.contains(&kind));
+                        let names = internal::forms_for_target(target);
+                        let lowered = names.into_iter().find_map(|name| forms.gpu.get(name));
                         let source = lowered.unwrap_or(&forms.portable);
                         ((internal::cross_compile(target, source)?, Vec::new()), 0)
                     }
@@ -245,6 +245,13 @@ impl Assembly {
         }
         Ok(())
     }
+}
+
+fn gpu_forms(
+    form: impl Fn(&'static str) -> Result<Option<Source>>,
+) -> Result<BTreeMap<&'static str, Source>> {
+    let named = GPU_FORMS.map(|name| form(name).map(|it| Some((name, it?))).transpose());
+    named.into_iter().flatten().collect()
 }
 
 /// A source without a plan gets the one that passes every parameter as it is.

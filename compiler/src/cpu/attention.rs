@@ -1,16 +1,18 @@
 //! Attention, fused with the cache update and the rotations before it. Operands are read through strides.
 
 use zmlc_kernel_abi::{
-    AttentionCall, AttentionLayout, Call, MaskCall, RopeLayout, StepCall, UpdateCall, WriteLayout,
+    AttentionCall, AttentionLayout, Call, MaskCall, StepCall, UpdateCall, WriteLayout,
 };
 use zmlc_runtime::DType;
 
-use super::{
-    analysis::Analysis,
-    operands::{View, float},
-    rewrite::Patch,
+use crate::{
+    fusing::{
+        analysis::Analysis,
+        operands::{View, float},
+        rewrite::Patch,
+    },
+    ir::{Composite, Node, ValueId},
 };
-use crate::ir::{Composite, Node, ValueId};
 
 /// `value` where it lies if `strides` can describe that, and else as XLA will lay it out.
 fn strided<T>(
@@ -95,7 +97,7 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
     };
 
     let [(q_rope, queries), (k_rope, new_keys)] =
-        [queries, keys.new].map(|rows| unrotated(analysis, rows));
+        [queries, keys.new].map(|rows| analysis.unrotated(rows));
     call.update =
         Some(UpdateCall { ropes: [q_rope, k_rope], writes: [keys.layout, values.layout] });
     let operands =
@@ -121,17 +123,13 @@ pub(super) fn step(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) 
     else {
         return None;
     };
-    let store = |updated| match analysis.maker(updated)?.composite()? {
-        (Composite::Store, &[new, old, ref places @ ..]) => Some((new, old, places)),
-        _ => None,
-    };
     let ((new_keys, old_keys, places), (new_values, old_values, _)) =
-        (store(keys)?, store(values)?);
+        (analysis.stored(keys)?, analysis.stored(values)?);
     let mut results = vec![node.results[0], keys, values];
     let read = [&[queries, new_keys, new_values, old_keys, old_values], places].concat();
     (keys != values && patch.join(&results, &read)).then_some(())?;
 
-    let [(q_rope, q), (k_rope, k)] = [queries, new_keys].map(|rows| unrotated(analysis, rows));
+    let [(q_rope, q), (k_rope, k)] = [queries, new_keys].map(|rows| analysis.unrotated(rows));
     let rotated = [q_rope.and(Some(queries)), k_rope.and(Some(new_keys))];
     let room: usize = rotated.into_iter().flatten().map(|rows| analysis.shape(rows).len()).sum();
     results.extend((room > 0).then(|| patch.room(room)));
@@ -170,19 +168,9 @@ fn updates(
     let [keys, values] = [Write::of(analysis, caches[0])?, Write::of(analysis, caches[1])?];
     let written = [keys.cache, values.cache, caches[0], caches[1]];
     let read = [keys.new, values.new].into_iter().chain(other_operands.iter().copied());
-    let mut all_read = read.clone().flat_map(|rows| unrotated(analysis, rows).1).chain(read);
+    let mut all_read = read.clone().flat_map(|rows| analysis.unrotated(rows).1).chain(read);
     let apart = keys.cache != values.cache && !all_read.any(|value| written.contains(&value));
     apart.then_some([keys, values])
-}
-
-/// The rotation that makes `rows` for one user, and its operands; or else `rows` alone.
-fn unrotated(analysis: &Analysis<'_>, rows: ValueId) -> (Option<RopeLayout>, Vec<ValueId>) {
-    match analysis.maker(rows).and_then(Node::composite) {
-        Some((&Composite::Rope(layout), inputs)) if analysis.uses(rows) == 1 => {
-            (Some(layout), inputs.to_vec())
-        }
-        _ => (None, vec![rows]),
-    }
 }
 
 /// A cache update, as the kernel takes it.

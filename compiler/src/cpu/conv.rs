@@ -3,13 +3,13 @@
 use zmlc_kernel_abi::{Activation, Call, ConvCall, ConvLayout, Filter, Method, Residual, Slide};
 use zmlc_runtime::DType;
 
-use super::{
-    analysis::Analysis,
-    method::{Choice, choose},
-    operands::{View, float},
-    rewrite::{Patch, Rewrite},
-};
+use super::method::{Choice, choose};
 use crate::{
+    fusing::{
+        analysis::Analysis,
+        operands::{View, float},
+        rewrite::{Patch, Rewrite},
+    },
     ir::{Binary, Block, Conv, Node, Op, Precision, Unary, ValueId},
     passes::{Builder, permuted},
 };

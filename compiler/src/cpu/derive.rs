@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use zmlc_kernel_abi::{Argument, Call, Derivation, Plan, Step};
 
-use super::{
-    fixed::{SMALL, Scope, derivation, embedded_weight, sources},
-    operands::float,
-};
 use crate::{
+    fusing::{
+        fixed::{SMALL, Scope, derivation, embedded_weight, sources},
+        operands::float,
+    },
     ir::{Block, Graph, Node, Op, Region, ValueId},
     passes::{liveness, prune},
 };

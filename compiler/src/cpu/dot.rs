@@ -3,13 +3,13 @@
 use zmlc_kernel_abi::{Call, DotLayout};
 use zmlc_runtime::DType;
 
-use super::{
-    analysis::Analysis,
-    matrices::SHORTEST,
-    operands::{View, float},
-    rewrite::{Patch, Rewrite},
-};
 use crate::{
+    fusing::{
+        analysis::Analysis,
+        matrices::SHORTEST,
+        operands::{View, float},
+        rewrite::{Patch, Rewrite},
+    },
     ir::{Block, Dot, Node, Op},
     ops::axes::others,
     passes::permuted,

@@ -4,8 +4,9 @@
 //! that. An op that can work in any layout reads past the transpose and does the same, so the
 //! transposes that anything still needs are those at the edges of a network.
 
-use super::{analysis::Analysis, conv, pool};
+use super::{conv, pool};
 use crate::{
+    fusing::analysis::Analysis,
     ir::{Block, Composite, Conv, Node, Op, ValueId},
     passes::{Builder, inverse, permuted},
 };

@@ -2,31 +2,25 @@
 //!
 //! It looks only at the graph, so it serves any model. Whatever no kernel fits keeps its decomposition.
 
-mod analysis;
 mod attention;
 mod batches;
 mod conv;
-mod dependencies;
 mod derive;
 mod dot;
-mod fixed;
 mod integer;
 mod join;
 mod layout;
-mod matrices;
 mod method;
-mod operands;
 mod pool;
 mod product;
-mod rewrite;
 mod select;
 mod strips;
 
 use zmlc_kernel_abi::Plan;
 
-use self::analysis::rewrite_blocks;
 use crate::{
     Result,
+    fusing::{analysis::rewrite_blocks, matrices},
     ir::{Block, Graph, Op},
     passes::{
         self, Pass, canonicalize, collapse_erf, each_block, inline, isolate, outline, prune,

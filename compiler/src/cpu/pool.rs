@@ -3,8 +3,11 @@
 use zmlc_kernel_abi::{Call, PoolLayout, Pooling, Slide};
 use zmlc_runtime::DType;
 
-use super::{analysis::Analysis, conv, operands::float, rewrite::Rewrite};
-use crate::ir::{Binary, Block, Node, Op, WindowAxis};
+use super::conv;
+use crate::{
+    fusing::{analysis::Analysis, operands::float, rewrite::Rewrite},
+    ir::{Binary, Block, Node, Op, WindowAxis},
+};
 
 /// A longer window that is mostly padding is a running total, which XLA computes in less than quadratic time.
 const SHORT: usize = 16;

@@ -4,12 +4,17 @@ use zmlc_kernel_abi::{Call, MatrixCall};
 use zmlc_runtime::DType;
 
 use super::{
-    analysis::Analysis,
     attention::{self, Write},
-    operands, product,
-    rewrite::{Patch, Rewrite},
+    product,
 };
-use crate::ir::{Block, Composite, Node};
+use crate::{
+    fusing::{
+        analysis::Analysis,
+        operands,
+        rewrite::{Patch, Rewrite},
+    },
+    ir::{Block, Composite, Node},
+};
 
 pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);

@@ -5,8 +5,10 @@
 
 use zmlc_kernel_abi::{Call, ConvCall, Method};
 
-use super::{analysis::Analysis, rewrite::Rewrite};
-use crate::ir::{Block, Node, Op, ValueId};
+use crate::{
+    fusing::{analysis::Analysis, rewrite::Rewrite},
+    ir::{Block, Node, Op, ValueId},
+};
 
 /// An image between two layers needs this many floats before it is worth keeping in the cache.
 const IMAGE: usize = 64 << 10;

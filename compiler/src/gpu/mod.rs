@@ -4,6 +4,7 @@
 
 mod attention;
 mod blocks;
+pub(crate) mod cuda;
 mod products;
 
 use zmlc_runtime::Shape;
@@ -42,7 +43,7 @@ impl<'a> Reader<'a> {
 /// `None` if the portable form would be no different.
 pub(crate) fn lower(graph: &Graph) -> Result<Option<Graph>> {
     let (mut graph, mut is_changed) = (graph.clone(), false);
-    for block in graph.functions.iter_mut().map(|it| &mut it.body).chain([&mut graph.main]) {
+    for block in graph.blocks_mut() {
         is_changed |= rewrite(block)?;
     }
     passes::verified(&graph, "lowering for GPUs")?;
@@ -67,7 +68,7 @@ fn rewrite(block: &mut Block) -> Result<bool> {
             continue;
         };
         let shapes = inputs.iter().map(|&id| block.types[id].unnamed()).collect();
-        let traced = graph_of(shapes, node.location, body)?;
+        let traced = graph_of(shapes, node.location, |given| vec![body(given)])?;
         let made = append(block, &traced.main, &inputs, &traced.functions);
         block.nodes.push(Node::new(Op::Reshape, made, node.results, node.location));
     }

@@ -79,6 +79,13 @@ pub(crate) struct Region {
     pub captured: Vec<ValueId>,
 }
 
+impl Graph {
+    /// The functions' bodies, then `main`.
+    pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
+        self.functions.iter_mut().map(|function| &mut function.body).chain([&mut self.main])
+    }
+}
+
 impl Block {
     pub fn value(&mut self, shape: &'static Shape) -> ValueId {
         self.types.push(shape);

@@ -199,6 +199,15 @@ impl Step {
         }
     }
 
+    /// Each token's position, or -1 if it is a [paged](Self::paged) step's padding. Then such a step's row of pages for each token.
+    pub(crate) fn places(&self) -> Vec<Tensor> {
+        let positions = self.positions.unnamed();
+        match self.paging {
+            Some(Paging { real, rows, .. }) => vec![real.select(positions, -1), rows],
+            None => vec![positions],
+        }
+    }
+
     /// Whether each token of a [paged](Self::paged) step sees each cell.
     pub(crate) fn visible(&self, cells: usize, window: usize) -> Tensor {
         let Paging { len, real, rows, .. } = self.paging.expect("it is paged");

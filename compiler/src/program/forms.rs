@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use zmlc_kernel_abi::Plan;
 use zmlc_runtime::{
     Bytes, CompileOptions, Executable, Platform, PlatformKind, Role, Signature,
-    internal::{self, Source},
+    internal::{self, PTX_FORM, Source},
 };
 
 use super::Program;
@@ -18,8 +18,9 @@ use crate::{
     stablehlo::{self, Import},
 };
 
-/// The platforms that share a lowered form.
-pub(crate) const GPUS: [PlatformKind; 2] = [PlatformKind::Cuda, PlatformKind::Rocm];
+/// The names of the GPUs' lowered forms. The last two have the same code.
+pub(crate) const GPU_FORMS: [&str; 3] =
+    [PTX_FORM, PlatformKind::Cuda.name(), PlatformKind::Rocm.name()];
 
 #[derive(Clone)]
 pub(super) enum Body {
@@ -33,6 +34,7 @@ pub(super) struct Traced {
     portable: OnceLock<Lowered>,
     with_kernels: OnceLock<Option<WithKernels>>,
     for_gpus: OnceLock<Option<Lowered>>,
+    with_ptx: OnceLock<Option<Lowered>>,
 }
 
 pub(super) struct Imported {
@@ -92,8 +94,8 @@ fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
 
 impl Program {
     pub(crate) fn traced(graph: Arc<Graph>, signature: Signature) -> Program {
-        let (portable, with_kernels, for_gpus) = Default::default();
-        let traced = Traced { graph, portable, with_kernels, for_gpus };
+        let (portable, with_kernels, for_gpus, with_ptx) = Default::default();
+        let traced = Traced { graph, portable, with_kernels, for_gpus, with_ptx };
         let body = Body::Traced(Arc::new(traced));
         Program { body, signature, options: CompileOptions::default() }
     }
@@ -133,10 +135,14 @@ impl Program {
 
     /// Compiles it for this machine, or takes it from the compile cache.
     pub fn compile(&self, platform: &Platform) -> Result<Executable> {
-        let lowered = match platform.kind() {
-            kind if GPUS.contains(&kind) => self.gpu_source()?,
-            _ if platform.kernel_isa().is_some() => self.cpu_source()?,
-            _ => None,
+        let lowered = match platform.kernel_isa() {
+            Some(_) => self.cpu_source()?,
+            None => {
+                let forms =
+                    internal::forms_for(platform.kind(), &internal::architecture(platform)?);
+                let mut sources = forms.into_iter().map(|form| self.gpu_source(form));
+                sources.find_map(Result::transpose).transpose()?
+            }
         };
         Ok(internal::compile(platform, &lowered.map_or_else(|| self.source(), Ok)?)?)
     }
@@ -170,14 +176,17 @@ impl Program {
         }))
     }
 
-    /// The form for [`GPUS`], unless that is the portable one.
-    pub(crate) fn gpu_source(&self) -> Result<Option<Source>> {
+    /// The form of this name, if it is one of [`GPU_FORMS`] and differs from those that would serve instead.
+    pub(crate) fn gpu_source(&self, name: &str) -> Result<Option<Source>> {
         let Body::Traced(traced) = &self.body else { return Ok(None) };
-        if !self.options.allows_kernels() {
-            return Ok(None);
-        }
+        let (cell, pass): (_, fn(&Graph) -> _) = match name {
+            _ if !self.options.allows_kernels() || !GPU_FORMS.contains(&name) => return Ok(None),
+            PTX_FORM if self.signature.device_count() > 1 => return Ok(None),
+            PTX_FORM => (&traced.with_ptx, gpu::cuda::lower),
+            _ => (&traced.for_gpus, gpu::lower),
+        };
         let emit = |graph| lower(&graph, &self.signature);
-        let form = kept(&traced.for_gpus, || gpu::lower(&traced.graph)?.map(emit).transpose())?;
+        let form = kept(cell, || pass(&traced.graph)?.map(emit).transpose())?;
         Ok(form.as_ref().map(|form| self.sourced(form)))
     }
 

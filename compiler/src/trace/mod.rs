@@ -137,7 +137,7 @@ pub fn trace_fn<S: Spec, R: Tree>(
 pub(crate) fn graph_of(
     inputs: Vec<Shape>,
     place: Place,
-    body: impl FnOnce(&[Tensor]) -> Tensor,
+    body: impl FnOnce(&[Tensor]) -> Vec<Tensor>,
 ) -> Result<Graph> {
     let mut graph = trace_fn(|given| body(&given), inputs)?.graph().clone();
     graph.main.nodes.iter_mut().for_each(|node| node.location = place);

@@ -7,6 +7,7 @@ use zmlc_kernel_abi::Plan;
 use super::{
     Artifact, Dimension,
     dimension::ShapeTable,
+    forms::{LEAST_FOR_PTX, architecture, forms_for},
     manifest::{BucketRecord, EntryRecord, LoweredRecord, NativeRecord},
 };
 use crate::{
@@ -103,8 +104,10 @@ impl<'a> Bucket<'a> {
     }
 
     /// Its [lowered](Form::Lowered) form for `platform` as StableHLO text, if it has one that this release can run.
+    /// For CUDA, it is the one with zmlc's kernels if there is one.
     pub fn lowered_stablehlo(self, platform: PlatformKind) -> Result<Option<Bytes>> {
-        let form = self.record().lowered_for(platform);
+        let names = forms_for(platform, LEAST_FOR_PTX);
+        let form = names.into_iter().find_map(|name| self.record().lowered_as(name));
         form.map(|form| self.entry.artifact.section(form.section)).transpose()
     }
 
@@ -167,10 +170,13 @@ impl<'a> Bucket<'a> {
     pub(super) fn best_source(
         self,
         platform: &Platform,
-        kind: PlatformKind,
+        imitated: Option<(PlatformKind, &str)>,
     ) -> Result<(Form, Source)> {
         let callable = |form: &&LoweredRecord| form.kernels == 0 || platform.kernel_isa().is_some();
-        let lowered = self.record().lowered_for(kind).filter(callable);
+        let own = architecture(platform)?;
+        let (kind, architecture) = imitated.unwrap_or((platform.kind(), &own));
+        let mut names = forms_for(kind, architecture).into_iter();
+        let lowered = names.find_map(|name| self.record().lowered_as(name)).filter(callable);
         let source = self.record().source(self.entry.artifact, lowered)?;
         Ok((lowered.map_or(Form::Portable, |_| Form::Lowered), source))
     }

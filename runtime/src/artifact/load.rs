@@ -27,7 +27,7 @@ pub struct LoadOptions {
     device: Option<Device>,
     ops: Bindings,
     weights: Option<Weights>,
-    imitated: Option<PlatformKind>,
+    imitated: Option<(PlatformKind, &'static str)>,
 }
 
 impl LoadOptions {
@@ -55,10 +55,10 @@ impl LoadOptions {
         self
     }
 
-    /// Compiles the forms that this other platform would, so that the CPU can check them.
+    /// Compiles the forms that another platform's devices of this architecture would, so that the CPU can check them.
     #[doc(hidden)]
-    pub fn imitate(mut self, kind: PlatformKind) -> Self {
-        self.imitated = Some(kind);
+    pub fn imitate(mut self, kind: PlatformKind, architecture: &'static str) -> Self {
+        self.imitated = Some((kind, architecture));
         self
     }
 }
@@ -115,7 +115,7 @@ impl LoadedArtifact {
     /// The kind of its platform, or the one that it [imitates](LoadOptions::imitate).
     #[doc(hidden)]
     pub fn runs_as(&self) -> PlatformKind {
-        self.0.options.imitated.unwrap_or(self.0.platform.kind())
+        self.0.options.imitated.map_or(self.0.platform.kind(), |(kind, _)| kind)
     }
 
     /// The weights of the entries that have been loaded so far.
@@ -213,7 +213,7 @@ impl LoadedArtifact {
                 help,
             });
         }
-        let (form, source) = bucket.best_source(platform, self.runs_as())?;
+        let (form, source) = bucket.best_source(platform, options.imitated)?;
         let warn = || {
             tracing::warn!(
                 "{origin} has no executable for this machine, so its {form} form is being compiled\n{mismatch}"

@@ -10,7 +10,7 @@ use zmlc_shape::Quantization;
 
 use super::Dimension;
 use crate::{
-    CompileOptions, MemoryNeeds, PlatformKind, Shape, Signature,
+    CompileOptions, MemoryNeeds, Shape, Signature,
     compile::compiled::Contents,
     data::container::{Kind, SectionId},
     platform::machine::Machine,
@@ -112,10 +112,10 @@ pub struct BucketRecord {
 }
 
 impl BucketRecord {
-    /// The lowered form for `platform` that this release can serve, given its kernels.
-    pub fn lowered_for(&self, platform: PlatformKind) -> Option<&LoweredRecord> {
+    /// The lowered form of this name that this release can serve, given its kernels.
+    pub fn lowered_as(&self, name: &str) -> Option<&LoweredRecord> {
         self.lowered.iter().find(|form| {
-            form.platform == platform.name()
+            form.platform == name
                 && form.kernels <= VERSION
                 && !self.lacks_plan(&form.platform, form.kernels)
         })
@@ -134,6 +134,7 @@ impl BucketRecord {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LoweredRecord {
+    /// A platform's name, or [`PTX_FORM`](super::forms::PTX_FORM).
     pub platform: String,
     pub kernels: u32,
     pub section: SectionId,

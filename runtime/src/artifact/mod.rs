@@ -3,6 +3,7 @@
 pub(crate) mod dimension;
 mod dims;
 mod entry;
+pub(crate) mod forms;
 mod include;
 mod load;
 mod loaded_entry;

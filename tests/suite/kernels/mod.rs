@@ -29,7 +29,7 @@ pub fn noise(seed: u64, shape: Shape) -> Array {
 type Function = fn(Tensor) -> Tensor;
 
 /// Those that kernels fuse, with their names in a profile.
-const ACTIVATIONS: [(&str, Function); 8] = [
+pub const ACTIVATIONS: [(&str, Function); 8] = [
     ("relu", Tensor::relu),
     ("clamp", Tensor::relu6),
     ("leaky_relu", |x| x.leaky_relu(0.1)),

@@ -4,7 +4,7 @@ use zmlc_kernel_abi::{BLOCK_STEP, BlockCall, Call, ZeroPoints};
 use zmlc_runtime::DType;
 
 use crate::{
-    cpu::{
+    fusing::{
         analysis::Analysis,
         operands::float,
         rewrite::{Patch, Rewrite},

@@ -11,10 +11,11 @@ use std::collections::HashMap;
 
 use zmlc_kernel_abi::{BRANCHES, Call, IntegerCall};
 
-pub(super) use self::scaling::byte;
 use self::{product::Product, tail::Tail};
-use super::{analysis::Analysis, rewrite::Rewrite};
-use crate::ir::Block;
+use crate::{
+    fusing::{analysis::Analysis, rewrite::Rewrite},
+    ir::Block,
+};
 
 type Branch = (Product, Tail);
 

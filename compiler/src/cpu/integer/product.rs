@@ -3,10 +3,11 @@
 use zmlc_kernel_abi::{Byte, Call, IntegerMatrices, QuantizeCall};
 use zmlc_runtime::{Array, DType};
 
-use super::scaling::{Channels, Dequantized, Quantized, byte};
+use super::scaling::{Channels, Dequantized, Quantized};
 use crate::{
-    cpu::{
+    fusing::{
         analysis::{Analysis, inputs},
+        operands::byte,
         rewrite::Patch,
     },
     ir::{Composite, Dot, Node, Op, Precision, ValueId},

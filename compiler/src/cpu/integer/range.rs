@@ -6,7 +6,7 @@ use zmlc_kernel_abi::Call;
 use zmlc_runtime::DType;
 
 use crate::{
-    cpu::{analysis::Analysis, rewrite::Rewrite},
+    fusing::{analysis::Analysis, rewrite::Rewrite},
     ir::{Binary, Node, Op, ValueId},
 };
 

@@ -1,21 +1,16 @@
 //! Reading the plain ops that turn floats into bytes, and bytes into floats.
 
-use zmlc_kernel_abi::{Activation, Byte, QuantizeCall};
+use zmlc_kernel_abi::{Activation, QuantizeCall};
 use zmlc_runtime::{Array, DType};
 
 use crate::{
-    cpu::{analysis::Analysis, operands::View},
+    fusing::{
+        analysis::Analysis,
+        operands::{View, byte},
+    },
     ir::{Binary, Op, Unary, ValueId},
     passes::Builder,
 };
-
-pub(in crate::cpu) fn byte(dtype: DType) -> Option<Byte> {
-    match dtype {
-        DType::U8 => Some(Byte::U8),
-        DType::I8 => Some(Byte::I8),
-        _ => None,
-    }
-}
 
 /// The channels of an array: how many there are, and the elements between neighbours.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use super::{
     scaling::{Channels, Quantized},
 };
 use crate::{
-    cpu::analysis::{Analysis, inputs},
+    fusing::analysis::{Analysis, inputs},
     ir::{Binary, Node, Op, ValueId},
     passes::Builder,
 };

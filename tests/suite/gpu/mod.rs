@@ -1,5 +1,8 @@
 //! The forms that a GPU runs. The CPU checks their numbers, and the device checks run the same tests on a card.
 
+mod cuda;
+mod simulator;
+
 use zmlc::{
     LoadedArtifact, PlatformKind, Target,
     models::{Decoder, ModelOptions, TextAssets, add_decoder, add_model},
@@ -52,7 +55,7 @@ fn every_block_format_multiplies_as_its_decoded_values_do() {
         let program = trace(&layers, forward, x.shape().clone()).unwrap();
         let artifact = portable(Artifact::builder().entry("f", &program).weights(&weights));
         let bucket = artifact.entry("f").unwrap().buckets().next().unwrap();
-        let text = bucket.lowered_stablehlo(PlatformKind::Cuda).unwrap().unwrap();
+        let text = bucket.lowered_stablehlo(PlatformKind::Rocm).unwrap().unwrap();
         let dots = String::from_utf8_lossy(&text).matches("stablehlo.dot_general").count();
         assert_eq!(dots, if tokens > 8 { names.len() } else { 0 });
 

@@ -11,13 +11,13 @@ use super::{
     rewrite::{Patch, Rewrite},
 };
 use crate::{
-    ir::{Composite, Dot, Graph, Node, Op, Precision, ValueId},
+    ir::{Block, Composite, Dot, Graph, Node, Op, Precision, ValueId},
     ops::axes::others,
     passes::permuted,
 };
 
 /// The product kernels gain nothing on float rows shorter than this.
-pub(super) const SHORTEST: usize = 16;
+pub(crate) const SHORTEST: usize = 16;
 
 /// Up to this many tokens, reading a matrix takes longer than the arithmetic, so packing gains nothing.
 const FEW: usize = 4;
@@ -25,21 +25,40 @@ const FEW: usize = 4;
 /// Weights of more bytes than this are read where they are mapped, since packing copies them.
 const LARGEST: usize = 1 << 30;
 
-pub(super) fn find(graph: &mut Graph) {
+pub(crate) fn find(graph: &mut Graph) {
     // A decoder's one-token program reads the matrices as they are, so packing would hold them twice.
     let decodes = graph
         .main
         .any(&|node| matches!(node.op, Op::Composite(Composite::Write { .. } | Composite::Store)));
     let may_pack = !decodes && Scope::of_main(graph).weights <= LARGEST;
-    rewrite_blocks(graph, |analysis| {
-        let mut rewrite = Rewrite::new(analysis.block);
-        for (index, node) in analysis.live() {
-            if let Some(product) = Product::of(analysis, node) {
-                rewrite.patch(index, node, |patch| product.rewrite(analysis, patch, may_pack));
-            }
+    rewrite_blocks(graph, |analysis| mark(analysis, may_pack, |_| true));
+}
+
+/// Marks only the products in f32 and of default precision whose matrix already lies in rows, if `takes` it and that many tokens.
+pub(crate) fn find_rows(
+    analysis: &Analysis<'_>,
+    takes: fn(&MatrixCall, usize) -> bool,
+) -> Option<Block> {
+    mark(analysis, false, |Product { input, matrix, precision, result, .. }| {
+        let is_wide = |value| analysis.shape(value).dtype() == DType::F32;
+        *precision == Precision::Default
+            && [input.value, *result].into_iter().all(is_wide)
+            && matrix.as_rows(analysis).is_some_and(|(_, it, _)| takes(&it, input.counts()[0]))
+    })
+}
+
+fn mark(
+    analysis: &Analysis<'_>,
+    may_pack: bool,
+    wanted: impl Fn(&Product) -> bool,
+) -> Option<Block> {
+    let mut rewrite = Rewrite::new(analysis.block);
+    for (index, node) in analysis.live() {
+        if let Some(product) = Product::of(analysis, node).filter(&wanted) {
+            rewrite.patch(index, node, |patch| product.rewrite(analysis, patch, may_pack));
         }
-        rewrite.finish()
-    });
+    }
+    rewrite.finish()
 }
 
 /// One operand of a dot without batch axes.

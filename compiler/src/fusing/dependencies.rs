@@ -9,7 +9,7 @@ use crate::ir::{Block, ValueId};
 const SEARCHED: usize = 1024;
 
 /// A block's nodes and what each reads, as they are after the joins so far.
-pub(super) struct Dependencies {
+pub(crate) struct Dependencies {
     /// For each value, the node that makes it. Joined nodes go by the index of one of them.
     makers: Vec<Option<usize>>,
     reads: Vec<Vec<ValueId>>,

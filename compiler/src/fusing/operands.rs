@@ -1,6 +1,6 @@
 //! Finding an operand where it already lies, behind the ops that would copy it.
 
-use zmlc_kernel_abi::{Activation, Encoding, Float, MatrixCall, NormCall};
+use zmlc_kernel_abi::{Activation, Byte, Encoding, Float, MatrixCall, NormCall, RopeLayout};
 use zmlc_runtime::{DType, Shape, shapes::Quantization};
 
 use super::analysis::Analysis;
@@ -12,7 +12,7 @@ use crate::{
 /// The most ops that a view looks through. In a canonical graph there are only a few in a row.
 const DEEPEST: usize = 16;
 
-pub(super) fn float(dtype: DType) -> Option<Float> {
+pub(crate) fn float(dtype: DType) -> Option<Float> {
     match dtype {
         DType::F32 => Some(Float::F32),
         DType::F16 => Some(Float::F16),
@@ -21,7 +21,15 @@ pub(super) fn float(dtype: DType) -> Option<Float> {
     }
 }
 
-pub(super) fn encoding(dtype: DType, blocks: Option<Quantization>) -> Option<Encoding> {
+pub(crate) fn byte(dtype: DType) -> Option<Byte> {
+    match dtype {
+        DType::U8 => Some(Byte::U8),
+        DType::I8 => Some(Byte::I8),
+        _ => None,
+    }
+}
+
+pub(crate) fn encoding(dtype: DType, blocks: Option<Quantization>) -> Option<Encoding> {
     match blocks {
         None => float(dtype).map(Encoding::Dense),
         Some(Quantization::Q4_0) => Some(Encoding::Q4),
@@ -35,7 +43,7 @@ pub(super) fn encoding(dtype: DType, blocks: Option<Quantization>) -> Option<Enc
 }
 
 /// A value's elements, as they lie in another.
-pub(super) struct View {
+pub(crate) struct View {
     pub base: ValueId,
     /// What the base's elements are to be read as.
     pub dtype: DType,
@@ -152,6 +160,24 @@ impl Analysis<'_> {
         let (operands, floats): (Vec<_>, Vec<_>) = vectors.collect::<Option<_>>()?;
         let (weight, bias) = (*floats.first()?, floats.get(1).copied());
         Some((input, NormCall { centered, eps: f32::from_bits(eps), weight, bias }, operands))
+    }
+
+    /// The rotation that makes `rows` for one user, and its operands; or else `rows` alone.
+    pub fn unrotated(&self, rows: ValueId) -> (Option<RopeLayout>, Vec<ValueId>) {
+        match self.maker(rows).and_then(Node::composite) {
+            Some((&Composite::Rope(layout), inputs)) if self.uses(rows) == 1 => {
+                (Some(layout), inputs.to_vec())
+            }
+            _ => (None, vec![rows]),
+        }
+    }
+
+    /// Of the [store](Composite::Store) that makes a cache: the new rows, the old cache, and what says where they go.
+    pub fn stored(&self, cache: ValueId) -> Option<(ValueId, ValueId, &[ValueId])> {
+        match self.maker(cache)?.composite()? {
+            (Composite::Store, &[new, old, ref places @ ..]) => Some((new, old, places)),
+            _ => None,
+        }
     }
 
     /// A matrix as it is stored: in blocks or narrower floats, and perhaps as one layer of a stack.

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A block in which each composite counts as one op, without its decomposition.
-pub(super) struct Analysis<'a> {
+pub(crate) struct Analysis<'a> {
     pub block: &'a Block,
     /// The bytes in all of the program's weights.
     pub weights: usize,
@@ -22,12 +22,12 @@ pub(super) struct Analysis<'a> {
 }
 
 /// The operands of a node, without a composite's decomposition.
-pub(super) fn inputs(node: &Node) -> &[ValueId] {
+pub(crate) fn inputs(node: &Node) -> &[ValueId] {
     node.composite().map_or(&node.operands, |(_, inputs)| inputs)
 }
 
-/// Replaces `main`, and the body of each loop and branch, by what `pass` makes of it, if anything.
-pub(super) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> Option<Block>) {
+/// Replaces `main`, each function, and the body of each loop and branch, by what `pass` makes of it, if anything.
+pub(crate) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> Option<Block>) {
     fn visit(block: &mut Block, scope: &Scope, pass: &impl Fn(&Analysis<'_>) -> Option<Block>) {
         let fixed = scope.fixed(block);
         let nodes = block.nodes.iter_mut().filter(|node| node.op.is_control_flow());
@@ -40,6 +40,9 @@ pub(super) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> 
     }
     let scope = Scope::of_main(graph);
     visit(&mut graph.main, &scope, &pass);
+    for function in &mut graph.functions {
+        visit(&mut function.body, &scope.within(&[], &[]), &pass);
+    }
 }
 
 impl<'a> Analysis<'a> {

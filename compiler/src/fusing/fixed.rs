@@ -3,10 +3,7 @@
 use zmlc_kernel_abi::{BinaryStep, Call, Derivation, Description, UnaryStep};
 use zmlc_runtime::DType;
 
-use super::{
-    integer::byte,
-    operands::{View, float},
-};
+use super::operands::{View, byte, float};
 use crate::{
     ir::{Binary, Block, Composite, Graph, Node, Op, Unary, ValueId},
     passes::origins,
@@ -16,10 +13,10 @@ use crate::{
 const SLACK: usize = 16 << 20;
 
 /// A value of up to this many bytes costs little to copy, or to compute on each call.
-pub(super) const SMALL: usize = 16 << 10;
+pub(crate) const SMALL: usize = 16 << 10;
 
 /// The bytes in the constant that `node` makes, if it is so large that it counts as a weight.
-pub(super) fn embedded_weight(node: &Node) -> Option<usize> {
+pub(crate) fn embedded_weight(node: &Node) -> Option<usize> {
     let Op::Constant(array) = &node.op else { return None };
     Some(array.bytes().len()).filter(|&bytes| bytes > SMALL)
 }
@@ -30,7 +27,7 @@ fn embedded_weights(block: &Block) -> usize {
 }
 
 /// What a block knows of the program around it.
-pub(super) struct Scope {
+pub(crate) struct Scope {
     /// For each capture, whether it is fixed.
     captures: Vec<bool>,
     /// The bytes in all weights.
@@ -80,7 +77,7 @@ fn is_number(block: &Block, value: ValueId) -> bool {
 }
 
 /// The operands that its [`derivation`] takes.
-pub(super) fn sources(node: &Node) -> &[ValueId] {
+pub(crate) fn sources(node: &Node) -> &[ValueId] {
     match node.op {
         Op::Composite(_) => &node.operands[node.operands.len() - 1..],
         Op::Reduce { .. } => &node.operands[..1],
@@ -89,7 +86,7 @@ pub(super) fn sources(node: &Node) -> &[ValueId] {
 }
 
 /// How a plan computes the only result of `node`, if it can. A sum must start from zero.
-pub(super) fn derivation(block: &Block, node: &Node) -> Option<Derivation> {
+pub(crate) fn derivation(block: &Block, node: &Node) -> Option<Derivation> {
     let to = block.types[node.results[0]];
     let from = sources(node).first().map_or(to, |&id| block.types[id]);
     let dense = |shape| View::whole(0, shape).strides.into_iter().map(|it| it as i64);

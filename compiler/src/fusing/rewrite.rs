@@ -5,16 +5,16 @@ use std::collections::HashMap;
 use zmlc_kernel_abi::{Call, Description, Feeder, Filter, Float, PackCall};
 use zmlc_runtime::{DType, Shape};
 
-use super::dependencies::Dependencies;
+use super::{analysis::Analysis, dependencies::Dependencies};
 use crate::{
     ir::{Block, KernelCall, Node, Op, Place, ValueId},
-    passes::{Builder, prune, sort},
+    passes::{Builder, append, prune, sort},
 };
 
 /// The most operands of one custom call.
-pub(super) const OPERANDS: usize = u8::MAX as usize;
+pub(crate) const OPERANDS: usize = u8::MAX as usize;
 
-pub(super) struct Rewrite<'a> {
+pub(crate) struct Rewrite<'a> {
     block: &'a Block,
     types: Vec<&'static Shape>,
     /// What stands in the place of each node that is replaced.
@@ -56,6 +56,20 @@ impl<'a> Rewrite<'a> {
         }
     }
 
+    /// Replaces all the nodes that make `results`.
+    pub fn patch_makers(
+        &mut self,
+        analysis: &Analysis<'_>,
+        results: &[ValueId],
+        build: impl FnOnce(&mut Patch<'_>) -> Option<()>,
+    ) {
+        let Some(index) = analysis.position(results[0]) else { return };
+        self.patch(index, &analysis.block.nodes[index], |patch| {
+            results.iter().for_each(|&result| patch.absorb(analysis.position(result)));
+            build(patch)
+        });
+    }
+
     /// `None` if nothing was replaced.
     pub fn finish(mut self) -> Option<Block> {
         if self.replacements.is_empty() {
@@ -75,7 +89,7 @@ impl<'a> Rewrite<'a> {
 }
 
 /// The nodes that replace one.
-pub(super) struct Patch<'a> {
+pub(crate) struct Patch<'a> {
     types: &'a mut Vec<&'static Shape>,
     dependencies: &'a mut Dependencies,
     nodes: Vec<Node>,
@@ -89,6 +103,15 @@ impl Patch<'_> {
     /// For nodes that come before the next call.
     pub fn build(&mut self) -> Builder<'_> {
         Builder { types: self.types, nodes: &mut self.nodes, location: self.location }
+    }
+
+    /// Adds the nodes of a block without calls, given its arguments. Gives its results.
+    pub fn append(&mut self, body: &Block, given: &[ValueId]) -> Vec<ValueId> {
+        let mut flat = Block { types: std::mem::take(self.types), ..Block::default() };
+        let results = append(&mut flat, body, given, &[]);
+        *self.types = flat.types;
+        self.nodes.extend(flat.nodes);
+        results
     }
 
     /// `value` converted to `dtype`.

@@ -1,0 +1,237 @@
+//! Sixteen rows of a matrix, as a warp reads them and multiplies them on the tensor cores.
+//!
+//! Lane `4 * pair + quarter` has the rows `2 * pair` and `2 * pair + 1`, and a quarter of each run of 32 columns.
+
+use zmlc_kernel_abi::{Encoding, Float, MatrixCall};
+use zmlc_runtime::shapes::Quantization;
+
+use super::ptx::{Address, Global, Int, Real, multiply};
+
+pub(super) const ROWS: usize = Quantization::INTERLEAVED_ROWS;
+pub(super) const RUN: usize = 32;
+/// The runs that a warp loads at once. They are a block of the K-quants.
+pub(super) const RUNS: usize = 8;
+
+/// The bytes in one word of each of the interleaved rows.
+const WORD: usize = 4 * ROWS;
+/// Under this byte, a code of seven bits is a bf16 that is 128 greater.
+const EXPONENT: usize = 0x4343_4343;
+
+/// Something for each of a lane's two rows.
+type Both<T> = [T; 2];
+
+#[derive(Clone, Copy)]
+pub(super) struct Panel {
+    layout: Layout,
+    runs: usize,
+    quarter: Int,
+}
+
+#[derive(Clone, Copy)]
+enum Layout {
+    Dense(Float, Both<Global>),
+    /// The group's first block, and the lane's pair of rows.
+    Blocks(Quantization, Global, Int),
+}
+
+/// What a lane has loaded of one run.
+pub(super) enum Run {
+    Dense(Float, Both<[Int; 4]>),
+    Blocks {
+        format: Quantization,
+        /// Which of the block's runs it is.
+        index: usize,
+        header: Header,
+        /// The word of its first 16 codes and that of the others, which may be the same.
+        codes: [Both<Int>; 2],
+        /// Likewise with the bits past the fourth, shifted down.
+        further: Option<[Both<Int>; 2]>,
+    },
+}
+
+#[derive(Clone)]
+pub(super) struct Header {
+    /// Each word has an f16 for both rows.
+    halves: Vec<Int>,
+    small: Vec<Both<Int>>,
+}
+
+pub(super) fn format(encoding: Encoding) -> Option<Quantization> {
+    match encoding {
+        Encoding::Dense(_) | Encoding::Packed(_) => None,
+        Encoding::Q4 => Some(Quantization::Q4_0),
+        Encoding::Q5 => Some(Quantization::Q5_0),
+        Encoding::Q8 => Some(Quantization::Q8_0),
+        Encoding::Q4K => Some(Quantization::Q4K),
+        Encoding::Q5K => Some(Quantization::Q5K),
+        Encoding::Q6K => Some(Quantization::Q6K),
+    }
+}
+
+/// How far apart a lane's two sets of four columns are in a run, and how far apart the quarters.
+pub(super) fn spacing(encoding: Encoding) -> [usize; 2] {
+    if encoding.is_quantized() { [16, 4] } else { [4, 8] }
+}
+
+impl Panel {
+    /// Group `group` of the matrix `layer` of those at `base`.
+    pub fn new(matrix: MatrixCall, base: Global, [layer, group, lane]: [Int; 3]) -> Panel {
+        let ([rows, columns], base) = (matrix.sizes, base.streamed());
+        let (pair, quarter) = (lane >> 2, lane & 3);
+        let layout = match (matrix.encoding, format(matrix.encoding)) {
+            (_, Some(format)) => {
+                let bytes = columns / format.block_len() * block_bytes(format);
+                Layout::Blocks(format, base.at(layer * rows.div_ceil(ROWS) + group, bytes), pair)
+            }
+            (Encoding::Dense(float) | Encoding::Packed(float), None) => {
+                let row = |at: usize| layer * rows + (group * ROWS + pair * 2 + at).min(rows - 1);
+                Layout::Dense(float, [0, 1].map(|at| base.at(row(at), 2 * columns).at(quarter, 16)))
+            }
+            _ => unreachable!("any other encoding has a format"),
+        };
+        Panel { layout, runs: columns / RUN, quarter }
+    }
+
+    /// The runs from `first` on. Those past the end repeat the last.
+    pub fn load(&self, first: Int) -> Vec<Run> {
+        let find = |base: Global, stride: usize| -> Vec<Global> {
+            let start = base.at(first, stride);
+            let run = |at: usize| match self.runs % RUNS {
+                rest if rest > 0 && at >= rest => base.at((first + at).min(self.runs - 1), stride),
+                _ => start.plus(at * stride),
+            };
+            (0..RUNS).map(run).collect()
+        };
+        let (format, base, pair) = match self.layout {
+            Layout::Dense(float, rows) => {
+                let [upper, lower] = rows.map(|row| find(row, 2 * RUN));
+                let both = upper.into_iter().zip(lower);
+                return both.map(|(a, b)| Run::Dense(float, [a.words(), b.words()])).collect();
+            }
+            Layout::Blocks(format, base, pair) => (format, base, pair),
+        };
+        let planes = format.planes().expect("it is interleaved");
+        let (within, words) = (format.block_len() / RUN, base.at(pair, 8));
+        let [halves, words, own] = [base.at(pair, 4), words, words.at(self.quarter, WORD)]
+            .map(|it| find(it, block_bytes(format) / within));
+        let mut runs = Vec::new();
+        for block in (0..RUNS).step_by(within) {
+            let half = |at: usize| halves[block].plus(2 * ROWS * at).words::<1>()[0];
+            let small = |at: usize| words[block].plus(2 * ROWS * planes.halves + WORD * at).words();
+            let header = Header {
+                halves: (0..planes.halves).map(half).collect(),
+                small: (0..planes.scales / 4).map(small).collect(),
+            };
+            for index in 0..within {
+                let word = |of: &[Global], at: usize| -> Both<Int> {
+                    of[block]
+                        .plus(ROWS * planes.header() + WORD * (index * planes.bits + at))
+                        .words()
+                };
+                let low = word(&own, 0);
+                let codes = [low, if planes.bits == 8 { word(&own, 4) } else { low }];
+                let further = (5..8).contains(&planes.bits).then(|| {
+                    let early = word(&words, 4);
+                    [0, 4].map(|four| {
+                        let (at, bit) = planes.further(four);
+                        let bits = if at == 4 { early } else { word(&words, at) };
+                        bits.map(|it| it >> (self.quarter * (planes.bits - 4) + bit))
+                    })
+                });
+                runs.push(Run::Blocks { format, index, header: header.clone(), codes, further });
+            }
+        }
+        runs
+    }
+}
+
+fn block_bytes(format: Quantization) -> usize {
+    let planes = format.planes().expect("it is interleaved");
+    ROWS * (planes.header() + format.block_len() * planes.bits / 8)
+}
+
+impl Run {
+    /// `sums`, plus its products with the tokens, of which the lane has eight bf16 columns. Sums are for both rows, and two tokens of each.
+    pub fn times(&self, tokens: [Int; 4], sums: [Real; 4]) -> [Real; 4] {
+        let product = |[upper, lower]: Both<[Int; 2]>, half: usize, sums: [Real; 4]| {
+            let left = [upper[0], lower[0], upper[1], lower[1]];
+            multiply(left, [tokens[2 * half], tokens[2 * half + 1]], sums)
+        };
+        let (format, index, header, codes, further) = match self {
+            &Run::Dense(float, rows) => {
+                let pair = |word: Int| match float {
+                    Float::BF16 => word,
+                    _ => {
+                        let wide = word.widened(float);
+                        wide[0].narrowed(wide[1], Float::BF16)
+                    }
+                };
+                return (0..2).fold(sums, |sums, half| {
+                    product(rows.map(|row| [0, 1].map(|at| pair(row[2 * half + at]))), half, sums)
+                });
+            }
+            Run::Blocks { format, index, header, codes, further } => {
+                (*format, *index, header, codes, further)
+            }
+        };
+        let values = |half: usize| {
+            [0, 1]
+                .map(|row| decoded(format, half, codes[half][row], further.map(|it| it[half][row])))
+        };
+        let add = |sums: [Real; 4], terms: [Real; 4], factors: Both<Real>| {
+            std::array::from_fn(|at| terms[at].times_plus(factors[at / 2], sums[at]))
+        };
+        let (zeros, scale) =
+            ([Real::from(0.0); 4], |at: usize| header.halves[at].widened(Float::F16));
+        let scaled = |at: usize, small: &dyn Fn(usize) -> Int| {
+            let scale = scale(at);
+            [0, 1].map(|row| scale[row] * small(row).to_real())
+        };
+        let whole =
+            |of: &dyn Fn(usize) -> Both<[Int; 2]>| product(of(1), 1, product(of(0), 0, zeros));
+        match format {
+            Quantization::Q6K => (0..2).fold(sums, |sums, half| {
+                let signed = 0x8880 + 0x1111 * (index % 2 * 2 + half);
+                let step = scaled(0, &|row| header.small[index / 2][row].bytes(0, signed));
+                add(sums, product(values(half), half, zeros), step)
+            }),
+            Quantization::Q4K | Quantization::Q5K => {
+                // Six bits each. The later four borrow the earlier ones' top bits.
+                let [step, minimum] = [0, 1].map(|side: usize| {
+                    scaled(side, &|row| {
+                        let (early, at) = (header.small[side][row], 8 * (index % 4));
+                        match index < 4 {
+                            true => early >> at & 63,
+                            false => {
+                                header.small[2][row] >> (at + 4 * side) & 15
+                                    | early >> (at + 2) & 48
+                            }
+                        }
+                    })
+                });
+                let minus_ones = [[Int::from(0xbf80_bf80).variable(); 2]; 2];
+                add(add(sums, whole(&values), step), whole(&|_| minus_ones), minimum)
+            }
+            _ => {
+                let scale = scale(0);
+                add(sums, whole(&values), [scale[0], scale[1]])
+            }
+        }
+    }
+}
+
+/// Four codes as two pairs of bf16, which hold them exactly.
+fn decoded(format: Quantization, half: usize, word: Int, further: Option<Int>) -> [Int; 2] {
+    let planes = format.planes().expect("it is interleaved");
+    let pairs = |codes: Int, exponent: usize| [0x4140, 0x4342].map(|it| codes.bytes(exponent, it));
+    if planes.bits == 8 {
+        // The top bit doubles the -128 that is added.
+        let (low, top) =
+            (pairs(word & 0x7f7f_7f7f, EXPONENT), pairs(word & 0x8080_8080, 0xc3c3_c3c3));
+        return [0, 1].map(|at| low[at].plus_pair(top[at]));
+    }
+    let (nibbles, more) = (word >> (4 * half) & 0x0f0f_0f0f, (1 << (planes.bits - 4)) - 1);
+    let codes = further.map_or(nibbles, |bits| nibbles | (bits & (0x0101_0101 * more)) << 4);
+    let middle = if planes.halves == 1 { 1 << (planes.bits - 1) } else { 0 };
+    pairs(codes, EXPONENT).map(|pair| pair.plus_pair(((0xc300 + middle) * 0x1_0001).into()))
+}
