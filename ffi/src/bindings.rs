@@ -1,9 +1,11 @@
-use std::{mem::MaybeUninit, sync::Arc};
+use std::{borrow::Cow, marker::PhantomData, mem::MaybeUninit, sync::Arc};
+
+use serde::de::DeserializeOwned;
 
 use crate::{
-    CustomOp, Gpu, Inputs, OpError, Outputs,
+    AnyIn, AnyOut, CustomOp, Gpu, Inputs, OpError, Outputs,
     attributes::{Attribute, decode},
-    buffers::Take,
+    buffers::{Slots, Take},
     frame::Frame,
     stopwatch::Stopwatch,
 };
@@ -37,7 +39,7 @@ pub trait KernelHost: Send + Sync {
 
 #[derive(Clone)]
 struct Binding {
-    name: &'static str,
+    name: Cow<'static, str>,
     version: u32,
     op: Arc<dyn Erased>,
 }
@@ -45,7 +47,18 @@ struct Binding {
 impl Bindings {
     /// Adds an op, replacing any of the same name and version.
     pub fn insert<O: CustomOp>(&mut self, op: O) {
-        self.push(Binding { name: O::NAME, version: O::VERSION, op: Arc::new(op) });
+        self.push(Binding { name: O::NAME.into(), version: O::VERSION, op: Arc::new(op) });
+    }
+
+    /// Likewise for an op that is only known at run time, and has a body for the CPU alone. Bit `i` of `in_place` is for output `i`.
+    pub fn insert_fn<A: DeserializeOwned + 'static>(
+        &mut self,
+        (name, version): (String, u32),
+        in_place: u64,
+        body: impl Fn(&[AnyIn<'_>], &mut [AnyOut<'_>], A) -> Result<(), OpError> + Send + Sync + 'static,
+    ) {
+        let op = Untyped { outputs: Slots::untyped(in_place), body, attributes: PhantomData };
+        self.push(Binding { name: name.into(), version, op: Arc::new(op) });
     }
 
     /// Adds the ops of `other`, sharing their state.
@@ -55,7 +68,7 @@ impl Bindings {
     }
 
     fn push(&mut self, binding: Binding) {
-        self.ops.retain(|old| (old.name, old.version) != (binding.name, binding.version));
+        self.ops.retain(|old| (&old.name, old.version) != (&binding.name, binding.version));
         self.ops.push(binding);
     }
 
@@ -93,7 +106,7 @@ impl Bindings {
 impl std::fmt::Debug for Bindings {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_list()
-            .entries(self.ops.iter().map(|binding| (binding.name, binding.version)))
+            .entries(self.ops.iter().map(|binding| (&binding.name, binding.version)))
             .finish()
     }
 }
@@ -125,5 +138,30 @@ impl<O: CustomOp> Erased for O {
             (Some(inputs), Some(outputs)) => self.cpu(inputs, outputs, attributes),
             _ => Err("it was given too few buffers".into()),
         }
+    }
+}
+
+struct Untyped<F, A> {
+    outputs: Slots,
+    body: F,
+    attributes: PhantomData<fn(A)>,
+}
+
+impl<F, A: DeserializeOwned> Erased for Untyped<F, A>
+where
+    F: Fn(&[AnyIn<'_>], &mut [AnyOut<'_>], A) -> Result<(), OpError> + Send + Sync,
+{
+    fn run(
+        &self,
+        frame: Frame<'_>,
+        gpu: Option<Gpu>,
+        attributes: Option<Attribute>,
+    ) -> Result<(), OpError> {
+        if let Some(gpu) = gpu {
+            return Err(format!("it has no body for {}", gpu.name()).into());
+        }
+        let (inputs, mut outputs) =
+            frame.into_buffers(&Slots::untyped(0), &self.outputs)?.on_cpu()?;
+        (self.body)(&inputs, &mut outputs, decode(attributes)?)
     }
 }

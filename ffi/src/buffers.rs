@@ -31,6 +31,14 @@ impl Slots {
         self.fixed.push(Slot { dtype, in_place });
     }
 
+    /// Any number of any dtype, with those in place whose bits are set.
+    pub(crate) fn untyped(in_place: u64) -> Slots {
+        let slot = |in_place| Slot { dtype: None, in_place };
+        let fixed =
+            (0..u64::BITS - in_place.leading_zeros()).map(|at| slot(in_place >> at & 1 == 1));
+        Slots { fixed: fixed.collect(), rest: Some(slot(false)), malformed: false }
+    }
+
     fn push_repeated(&mut self, describe: fn(&mut Slots)) {
         let mut item = Slots::default();
         describe(&mut item);

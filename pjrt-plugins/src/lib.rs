@@ -6,6 +6,8 @@ mod elf;
 #[allow(unsafe_code)]
 mod environment;
 mod error;
+#[allow(unsafe_code)]
+mod fork;
 mod home;
 mod identity;
 #[cfg(feature = "install")]
@@ -36,5 +38,9 @@ pub use pins::{Pin, Wheel};
 /// What the runtime and the command line need from this crate. Not public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::{identity::record_identity, load::api, locate::bundled_files};
+    pub use crate::{
+        identity::record_identity,
+        load::{api, is_inherited},
+        locate::{bundled_files, search_packages},
+    };
 }

@@ -9,7 +9,7 @@ use libloading::Library;
 use zmlc_pjrt_sys::pjrt as sys;
 
 use crate::{
-    Error, PlatformKind, PluginFile, elf::Elf, environment::with_variables, missing,
+    Error, PlatformKind, PluginFile, elf::Elf, environment::with_variables, fork, missing,
     signals::Handlers, tpu,
 };
 
@@ -23,6 +23,8 @@ pub struct Plugin {
     id: OnceLock<String>,
     /// It is libtpu, started with settings that do not describe this machine.
     tpu_without_device: bool,
+    /// The count of forks when it was loaded.
+    forks: u32,
 }
 
 // SAFETY: the table holds only function pointers and the plugin's immutable extension list.
@@ -79,15 +81,22 @@ impl Plugin {
 
         let path = file.path.canonicalize().map_err(Error::io("open", &file.path))?;
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(plugin) = loaded.iter().find(|plugin| plugin.path == path) {
-            return Ok(plugin);
-        }
+        fork::watch();
+        let library = match loaded.iter().rfind(|plugin| plugin.path == path) {
+            None => path.clone(),
+            // An accelerator's driver does not survive a fork either, and only the CPU's plugin needs no file beside it.
+            Some(plugin) if is_inherited(plugin) && file.kind == PlatformKind::Cpu => {
+                fork::copy(&path).map_err(Error::io("copy", &path))?
+            }
+            Some(plugin) => return Ok(plugin),
+        };
         // XLA reads this as it loads, and by default writes notes of no interest to stderr.
         let log_level = std::env::var(LOG_LEVEL).unwrap_or_else(|_| "1".into());
         let mut variables = vec![(LOG_LEVEL, log_level.as_str())];
         // Any file may turn out to be libtpu, or to link it, and its code runs before that is known.
         variables.extend((tpu != Tpu::Use).then_some(tpu::NO_METADATA_QUERY));
-        let plugin = Box::leak(Box::new(with_variables(&variables, || start(path, tpu))?));
+        let plugin =
+            Box::leak(Box::new(with_variables(&variables, || start(path, &library, tpu))?));
         loaded.push(plugin);
         Ok(plugin)
     }
@@ -112,6 +121,12 @@ impl Plugin {
     }
 }
 
+/// Whether it was loaded before this process was forked. Calling it would wait for ever.
+#[inline]
+pub fn is_inherited(plugin: &Plugin) -> bool {
+    plugin.forks != fork::count()
+}
+
 /// The raw function table, whose type follows the pinned headers.
 pub fn api(plugin: &Plugin) -> &sys::PJRT_Api {
     &plugin.api
@@ -123,12 +138,12 @@ impl std::fmt::Debug for Plugin {
     }
 }
 
-fn start(path: PathBuf, tpu: Tpu) -> Result<Plugin, Error> {
+fn start(path: PathBuf, library: &Path, tpu: Tpu) -> Result<Plugin, Error> {
     let handlers = Handlers::save();
     if tpu == Tpu::Expect {
         tpu::configure_without_device();
     }
-    let library = open(&path)?;
+    let library = open(library)?;
     // SAFETY: the symbols are only looked up.
     let exports = |name: &&str| unsafe { library.get::<*const ()>(name.as_bytes()) }.is_ok();
     let found_tpu = tpu == Tpu::Avoid && tpu::SYMBOLS.iter().any(exports);
@@ -141,7 +156,9 @@ fn start(path: PathBuf, tpu: Tpu) -> Result<Plugin, Error> {
         handlers.restore();
     }
     match api {
-        Ok(api) => Ok(Plugin { path, api, id: OnceLock::new(), tpu_without_device }),
+        Ok(api) => {
+            Ok(Plugin { path, api, id: OnceLock::new(), tpu_without_device, forks: fork::count() })
+        }
         Err(reason) => Err(Error::Load { path, reason }),
     }
 }

@@ -1,4 +1,7 @@
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
+};
 
 use crate::{Error, Pin, PlatformKind, home, home::path_variable};
 
@@ -12,6 +15,8 @@ pub enum Origin {
     Bundled,
     /// It is the pinned build, in [`home()`].
     Installed,
+    /// It is the CPU plugin's own wheel, where pip put it beside zmlc's Python module.
+    Package,
 }
 
 /// A plugin's library on disk.
@@ -22,6 +27,7 @@ pub struct PluginFile {
     pub path: PathBuf,
     /// How it was found.
     pub origin: Origin,
+    pub(crate) kind: PlatformKind,
 }
 
 impl PluginFile {
@@ -53,8 +59,11 @@ impl PluginFile {
 
     /// A plugin counts as installed once it has all that compiling needs.
     fn installed(pin: &Pin, home: &Path) -> Option<PluginFile> {
-        pin.has(home, |wheel| !wheel.only_for_running)
-            .then(|| PluginFile { path: pin.library(home), origin: Origin::Installed })
+        pin.has(home, |wheel| !wheel.only_for_running).then(|| PluginFile {
+            path: pin.library(home),
+            origin: Origin::Installed,
+            kind: pin.kind,
+        })
     }
 }
 
@@ -72,11 +81,20 @@ pub fn bundled_files(
     Ok([(plugin.path.clone(), library)].into_iter().chain(others).collect())
 }
 
+static PACKAGES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Has [`locate`] also look in these folders of Python packages.
+pub fn search_packages(folders: Vec<PathBuf>) {
+    *PACKAGES.lock().unwrap_or_else(PoisonError::into_inner) = folders;
+}
+
 /// Finds the plugin for `kind`: the one that `ZMLC_<PLATFORM>_PLUGIN` names, else one beside the
 /// running program, else the installed one.
 pub fn locate(kind: PlatformKind) -> Result<PluginFile, Error> {
     match path_variable(&kind.plugin_variable()) {
-        Some(path) if path.is_file() => return Ok(PluginFile { path, origin: Origin::Variable }),
+        Some(path) if path.is_file() => {
+            return Ok(PluginFile { path, origin: Origin::Variable, kind });
+        }
         Some(path) => return Err(Error::BadOverride { kind, path }),
         None => {}
     }
@@ -85,8 +103,12 @@ pub fn locate(kind: PlatformKind) -> Result<PluginFile, Error> {
         .ok()
         .zip(pin.files().next())
         .map(|(program, name)| program.with_file_name(name));
-    match beside.filter(|path| path.is_file()) {
-        Some(path) => Ok(PluginFile { path, origin: Origin::Bundled }),
+    let packages = PACKAGES.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let packaged = packages.into_iter().filter(|_| kind == PlatformKind::Cpu);
+    let packaged = packaged.map(|folder| (folder.join(pin.wheels[0].files[0]), Origin::Package));
+    let mut found = beside.map(|path| (path, Origin::Bundled)).into_iter().chain(packaged);
+    match found.find(|(path, _)| path.is_file()) {
+        Some((path, origin)) => Ok(PluginFile { path, origin, kind }),
         None => PluginFile::installed(pin, &home()?).ok_or(Error::NotInstalled { kind }),
     }
 }

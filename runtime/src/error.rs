@@ -105,7 +105,7 @@ pub enum Error {
     #[non_exhaustive]
     Incompatible { origin: String, mismatch: Box<Mismatch>, help: &'static str },
     #[error(
-        "this process was forked after a platform was made, and XLA's threads did not come along\n  help: fork before making any platform, or start a new program, as Python's `spawn` does"
+        "this process was forked after a platform was made, and XLA's threads did not come along\n  help: on the CPU, make a new platform and load again; otherwise fork before making any platform, or start a new program"
     )]
     Forked,
 }

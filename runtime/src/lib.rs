@@ -84,7 +84,7 @@ pub mod internal {
             blocks::{device_array, device_blocks},
             container::{SectionId, Writer},
         },
-        pjrt::fork::check as check_not_forked,
+        pjrt::check_not_forked,
         platform::{cpu::host_features, machine::Machine},
     };
 }

@@ -12,7 +12,7 @@ use crate::{models::with_model, support::*};
 
 /// In a process of its own, since a fork copies whatever locks the other tests hold.
 #[test]
-fn it_gets_an_error_from_everything_and_can_drop_it_all() {
+fn it_gets_an_error_from_all_that_it_inherited_and_can_start_afresh() {
     let sandbox = Sandbox::new();
     let mut command =
         sandbox.command(std::env::current_exe().unwrap(), "--ignored --exact forking::forks");
@@ -44,7 +44,9 @@ fn forks() {
             assert_error(result.to_array(), cause);
             assert_error(platform.upload(&x), cause);
             assert_error(program.compile(&platform), cause);
-            assert_error(Platform::cpu(), cause);
+            let again =
+                program.compile(&Platform::new(&crate::support::options()).unwrap()).unwrap();
+            assert_eq!(again.call(&x).unwrap().to_vec::<f32>().unwrap()[2], 3.0);
             assert_error(engine.generator().logits(&[5]), cause);
             assert_error(engine.submit(&[5], &GenerateOptions::default()), cause);
             drop(model);

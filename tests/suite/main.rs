@@ -3,6 +3,7 @@
 mod accelerators;
 mod artifacts;
 mod bench;
+mod c_api;
 mod cli;
 mod custom_calls;
 mod data;

@@ -63,21 +63,28 @@ impl Generation {
         rate(done.saturating_sub(self.continuation.prompt_len), self.state.busy - self.prefill)
     }
 
-    /// Adds one token, or finishes.
+    /// One call of the model, so that a caller can stop within a long prompt. The text may be empty.
+    #[doc(hidden)]
+    pub fn advance(&mut self) -> Option<Result<String>> {
+        let outcome = self.finish().is_none().then(|| self.step())?;
+        Some(outcome.inspect_err(|_| self.continuation.finish = Some(Finish::Failed)))
+    }
+
+    /// Reads a part of the prompt, adds one token, or finishes.
     fn step(&mut self) -> Result<String> {
         let generator = self.generator.clone();
         if let Some(chooser) = generator.chooser().filter(|_| self.continuation.can_delegate()) {
             return self.step_on_device(chooser);
         }
-        let logits = self.feed()?.to_array()?;
-        let piece = self.continuation.push(logits.as_slice()?)?;
+        let Some(logits) = self.feed()? else { return Ok(String::new()) };
+        let piece = self.continuation.push(logits.to_array()?.as_slice()?)?;
         self.log_probs.extend(piece.log_probs);
         Ok(piece.text)
     }
 
-    fn feed(&mut self) -> Result<Value> {
+    fn feed(&mut self) -> Result<Option<Value>> {
         let unseen = &self.continuation.ids[self.state.len..];
-        let logits = self.generator.feed(&mut self.state, unseen)?;
+        let logits = self.generator.feed_chunk(&mut self.state, unseen)?;
         if self.state.len == self.continuation.prompt_len {
             self.prefill = self.state.busy;
         }
@@ -92,7 +99,8 @@ impl Generation {
         let (chosen, since) = match self.ahead.take() {
             Some(ahead) => ahead,
             None => {
-                let chosen = self.feed().and_then(|logits| choose(self, logits))?;
+                let Some(logits) = self.feed()? else { return Ok(String::new()) };
+                let chosen = choose(self, logits)?;
                 // Loading a program must not count as decoding.
                 self.continuation
                     .may_go_on()
@@ -120,17 +128,8 @@ impl Iterator for Generation {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Result<String>> {
-        while self.finish().is_none() {
-            match self.step() {
-                Ok(piece) if piece.is_empty() => {}
-                Ok(piece) => return Some(Ok(piece)),
-                Err(error) => {
-                    self.continuation.finish = Some(Finish::Failed);
-                    return Some(Err(error));
-                }
-            }
-        }
-        None
+        std::iter::from_fn(|| self.advance())
+            .find(|piece| !piece.as_ref().is_ok_and(String::is_empty))
     }
 }
 

@@ -79,7 +79,8 @@ impl Installer {
 
     fn install_pin(&self, pin: &Pin, progress: Report<'_>) -> Result<PluginFile, Error> {
         let home = &self.home.clone().map_or_else(home, Ok)?;
-        let installed = PluginFile { path: pin.library(home), origin: Origin::Installed };
+        let installed =
+            PluginFile { path: pin.library(home), origin: Origin::Installed, kind: pin.kind };
         let mut lacking: Vec<&'static Wheel> = pin.wheels.iter().collect();
         lacking.retain(|wheel| !(self.compile_only && wheel.only_for_running));
         lacking.retain(|wheel| !is_intact(pin, wheel, home));

@@ -43,6 +43,13 @@ impl LoadOptions {
         self
     }
 
+    /// Likewise with several, which need no types of their own.
+    #[doc(hidden)]
+    pub fn bind_ops(mut self, ops: &Bindings) -> Self {
+        self.ops.merge(ops);
+        self
+    }
+
     /// Binds every entry to these weights, by their full names, instead of any that the artifact stores.
     pub fn weights(mut self, weights: &Weights) -> Self {
         self.weights = Some(weights.root());
@@ -127,7 +134,7 @@ impl LoadedArtifact {
     }
 
     /// The one that it runs on, or the first of those.
-    pub(super) fn device(&self) -> Device {
+    pub fn device(&self) -> Device {
         self.0.options.device.clone().unwrap_or_else(|| self.0.platform.default_device())
     }
 

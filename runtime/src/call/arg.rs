@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use zmlc_shape::Escaped;
 
 use crate::{
-    Array, Buffer, Error, Result, Shape, Signature, Value,
+    Array, Buffer, Result, Shape, Signature, Value,
     data::{
         layout::{Layout, is_positional},
         value::Node,
@@ -97,7 +97,7 @@ impl<'a> Arg<'a> {
 
     /// One array for each input of `signature`, which the leaves of `layout` count.
     pub(crate) fn flatten(self, layout: &Layout, signature: &Signature) -> Result<Vec<Given<'a>>> {
-        let wrong = |problem| Error::Arguments { problem, expected: signature.describe_inputs() };
+        let wrong = |problem| signature.refusal(problem);
         let mut slots: Vec<Option<Given<'a>>> = signature.inputs().map(|_| None).collect();
         self.place(layout, "", &mut slots).map_err(wrong)?;
         let missing = |name| wrong(format!("input `{}` was not given", Escaped(name)));

@@ -254,8 +254,7 @@ impl Executable {
 
     /// Fills one slot for each input, or explains why not. Gives the bytes that are yet to be uploaded.
     fn gather<'a>(&self, args: Arg<'a>, slots: &mut [Option<Given<'a>>]) -> Result<u64> {
-        let wrong =
-            |problem| Error::Arguments { problem, expected: self.signature().describe_inputs() };
+        let wrong = |problem| self.signature().refusal(problem);
         args.place(&self.program.inputs, "", slots).map_err(wrong)?;
         for op in self.signature().custom_ops() {
             self.context.bindings().check(&op.name, op.version).map_err(|problem| {

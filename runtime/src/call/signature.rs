@@ -180,6 +180,12 @@ impl Signature {
         Ok((inputs.map_err(Error::Signature)?, outputs.map_err(Error::Signature)?))
     }
 
+    /// The error for arguments that have this problem.
+    #[doc(hidden)]
+    pub fn refusal(&self, problem: String) -> Error {
+        Error::Arguments { problem, expected: self.describe_inputs() }
+    }
+
     pub(crate) fn describe_inputs(&self) -> String {
         list(self.inputs().map(|input| {
             let donated = if input.role == Role::Donated { "donated " } else { "" };

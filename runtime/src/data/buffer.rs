@@ -85,6 +85,17 @@ impl Buffer {
         }
     }
 
+    /// Lends `read` the bytes of [`to_array`](Self::to_array), without a copy if they lie on the host.
+    #[doc(hidden)]
+    pub fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
+        // An array has one spelling for each bool and 4-bit integer.
+        let is_plain = self.placement.is_none() && self.shape.dtype().bits() >= 8;
+        match is_plain.then(|| self.shards[0].on_host(&self.shape)).flatten() {
+            Some(bytes) => Ok(read(bytes)),
+            None => Ok(read(self.to_array()?.bytes())),
+        }
+    }
+
     /// Copies the elements to the host. `T` must be the buffer's own type.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         Ok(self.to_array()?.to_vec()?)

@@ -170,18 +170,24 @@ impl RawBuffer {
         }))
     }
 
-    /// Downloads and waits. The CPU client would wake a thread to copy, which takes longer than most copies.
+    /// Downloads and waits.
     pub fn read(&self, shape: &Shape) -> Result<Array> {
-        let is_here = self.client.kind == PlatformKind::Cpu && !shape.is_empty();
-        // A download reports any failure.
-        if !(is_here && self.ready()?.wait().is_ok() && self.is_plain(shape).unwrap_or(false)) {
-            return self.download(shape)?.wait();
+        match self.on_host(shape) {
+            Some(bytes) => Ok(Array::from_bytes(shape.clone(), AlignedBytes::copy_of(bytes)?)?),
+            None => self.download(shape)?.wait(),
         }
-        let start = std::ptr::with_exposed_provenance(self.address()?);
+    }
+
+    /// Its bytes once they are filled, if they lie on the host as an [`Array`]'s would. The CPU client's download would wake a thread
+    /// to copy them, which takes longer than most copies. It also reports any failure, which here is `None`.
+    pub fn on_host(&self, shape: &Shape) -> Option<&[u8]> {
+        let is_here = self.client.kind == PlatformKind::Cpu && !shape.is_empty();
+        (is_here && self.ready().ok()?.wait().is_ok() && self.is_plain(shape).ok()?)
+            .then_some(())?;
+        let start = std::ptr::with_exposed_provenance(self.address().ok()?);
         // SAFETY: that many bytes of the host lie there, and are filled. Only a donation would
         // change them, and this borrow rules that out.
-        let bytes = unsafe { std::slice::from_raw_parts(start, shape.byte_size()) };
-        Ok(Array::from_bytes(shape.clone(), crate::Bytes::from(AlignedBytes::copy_of(bytes)?))?)
+        Some(unsafe { std::slice::from_raw_parts(start, shape.byte_size()) })
     }
 
     /// Whether the device stores it as an [`Array`] of `shape` would.

@@ -3,11 +3,13 @@ use std::sync::Arc;
 use zmlc_pjrt_plugins::{Plugin, with_variable};
 use zmlc_pjrt_sys::pjrt as sys;
 
-use super::{Handle, borrowed, fork, string};
+use super::{Handle, borrowed, check_not_forked, string};
 use crate::{
     AllocatorStats, PlatformKind, Result, kernels,
     platform::{gpu::GpuOptions, memory::Ledger},
 };
+
+const THREADS: &str = "PJRT_NPROC";
 
 pub(crate) struct Client {
     pub plugin: &'static Plugin,
@@ -35,14 +37,18 @@ impl Client {
         memory_limit: Option<u64>,
         gpu: &GpuOptions,
     ) -> Result<Arc<Client>> {
-        fork::check()?;
-        fork::watch();
+        check_not_forked(plugin)?;
         let kernels = (kind == PlatformKind::Cpu).then(|| kernels::cpu(threads)).transpose()?;
         let handle = match kind {
             PlatformKind::Cpu => {
                 let options = [("cpu_device_count", Setting::Integer(cpu_devices as i64))];
-                // XLA has no option for the size of its thread pool.
-                with_variable("PJRT_NPROC", &threads.to_string(), || create(plugin, &options))?
+                // XLA has no option for the size of its thread pool. Other threads can see the variable, so it is set only if it must be.
+                match std::env::var_os(THREADS).is_none() && Some(threads) == allowed_cores() {
+                    true => create(plugin, &options)?,
+                    false => {
+                        with_variable(THREADS, &threads.to_string(), || create(plugin, &options))?
+                    }
+                }
             }
             PlatformKind::Cuda | PlatformKind::Rocm => {
                 gpu.claim(kind, || create(plugin, &gpu_settings(gpu)))?
@@ -121,6 +127,16 @@ impl Client {
     }
 }
 
+/// The cores in this thread's affinity mask, which is XLA's own count of threads.
+fn allowed_cores() -> Option<usize> {
+    // SAFETY: zeros are an empty set, and the call is told its size.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        (libc::sched_getaffinity(0, size_of_val(&set), &mut set) == 0)
+            .then(|| libc::CPU_COUNT(&set) as usize)
+    }
+}
+
 /// The value of one of a client's options. A plugin refuses, or aborts on, the wrong type.
 pub(super) enum Setting {
     Integer(i64),
@@ -195,7 +211,7 @@ fn named(name: &str, setting: &Setting) -> sys::PJRT_NamedValue {
 impl Drop for Client {
     fn drop(&mut self) {
         // Dropping the kernels would join their threads.
-        std::mem::forget(self.kernels.take_if(|_| fork::check().is_err()));
+        std::mem::forget(self.kernels.take_if(|_| check_not_forked(self.plugin).is_err()));
         // SAFETY: everything that the client made holds an `Arc` of it, so nothing is left.
         let _ = unsafe {
             call!(

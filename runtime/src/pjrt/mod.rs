@@ -9,7 +9,7 @@ macro_rules! call {
         let plugin: &'static zmlc_pjrt_plugins::Plugin = $plugin;
         #[allow(clippy::needless_update)]
         let mut args = sys::$args { struct_size: size_of::<sys::$args>(), $($field $(: $value)?,)* ..Default::default() };
-        match $crate::pjrt::fork::check().map(|()| zmlc_pjrt_plugins::internal::api(plugin).$function) {
+        match $crate::pjrt::check_not_forked(plugin).map(|()| zmlc_pjrt_plugins::internal::api(plugin).$function) {
             Ok(Some(function)) => $crate::pjrt::status::check(plugin, $action, function(&mut args)).map(|()| args),
             Ok(None) => Err($crate::pjrt::status::lacking(plugin, stringify!($function))),
             Err(forked) => Err(forked),
@@ -22,7 +22,6 @@ mod client;
 mod event;
 mod executable;
 mod ffi;
-pub(crate) mod fork;
 mod profiler;
 mod program;
 mod status;
@@ -38,6 +37,16 @@ pub(crate) use ffi::{Context, is_registered, register};
 pub(crate) use profiler::RawProfiler;
 pub(crate) use program::RawProgram;
 pub(crate) use topology::{Described, Topology};
+
+/// A forked child has none of the plugin's threads, and would wait for them for ever.
+#[inline]
+pub fn check_not_forked(plugin: &zmlc_pjrt_plugins::Plugin) -> crate::Result<()> {
+    if zmlc_pjrt_plugins::internal::is_inherited(plugin) {
+        Err(crate::Error::Forked)
+    } else {
+        Ok(())
+    }
+}
 
 /// A pointer to a PJRT object.
 #[repr(transparent)]

@@ -109,7 +109,7 @@ impl<'a> Code<'a> {
                 ".reg" => code.registers = number(words.next_back().unwrap()) as usize,
                 _ if name.starts_with('.') => {}
                 _ if name.ends_with(':') => {
-                    drop(code.labels.insert(number(name), code.steps.len()))
+                    code.labels.insert(number(name), code.steps.len());
                 }
                 _ => {
                     let guard = name.starts_with('@').then(|| {

@@ -161,7 +161,7 @@ impl Engine {
     /// Queues a continuation of `prompt`, and returns at once. It is [`Error::QueueFull`] if there is no room.
     pub fn submit(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply> {
         let Shared { generator, parallel, queue, stats, requests, .. } = &*self.0;
-        check_not_forked()?;
+        check_not_forked(generator.model().platform().plugin())?;
         let continuation = Continuation::new(generator, prompt, options)?;
         let (outlet, reply) = reply::channel(self.clone());
         if let Some(finish) = continuation.finish {
@@ -183,7 +183,8 @@ impl Drop for Shared {
     fn drop(&mut self) {
         self.requests = None;
         // A process that ends while a program runs may crash.
-        self.thread.take().filter(|_| check_not_forked().is_ok()).map(JoinHandle::join);
+        let plugin = self.generator.model().platform().plugin();
+        self.thread.take().filter(|_| check_not_forked(plugin).is_ok()).map(JoinHandle::join);
     }
 }
 

@@ -1,0 +1,218 @@
+//! Calling an entry with a flat list of arrays and shared buffers.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use zmlc_runtime::{
+    Arg, Array, Buffer, Device, Error, LoadedArtifact, LoadedEntry, Result, Role, Shape, Signature,
+    artifact::Declaration,
+    shapes::{AlignedBytes, Escaped},
+};
+
+use crate::loan::Loans;
+
+/// A buffer that any thread may use, until a call that it is donated to takes it.
+pub struct SharedBuffer {
+    /// Its dtype and axes, which outlive a donation.
+    pub shape: Shape,
+    buffer: Mutex<Option<Arc<Buffer>>>,
+}
+
+impl From<Buffer> for SharedBuffer {
+    fn from(buffer: Buffer) -> SharedBuffer {
+        SharedBuffer { shape: buffer.shape().clone(), buffer: Mutex::new(Some(buffer.into())) }
+    }
+}
+
+impl SharedBuffer {
+    /// Of a copy of `bytes`.
+    pub fn upload(device: &Device, shape: Shape, bytes: &[u8]) -> Result<SharedBuffer> {
+        Ok(device.upload(&copy(shape, bytes)?)?.into())
+    }
+
+    /// Whether a call has taken it.
+    pub fn is_donated(&self) -> bool {
+        self.slot().is_none()
+    }
+
+    /// It cannot be donated while the result lives.
+    pub fn lend(&self) -> Result<Arc<Buffer>> {
+        self.slot()
+            .clone()
+            .ok_or_else(|| self.refusal("was donated to a call; use that call's result"))
+    }
+
+    /// All of them, or none.
+    fn take_all(all: &[&SharedBuffer]) -> Result<Vec<Buffer>> {
+        let mut taken = Vec::new();
+        for shared in all {
+            let only = shared.slot().take_if(|buffer| Arc::strong_count(buffer) == 1);
+            let Some(buffer) = only.and_then(Arc::into_inner) else {
+                all.iter()
+                    .zip(taken)
+                    .for_each(|(owner, buffer)| *owner.slot() = Some(Arc::new(buffer)));
+                return Err(shared.refusal("is in use, and so cannot be donated"));
+            };
+            taken.push(buffer);
+        }
+        Ok(taken)
+    }
+
+    fn slot(&self) -> MutexGuard<'_, Option<Arc<Buffer>>> {
+        self.buffer.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn refusal(&self, problem: &str) -> Error {
+        Error::Unsupported(format!("the buffer of {} {problem}", self.shape))
+    }
+}
+
+fn copy(shape: Shape, bytes: &[u8]) -> Result<Array> {
+    Ok(Array::from_bytes(shape, AlignedBytes::copy_of(bytes)?)?)
+}
+
+/// One array of a call.
+pub enum Input<'a> {
+    /// Row-major elements, which are read only during the call.
+    Host(Shape, &'a [u8]),
+    /// It is taken if its input is donated, and else lent.
+    Device(&'a SharedBuffer),
+}
+
+impl Input<'_> {
+    fn shape(&self) -> &Shape {
+        match self {
+            Input::Host(shape, _) => shape,
+            Input::Device(buffer) => &buffer.shape,
+        }
+    }
+}
+
+/// An entry, ready for calls.
+pub struct Caller {
+    /// The entry.
+    pub entry: LoadedEntry,
+    /// One for each way in which its buckets name their inputs and outputs.
+    pub signatures: Vec<Signature>,
+}
+
+impl Caller {
+    /// It loads nothing yet.
+    pub fn new(model: &LoadedArtifact, name: &str) -> Result<Caller> {
+        fn names(it: &Signature) -> impl Iterator<Item = (&str, Option<Role>)> {
+            let inputs = it.inputs().map(|input| (&*input.name, Some(input.role)));
+            inputs.chain(it.outputs().iter().map(|output| (&*output.name, None)))
+        }
+        let (entry, mut signatures) = (model.entry_point(name)?, Vec::new());
+        for signature in entry.entry().buckets().map(|bucket| bucket.signature()) {
+            if !signatures.iter().any(|known| names(known).eq(names(signature))) {
+                signatures.push(signature.clone());
+            }
+        }
+        Ok(Caller { entry, signatures })
+    }
+
+    /// An input without a name is the signature's at its own position. Gives the place in
+    /// [`signatures`](Self::signatures) of the one that ran, and a buffer for each of its outputs.
+    pub fn call(&self, inputs: Vec<(Option<&str>, Input<'_>)>) -> Result<(usize, Vec<Buffer>)> {
+        let fits = |it: &&Signature| {
+            let mut names = inputs.iter().filter_map(|(name, _)| *name);
+            it.inputs().count() == inputs.len()
+                && names.all(|name| it.inputs().any(|it| it.name == name))
+        };
+        let signature = match &self.signatures[..] {
+            [only] => only,
+            all => all.iter().find(fits).unwrap_or(&all[0]),
+        };
+        let (mut in_order, count) = (signature.inputs(), inputs.len());
+        let mut given = Vec::with_capacity(count);
+        for (name, input) in inputs {
+            let next = in_order.next();
+            let parameter = match name {
+                Some(name) if next.is_none_or(|it| it.name != name) => {
+                    signature.inputs().find(|it| it.name == name)
+                }
+                _ => next,
+            };
+            let Some(parameter) = parameter else { return Err(unknown(signature, name, count)) };
+            let lent = match input {
+                Input::Device(buffer) => {
+                    Some(buffer.lend()?).filter(|_| parameter.role != Role::Donated)
+                }
+                Input::Host(..) => None,
+            };
+            given.push((parameter, input, lent));
+        }
+
+        let donated = Vec::from_iter(given.iter().filter_map(|(_, input, lent)| match input {
+            Input::Device(buffer) if lent.is_none() => Some(*buffer),
+            _ => None,
+        }));
+        if !donated.is_empty() {
+            self.check(
+                signature,
+                given
+                    .iter()
+                    .map(|(parameter, input, _)| (&*parameter.name, input.shape()))
+                    .collect(),
+            )?;
+        }
+        let mut taken = SharedBuffer::take_all(&donated)?.into_iter();
+
+        let mut results = Loans::scope(|lend| {
+            let mut args = Vec::with_capacity(count);
+            for (parameter, input, lent) in &given {
+                args.push(match (input, lent) {
+                    (_, Some(buffer)) => Arg::from(&**buffer),
+                    (Input::Device(_), _) => taken.next().into(),
+                    // A result may go on in a donated input's memory.
+                    (Input::Host(shape, bytes), _) if parameter.role == Role::Donated => {
+                        copy(shape.clone(), bytes)?.into()
+                    }
+                    (Input::Host(shape, bytes), _) => lend(shape.clone(), bytes)?.into(),
+                });
+            }
+            let names = given.iter().map(|(parameter, ..)| &parameter.name);
+            self.entry.call(Arg::named(names.zip(args)))
+        })?;
+        let made = |it: &Signature| {
+            results.leaves().len() == it.outputs().len()
+                && it.outputs().iter().all(|it| results.get(&it.name).is_ok())
+        };
+        let at = if self.signatures.len() == 1 {
+            0
+        } else {
+            self.signatures.iter().position(made).unwrap_or(0)
+        };
+        let outputs =
+            self.signatures[at].outputs().iter().map(|it| results.take(&it.name)?.into_buffer());
+        Ok((at, outputs.collect::<Result<_>>()?))
+    }
+
+    /// Refuses a missing input or shapes that have no bucket now, since the call would consume what is donated first.
+    fn check(&self, signature: &Signature, given: HashMap<&str, &Shape>) -> Result<()> {
+        let shape = |name: &str| {
+            let missing = || signature.refusal(format!("input `{}` was not given", Escaped(name)));
+            given.get(name).copied().cloned().ok_or_else(missing)
+        };
+        let shapes: Vec<Shape> =
+            signature.inputs().map(|it| shape(&it.name)).collect::<Result<_>>()?;
+        let entry = self.entry.entry();
+        match entry.dimensions().iter().all(|it| it.declared == Declaration::Exact) {
+            true => entry.bucket_for(&shapes).map(drop),
+            false => Ok(()),
+        }
+    }
+}
+
+fn unknown(signature: &Signature, name: Option<&str>, given: usize) -> Error {
+    let problem = match name {
+        Some(name) => format!("there is no input `{}`", Escaped(name)),
+        None => {
+            format!("{} argument(s) are needed, but {given} were given", signature.inputs().count())
+        }
+    };
+    signature.refusal(problem)
+}

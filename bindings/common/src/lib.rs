@@ -1,0 +1,13 @@
+//! What the C and Python bindings share: calls for callers who cannot move values, and where warnings go.
+
+mod call;
+mod kind;
+#[allow(unsafe_code)]
+mod loan;
+mod options;
+mod warnings;
+
+pub use call::{Caller, Input, SharedBuffer};
+pub use kind::{Kind, finish_name};
+pub use options::{load, with_number};
+pub use warnings::forward_warnings;
