@@ -1,12 +1,13 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Everything is built as one workspace, so that no crate is compiled twice with different features.
-BUILD := cargo build --locked --workspace --bins --examples
+BUILD := cargo build --locked --workspace --lib --bins --examples
 # The benchmarks' llama.cpp peer. Its build script turns target-cpu=native into GGML_NATIVE.
 PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
+PYTEST := 9.2.0
 
-.PHONY: setup demo test test-all semver test-data test-models test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device test-device-small dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-models test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device test-device-small test-c test-python test-frameworks test-ray test-arm wheel dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -37,6 +38,9 @@ test-all:
 	$(MAKE) test-graphs
 	$(MAKE) test-load
 	$(MAKE) test-device
+	$(MAKE) test-frameworks
+	$(MAKE) test-ray
+	$(MAKE) test-arm
 	$(MAKE) test-install
 
 # The public API against the last release's.
@@ -94,6 +98,40 @@ test-embedded: setup
 	ZMLC_TEST_EMBEDDED=$(abspath $(TARGET))/embedded/release/embedded \
 		cargo test --locked --workspace --test suite -- --ignored deployment::
 
+# The C library as it is installed, under AddressSanitizer.
+test-c: setup
+	scripts/system-packages.sh cmake make pkg-config
+	scripts/c-library.sh $(TARGET)/debug $(TARGET)/c
+	ZMLC_TEST_C_PREFIX=$(abspath $(TARGET))/c cargo test --locked --workspace --test suite -- --ignored c_api::
+
+# A wheel of the debug build, installed as a user would.
+$(TARGET)/test-wheel: setup $(TARGET)/venv/wheel
+	$(TARGET)/venv/wheel/bin/python scripts/pack_wheel.py $(TARGET)/debug $@ --quick
+
+# Runs the Python tests with these arguments in that environment, on that wheel.
+define pytest
+	$(TARGET)/venv/$(1)/bin/pip install --quiet $(TARGET)/test-wheel/*.whl pytest==$(PYTEST)
+	$(TARGET)/venv/$(1)/bin/pip install --quiet --force-reinstall --no-deps $(TARGET)/test-wheel/*.whl
+	$(3) $(TARGET)/venv/$(1)/bin/pytest --quiet -p no:cacheprovider $(addprefix bindings/python/tests/,$(2))
+endef
+
+test-python: $(TARGET)/test-wheel $(TARGET)/venv/python
+	$(call pytest,python,module)
+
+# Compiling PyTorch modules and JAX functions, and calls with their tensors.
+test-frameworks: $(TARGET)/test-wheel $(TARGET)/venv/torch $(TARGET)/venv/bench
+	$(call pytest,torch,frameworks/test_torch.py)
+	$(call pytest,bench,frameworks/test_jax.py)
+
+# The Ray example on two workers, of which one is killed. It gets a network of its own.
+test-ray: $(TARGET)/test-wheel $(TARGET)/venv/ray
+	scripts/system-packages.sh iproute2
+	$(call pytest,ray,frameworks/test_ray.py,RAY_USAGE_STATS_ENABLED=0 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -)
+
+# The runtime for aarch64, under QEMU.
+test-arm: setup
+	scripts/test-arm.sh $(TARGET)/debug/zmlc $(TARGET)/arm
+
 fuzz: $(TARGET)/venv/onnx/older
 	scripts/system-packages.sh
 	scripts/fuzz.sh $(FUZZ_SECONDS)
@@ -115,14 +153,19 @@ test-device-small: setup
 	scripts/device-checks.sh $(TARGET)/device-checks-small dev
 	$(TARGET)/device-checks-small/run --small --report $(TARGET)/device-report.md --seconds 900
 
-# A tarball of the zmlc program, which runs without Rust or LLVM.
+# The zmlc command and the Python module, which need no Rust or LLVM.
+wheel: $(TARGET)/venv/wheel
+	scripts/system-packages.sh
+	built=$$(scripts/release.sh) && $</bin/python scripts/pack_wheel.py $$built $(TARGET)/wheels
+
+# A tarball of the zmlc program and the C library, likewise.
 dist:
 	scripts/system-packages.sh
 	scripts/dist.sh $(TARGET)/dist
 
 # Each way to get zmlc, from outside the checkout. ONLY="tarball package" runs some of the checks.
 test-install:
-	scripts/system-packages.sh
+	scripts/system-packages.sh cmake pkg-config
 	scripts/test-install.sh $(ONLY)
 
 lint: $(TARGET)/venv/lint
@@ -139,7 +182,7 @@ lint: $(TARGET)/venv/lint
 	scripts/bindings.sh --check
 	$</bin/ruff format --check .
 	$</bin/ruff check .
-	$</bin/mypy bench
+	$</bin/mypy bench bindings/python/zmlc bindings/python/examples scripts/pack_wheel.py
 
 # ONLY="decode prefill" measures some of the groups in bench/run.py; ROUNDS=3 takes fewer samples.
 # LEVELS=best or LEVELS="best avx2" measures some of the levels in bench/driver/levels.py.
@@ -165,7 +208,10 @@ $(TARGET)/venv/bench: bench/requirements.txt
 $(TARGET)/venv/data: tests/requirements.txt
 $(TARGET)/venv/onnx: tests/onnx/requirements.txt
 $(TARGET)/venv/torch: bench/torch-requirements.txt
-$(addprefix $(TARGET)/venv/,lint bench data onnx torch):
+$(TARGET)/venv/wheel: scripts/wheel-requirements.txt
+$(TARGET)/venv/python: bindings/python/tests/requirements.txt
+$(TARGET)/venv/ray: bindings/python/examples/requirements.txt
+$(addprefix $(TARGET)/venv/,lint bench data onnx torch wheel python ray):
 	scripts/system-packages.sh
 	python3 -m venv --clear $@
 	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; exit 1; }

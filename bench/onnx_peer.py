@@ -12,7 +12,7 @@ import time
 import onnxruntime as ort
 from safetensors.numpy import load_file
 
-WINDOW = 0.25
+from driver.cases import serve
 
 
 def main() -> None:
@@ -27,23 +27,8 @@ def main() -> None:
         seconds = time.perf_counter() - opened
         print(json.dumps({"seconds": seconds, "result": result.ravel().tolist()}))
         return
-    for line in sys.stdin:
-        case, file = line.split()
-        arrays = load_file(file)
-        inputs = {wanted.name: arrays[wanted.name] for wanted in session.get_inputs()}
-        if case == "result":
-            # A warm-up takes two runs: one plans the memory for a shape, and one allocates it.
-            session.run(None, inputs)
-            answer = {"result": session.run(None, inputs)[0].ravel().tolist()}
-        elif case == "time":
-            start, calls = time.perf_counter(), 0
-            while time.perf_counter() - start < WINDOW:
-                session.run(None, inputs)
-                calls += 1
-            answer = {"seconds": (time.perf_counter() - start) / calls}
-        else:
-            sys.exit(f"unknown case {case}")
-        print(json.dumps(answer), flush=True)
+    names = [wanted.name for wanted in session.get_inputs()]
+    serve(names, lambda inputs: lambda: session.run(None, inputs)[0])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import time
 
 from driver import (
     add,
+    bindings,
     calls,
     chain,
     checkpoint,
@@ -54,6 +55,7 @@ GROUPS = {
     "onnx-minilm": imported.minilm,
     "onnx-start": imported.start,
     "onnx-compile": imported.compiling,
+    "bindings": bindings.bindings,
     "add": add.add,
     "quality": language.quality,
     "memory": language.memory,

@@ -1,6 +1,6 @@
-"""Writes the notices of all that is linked into the zmlc program.
+"""Writes the notices of all that is linked into the zmlc program and a library beside it.
 
-Usage: scripts/notices.py FOLDER
+Usage: scripts/notices.py FOLDER PACKAGE
 """
 
 import json
@@ -19,9 +19,14 @@ def output(*command: str) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
-def linked_crates() -> list[dict]:
+def linked_crates(package: str) -> list[dict]:
     """Others' crates in the program. Macros and build scripts are not in it."""
-    tree = ["--package=zmlc", "--edges=normal,no-proc-macro", "--prefix=none"]
+    tree = [
+        "--package=zmlc",
+        f"--package={package}",
+        "--edges=normal,no-proc-macro",
+        "--prefix=none",
+    ]
     lines = output("cargo", "tree", "--locked", *tree).splitlines()
     linked = {tuple(line.split()[:2]) for line in lines}
     host = "--filter-platform=" + output("rustc", "--print=host-tuple")
@@ -65,16 +70,16 @@ def llvm_notice() -> str:
     return f"\n{RULE}\n".join(path.read_text("utf-8") for path in [debian, *named])
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, package: str) -> None:
     rust = Path(output("rustc", "--print=sysroot"), "share/doc/rust")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "llvm.txt").write_text(llvm_notice(), "utf-8")
     shutil.copyfile(rust / "COPYRIGHT-library.html", folder / "rust-standard-library.html")
-    crates = (notice(crate, rust / "licenses") for crate in linked_crates())
+    crates = (notice(crate, rust / "licenses") for crate in linked_crates(package))
     (folder / "crates.txt").write_text("\n\n".join(crates), "utf-8")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) != 3:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

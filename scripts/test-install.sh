@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Gets zmlc in each way that a new user can, outside the checkout, by running the manual's own commands.
-# All but `tarball` test the last commit. It needs the hub, and pip for the plugin.
-# Usage: scripts/test-install.sh [tarball|install|git|path|package]...
+# All but `wheel` and `tarball` test the last commit. It needs the hub, and pip for the plugin.
+# Usage: scripts/test-install.sh [wheel|tarball|install|git|path|package]...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 repository=$PWD
 checks=("$@")
-[ $# -gt 0 ] || checks=(tarball install git path package)
+[ $# -gt 0 ] || checks=(wheel tarball install git path package)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -58,6 +58,20 @@ hub_model_to_text() {
     if grep -E 'file=[^ ]*lib(LLVM|MLIR|clang)' loaded.*; then fail "zmlc loaded LLVM"; fi
 }
 
+check_wheel() {
+    CARGO_TARGET_DIR=$target make --directory "$repository" wheel
+    mkdir target && cp --recursive "$target/wheels" target
+    python3 -m venv venv
+    export PATH=$PWD/venv/bin:/usr/bin:/bin ZMLC_HOME=$PWD/home
+    if command -v cargo rustc; then fail "Rust is on the PATH"; fi
+    follow README.md "pip install"
+    { snippet README.md "import torch, zmlc"; echo 'assert abs(zmlc.load("net.zmlc")(x)["result0"] - net(x).detach().numpy()).max() < 1e-5'; } |
+        python - | tee printed
+    grep -Eqi 'light|scatter' printed || fail "the answer is not about the sky"
+    hub_model_to_text "$PWD/venv/bin"
+    [ -z "$(find home -name '*.so')" ] || fail "a second plugin was installed"
+}
+
 check_tarball() {
     local tarball file
     tarball=$(CARGO_TARGET_DIR=$target "$repository/scripts/dist.sh" "$target/dist")
@@ -67,6 +81,12 @@ check_tarball() {
         [ -s zmlc-*/"$file" ] || fail "the tarball lacks $file"
     done
     hub_model_to_text "$PWD"/zmlc-*/bin
+    ZMLC=$(realpath zmlc-*/)
+    follow docs/c.md "pkg-config"
+    ./call same.zmlc | grep -qx 'result0 = 0' || fail "the C example did not run"
+    cmake -B build -S "$ZMLC/examples" -DCMAKE_PREFIX_PATH="$ZMLC"
+    cmake --build build
+    build/chat smol.zmlc "Why is the sky blue?" | grep -Ei 'light|scatter' || fail "the C++ example's answer is not about the sky"
 }
 
 check_install() {

@@ -39,10 +39,14 @@ def peak_megabytes(bench: Bench, artifact: pathlib.Path, inputs: pathlib.Path) -
     return peak_resident(bench.zmlc, "bench", artifact, *flags)[0] / 1e6
 
 
-def resnet(bench: Bench) -> Iterator[Result]:
+def model(bench: Bench) -> tuple[pathlib.Path, pathlib.Path]:
+    """The artifact, and its weights."""
     folder = download(RESNET, "config.json", "preprocessor_config.json", "model.safetensors")
-    artifact = compiled(bench, folder, "resnet50", "--batches", "1,8")
-    weights = folder / "model.safetensors"
+    return compiled(bench, folder, "resnet50", "--batches", "1,8"), folder / "model.safetensors"
+
+
+def resnet(bench: Bench) -> Iterator[Result]:
+    artifact, weights = model(bench)
     size = sum(array.nbytes for array in load_file(weights).values()) / 1e6
     for batch in (1, 8):
         shape = (batch, 3, 224, 224)

@@ -1,0 +1,165 @@
+import array
+import logging
+import mmap
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import zmlc
+
+ADD = """(%x: tensor<4096xf32>, %t: tensor<4096xf32> {tf.aliasing_output = 0 : i32})
+  -> tensor<4096xf32> { %y = stablehlo.add %x, %t : tensor<4096xf32>
+  return %y : tensor<4096xf32> }"""
+
+
+class Foreign:
+    """Something that has only DLPack, in its present form or the one before 1.0."""
+
+    def __init__(self, array, is_old=False):
+        self.__dlpack_device__ = array.__dlpack_device__
+        self.__dlpack__ = (lambda: array.__dlpack__()) if is_old else array.__dlpack__
+
+
+def test_a_stablehlo_file_gives_the_results_of_jax(fixtures, tmp_path):
+    folder = fixtures / "jax"
+    flags = {"weights": folder / "weights.safetensors", "arg_names": folder / "names.json"}
+    model = zmlc.load(zmlc.compile(folder / "mlp.mlir", tmp_path / "-m é.zmlc", **flags))
+    (signature,) = model.entry().signatures
+    assert signature.inputs == [zmlc.Parameter("x", "float32", (2, 4), False)]
+    results = model(**np.load(folder / "x.npz"))
+    assert list(results) == ["result0", "result1"] and model.platform == "cpu"
+    # The file's arrays lie at its end.
+    stored = (folder / "expected.safetensors").read_bytes()[-32:]
+    assert np.allclose(results["result0"].ravel(), np.frombuffer(stored, "f4", 6), atol=1e-6)
+    assert results["result1"].tolist() == np.frombuffer(stored, "i4", 2, 24).tolist()
+
+
+DTYPES = {
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{"ui8": "uint8", "ui64": "uint64", "i1": "bool", "f16": "float16", "f64": "float64"},
+    **{"complex<f32>": "complex64", "bf16": ml_dtypes.bfloat16, "i4": ml_dtypes.int4},
+    **{"f8E5M2": ml_dtypes.float8_e5m2},
+}
+
+
+@pytest.mark.parametrize("name", DTYPES)
+def test_every_dtype_comes_back(same, name):
+    x = np.array([0, 1, -3]).astype(DTYPES[name])
+    (y,) = same(f"3x{name}")(x).values()
+    assert (y.dtype, y.tolist(), y.flags.writeable) == (x.dtype, x.tolist(), True)
+
+
+@pytest.mark.parametrize("size", [3, 64])
+def test_any_layout_gives_the_same(same, size):
+    model = same(f"{size}x{size}xf32")
+    x = np.arange(4 * size * size, dtype="f4").reshape(2 * size, -1)
+    plain = x[:size, :size].copy()
+    frozen, odd = plain.view(), np.frombuffer(b"." + plain.tobytes(), "f4", offset=1)
+    frozen.flags.writeable = False
+    views = [plain, frozen, plain.T, x[::2, ::-2], np.broadcast_to(plain[0], plain.shape)]
+    for each in [*views, odd.reshape(plain.shape), plain.astype(">f4"), plain.tolist()]:
+        assert np.array_equal(model(x=each)["result0"], each)
+    for each in views:
+        assert np.array_equal(model(Foreign(each))["result0"], each)
+    before = sys.getrefcount(plain)
+    assert np.array_equal(model(Foreign(plain, is_old=True))["result0"], plain)
+    assert sys.getrefcount(plain) == before
+
+
+def test_scalars_and_empty_arrays_work(same):
+    scalar = same("i8")
+    assert [scalar(it)["result0"].item() for it in (-5, True, np.int8(7))] == [-5, 1, 7]
+    assert same("2xf32")(array.array("f", [1, 2]))["result0"].tolist() == [1, 2]
+    assert same("0x3xf32")(Foreign(np.zeros((0, 3), "f4")))["result0"].shape == (0, 3)
+    for wrong, cause in [(300, "out of bounds"), (1.5, "must be int8"), ("1", "no dtype")]:
+        with pytest.raises(zmlc.ArgumentError, match=f"input `x`: .*{cause}"):
+            scalar(wrong)
+
+
+def resident_peak():
+    with open("/proc/self/status") as status:
+        return next(int(it.split()[1]) << 10 for it in status if it.startswith("VmHWM"))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Foreign])
+def test_an_aligned_array_is_not_copied(program, wrap):
+    size, type = 1 << 28, "tensor<67108864xf32>"
+    text = f"""(%x: {type}) -> tensor<1xf32> {{
+      %y = stablehlo.slice %x [9:10] : ({type}) -> tensor<1xf32> return %y : tensor<1xf32> }}"""
+    model, pages = zmlc.load(program(text)), mmap.mmap(-1, size + 4096)
+    model.entry().preload()
+    growth = []
+    for offset in 0, 4:
+        x = np.frombuffer(pages, "f4", size // 4, offset)
+        x[9] = 5
+        with open("/proc/self/clear_refs", "w") as counters:
+            counters.write("5")
+        before = resident_peak()
+        assert model(wrap(x))["result0"] == [5]
+        growth.append(resident_peak() - before)
+    assert growth[0] < size / 8 < growth[1]
+
+
+def test_a_donated_buffer_is_consumed_only_by_a_call_that_runs(program):
+    model = zmlc.load(program(ADD, ["x", "state.total"]))
+    add, ones = model.entry("main"), np.ones(4096, "f4")
+    x, (total,) = model.upload(ones), add.zeros("state").values()
+    for _ in range(3):
+        old, total = total, add.on_device(x, total)["result0"]
+    assert (old.donated, x.donated, total.shape, total.dtype) == (True, False, (4096,), "float32")
+    for inputs, cause in [((x, old), "was donated"), ((total, total), "in use")]:
+        with pytest.raises(zmlc.ArgumentError, match=cause):
+            add(*inputs)
+    with pytest.raises(zmlc.ArgumentError, match="`x` = 5"):
+        add(ones[:5], total)
+    assert np.asarray(total)[7] == np.from_dlpack(total)[7] == total.numpy()[7] == 3
+    assert (add(x, **{"state.total": ones})["result0"][0], ones[0]) == (2, 1)
+
+
+def test_dropping_a_model_unmaps_its_file_at_once(program):
+    path = program(ADD)
+    model, maps = zmlc.load(path), Path("/proc/self/maps")
+    model.entries["main"].preload()
+    assert str(path) in maps.read_text()
+    del model
+    assert str(path) not in maps.read_text()
+
+
+def test_a_batch_is_padded_and_split(program):
+    text = "(%x: tensor<2x3xi32>) -> tensor<2x3xi32> { return %x : tensor<2x3xi32> }"
+    model, x = zmlc.load(program(text, batch="arg0:0")), np.arange(15, dtype="i4").reshape(5, 3)
+    assert np.array_equal(model(x)["result0"], x)
+
+
+def test_errors_name_their_cause(same, tmp_path):
+    model, x = same("2xf32"), np.zeros(2, "f4")
+    (tmp_path / "cut.zmlc").write_bytes(model.path.read_bytes()[:200])
+    for error, cause, fails in [
+        (ValueError, r"f64\[2\]", lambda: model(np.zeros(2))),
+        (ValueError, "no input `y`", lambda: model(y=x)),
+        (ValueError, "`x` was not given", model),
+        (ValueError, "`x` was given twice", lambda: model(x, x=x)),
+        (ValueError, "2 were given", lambda: model(x, x)),
+        (ValueError, "no entry 'other'", lambda: model.entry("other")),
+        (ValueError, "`threads` cannot be -1", lambda: zmlc.load(model.path, threads=-1)),
+        (ValueError, "no device 3", lambda: zmlc.load(model.path, device=3)),
+        (ValueError, "not a text generator", lambda: zmlc.Generator(model)),
+        (FileNotFoundError, "absent.zmlc", lambda: zmlc.load(tmp_path / "absent.zmlc")),
+        (zmlc.FileError, "damaged", lambda: zmlc.load(tmp_path / "cut.zmlc")),
+        (zmlc.PlatformError, "rocm", lambda: zmlc.load(model.path, platform="rocm")),
+    ]:
+        with pytest.raises(error, match=cause) as caught:
+            fails()
+        assert isinstance(caught.value, zmlc.Error)
+
+
+def test_strict_refuses_what_otherwise_logs_a_warning(program, caplog):
+    path = program(ADD, target=["portable"])
+    with pytest.raises(zmlc.FileError, match="strict"):
+        zmlc.load(path, strict=True).entry().preload()
+    zmlc.load(path).entry().preload()
+    ((name, level, message),) = caplog.record_tuples
+    assert (name, level) == ("zmlc", logging.WARNING) and "is being compiled" in message

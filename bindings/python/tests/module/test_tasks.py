@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import pytest
+
+import zmlc
+
+TEXT = {"lengths": 40, "batches": [3]}
+
+
+def assert_labels(got, run):
+    for labels, expected in zip(got, run["expected"], strict=True):
+        best = [(it["label"], pytest.approx(it["score"], abs=1e-4)) for it in expected["labels"]]
+        assert [(it.label, it.score) for it in labels[:3]] == best
+
+
+def test_a_generator_gives_the_tokens_of_transformers(family):
+    path, run = family("gpt2", lengths=8, batches=1)
+    generator, prompt, expected = zmlc.Generator(path), run["arguments"][-1], run["expected"]
+    assert generator.encode(prompt) == expected["prompt_ids"]
+    generation = generator.generate(prompt, max_tokens=12, log_probs=2)
+    assert generation.finish is None and "".join(generation) == expected["text"]
+    assert (generation.ids, generation.finish) == (expected["ids"], "max_tokens")
+    assert generation.log_probs[0].log_prob == pytest.approx(-3.012734, abs=1e-3)
+    assert generator.logits(expected["prompt_ids"]).argmax() == expected["ids"][0]
+    assert generator.decode(expected["ids"]) == expected["text"]
+    assert "".join(generator.generate(prompt, stop="++")) == "\ufffd\ufffd"
+
+
+def test_chat_takes_openais_messages_and_every_option(llama):
+    generator = zmlc.Generator(zmlc.load(llama))
+
+    def answer(content, **options):
+        generation = generator.chat([{"role": "user", "content": content}], **options)
+        return "".join(generation), generation.ids
+
+    hot = {"max_tokens": 8, "temperature": 2.0, "top_k": 50, "top_p": 0.99, "min_p": None}
+    parts = [{"type": "text", "text": it} for it in ("the ", "cat")]
+    assert answer("the cat", seed=1, **hot) == answer(parts, seed=1, **hot)
+    assert answer("the cat", seed=1, **hot) != answer("the cat", seed=2, **hot)
+    assert answer("the", max_tokens=2, logit_bias={70: 99})[1] == [70, 70]
+    assert json.loads(answer("the", json_schema={"enum": [[1], "x"]})[0]) in ([1], "x")
+    for error, cause, fails in [
+        (zmlc.ArgumentError, "temperature", lambda: answer("the", temperature=-1)),
+        (zmlc.ArgumentError, "`max_tokens` cannot", lambda: answer("the", max_tokens=-1)),
+        (zmlc.ArgumentError, "text as its content", lambda: answer([{"type": "image_url"}])),
+        (zmlc.ArgumentError, "role", lambda: generator.chat([{"content": "the"}])),
+        (zmlc.ArgumentError, "99999", lambda: generator.generate([99999])),
+        (TypeError, "no option 'heat'", lambda: answer("the", heat=1)),
+    ]:
+        with pytest.raises(error, match=cause):
+            fails()
+
+
+def test_an_embedder(family):
+    path, run = family("sentences", **TEXT)
+    embedder = zmlc.Embedder(path)
+    vectors = embedder.embed(it for it in run["arguments"] * 90)
+    assert np.allclose(vectors, run["expected"] * 90, atol=1e-4) and vectors.dtype == np.float32
+    assert embedder.embed([]).shape == (0, embedder.dimension)
+    with pytest.raises(zmlc.ArgumentError, match="takes a list"):
+        embedder.embed("one text")
+
+
+def test_classifiers(family):
+    path, run = family("bert_text", **TEXT)
+    assert_labels(zmlc.Classifier(path).classify(run["arguments"][2:]), run)
+
+    path, run = family("bert_tokens", **TEXT)
+    tagged = zmlc.Classifier(path).tag(run["arguments"], entities=False)
+    expected = [
+        [(it["start"], it["end"], it["label"]) for it in e["tokens"]] for e in run["expected"]
+    ]
+    assert [[it[:3] for it in spans] for spans in tagged] == expected
+
+    path, run = family("reranker", **TEXT)
+    ranked = zmlc.Classifier(path).rerank(run["arguments"][1], run["arguments"][2:])
+    assert ranked == [(it["index"], pytest.approx(it["score"], abs=1e-4)) for it in run["expected"]]
+
+
+def test_images_come_as_paths_bytes_or_pixels(family, fixtures):
+    images = [fixtures / "families/wide.png", (fixtures / "families/tall.png").read_bytes()]
+    path, run = family("resnet")
+    assert_labels(zmlc.ImageClassifier(path).classify(images), run)
+
+    path, run = family("resnet_base", batches=3)
+    embedder = zmlc.ImageEmbedder(path)
+    assert np.allclose(embedder.embed(images), run["expected"], atol=1e-4)
+    pixels = np.random.default_rng(0).integers(256, size=(9, 4, 3), dtype="u1")
+    header = np.array([0, 0, 54, 40, 4, 9, 24 << 16 | 1, *[0] * 6], "<u4").tobytes()
+    from_pixels, from_file = embedder.embed(
+        [pixels, b"BM" + header + pixels[::-1, :, ::-1].tobytes()]
+    )
+    assert np.allclose(from_pixels, from_file, atol=1e-6)
+    with pytest.raises(zmlc.ArgumentError, match="uint8"):
+        embedder.embed([pixels / 255])
+    with pytest.raises(zmlc.FileError, match="cases.json"):
+        embedder.embed([fixtures / "families/cases.json"])
+
+
+def test_a_transcriber(family, fixtures):
+    path, run = family("whisper")
+    whisper, short = zmlc.Transcriber(path), fixtures / "families/short.flac"
+    transcript = whisper.transcribe(short)
+    assert [{"text": transcript.text, "language": transcript.language}] == run["expected"]
+    timed = whisper.transcribe(short.read_bytes(), language="fr", timestamps=True)
+    assert (timed.text, timed.segments[0].end) == ("rzz", pytest.approx(0.48))
+    assert whisper.transcribe(np.zeros(4000), sample_rate=8000).duration == 0.5
+    with pytest.raises(zmlc.ArgumentError, match="floats"):
+        whisper.transcribe(np.zeros(4000, "i2"))

@@ -1,0 +1,149 @@
+"""Compiling, which the `zmlc` program does in a process of its own."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ._errors import ArgumentError, CompileError
+from ._export import DynamicShapes, Sizes, export
+from ._model import PathLike
+from ._program import PROGRAM, environment
+
+Names = str | Sequence[str] | None
+
+
+def compile(
+    source: PathLike | Sequence[PathLike] | Callable[..., Any],
+    output: PathLike,
+    *,
+    example_inputs: object = None,
+    dynamic_shapes: DynamicShapes | None = None,
+    params: object = None,
+    output_names: Sequence[str] | None = None,
+    target: Names = None,
+    weights: PathLike | None = None,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    context: int | None = None,
+    dims: Mapping[str, int | Iterable[int]] | None = None,
+    pad: Names = None,
+    batch: Names = None,
+    fix: PathLike | None = None,
+    no_kernels: bool = False,
+    arg_names: PathLike | None = None,
+    tap: Names = None,
+    lengths: int | Iterable[int] | None = None,
+    batches: int | Iterable[int] | None = None,
+    tensor_parallel: int | None = None,
+    cache_dtype: str | None = None,
+    cache_tokens: int | None = None,
+    embed: bool = False,
+    ignore_setting: Names = None,
+) -> Path:
+    """Writes an artifact, and gives its path. From `target` on, these are `zmlc compile`'s flags.
+
+    `source` is whatever that command takes, or a PyTorch module or a JAX function. Those two need
+    `example_inputs`: a tuple, or a dict by name. For each of these, `dynamic_shapes` may name the
+    axes that vary, as `{0: "batch"}`; by default, the first axis of each is the `batch` dimension.
+    `params` is a JAX function's first argument, and is stored as weights. `output_names` is for a
+    PyTorch module.
+    """
+    sizes = Sizes(
+        {name: _numbers(it) for name, it in (dims or {}).items()}, _list(batch), _list(pad)
+    )
+    with tempfile.TemporaryDirectory(prefix="zmlc-") as folder:
+        if callable(source):
+            sources, flags = export(
+                source, example_inputs, dynamic_shapes, params, output_names, sizes, Path(folder)
+            )
+        elif any(it is not None for it in (example_inputs, dynamic_shapes, params, output_names)):
+            raise ArgumentError("only a PyTorch module or a JAX function takes example inputs")
+        else:
+            sources, flags = _list(source), []
+        values = {
+            "output": output,
+            "target": target,
+            "weights": weights,
+            "dtype": dtype,
+            "quantize": quantize,
+            "context": context,
+            "dim": [f"{name}={_commas(it)}" for name, it in sizes.dims.items()],
+            "pad": sizes.pad,
+            "batch": sizes.batch,
+            "fix": fix,
+            "arg-names": arg_names,
+            "tap": tap,
+            "lengths": None if lengths is None else _commas(lengths),
+            "batches": None if batches is None else _commas(batches),
+            "tensor-parallel": tensor_parallel,
+            "cache-dtype": cache_dtype,
+            "cache-tokens": cache_tokens,
+            "ignore-setting": ignore_setting,
+        }
+        flags += [f"--{name}={it}" for name, value in values.items() for it in _list(value)]
+        flags += ["--no-kernels"] * no_kernels + ["--embed"] * embed
+        _run(["compile", *flags, "--", *sources])
+    return Path(output)
+
+
+def _list(value: object) -> list[str]:
+    if isinstance(value, str | bytes | os.PathLike):
+        return [os.fsdecode(value)]
+    if isinstance(value, Iterable):
+        return [each for it in value for each in _list(it)]
+    return [] if value is None else [str(value)]
+
+
+def _numbers(value: int | Iterable[int]) -> list[int]:
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def _commas(value: int | Iterable[int]) -> str:
+    return ",".join(map(str, _numbers(value)))
+
+
+def _run(arguments: list[str]) -> None:
+    """Logs what it says, a message at a time, and raises the last if it fails."""
+    log, message = logging.getLogger("zmlc"), ""
+
+    def report() -> None:
+        if message:
+            is_warning = message.startswith("warning: ")
+            level = logging.WARNING if is_warning else logging.INFO
+            log.log(level, "%s", message.removeprefix("warning: ").rstrip())
+
+    with subprocess.Popen(
+        [PROGRAM, *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment(),
+        encoding="utf-8",
+        errors="replace",
+    ) as child:
+        try:
+            for line in child.stdout or ():
+                if (
+                    line.startswith("error: ")
+                    or not re.match(r"error: ", message)
+                    and line[0] != " "
+                ):
+                    report()
+                    message = ""
+                message += line
+        except BaseException:
+            child.terminate()
+            raise
+    if child.returncode == 0:
+        return report()
+    if not message.startswith("error: "):
+        raise CompileError(f"the compiler ended with status {child.returncode}\n{message}".rstrip())
+    # The usage that follows a wrong flag is the command's.
+    raise CompileError(message.removeprefix("error: ").split("\n\n")[0].rstrip())

@@ -1,0 +1,208 @@
+"""Loading an artifact, and calling its entries."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from . import _native
+from ._errors import ArgumentError
+from ._native import Buffer
+from ._program import find_plugin
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from typing_extensions import Unpack
+
+PathLike = str | os.PathLike[str]
+
+
+class LoadOptions(TypedDict, total=False):
+    """Those of `load`, which the tasks take too."""
+
+    platform: str | None
+    threads: int | None
+    device: int
+    strict: bool
+    weights: PathLike | None
+
+
+class Parameter(NamedTuple):
+    """An input or an output. `dtype` is NumPy's name for it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    donated: bool
+
+
+class Signature(NamedTuple):
+    """What one of an entry's programs takes and gives."""
+
+    inputs: list[Parameter]
+    outputs: list[Parameter]
+
+
+@functools.cache
+def _platform(kind: str | None, threads: int | None) -> _native.Platform:
+    find_plugin()
+    return _native.Platform(kind, threads)
+
+
+class Reloading:
+    """Its `_handle` belongs to one process. In another, it is made again when first needed."""
+
+    def __new__(cls, *_: object, **__: object) -> Any:  # noqa: ANN401
+        _LIVE.add(made := super().__new__(cls))
+        return made
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_handle"}
+
+
+_LIVE: weakref.WeakSet[Reloading] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    _platform.cache_clear()
+    for each in _LIVE:
+        vars(each).pop("_handle", None)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def load(path: PathLike, **options: Unpack[LoadOptions]) -> Model:
+    """Opens an artifact. Each of its programs loads when it is first needed.
+
+    `platform` is "cpu", "cuda", "rocm" or "tpu"; the default is the best there is. `threads` is for
+    the CPU, and `device` counts the platform's devices. `strict` refuses to compile a program that
+    has no native code for this machine. `weights` is a file for an artifact that stores none.
+    """
+    return Model(path, **options)
+
+
+class _Loaded(NamedTuple):
+    model: _native.Model
+    callers: dict[str, _native.Caller]
+    default: str
+
+
+class Model(Reloading):
+    """A loaded artifact, as `load` gives it. It pickles as its path and its options."""
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        platform: str | None = None,
+        threads: int | None = None,
+        device: int = 0,
+        strict: bool = False,
+        weights: PathLike | None = None,
+    ) -> None:
+        check_counts(threads=threads, device=device)
+        self.path = Path(path).absolute()
+        self._platform = platform, threads
+        self._options = device, strict, None if weights is None else Path(weights).absolute()
+        self._handle  # noqa: B018
+
+    @functools.cached_property
+    def _handle(self) -> _Loaded:
+        model = _native.Model(self.path, _platform(*self._platform), *self._options)
+        callers = {name: _native.Caller(model, name) for name in model.entries()}
+        return _Loaded(model, callers, next(iter(callers)) if len(callers) == 1 else "main")
+
+    @property
+    def platform(self) -> str:
+        """The one that it runs on."""
+        return self._handle.model.platform()
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """By their names."""
+        return {name: Entry(self, name) for name in self._handle.callers}
+
+    def entry(self, name: str | None = None) -> Entry:
+        """The default is the only entry, or else `main`."""
+        _, callers, default = self._handle
+        name = default if name is None else name
+        if name not in callers:
+            known = ", ".join(map(repr, callers))
+            raise ArgumentError(f"there is no entry {name!r}; there are {known}")
+        return Entry(self, name)
+
+    def __call__(self, /, *inputs: object, **named: object) -> dict[str, NDArray[Any]]:
+        """Calls the default entry."""
+        _, callers, default = self._handle
+        return (callers.get(default) or self.entry()._caller).call(inputs, named, False)
+
+    def upload(self, array: object) -> Buffer:
+        """Copies an array to the device."""
+        return self._handle.model.upload(array)
+
+    def __repr__(self) -> str:
+        return f"zmlc.Model({str(self.path)!r})"
+
+
+class Entry:
+    """Something to call. It has a program for each combination of sizes."""
+
+    def __init__(self, model: Model, name: str) -> None:
+        self.model, self.name = model, name
+
+    @property
+    def _caller(self) -> _native.Caller:
+        return self.model._handle.callers[self.name]
+
+    @property
+    def signatures(self) -> list[Signature]:
+        """One for each program."""
+        return [
+            Signature(*([Parameter(a, b, tuple(c), d) for a, b, c, d in side] for side in sides))
+            for sides in self._caller.signatures()
+        ]
+
+    def __call__(self, /, *inputs: object, **named: object) -> dict[str, NDArray[Any]]:
+        """Takes NumPy arrays, DLPack tensors, buffers, numbers and lists, by place or by name."""
+        return self._caller.call(inputs, named, False)
+
+    def on_device(self, /, *inputs: object, **named: object) -> dict[str, Buffer]:
+        """A call whose results stay on the device."""
+        return self._caller.call(inputs, named, True)
+
+    def zeros(self, name: str) -> dict[str, Buffer]:
+        """For an input, or for all those under a name such as `cache`, in the first signature."""
+        inputs = [it.name for it in self.signatures[0].inputs]
+        names = [it for it in inputs if f"{it}.".startswith(f"{name}.")] or [name]
+        return dict(zip(names, self._caller.zeros(names), strict=True))
+
+    def preload(self) -> None:
+        """Loads every program now, so that no call has to."""
+        self._caller.preload()
+
+    def __repr__(self) -> str:
+        return f"{self.model!r}.entry({self.name!r})"
+
+
+class Task(Reloading):
+    """Of an artifact's path and the options of `load`, or of a model."""
+
+    def __init__(self, model: Model | PathLike, **options: Unpack[LoadOptions]) -> None:
+        if isinstance(model, Model) and options:
+            raise ArgumentError("a model is loaded already, and takes no options")
+        self.model = model if isinstance(model, Model) else Model(model, **options)
+        self._handle  # noqa: B018
+
+    @functools.cached_property
+    def _handle(self) -> object:
+        raise NotImplementedError
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not 0 <= count < 1 << 64:
+            raise ArgumentError(f"`{name}` cannot be {count}")

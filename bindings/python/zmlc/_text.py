@@ -1,0 +1,243 @@
+"""Generating, embedding and classifying text."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
+
+from . import _native
+from ._errors import ArgumentError
+from ._model import Task, check_counts
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from typing_extensions import Unpack
+
+_Item = TypeVar("_Item")
+# The texts of one native call. Those of like lengths among them share a batch.
+_TEXTS = 256
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The default is greedy. `sample` takes the model's own way of sampling."""
+
+    max_tokens: int | None
+    temperature: float | None
+    sample: bool
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    log_probs: int | None
+    json_schema: Mapping[str, Any] | None
+
+
+class LogProbs(NamedTuple):
+    """A chosen token, and the likeliest tokens in its place."""
+
+    id: int
+    log_prob: float
+    top: list[tuple[int, float]]
+
+
+class Label(NamedTuple):
+    """A class, with its place among the model's."""
+
+    label: str
+    id: int
+    score: float
+
+
+class Span(NamedTuple):
+    """The label of `text[start:end]`."""
+
+    start: int
+    end: int
+    label: str
+    score: float
+
+
+class Generation:
+    """Iterates over pieces of text as they are ready. Dropping it stops the work."""
+
+    def __init__(self, handle: _native.Generation) -> None:
+        self._handle = handle
+
+    def __iter__(self) -> Generation:
+        return self
+
+    def __next__(self) -> str:
+        while (piece := self._handle.advance()) is not None:
+            if piece:
+                return piece
+        raise StopIteration
+
+    @property
+    def ids(self) -> list[int]:
+        """The new tokens so far, without a stop token."""
+        return self._handle.ids()
+
+    @property
+    def log_probs(self) -> list[LogProbs]:
+        """Those of each of `ids`, if they were asked for."""
+        return [LogProbs(*it) for it in self._handle.log_probs()]
+
+    @property
+    def finish(self) -> str | None:
+        """At the end, "stop_token", "stop_string", "max_tokens", "context_full" or "failed"."""
+        return self._handle.finish()
+
+
+class Generator(Task):
+    """A language model. Each generation has a cache of its own, so threads may share it."""
+
+    @functools.cached_property
+    def _handle(self) -> _native.Generator:
+        return _native.Generator(self.model._handle.model)
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its continuation."""
+        return self._handle.context()
+
+    def generate(
+        self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
+    ) -> Generation:
+        """Continues a text, or a list of tokens."""
+        return Generation(self._handle.generate(self._ids(prompt), _spelled_out(options)))
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        control_tokens: bool = False,
+        **options: Unpack[GenerateOptions],
+    ) -> Generation:
+        """Answers messages in OpenAI's form. `tools` and `variables` go to the chat template.
+
+        A message's text stays text, unless `control_tokens` lets it spell special tokens.
+        """
+        given = [[_message(it) for it in messages], list(tools), dict(variables or {})]
+        prompt = self._handle.chat_prompt(json.dumps(given), control_tokens)
+        return self.generate(prompt, **options)
+
+    def logits(self, prompt: str | Sequence[int]) -> NDArray[np.float32]:
+        """The score of each token that could come next."""
+        return self._handle.logits(self._ids(prompt))
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a prompt."""
+        return self._handle.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some tokens."""
+        return self._handle.decode(self._ids(ids))
+
+    def warm_up(self) -> None:
+        """Loads and runs every program now, so that no generation has to wait for that."""
+        self._handle.warm_up()
+
+    def _ids(self, prompt: str | Sequence[int]) -> list[int]:
+        if isinstance(prompt, str):
+            return self._handle.prompt(prompt)
+        if isinstance(prompt, bytes) or not all(0 <= it < 1 << 32 for it in prompt):
+            raise ArgumentError("a prompt is a str, or a list of the model's tokens")
+        return list(prompt)
+
+
+def _spelled_out(options: Mapping[str, Any]) -> dict[str, object]:
+    if unknown := options.keys() - GenerateOptions.__optional_keys__:
+        raise TypeError(f"there is no option {min(unknown)!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+    counts = {name: given.pop(name, None) for name in ["max_tokens", "top_k", "seed", "log_probs"]}
+    check_counts(**counts)
+    stop, schema = given.pop("stop", []), given.pop("json_schema", None)
+    return {
+        **counts,
+        "sample": given.pop("sample", False),
+        "stop": [stop] if isinstance(stop, str) else stop,
+        "logit_bias": dict(given.pop("logit_bias", {})),
+        "json_schema": None if schema is None else json.dumps(schema),
+        "numbers": given,
+    }
+
+
+def _message(message: Mapping[str, Any]) -> dict[str, object]:
+    try:
+        calls = [
+            {"id": "", **it, **it.get("function", {})} for it in message.get("tool_calls") or []
+        ]
+        for call in calls:
+            if isinstance(call["arguments"], str):
+                call["arguments"] = json.loads(call["arguments"])
+        content = (message.get("content") or "") if calls else message["content"]
+        if not isinstance(content, str):
+            content = "".join(part["text"] for part in content)
+        return {**message, "content": content, "tool_calls": calls}
+    except (AttributeError, KeyError, TypeError, ValueError) as cause:
+        raise ArgumentError(f"a message needs a role and text as its content: {cause!r}") from None
+
+
+def chunks(items: Iterable[_Item], size: int = _TEXTS) -> Iterator[list[_Item]]:
+    """Between two of them, Python can see a signal."""
+    if isinstance(items, str | bytes):
+        raise ArgumentError("it takes a list, even of one item")
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, size)), [])
+
+
+def rows(parts: Iterable[NDArray[np.float32]], width: int) -> NDArray[np.float32]:
+    import numpy as np
+
+    return np.concatenate([np.empty((0, width), np.float32), *parts])
+
+
+class Embedder(Task):
+    """A text embedding model."""
+
+    @functools.cached_property
+    def _handle(self) -> _native.Embedder:
+        return _native.Embedder(self.model._handle.model)
+
+    @property
+    def dimension(self) -> int:
+        """The floats in a vector."""
+        return self._handle.dimension()
+
+    def embed(self, texts: Iterable[str], *, prompt: str | None = None) -> NDArray[np.float32]:
+        """A row for each text, of which a long one is cut. `prompt` names one of the model's."""
+        return rows((self._handle.embed(part, prompt) for part in chunks(texts)), self.dimension)
+
+
+class Classifier(Task):
+    """A model that labels texts, pairs of texts or tokens, or that ranks texts."""
+
+    @functools.cached_property
+    def _handle(self) -> _native.Classifier:
+        return _native.Classifier(self.model._handle.model)
+
+    def classify(self, texts: Iterable[str | tuple[str, str]]) -> list[list[Label]]:
+        """For each text or pair, every label, best first."""
+        parts = ([(it, None) if isinstance(it, str) else it for it in p] for p in chunks(texts))
+        return [[Label(*it) for it in each] for p in parts for each in self._handle.classify(p)]
+
+    def tag(self, texts: Iterable[str], *, entities: bool = True) -> list[list[Span]]:
+        """For each text, its entities, or else the label of each of its tokens."""
+        parts = (self._handle.tag([(it, None) for it in p], entities) for p in chunks(texts))
+        return [[Span(*it) for it in each] for part in parts for each in part]
+
+    def rerank(self, query: str, texts: Iterable[str]) -> list[tuple[int, float]]:
+        """The place and the score of each text, best first."""
+        parts = (self._handle.relevance([(query, it) for it in part]) for part in chunks(texts))
+        return sorted(enumerate(itertools.chain.from_iterable(parts)), key=lambda it: -it[1])
