@@ -6,7 +6,7 @@ set -uo pipefail
 here=$(dirname "$(realpath "$0")")
 
 # These share the device, and run side by side. The timed ones then have it in turn.
-untimed=(ops mnist mnist-data custom-call strict convnet onnx products generation smollm2)
+untimed=(ops mnist mnist-data custom-call strict convnet onnx products generation kernels smollm2)
 timed=(transfer resnet-50 llama-1b llama-8b llama-8b-q4)
 all=("${untimed[@]}" "${timed[@]}")
 small=false report=$PWD/device-report.md limit=470 chosen=()
@@ -56,6 +56,7 @@ obstacle() {
     case $1 in
     mnist-data) [[ -f $data/mnist/mnist.pt ]] || echo "there is no test data; set ZMLC_TEST_DATA" ;;
     custom-call) [[ $platform == cpu || $platform == cuda ]] || echo "the op has no body for $platform" ;;
+    kernels) [[ $platform == cpu || $platform == cuda ]] || echo "they are for CUDA" ;;
     smollm2)
         if $small || [[ $platform != cpu ]]; then
             echo "it is for the CPU, at full size"
@@ -92,6 +93,7 @@ perform() {
     onnx) suite onnx::a_file_goes ;;
     products) suite gpu::every_block_format gpu::narrow_weights ;;
     generation) if $small; then suite gpu::the_device_chooses; else suite gpu::the_device_chooses gpu::attention_is gpu::a_batch_reads; fi ;;
+    kernels) if $small; then suite gpu::cuda::a_product; else suite gpu::cuda::; fi ;;
     smollm2) suite data::hub_models::smollm2_gives ;;
     transfer) in_time "$here/bin/examples/transfer_bench" $(if $small; then echo 65536; fi) ;;
     *) in_time "$python" "$here/torch_device.py" "$here/bin/zmlc" "$1" $(if $small || [[ $platform == cpu ]]; then echo --small; fi) ;;

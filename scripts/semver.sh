@@ -7,13 +7,15 @@ release=${1:-e28d7274b12ac73310beed2f5ba3fa9854944b8e}
 # It must know the JSON that the compiler's rustdoc writes.
 tool_version=0.51.0
 # zmlc-derive has only macros, which the tool does not read.
-crates=(zmlc zmlc-compiler zmlc-ffi zmlc-models zmlc-pjrt-plugins zmlc-runtime zmlc-shape zmlc-text zmlc-weights)
+public=(zmlc zmlc-{compiler,ffi,media,models,onnx,pjrt-plugins,runtime,server,shape,text,weights})
 
 if ! commit=$(git rev-parse --quiet --verify "$release^{commit}"); then
     echo "error: this clone has no commit $release" >&2
     echo "  help: if it is shallow, run \`git fetch --unshallow\`" >&2
     exit 1
 fi
+# Those of them that the release has.
+mapfile -t crates < <(git show "$commit:Cargo.lock" | sed -n 's/^name = "\(.*\)"$/\1/p' | grep -Fx "$(printf '%s\n' "${public[@]}")")
 work=$(realpath -m "${CARGO_TARGET_DIR:-target}/semver")
 mkdir -p "$work"
 scratch=$(mktemp -d)

@@ -49,11 +49,13 @@ pub fn add_decoder<D: Decoder>(
     text: &TextAssets,
     options: &ModelOptions,
 ) -> Result<()> {
-    not_for(&options.embeds.then_some(()), "embedding", "a decoder")?;
-    let context = context_within(options.context, DEFAULT_CONTEXT, model.max_context())?;
-    let mut chunks = bucket_sizes("lengths", options.lengths.as_deref(), &[16, 128], context)?;
+    not_for(&options.shapes.embeds.then_some(()), "embedding", "a decoder")?;
+    let context = context_within(options.shapes.context, DEFAULT_CONTEXT, model.max_context())?;
+    let mut chunks =
+        bucket_sizes("lengths", options.shapes.lengths.as_deref(), &[16, 128], context)?;
     chunks.extend((!chunks.contains(&1)).then_some(1));
-    let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1, 2, 4, 8, 16], 256)?;
+    let batches =
+        bucket_sizes("batch sizes", options.shapes.batches.as_deref(), &[1, 2, 4, 8, 16], 256)?;
     let (dtype, sizes) = (options.cache_dtype_for(weights)?, model.cache_sizes());
     if sizes.is_empty() {
         return Err(Error::Invalid("a decoder needs a cache for at least one layer".into()));
@@ -72,7 +74,7 @@ pub fn add_decoder<D: Decoder>(
                 "a decoder's logits must be f32, for the tokens that `Step::last` picks, but are {logits}"
             )));
         }
-        match options.tensor_parallel {
+        match options.shapes.tensor_parallel {
             None | Some(1) => Ok(program),
             Some(devices) => program.sharded(&model.sharding(program.signature(), devices)?),
         }
@@ -114,7 +116,7 @@ pub fn add_decoder<D: Decoder>(
         builder.buckets("generate_batch", &programs);
     }
     // A sharded program's logits lie on all its devices.
-    if options.tensor_parallel.is_none_or(|devices| devices == 1) {
+    if options.shapes.tensor_parallel.is_none_or(|devices| devices == 1) {
         let mut logits = Vec::from_iter(
             singles[..1].iter().chain(&programs).map(|it| &it.signature().outputs()[0].shape),
         );
@@ -137,7 +139,7 @@ fn cache_tokens(
 ) -> Result<usize> {
     const MOST: usize = 1 << 24;
     let default = (batch * context).min(16384).min((1 << 30) / bytes.max(1)).max(context);
-    match options.cache_tokens {
+    match options.shapes.cache_tokens {
         Some(_) if batch == 1 => {
             Err(Error::Invalid("a shared cache's size does not apply without batches".into()))
         }

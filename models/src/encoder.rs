@@ -16,7 +16,7 @@ pub(crate) fn longest(files: &Folder, options: &ModelOptions, positions: usize) 
     let tokenizer_limit =
         files.json("tokenizer_config.json")?.or("model_max_length", f64::MAX)? as usize;
     let stated = files.json("sentence_bert_config.json")?.or("max_seq_length", tokenizer_limit)?;
-    context_within(options.context, stated, positions)
+    context_within(options.shapes.context, stated, positions)
 }
 
 /// A batch of padded texts.
@@ -55,14 +55,15 @@ pub(crate) fn programs<M: Tree>(
 
 /// The batch size and the length of each bucket.
 fn buckets(options: &ModelOptions, longest: usize) -> Result<BTreeSet<[usize; 2]>> {
-    let mut lengths = bucket_sizes("lengths", options.lengths.as_deref(), &[16, 64], longest)?;
+    let mut lengths =
+        bucket_sizes("lengths", options.shapes.lengths.as_deref(), &[16, 64], longest)?;
     // Whatever buckets were chosen, a text is cut where the model says.
     lengths.push(longest);
-    let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1, 8], 4096)?;
+    let batches = bucket_sizes("batch sizes", options.shapes.batches.as_deref(), &[1, 8], 4096)?;
     let pairs =
         batches.iter().flat_map(|&batch| lengths.iter().map(move |&length| [batch, length]));
     let mut buckets: BTreeSet<[usize; 2]> = pairs.collect();
-    if options.lengths.is_none() && options.batches.is_none() {
+    if options.shapes.lengths.is_none() && options.shapes.batches.is_none() {
         // Four lengths to each doubling keep padding under a tenth. Short texts come in larger batches.
         let steps = (0..6).flat_map(|doubling| [16, 20, 24, 28].map(|length| length << doubling));
         let full =

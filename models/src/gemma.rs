@@ -187,7 +187,7 @@ pub(crate) fn add(
     options: &ModelOptions,
 ) -> Result<()> {
     let (config, text) = (Config::new(&files.config()?)?, TextAssets::read(files, options)?);
-    context_within(options.context, config.base.max_context, config.base.max_context)?;
+    context_within(options.shapes.context, config.base.max_context, config.base.max_context)?;
     add_parts(builder, config, files.weights()?.renamed(rename)?, &text, options)
 }
 

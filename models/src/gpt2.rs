@@ -9,6 +9,7 @@ use zmlc_compiler::{
 use crate::{
     Decoder, Folder, Json, ModelOptions, TextAssets, add_decoder,
     blocks::{Activation, Heads, Layers, Mlp, MultiHead, activation, look_up, tie, unfuse},
+    options::context_within,
 };
 
 #[derive(Debug, Clone)]
@@ -129,7 +130,11 @@ pub(crate) fn add(
     files: &Folder,
     options: &ModelOptions,
 ) -> Result<()> {
-    let (config, text) = (config(&files.config()?)?, TextAssets::read(files, options)?);
+    let json = files.config()?;
+    let (config, text) = (config(&json)?, TextAssets::read(files, options)?);
+    // Before any weights are downloaded.
+    let longest = json.size("n_positions", Some(1024))?;
+    context_within(options.shapes.context, longest, longest)?;
     add_parts(builder, config, with_rows(&files.weights()?)?, &text, options)
 }
 

@@ -14,27 +14,20 @@ use zmlc_compiler::{
 pub struct ModelOptions {
     dtype: Option<DType>,
     quantization: Option<Quantization>,
-    pub(crate) context: Option<usize>,
-    pub(crate) lengths: Option<Vec<usize>>,
-    pub(crate) batches: Option<Vec<usize>>,
-    pub(crate) tensor_parallel: Option<usize>,
-    pub(crate) cache_dtype: Option<DType>,
-    pub(crate) cache_tokens: Option<usize>,
-    pub(crate) embeds: bool,
-    pub(crate) ignored: Vec<String>,
+    pub(crate) shapes: Shapes,
 }
 
 /// The options that an artifact's weights do not show.
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Shapes {
-    context: Option<usize>,
-    lengths: Option<Vec<usize>>,
-    batches: Option<Vec<usize>>,
-    tensor_parallel: Option<usize>,
-    cache_dtype: Option<DType>,
-    cache_tokens: Option<usize>,
-    embeds: bool,
-    ignored: Vec<String>,
+    pub context: Option<usize>,
+    pub lengths: Option<Vec<usize>>,
+    pub batches: Option<Vec<usize>>,
+    pub tensor_parallel: Option<usize>,
+    pub cache_dtype: Option<DType>,
+    pub cache_tokens: Option<usize>,
+    pub embeds: bool,
+    pub ignored: Vec<String>,
 }
 
 const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
@@ -53,55 +46,61 @@ impl ModelOptions {
     /// The most tokens that the model takes. A generator's default is 2,048 or its own limit if
     /// that is lower; an embedding model's is the length that its folder states.
     pub fn context(self, tokens: usize) -> Self {
-        Self { context: Some(tokens), ..self }
+        Self { shapes: Shapes { context: Some(tokens), ..self.shapes }, ..self }
     }
 
     /// The token counts to compile for: a generator's prompt chunks, or an embedding model's padded lengths.
     pub fn lengths(self, lengths: impl IntoIterator<Item = usize>) -> Self {
-        Self { lengths: Some(lengths.into_iter().collect()), ..self }
+        Self {
+            shapes: Shapes { lengths: Some(lengths.into_iter().collect()), ..self.shapes },
+            ..self
+        }
     }
 
     /// The batch sizes to compile for. For a generator they count sequences, and 1 alone leaves out its batched entry.
     pub fn batches(self, batches: impl IntoIterator<Item = usize>) -> Self {
-        Self { batches: Some(batches.into_iter().collect()), ..self }
+        Self {
+            shapes: Shapes { batches: Some(batches.into_iter().collect()), ..self.shapes },
+            ..self
+        }
     }
 
     /// Splits a generator's matrices and cache over this many devices, which must divide its heads.
     pub fn tensor_parallel(self, devices: usize) -> Self {
-        Self { tensor_parallel: Some(devices), ..self }
+        Self { shapes: Shapes { tensor_parallel: Some(devices), ..self.shapes }, ..self }
     }
 
     /// Holds a generator's keys and values as `f32`, `f16` or `bf16`. The default is `f32` if that is
     /// the [`dtype`](Self::dtype) or that of all its matrices, and else `f16`.
     pub fn cache_dtype(self, dtype: DType) -> Self {
-        Self { cache_dtype: Some(dtype), ..self }
+        Self { shapes: Shapes { cache_dtype: Some(dtype), ..self.shapes }, ..self }
     }
 
     /// The tokens in the cache that a generator's batched sequences share; at least the context. The
     /// default is a context for each of the largest batch, within 16,384 tokens and 1 GiB.
     pub fn cache_tokens(self, tokens: usize) -> Self {
-        Self { cache_tokens: Some(tokens), ..self }
+        Self { shapes: Shapes { cache_tokens: Some(tokens), ..self.shapes }, ..self }
     }
 
     /// Leaves out the head of a text or image encoder, so that it gives embeddings. One that has no classifier always does.
     pub fn embed(self, embeds: bool) -> Self {
-        Self { embeds, ..self }
+        Self { shapes: Shapes { embeds, ..self.shapes }, ..self }
     }
 
     /// Reads a `generation_config.json` as if it lacked this key, such as `num_beams`, which is refused otherwise. May be repeated.
     pub fn ignore_setting(mut self, key: impl Into<String>) -> Self {
-        self.ignored.push(key.into());
+        self.shapes.ignored.push(key.into());
         self
     }
 
     /// Refuses those that a model without a batched cache has no use for, and with `generates` false, any for generating.
     pub(crate) fn check_for(&self, model: &str, generates: bool) -> Result<()> {
-        not_for(&self.tensor_parallel, "tensor parallelism", model)?;
-        not_for(&self.cache_tokens, "a cache's size", model)?;
-        not_for(&self.cache_dtype.filter(|_| !generates), "a cache's dtype", model)?;
-        not_for(&self.ignored.first().filter(|_| !generates), "ignoring a setting", model)?;
+        not_for(&self.shapes.tensor_parallel, "tensor parallelism", model)?;
+        not_for(&self.shapes.cache_tokens, "a cache's size", model)?;
+        not_for(&self.shapes.cache_dtype.filter(|_| !generates), "a cache's dtype", model)?;
+        not_for(&self.shapes.ignored.first().filter(|_| !generates), "ignoring a setting", model)?;
         not_for(
-            &self.batches.as_ref().filter(|it| generates && it[..] != [1]),
+            &self.shapes.batches.as_ref().filter(|it| generates && it[..] != [1]),
             "a batch size",
             model,
         )
@@ -112,7 +111,7 @@ impl ModelOptions {
             let is_plain = weights.quantization(name).is_ok_and(|blocks| blocks.is_none());
             shape.rank() < 2 || shape.dtype() == DType::F32 && is_plain
         };
-        match self.cache_dtype {
+        match self.shapes.cache_dtype {
             Some(dtype) if FLOATS.contains(&dtype) => Ok(dtype),
             Some(dtype) => {
                 Err(Error::Invalid(format!("a cache cannot hold {dtype}; choose f32, f16 or bf16")))
@@ -122,45 +121,22 @@ impl ModelOptions {
         }
     }
 
-    pub(crate) fn shapes(&self) -> Shapes {
-        let ModelOptions {
-            context,
-            lengths,
-            batches,
-            tensor_parallel,
-            cache_dtype,
-            cache_tokens,
-            embeds,
-            ignored,
-            ..
-        } = self.clone();
-        Shapes {
-            context,
-            lengths,
-            batches,
-            tensor_parallel,
-            cache_dtype,
-            cache_tokens,
-            embeds,
-            ignored,
-        }
-    }
-
     /// These, with `earlier` wherever they say nothing.
     pub(crate) fn or(&self, earlier: Shapes) -> ModelOptions {
-        ModelOptions {
-            context: self.context.or(earlier.context),
-            lengths: self.lengths.clone().or(earlier.lengths),
-            batches: self.batches.clone().or(earlier.batches),
-            tensor_parallel: self.tensor_parallel.or(earlier.tensor_parallel),
-            cache_dtype: self.cache_dtype.or(earlier.cache_dtype),
-            cache_tokens: self.cache_tokens.or(earlier.cache_tokens),
-            embeds: self.embeds || earlier.embeds,
-            ignored: BTreeSet::from_iter(self.ignored.iter().cloned().chain(earlier.ignored))
+        let own = self.shapes.clone();
+        let shapes = Shapes {
+            context: own.context.or(earlier.context),
+            lengths: own.lengths.or(earlier.lengths),
+            batches: own.batches.or(earlier.batches),
+            tensor_parallel: own.tensor_parallel.or(earlier.tensor_parallel),
+            cache_dtype: own.cache_dtype.or(earlier.cache_dtype),
+            cache_tokens: own.cache_tokens.or(earlier.cache_tokens),
+            embeds: own.embeds || earlier.embeds,
+            ignored: BTreeSet::from_iter([own.ignored, earlier.ignored].concat())
                 .into_iter()
                 .collect(),
-            ..*self
-        }
+        };
+        ModelOptions { shapes, ..*self }
     }
 
     /// `weights` in the storage that [`dtype`](Self::dtype) and [`quantize`](Self::quantize) ask for.

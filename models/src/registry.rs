@@ -128,7 +128,7 @@ impl Registry {
             ));
         };
         add(builder, &files, options)?;
-        Recipe { settings: Settings::Folder(files.read.take()), shapes: options.shapes() }
+        Recipe { settings: Settings::Folder(files.read.take()), shapes: options.shapes.clone() }
             .add_to(builder);
         Ok(())
     }

@@ -163,7 +163,8 @@ pub(crate) fn add(
 ) -> Result<()> {
     let (json, sentence) = (files.config()?, Sentence::read(files)?);
     let classes = ["ForConditionalGeneration", "WithLMHeadModel", "EncoderModel"];
-    let decodes = !(options.embeds || sentence.pools() || json.expect_architecture(&classes)? == 2);
+    let decodes =
+        !(options.shapes.embeds || sentence.pools() || json.expect_architecture(&classes)? == 2);
     options.check_for("a t5 model", decodes)?;
     let (config, trained) = (config(&json)?, json.size("n_positions", Some(512))?.min(MAX_CONTEXT));
     if decodes {
@@ -174,7 +175,8 @@ pub(crate) fn add(
         Embedding::from_weights(&weights.at("shared"))?,
         Stack::from_weights_with(&weights.at("encoder"), &config)?,
     );
-    let sizes = [shared.weight.dim("vocab"), options.context.unwrap_or(trained).min(MAX_CONTEXT)];
+    let sizes =
+        [shared.weight.dim("vocab"), options.shapes.context.unwrap_or(trained).min(MAX_CONTEXT)];
     let encode =
         |encoder: &Stack, texts: Texts| encoder.encode(look_up(&shared, texts.ids), texts.real);
     sentence.add(builder, (files, options), (&encoder, &weights, sizes), encode)
@@ -187,12 +189,16 @@ fn add_generator(
     options: &ModelOptions,
 ) -> Result<()> {
     let (json, mut text) = (files.config()?, TextAssets::read(files, options)?);
-    let context = context_within(options.context, trained, MAX_CONTEXT)?;
+    let context = context_within(options.shapes.context, trained, MAX_CONTEXT)?;
     let start = json.or("decoder_start_token_id", json.or("pad_token_id", 0)?)?;
     text.settings.decoder_start =
         Some(generation::read(files, options)?.or("decoder_start_token_id", start)?);
-    let mut lengths =
-        bucket_sizes("lengths", options.lengths.as_deref(), &[16, 32, 64, 128, 256], context)?;
+    let mut lengths = bucket_sizes(
+        "lengths",
+        options.shapes.lengths.as_deref(),
+        &[16, 32, 64, 128, 256],
+        context,
+    )?;
     lengths.extend((!lengths.contains(&context)).then_some(context));
 
     let (weights, tied) = tie(weights(files, true)?, ["shared.weight", "lm_head.weight"], true)?;

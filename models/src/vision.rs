@@ -55,9 +55,9 @@ impl Vision {
     ) -> Result<Vision> {
         let (config, mut json) = (files.config()?, files.preprocessor("image_processor")?);
         options.check_for(&format!("a {} model", config.get::<String>("model_type")?), false)?;
-        not_for(&options.context, "a context", "an image model")?;
-        not_for(&options.lengths, "a length", "an image model")?;
-        let classifies = !options.embeds
+        not_for(&options.shapes.context, "a context", "an image model")?;
+        not_for(&options.shapes.lengths, "a length", "an image model")?;
+        let classifies = !options.shapes.embeds
             && config.expect_architecture(&["ForImageClassification", "Model"])? == 0;
 
         let key = if json.value("image_processor_type").is_some() {
@@ -142,7 +142,7 @@ impl Vision {
             )?;
             program.with_input_names(["pixel_values"])?.with_output_names([output])
         };
-        let batches = bucket_sizes("batch sizes", options.batches.as_deref(), &[1], 4096)?;
+        let batches = bucket_sizes("batch sizes", options.shapes.batches.as_deref(), &[1], 4096)?;
         let programs: Vec<Program> = batches.into_iter().map(program).collect::<Result<_>>()?;
         if self.classifies {
             let labels =

@@ -84,19 +84,20 @@ impl Continuation {
     }
 
     fn limit(&self) -> Option<Finish> {
-        if self.sampler.is_done() {
-            Some(Finish::StopToken)
-        } else if self.max_tokens == Some(self.ids.len() - self.prompt_len) {
-            Some(Finish::MaxTokens)
-        } else {
-            (self.seen().len() >= self.generator.context()).then_some(Finish::ContextFull)
+        self.sampler.is_done().then_some(Finish::StopToken).or_else(|| self.limit_after(0))
+    }
+
+    /// What would end it after so many more tokens, whatever they are.
+    fn limit_after(&self, more: usize) -> Option<Finish> {
+        if self.max_tokens == Some(self.ids.len() + more - self.prompt_len) {
+            return Some(Finish::MaxTokens);
         }
+        (self.seen().len() + more >= self.generator.context()).then_some(Finish::ContextFull)
     }
 
     /// Whether its next token is not sure to be the last.
     pub fn may_go_on(&self) -> bool {
-        self.max_tokens != Some(self.ids.len() + 1 - self.prompt_len)
-            && self.seen().len() + 1 < self.generator.context()
+        self.limit_after(1).is_none()
     }
 
     /// Whether it needs only tokens, and no scores.

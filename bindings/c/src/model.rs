@@ -133,9 +133,10 @@ pub unsafe extern "C" fn zmlc_model_preload(
     model: Option<&zmlc_model>,
     entry: *const c_char,
 ) -> Option<Box<zmlc_error>> {
-    // SAFETY: the header's rules.
     guarded(|| {
-        Ok(given("model", model)?.caller(unsafe { text("entry", entry) }?)?.entry.preload()?)
+        // SAFETY: the header's rules.
+        let entry = unsafe { text("entry", entry) }?;
+        Ok(given("model", model)?.caller(entry)?.entry.preload()?)
     })
 }
 
@@ -187,8 +188,8 @@ impl zmlc_argument<'_> {
     /// Its pointers keep the header's rules.
     unsafe fn read(&self) -> Result<(Option<&str>, Input<'_>)> {
         let input = match (self.array, self.buffer) {
-            // SAFETY: the caller's promise.
             (Some(array), None) => {
+                // SAFETY: the caller's promise.
                 unsafe { array.read() }.map(|(shape, bytes)| Input::Host(shape, bytes))?
             }
             (None, Some(buffer)) => Input::Device(&buffer.shared),

@@ -115,14 +115,17 @@ impl<'py> Host<'py> {
     }
 }
 
-/// With memory of its own, which holds nothing yet. Or else a read-only view: of data, at any strides, that an object keeps.
+/// Data, any strides, and the object that keeps the data.
+type View<'a, 'py> = (*mut u8, Option<&'a [isize]>, &'a Bound<'py, PyAny>);
+
+/// A read-only view, or else one with memory of its own, which holds nothing yet.
 ///
 /// # Safety
 /// A view's data must have these sizes and strides.
 pub(crate) unsafe fn new_array<'py>(
     element: Bound<'py, PyArrayDescr>,
     sizes: &[isize],
-    view: Option<(*mut u8, Option<&[isize]>, &Bound<'py, PyAny>)>,
+    view: Option<View<'_, 'py>>,
 ) -> PyResult<Bound<'py, PyUntypedArray>> {
     let (py, data) = (element.py(), view.map_or(ptr::null_mut(), |it| it.0));
     let strides = view.and_then(|it| it.1).map_or(ptr::null(), <[isize]>::as_ptr);

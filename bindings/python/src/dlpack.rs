@@ -76,8 +76,8 @@ pub(crate) fn view<'py>(
             "it lies on DLPack's device type {device}; copy it to the host"
         )));
     }
-    // SAFETY: each list has an item for each axis.
     let list = |start: *const i64, unit| {
+        // SAFETY: each list has an item for each axis.
         Vec::from_iter((0..rank).map(|at| unsafe { *start.offset(at as isize) } as isize * unit))
     };
     let (sizes, strides) =

@@ -136,7 +136,7 @@ pub(crate) fn add(
         "ForSequenceClassification",
         "ForTokenClassification",
     ];
-    let head = match options.embeds || sentence.pools() {
+    let head = match options.shapes.embeds || sentence.pools() {
         true => Head::None,
         false => [Head::None, Head::None, Head::None, Head::Text, Head::Tokens]
             [json.expect_architecture(&classes)?],

@@ -32,7 +32,7 @@ const UNUSED: [(&str, f64); 4] =
 pub(crate) fn read(files: &Folder, options: &ModelOptions) -> Result<Json> {
     let has_own = files.text("generation_config.json")?.is_some();
     let mut json = files.json(if has_own { "generation_config.json" } else { "config.json" })?;
-    for key in &options.ignored {
+    for key in &options.shapes.ignored {
         if json.fields.shift_remove(key).is_none() {
             return Err(Error::Invalid(format!(
                 "{} has no setting {key:?} to ignore",

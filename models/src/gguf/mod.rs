@@ -52,13 +52,13 @@ impl Header {
         text: &TextAssets,
         options: &ModelOptions,
     ) -> Result<()> {
-        not_for(&options.ignored.first(), "ignoring a setting", "a GGUF file")?;
-        match Config::new(&self, origin, options.context)? {
+        not_for(&options.shapes.ignored.first(), "ignoring a setting", "a GGUF file")?;
+        match Config::new(&self, origin, options.shapes.context)? {
             Config::Llama(config) => llama::add_parts(builder, config, weights, text, options),
             Config::Gemma(config) => gemma::add_parts(builder, config, weights, text, options),
             Config::Gpt2(config) => gpt2::add_parts(builder, config, weights, text, options),
         }?;
-        Recipe { settings: Settings::Gguf(self), shapes: options.shapes() }.add_to(builder);
+        Recipe { settings: Settings::Gguf(self), shapes: options.shapes.clone() }.add_to(builder);
         Ok(())
     }
 }

@@ -24,9 +24,9 @@ pub(crate) fn add(
     options: &ModelOptions,
 ) -> Result<()> {
     let (config, text) =
-        (Config::new(&files.config()?, options.context)?, TextAssets::read(files, options)?);
+        (Config::new(&files.config()?, options.shapes.context)?, TextAssets::read(files, options)?);
     // Before any weights are downloaded.
-    context_within(options.context, config.max_context, config.max_context)?;
+    context_within(options.shapes.context, config.max_context, config.max_context)?;
     let weights = files
         .weights()?
         .renamed(|name| (!name.ends_with("rotary_emb.inv_freq")).then(|| name.into()))?;

@@ -48,8 +48,8 @@ pub(crate) fn add(
 ) -> Result<()> {
     let json = files.config()?;
     options.check_for("a whisper model", true)?;
-    not_for(&options.lengths, "a length", "a whisper model")?;
-    not_for(&options.embeds.then_some(()), "embedding", "a whisper model")?;
+    not_for(&options.shapes.lengths, "a length", "a whisper model")?;
+    not_for(&options.shapes.embeds.then_some(()), "embedding", "a whisper model")?;
     json.expect_architecture(&["ForConditionalGeneration"])?;
     let [encoding, decoding] = ["encoder", "decoder"].map(|side| -> Result<Config> {
         Ok(Config {
@@ -78,7 +78,7 @@ pub(crate) fn add(
     let (heard, positions) =
         (encoder.positions.dim("s"), decoder.embed_positions.weight.dim("vocab"));
     let (context, dtype) = (
-        context_within(options.context, positions, positions)?,
+        context_within(options.shapes.context, positions, positions)?,
         options.cache_dtype_for(&weights)?,
     );
 

@@ -21,7 +21,8 @@ fn a_convolution_is_left_to_be_compiled_on_the_card() {
     assert!(!sandbox.zmlc("inspect m.zmlc --json").succeeds().out.contains("__cudnn"));
 }
 
-/// The temporaries of products with each block format, in bytes for each element of one matrix.
+/// The temporaries of products with each block format, in bytes for each element of one matrix. They are
+/// in the form without zmlc's kernels, which is also that of older cards and of sharded programs.
 fn temporaries(sizes: [usize; 2], tokens: &[usize], chained: bool) -> Vec<(String, f64)> {
     let sandbox = Sandbox::new();
     let (weights, mut builder) = (gguf(&sandbox, sizes), Artifact::builder());
@@ -33,7 +34,18 @@ fn temporaries(sizes: [usize; 2], tokens: &[usize], chained: bool) -> Vec<(Strin
         for &count in tokens {
             let chain = |layers: &Vec<nn::Linear>, x| layers.iter().fold(x, |x, it| it.forward(x));
             let program = trace(&layers, chain, shape![count, sizes[1]; f32]).unwrap();
-            builder.entry(format!("{count} by {} {sizes:?}", names.concat()), &program);
+            let both = Artifact::builder()
+                .entry("f", &program)
+                .target("portable")
+                .unwrap()
+                .build()
+                .unwrap();
+            let bucket = both.entry("f").unwrap().buckets().next().unwrap();
+            let plain = bucket.lowered_stablehlo(PlatformKind::Rocm).unwrap().unwrap();
+            let plain = Program::from_stablehlo(plain, cpu()).unwrap();
+            builder
+                .kernels(false)
+                .entry(format!("{count} by {} {sizes:?}", names.concat()), &plain);
         }
     }
     builder.target("portable").unwrap().write(sandbox.path("p.zmlc")).unwrap();
@@ -59,6 +71,57 @@ fn few_tokens_expand_no_matrix_and_many_expand_one_at_a_time() {
         panic!("it is one chain")
     };
     assert!(bytes < 4.0, "{bytes}");
+}
+
+#[test]
+#[ignore = "needs the vendors' plugins"]
+fn a_step_is_one_graph_of_zmlcs_kernels() {
+    let sandbox = crate::models::with_model("llama3");
+    let flags = "--quantize q4_0 --lengths 1 --batches 1 --target cuda:h100";
+    offline(&sandbox, &format!("compile model -o m.zmlc {flags}"))
+        .env("XLA_FLAGS", "--xla_dump_to=dump")
+        .succeeds();
+    let thunks = sandbox
+        .command("grep", "-rhE ^000.*kCommandBuffer|zmlc_ dump --include=*after_thunk_passes*")
+        .succeeds()
+        .out;
+    // Those in a graph are indented. Each of two layers has four products and its attention, and there is the head.
+    let kernels = Vec::from_iter(thunks.lines().filter(|it| it.contains("zmlc_")));
+    assert!(kernels.len() == 11 && kernels.iter().all(|it| it.starts_with(' ')), "{thunks}");
+}
+
+/// Only the driver would, as a program loads.
+#[test]
+#[ignore = "needs the vendors' plugins"]
+fn the_kernels_assemble_for_the_first_architecture_and_the_latest() {
+    let sandbox = crate::models::with_model("llama3");
+    let (weights, mut builder) = (gguf(&sandbox, [40, 512]), Artifact::builder());
+    let layer =
+        |name: &str| nn::Linear::from_weights(&weights.at(name.trim_end_matches(".weight")));
+    let layers = Vec::from_iter(weights.iter().map(|(name, _)| layer(name).unwrap()));
+    let forward =
+        |layers: &Vec<nn::Linear>, x| Vec::from_iter(layers.iter().map(|it| it.forward(x).gelu()));
+    builder.entry("f", &trace(&layers, forward, shape![11, 512; f32]).unwrap());
+    let options = zmlc::models::ModelOptions::default().dtype(DType::F16).lengths([4]).batches([2]);
+    zmlc::models::add_model(&mut builder, sandbox.path("model"), &options).unwrap();
+    let artifact = builder.weights(&weights).target("portable").unwrap().build().unwrap();
+
+    let mut kernels = std::collections::BTreeSet::new();
+    for bucket in artifact.entries().flat_map(|entry| entry.buckets()) {
+        let text = bucket.lowered_stablehlo(PlatformKind::Cuda).unwrap().unwrap_or_default();
+        let text = String::from_utf8_lossy(&text).replace("\\0A", "\n").replace("\\22", "\"");
+        let each = text.split("kernel_data = \"").skip(1);
+        kernels.extend(each.map(|it| it.split_once("\", kernel_type").unwrap().0.to_owned()));
+    }
+    assert!(kernels.len() > 15, "{}", kernels.len());
+    let ptxas =
+        plugin(PlatformKind::Cuda).ancestors().nth(3).unwrap().join("nvidia/cu13/bin/ptxas");
+    for kernel in kernels {
+        sandbox.write("kernel.ptx", kernel);
+        for architecture in ["sm_80", "sm_120"] {
+            sandbox.command(&ptxas, &format!("-Werror -arch={architecture} kernel.ptx")).succeeds();
+        }
+    }
 }
 
 fn product() -> Program {
