@@ -138,3 +138,9 @@ pub extern "C" fn zmlc_set_warning_handler(
     *HANDLER.lock().unwrap_or_else(PoisonError::into_inner) =
         handler.zip(Some(UserData(user_data)));
 }
+
+#[test]
+fn a_panic_becomes_an_error() {
+    let error = guarded(|| panic!("{} and a \0", 1 + 1)).unwrap();
+    assert_eq!((error.code, &*error.text()), (ZMLC_ERROR_INTERNAL, "zmlc panicked: 2 and a \\0"));
+}
