@@ -5,6 +5,10 @@ use crate::{pool::Pool, simd::Level};
 pub enum Isa {
     /// Plain Rust, for any processor.
     Portable,
+    /// Arm's NEON.
+    Neon,
+    /// That, with the dot-product extension.
+    Dotprod,
     /// AVX2 with FMA and F16C.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
@@ -14,13 +18,21 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Every one, slowest first.
+    /// Every one of this architecture, slowest first.
+    #[cfg(not(target_arch = "aarch64"))]
     pub const ALL: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::Avx512Bw, Isa::Avx512];
+    /// Every one of this architecture, slowest first.
+    #[cfg(target_arch = "aarch64")]
+    pub const ALL: [Isa; 3] = [Isa::Portable, Isa::Neon, Isa::Dotprod];
+    /// The last of those, which as a limit rules out none.
+    pub const BEST: Isa = Isa::ALL[Isa::ALL.len() - 1];
 
     /// The name in lower case.
     pub const fn name(self) -> &'static str {
         match self {
             Isa::Portable => "portable",
+            Isa::Neon => "neon",
+            Isa::Dotprod => "dotprod",
             Isa::Avx2 => "avx2",
             Isa::Avx512Bw => "avx512bw",
             Isa::Avx512 => "avx512",

@@ -1,9 +1,9 @@
 //! Exact products of 8-bit integers.
 //!
-//! Inputs become unsigned and weights signed, as the processor multiplies them. With VNNI that is
-//! all. Without it, the instruction adds two products in 16 bits and saturates, so:
+//! Inputs become unsigned and weights signed, as VNNI multiplies them, or both signed for Arm's `sdot`.
+//! With either that is all. Without, two products are added in 16 bits, which they can overflow, so:
 //!
-//! - Each input is limited to 129 values around its zero point, which no weights can saturate. What
+//! - Each input is limited to 129 values around its zero point, which no weights can overflow. What
 //!   is cut off the few outliers is multiplied apart.
 //! - Where the norms of a span's inputs and weights prove that its sums fit 16 bits, they stay in
 //!   16 bits to the span's end. That takes two instructions for each vector of products, not three.
@@ -98,12 +98,12 @@ impl Cpu {
         input: &IntegerInput<'_>,
         branches: Vec<(IntegerBranch<'_>, &mut [MaybeUninit<u8>])>,
     ) -> Result<(), Misfit> {
-        dispatch!(self.level, |s| multiply(s, self, sizes, (input, has_vnni(s)), branches))
+        dispatch!(self.level, |s| multiply(s, self, sizes, (input, has_dot(s)), branches))
     }
 }
 
-fn has_vnni<S: Integers>(_: S) -> bool {
-    S::VNNI
+fn has_dot<S: Integers>(_: S) -> bool {
+    S::DOT
 }
 
 /// `whole` leaves the inputs unlimited, for a level whose `dot` takes any.

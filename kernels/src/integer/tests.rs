@@ -202,7 +202,7 @@ fn bytes_are_widened_by_their_type() {
 
 #[test]
 fn operands_that_do_not_fit_are_refused() {
-    let (cpu, mut out) = (Cpu::new(Isa::Avx512, 1), [0i32; 6]);
+    let (cpu, mut out) = (Cpu::new(Isa::BEST, 1), [0i32; 6]);
     let matrices = IntegerMatrices { byte: Byte::I8, sizes: [1, 3, 4], strides: [0, 4, 1] };
     let packed = &packed(&cpu, &matrices, &[1; 12]);
     let good =

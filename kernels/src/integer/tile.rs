@@ -59,7 +59,7 @@ impl Sums {
             2 => tile!(2),
             _ => tile!(1),
         }
-        if !S::VNNI && !tokens.whole {
+        if !S::DOT && !tokens.whole {
             vectorized!(s, self.add_outliers(s, tokens, rows, panel));
         }
     }
@@ -119,7 +119,7 @@ impl Sums {
             }
             let (totals, mut sums) = (self.0.as_mut_ptr().cast::<i32>(), [[zero; V]; R]);
             let total = |r: usize, v: usize| totals.add(r * WIDTH + v * S::LANES);
-            if S::VNNI || tokens.whole {
+            if S::DOT || tokens.whole {
                 for span in 0..spans {
                     accumulate!(dot, sums, span);
                 }

@@ -39,7 +39,7 @@ impl IntegerInput<'_> {
 
 /// A record of words for each token:
 ///
-/// - its lines, of four unsigned bytes each;
+/// - its lines, of four bytes each, which are unsigned unless the level's are [signed](Integers::SIGNED);
 /// - the sum of its inputs' distances from the zero point;
 ///
 /// and unless the inputs are `whole`:
@@ -72,7 +72,16 @@ impl<'a> Tokens<'a> {
         let flip = if input.byte == Byte::I8 { 0x80 } else { 0 };
         let (zero, spans) = (input.zero ^ flip, depth.div_ceil(SPAN));
         // These limits keep what is cut off, and each distance from the centre, within 127.
-        let base = if whole { 0 } else { zero.saturating_sub(64).min(127) };
+        let base = match whole {
+            true => {
+                if S::SIGNED {
+                    128
+                } else {
+                    0
+                }
+            }
+            false => zero.saturating_sub(64).min(127),
+        };
         let centre = if whole { 0 } else { (zero - base).clamp(1, 127) };
         let words = spans * LINES + 1 + if whole { 0 } else { spans + 1 + 2 * spans * LINES };
         // An odd count of cache lines spreads the records over the cache's sets.
@@ -88,20 +97,23 @@ impl<'a> Tokens<'a> {
                     let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
                     fill(s, row, input.quantize, &mut bytes[..depth]);
                     bytes[depth..].fill(input.zero);
-                    form.prepare(bytes, flip, rest);
+                    form.prepare::<S>(bytes, flip, rest);
                 }
             })
         });
         Tokens { records, ..form }
     }
 
-    /// Makes the bytes unsigned and limits them, and fills the rest of their record.
+    /// Brings the bytes into the level's form, and fills the rest of their record.
     #[inline(always)]
-    fn prepare(&self, bytes: &mut [u8], flip: u8, rest: &mut [i32]) {
+    fn prepare<S: Integers>(&self, bytes: &mut [u8], flip: u8, rest: &mut [i32]) {
         let mut sum = 0i32;
         for byte in &mut *bytes {
             *byte ^= flip;
             sum = sum.wrapping_add(i32::from(*byte));
+            if S::SIGNED {
+                *byte = byte.wrapping_sub(self.base);
+            }
         }
         rest[0] = sum.wrapping_sub((bytes.len() as i32).wrapping_mul(self.zero.into()));
         if self.whole {

@@ -5,7 +5,9 @@ use super::{Simd, portable::Portable};
 /// A lane of [`Simd::I`] is an i32, two halves of 16 bits, or four bytes.
 pub(crate) trait Integers: Simd {
     /// Whether [`dot`](Self::dot) is one instruction, which never saturates.
-    const VNNI: bool;
+    const DOT: bool;
+    /// Whether there is that instruction, and it takes the bytes of `x` as signed.
+    const SIGNED: bool = false;
 
     fn splat_i32(self, value: i32) -> Self::I;
     fn add_i32(self, a: Self::I, b: Self::I) -> Self::I;
@@ -18,7 +20,7 @@ pub(crate) trait Integers: Simd {
     /// Adds to each half the products of its two unsigned bytes of `x`, which must be at most 128,
     /// with its two signed ones of `weights`.
     fn dot_pairs(self, sums: Self::I, x: Self::I, weights: Self::I) -> Self::I;
-    /// Likewise for each lane and its four bytes. With VNNI, `x` has no limit.
+    /// Likewise for each lane and its four bytes. With [`DOT`](Self::DOT), `x` has no limit.
     fn dot(self, sums: Self::I, x: Self::I, weights: Self::I) -> Self::I;
 
     /// `a >> shift & mask`, for a shift below 32.
@@ -58,7 +60,7 @@ mod x86 {
     const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
     impl Integers for Avx2 {
-        const VNNI: bool = false;
+        const DOT: bool = false;
 
         intrinsics! {
             fn splat_i32(value: i32) -> __m256i { _mm256_set1_epi32(value) }
@@ -96,7 +98,7 @@ mod x86 {
     }
 
     impl<const VNNI: bool> Integers for Avx512<VNNI> {
-        const VNNI: bool = VNNI;
+        const DOT: bool = VNNI;
 
         intrinsics! {
             fn splat_i32(value: i32) -> __m512i { _mm512_set1_epi32(value) }
@@ -154,7 +156,7 @@ fn by_halves(a: I, b: I, f: impl Fn(i16, i16) -> i16) -> I {
 }
 
 impl Integers for Portable {
-    const VNNI: bool = false;
+    const DOT: bool = false;
 
     #[inline(always)]
     fn splat_i32(self, value: i32) -> I {

@@ -9,11 +9,15 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod integer;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
+#[cfg(target_arch = "aarch64")]
+use self::neon::Neon;
 #[cfg(target_arch = "x86_64")]
 use self::{avx2::Avx2, avx512::Avx512};
 pub(crate) use self::{integer::Integers, portable::Portable};
@@ -36,6 +40,10 @@ pub(crate) enum Level {
     Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(Avx512<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false>),
+    #[cfg(target_arch = "aarch64")]
+    Dotprod(Neon<true>),
 }
 
 /// Evaluates `$body` with `$s` as the level's [`Simd`].
@@ -49,6 +57,10 @@ macro_rules! dispatch {
             $crate::simd::Level::Avx512($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx512Vnni($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::Neon($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::Dotprod($s) => $body,
         }
     };
 }
@@ -66,6 +78,13 @@ macro_rules! dispatch_floats {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx512Vnni(vnni) => {
                 let $s = $crate::simd::Simd::floats(vnni);
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::Neon($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::Dotprod(dotprod) => {
+                let $s = $crate::simd::Simd::floats(dotprod);
                 $body
             }
         }
@@ -94,6 +113,10 @@ impl Level {
             Avx512::detect().map(Level::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Level::Dotprod),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Level::Neon),
             None::<Level>,
         ];
         let best = levels.into_iter().flatten().find(|level| level.isa() <= limit);
@@ -143,8 +166,7 @@ impl Rounded {
                 half.iter().map(|four| i32::from(four[at]) + i32::from(four[at + 1])).sum::<i32>()
                     * -32
             };
-            *middle =
-                if S::VNNI { pairs(0) + pairs(2) } else { pairs(0) & 0xffff | pairs(2) << 16 };
+            *middle = if S::DOT { pairs(0) + pairs(2) } else { pairs(0) & 0xffff | pairs(2) << 16 };
         }
     }
 }
@@ -152,7 +174,7 @@ impl Rounded {
 pub(crate) trait Simd: Copy + Send + Sync {
     /// 8 or 16.
     const LANES: usize;
-    /// Whether there are 32 registers, and not 16.
+    /// Whether the registers hold 32 vectors, and not 16.
     const ROOMY: bool;
     /// The columns in a panel of packed weights: as many vectors as a tile has registers for.
     const PANEL: usize = Self::LANES * if Self::ROOMY { 4 } else { 2 };
@@ -376,10 +398,15 @@ pub(crate) fn prefetch_far(_address: usize) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(_address));
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: likewise.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(nomem, nostack, preserves_flags));
+    }
 }
 
 /// Defines safe methods that are each one expression of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident$(<const $flag:ident: bool>)?($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -389,11 +416,11 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// Like `intrinsics`, for the methods that take pointers.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! memory_intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -403,5 +430,5 @@ macro_rules! memory_intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use memory_intrinsics;

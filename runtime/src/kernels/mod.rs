@@ -27,7 +27,7 @@ const OUTPUTS: Misfit = Misfit("list of outputs");
 /// The kernels and threads of one platform, within `ZMLC_KERNEL_ISA`.
 pub(crate) fn cpu(threads: usize) -> crate::Result<Arc<Cpu>> {
     let name = "ZMLC_KERNEL_ISA";
-    let limit = select::variable(name).map_or(Ok(Isa::Avx512), |value| {
+    let limit = select::variable(name).map_or(Ok(Isa::BEST), |value| {
         let named = Isa::ALL.into_iter().find(|isa| isa.name().eq_ignore_ascii_case(value.trim()));
         let expected = format!("one of {}", Isa::ALL.map(Isa::name).join(", "));
         named.ok_or(Error::Setting { name, value, expected })

@@ -124,21 +124,21 @@ fn add<S: Integers, F: Format>(
     [step, other]: [S::F; 2],
     x: &Rounded,
 ) -> S::F {
-    // Without VNNI the sums have 16 bits. Those hold a whole run of 4-bit codes, half a run of
-    // 5-bit ones, and half a run of 6-bit ones if they count from their middle.
+    // Without a `dot` instruction the sums have 16 bits. Those hold a whole run of 4-bit codes, half a
+    // run of 5-bit ones, and half a run of 6-bit ones if they count from their middle.
     let starts = if F::HALVED { x.middles } else { [0; 2] };
     let mut halves = [s.splat_i32(starts[0]), s.splat_i32(starts[1])];
     for four in 0..8 {
         let (sums, x) = (&mut halves[four / 4], s.splat_i32(x.values[four]));
         *sums =
-            if S::VNNI { s.dot(*sums, codes[four], x) } else { s.dot_pairs(*sums, codes[four], x) };
+            if S::DOT { s.dot(*sums, codes[four], x) } else { s.dot_pairs(*sums, codes[four], x) };
     }
     let [low, high] = halves;
     if F::HALVED {
         let [low, high] = [s.to_floats(widened(s, low)), s.to_floats(widened(s, high))];
         return s.fma(s.fma(high, other, s.mul(low, step)), s.splat(x.scale), total);
     }
-    let sums = match F::PLANES.bits == 4 && !S::VNNI {
+    let sums = match F::PLANES.bits == 4 && !S::DOT {
         true => widened(s, s.add_halves(low, high)),
         false => s.add_i32(widened(s, low), widened(s, high)),
     };
@@ -148,5 +148,5 @@ fn add<S: Integers, F: Format>(
 
 #[inline(always)]
 fn widened<S: Integers>(s: S, sums: S::I) -> S::I {
-    if S::VNNI { sums } else { s.dot_halves(sums, s.splat_i32(0x0001_0001)) }
+    if S::DOT { sums } else { s.dot_halves(sums, s.splat_i32(0x0001_0001)) }
 }
