@@ -117,9 +117,11 @@ impl Sums {
                     }
                 };
             }
-            let (totals, mut sums) = (self.0.as_mut_ptr().cast::<i32>(), [[zero; V]; R]);
+            // Each branch has its own sums, so a loop that is not unrolled keeps no other's out of registers.
+            let totals = self.0.as_mut_ptr().cast::<i32>();
             let total = |r: usize, v: usize| totals.add(r * WIDTH + v * S::LANES);
             if S::DOT || tokens.whole {
+                let mut sums = [[zero; V]; R];
                 for span in 0..spans {
                     accumulate!(dot, sums, span);
                 }
@@ -139,13 +141,14 @@ impl Sums {
                     |v: usize| panel.span_sums.as_ptr().add(span * S::PANEL).add(v * S::LANES);
                 // By Cauchy and Schwarz each half's sum then fits, so wrapping on the way loses nothing.
                 if i64::from(energy) * i64::from(panel.energies[span]) <= NARROW {
+                    let mut sums = [[zero; V]; R];
                     each!(|r, v| sums[r][v] = s.mul_halves(s.load_i32(weights(v)), centre));
                     accumulate!(dot_pairs, sums, span);
                     each!(|r, v| {
-                        let wide = s.dot_halves(sums[r][v], s.splat_i32(0x0001_0001));
-                        s.store_i32(total(r, v), s.add_i32(s.load_i32(total(r, v)), wide))
+                        s.store_i32(total(r, v), s.add_widened(s.load_i32(total(r, v)), sums[r][v]))
                     });
                 } else {
+                    let mut sums = [[zero; V]; R];
                     each!(|r, v| {
                         let start = s.dot_halves(s.load_i32(weights(v)), centre);
                         sums[r][v] = s.add_i32(s.load_i32(total(r, v)), start)

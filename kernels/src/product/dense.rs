@@ -185,8 +185,10 @@ impl Product<'_> {
             let (mut weights, mut sums) = ([rows.values.as_ptr(); R], [[s.zero(); V]; R]);
             for r in 0..R {
                 weights[r] = weights[r].add((row + r).min(rows.count - 1) * rows.stride);
-                for v in 0..if resume { V } else { 0 } {
-                    sums[r][v] = s.load(out.add(r * strides[0] + v * strides[1]));
+                if resume {
+                    for v in 0..V {
+                        sums[r][v] = s.load(out.add(r * strides[0] + v * strides[1]));
+                    }
                 }
             }
             let [along, across] = rows.fetch_order(R);

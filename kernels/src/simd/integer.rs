@@ -23,6 +23,12 @@ pub(crate) trait Integers: Simd {
     /// Likewise for each lane and its four bytes. With [`DOT`](Self::DOT), `x` has no limit.
     fn dot(self, sums: Self::I, x: Self::I, weights: Self::I) -> Self::I;
 
+    /// Adds to each lane its two `halves`.
+    #[inline(always)]
+    fn add_widened(self, sums: Self::I, halves: Self::I) -> Self::I {
+        self.add_i32(sums, self.dot_halves(halves, self.splat_i32(0x0001_0001)))
+    }
+
     /// `a >> shift & mask`, for a shift below 32.
     fn field(self, a: Self::I, shift: usize, mask: i32) -> Self::I;
     /// For a shift below 32.

@@ -26,10 +26,10 @@ macro_rules! both {
     }};
 }
 
-/// One instruction that stable Rust has no intrinsic for.
-macro_rules! instruction {
-    ($template:literal, $($operands:tt)*) => {
-        asm!($template, $($operands)*, options(pure, nomem, nostack, preserves_flags))
+/// Assembly that touches only its operands.
+macro_rules! pure_asm {
+    ($($arguments:tt)*) => {
+        asm!($($arguments)*, options(pure, nomem, nostack, preserves_flags))
     };
 }
 
@@ -53,15 +53,22 @@ fn unzip(a: I) -> [int8x16_t; 2] {
 #[target_feature(enable = "neon")]
 #[inline]
 fn pairs<const SUBTRACT: bool>(sums: I, a: I, b: I) -> I {
-    let ([mut low, mut high], a, b) = (cast(sums), unzip(a), unzip(b));
-    for i in 0..2 {
-        let (a, b, a_low, b_low) = (a[i], b[i], vget_low_s8(a[i]), vget_low_s8(b[i]));
-        [low, high] = match SUBTRACT {
-            true => [vmlsl_s8(low, a_low, b_low), vmlsl_high_s8(high, a, b)],
-            false => [vmlal_s8(low, a_low, b_low), vmlal_high_s8(high, a, b)],
+    let ([mut low, mut high], a, b) = (sums, unzip(a), unzip(b));
+    // From intrinsics, the compiler copies out the upper bytes of what several calls share, and runs out of registers.
+    macro_rules! with {
+        ($name:literal) => {
+            pure_asm!(
+                concat!(
+                    $name, " {0:v}.8h, {2:v}.8b, {4:v}.8b\n", $name, "2 {1:v}.8h, {2:v}.16b, {4:v}.16b\n",
+                    $name, " {0:v}.8h, {3:v}.8b, {5:v}.8b\n", $name, "2 {1:v}.8h, {3:v}.16b, {5:v}.16b"
+                ),
+                inout(vreg) low, inout(vreg) high, in(vreg) a[0], in(vreg) a[1], in(vreg) b[0], in(vreg) b[1]
+            )
         };
     }
-    cast([low, high])
+    // SAFETY: the feature is enabled, and only the operands are touched.
+    unsafe { if SUBTRACT { with!("smlsl") } else { with!("smlal") } }
+    [low, high]
 }
 
 /// Adds to each lane the two halves of the other's.
@@ -71,13 +78,13 @@ fn add_widened(sums: I, halves: I) -> I {
     both!(|sums, halves| vpadalq_s16(sums, halves))
 }
 
-/// Adds the products of each lane's four signed bytes.
+/// Adds the products of each lane's four signed bytes. The intrinsic is not stable.
 #[target_feature(enable = "dotprod")]
 #[inline]
 fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // SAFETY: the feature is enabled, and only the operands are touched.
     unsafe {
-        instruction!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b)
+        pure_asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b)
     };
     sums
 }
@@ -88,7 +95,7 @@ fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
 fn sdot_word(mut sums: int32x4_t, a: int32x4_t, b: i32) -> int32x4_t {
     // SAFETY: the feature is enabled, and only the operands are touched.
     unsafe {
-        instruction!("sdot {:v}.4s, {:v}.16b, {:v}.4b[0]", inout(vreg) sums, in(vreg) a, in(vreg) b)
+        pure_asm!("sdot {:v}.4s, {:v}.16b, {:v}.4b[0]", inout(vreg) sums, in(vreg) a, in(vreg) b)
     };
     sums
 }
@@ -194,8 +201,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn load_f16(from: *const f16) -> F {
             let narrow = vld1q_u16(from.cast());
             let (low, high): (float32x4_t, float32x4_t);
-            instruction!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) low, in(vreg) narrow);
-            instruction!("fcvtl2 {:v}.4s, {:v}.8h", lateout(vreg) high, in(vreg) narrow);
+            pure_asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) low, in(vreg) narrow);
+            pure_asm!("fcvtl2 {:v}.4s, {:v}.8h", lateout(vreg) high, in(vreg) narrow);
             [low, high]
         }
         fn load_bf16(from: *const bf16) -> F {
@@ -256,6 +263,7 @@ impl<const DOTPROD: bool> Integers for Neon<DOTPROD> {
         fn dot_halves(a: I, b: I) -> I {
             both!(|a, b| vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
         }
+        fn add_widened(sums: I, halves: I) -> I { add_widened(sums, halves) }
         // A signed byte holds -128, and not 128.
         fn dot_pairs(sums: I, x: I, weights: I) -> I { pairs::<true>(sums, both!(|x| vnegq_s8(x)), weights) }
         fn dot(sums: I, x: I, weights: I) -> I {

@@ -148,5 +148,5 @@ fn add<S: Integers, F: Format>(
 
 #[inline(always)]
 fn widened<S: Integers>(s: S, sums: S::I) -> S::I {
-    if S::DOT { sums } else { s.dot_halves(sums, s.splat_i32(0x0001_0001)) }
+    if S::DOT { sums } else { s.add_widened(s.splat_i32(0), sums) }
 }
