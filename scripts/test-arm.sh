@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Cross-builds the runtime for aarch64. Then runs, under QEMU, the kernels' tests, and artifacts that
+# Cross-builds the runtime for aarch64. Then runs, under QEMU, its unit tests, and artifacts that
 # ZMLC_PROGRAM builds here for x86-64. It needs Debian 12, and that program's CPU plugin.
 # Usage: scripts/test-arm.sh ZMLC_PROGRAM BUILD_FOLDER
 set -euo pipefail
@@ -62,13 +62,13 @@ for format in q4_0 q8_0; do
     "${llama[@]}" -o "$scratch/$format-no-kernels.zmlc" --quantize "$format" --no-kernels
 done
 
-# cross COMMAND ARGUMENTS: cargo, with that Rust. Both crates are always named, so that each is built once.
+# cross COMMAND ARGUMENTS: cargo, with that Rust. All three crates are always named, so that each is built once.
 cross() {
     RUSTC=$work/rust/usr/bin/rustc LD_LIBRARY_PATH=$work/rust/usr/lib/x86_64-linux-gnu \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
         cargo "$1" --locked --target aarch64-unknown-linux-gnu --target-dir "$work/build" \
-        --package zmlc-kernels --package zmlc-text "${@:2}"
+        --package zmlc-kernels --package zmlc-runtime --package zmlc-text "${@:2}"
 }
 
 echo "== clippy for aarch64"
@@ -77,9 +77,10 @@ RUSTC_WORKSPACE_WRAPPER=$work/rust/usr/bin/clippy-driver CLIPPY_ARGS=--deny=warn
 unset ZMLC_KERNEL_ISA
 export ZMLC_CPU_PLUGIN=$plugin ZMLC_PLATFORM=cpu ZMLC_TEST_ARTIFACTS=$scratch
 
-# check PROCESSOR ISA LACKING: that is its best instruction set, and the kernels' tests leave out only those that it lacks.
+# check PROCESSOR BEST LACKING: the runtime must choose the set BEST, and the kernels' tests may leave out only LACKING.
 check() {
-    export QEMU_CPU=$1
+    # A home with an empty cache, so that each lowered form is compiled.
+    export QEMU_CPU=$1 ZMLC_HOME=$scratch/$1
     echo "== $1: unit tests"
     cross test --lib 2>&1 | tee "$scratch/log"
     local skipped
@@ -89,12 +90,11 @@ check() {
         exit 1
     fi
     echo "== $1: artifacts"
-    # An empty cache, so that each lowered form is compiled.
-    ZMLC_HOME=$scratch/$1 ZMLC_TEST_ISA=$2 cross test --test arm -- --ignored
+    ZMLC_TEST_ISA=$2 cross test --test arm -- --ignored
 }
 
 check cortex-a53 neon dotprod
 check neoverse-n1 dotprod ""
 
 echo "== neoverse-n1, held to neon"
-ZMLC_HOME=$scratch/neoverse-n1 ZMLC_KERNEL_ISA=neon ZMLC_TEST_ISA=neon cross test --test arm -- --ignored resnets
+ZMLC_KERNEL_ISA=neon ZMLC_TEST_ISA=neon cross test --test arm -- --ignored resnets

@@ -147,7 +147,7 @@ fn without_lowered_forms(artifact: &Artifact) -> Artifact {
     Artifact::from_bytes(writer.to_bytes(&ARTIFACT, &manifest).unwrap()).unwrap()
 }
 
-/// Between them these call every kernel. Their README says what they hold.
+/// These call the kernels that the models do not. Their README says what they hold.
 #[test]
 #[ignore = "needs aarch64: make test-arm"]
 fn frozen_artifacts_agree_with_their_portable_forms() {
