@@ -73,13 +73,8 @@ impl<'a> Tokens<'a> {
         let (zero, spans) = (input.zero ^ flip, depth.div_ceil(SPAN));
         // These limits keep what is cut off, and each distance from the centre, within 127.
         let base = match whole {
-            true => {
-                if S::SIGNED {
-                    128
-                } else {
-                    0
-                }
-            }
+            true if S::SIGNED => 128,
+            true => 0,
             false => zero.saturating_sub(64).min(127),
         };
         let centre = if whole { 0 } else { (zero - base).clamp(1, 127) };
