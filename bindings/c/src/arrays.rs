@@ -124,10 +124,9 @@ impl zmlc_array {
     /// # Safety
     /// Its pointers are NULL, or have as many items as it says.
     pub(crate) unsafe fn read(&self) -> Result<(Shape, &[u8])> {
-        const MOST_AXES: usize = 64;
         let zmlc_shape { dtype: number, rank, dims, size } = self.shape;
         let dtype = dtype(number).ok_or_else(|| wrong(format!("there is no dtype {number}")))?;
-        if rank > MOST_AXES {
+        if rank > Shape::MAX_RANK {
             return Err(wrong(format!("an array cannot have {rank} axes")));
         }
         // SAFETY: the caller's promise.

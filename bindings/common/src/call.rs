@@ -174,6 +174,12 @@ impl Caller {
                     (Input::Host(shape, bytes), _) => lend(shape.clone(), bytes)?.into(),
                 });
             }
+            // A list of all the arrays in order needs no names, whose copies would show in a small call.
+            if self.signatures.len() == 1
+                && given.iter().map(|it| &it.0.name).eq(signature.inputs().map(|it| &it.name))
+            {
+                return self.entry.call(args);
+            }
             let names = given.iter().map(|(parameter, ..)| &parameter.name);
             self.entry.call(Arg::named(names.zip(args)))
         })?;

@@ -132,18 +132,38 @@ impl Caller {
         })
     }
 
+    #[pyo3(signature = (*positional, **named))]
+    fn __call__<'py>(
+        &self,
+        positional: &Bound<'py, PyTuple>,
+        named: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Bound<'py, PyDict>> {
+        self.call(positional, named, false)
+    }
+
+    #[pyo3(signature = (*positional, **named))]
+    fn on_device<'py>(
+        &self,
+        positional: &Bound<'py, PyTuple>,
+        named: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Bound<'py, PyDict>> {
+        self.call(positional, named, true)
+    }
+}
+
+impl Caller {
     fn call<'py>(
         &self,
         positional: &Bound<'py, PyTuple>,
-        named: &Bound<'py, PyDict>,
+        named: Option<&Bound<'py, PyDict>>,
         on_device: bool,
     ) -> Result<Bound<'py, PyDict>> {
         let py = positional.py();
-        let mut given = Vec::with_capacity(positional.len() + named.len());
+        let mut given = Vec::with_capacity(positional.len() + named.map_or(0, |it| it.len()));
         let all = positional
             .iter()
             .map(|value| (None, value))
-            .chain(named.iter().map(|(name, value)| (Some(name), value)));
+            .chain(named.into_iter().flatten().map(|(name, value)| (Some(name), value)));
         for (at, (name, value)) in all.enumerate() {
             let name =
                 name.map(|it| it.cast_into::<PyString>()).transpose().map_err(PyErr::from)?;
@@ -169,9 +189,7 @@ impl Caller {
         }
         Ok(results)
     }
-}
 
-impl Caller {
     /// The argument at `at`. An error says which input it was for.
     fn read<'py>(
         &self,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypedDict
 
 from . import _native
 from ._errors import ArgumentError
@@ -89,6 +91,11 @@ class _Loaded(NamedTuple):
     model: _native.Model
     callers: dict[str, _native.Caller]
     default: str
+    call: Callable[..., object]
+
+
+def _missing(name: str, known: list[str], /, *_: object, **__: object) -> NoReturn:
+    raise ArgumentError(f"there is no entry {name!r}; there are {', '.join(map(repr, known))}")
 
 
 class Model(Reloading):
@@ -114,7 +121,9 @@ class Model(Reloading):
     def _handle(self) -> _Loaded:
         model = _native.Model(self.path, _platform(*self._platform), *self._options)
         callers = {name: _native.Caller(model, name) for name in model.entries()}
-        return _Loaded(model, callers, next(iter(callers)) if len(callers) == 1 else "main")
+        default = next(iter(callers)) if len(callers) == 1 else "main"
+        call = callers.get(default) or functools.partial(_missing, default, list(callers))
+        return _Loaded(model, callers, default, call)
 
     @property
     def platform(self) -> str:
@@ -128,17 +137,19 @@ class Model(Reloading):
 
     def entry(self, name: str | None = None) -> Entry:
         """The default is the only entry, or else `main`."""
-        _, callers, default = self._handle
-        name = default if name is None else name
-        if name not in callers:
-            known = ", ".join(map(repr, callers))
-            raise ArgumentError(f"there is no entry {name!r}; there are {known}")
+        name = self._handle.default if name is None else name
+        if name not in self._handle.callers:
+            _missing(name, list(self._handle.callers))
         return Entry(self, name)
 
-    def __call__(self, /, *inputs: object, **named: object) -> dict[str, NDArray[Any]]:
-        """Calls the default entry."""
-        _, callers, default = self._handle
-        return (callers.get(default) or self.entry()._caller).call(inputs, named, False)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *inputs: object, **named: object) -> dict[str, NDArray[Any]]:
+            """Calls the default entry."""
+
+    else:
+        # A Python function in between would add a tenth to a small call.
+        __call__ = property(operator.attrgetter("_handle.call"))
 
     def upload(self, array: object) -> Buffer:
         """Copies an array to the device."""
@@ -168,11 +179,11 @@ class Entry:
 
     def __call__(self, /, *inputs: object, **named: object) -> dict[str, NDArray[Any]]:
         """Takes NumPy arrays, DLPack tensors, buffers, numbers and lists, by place or by name."""
-        return self._caller.call(inputs, named, False)
+        return self._caller(*inputs, **named)
 
     def on_device(self, /, *inputs: object, **named: object) -> dict[str, Buffer]:
         """A call whose results stay on the device."""
-        return self._caller.call(inputs, named, True)
+        return self._caller.on_device(*inputs, **named)
 
     def zeros(self, name: str) -> dict[str, Buffer]:
         """For an input, or for all those under a name such as `cache`, in the first signature."""

@@ -11,7 +11,7 @@ use zmlc_runtime::Shape;
 
 use crate::{
     Result, Tensor,
-    ir::{Block, Graph, Node, Op, ValueId},
+    ir::{Block, Composite, Graph, Node, Op, ValueId},
     passes::{self, append, prune},
     trace::graph_of,
 };
@@ -42,12 +42,26 @@ impl<'a> Reader<'a> {
 
 /// `None` if the portable form would be no different.
 pub(crate) fn lower(graph: &Graph) -> Result<Option<Graph>> {
+    if !may_change(graph) {
+        return Ok(None);
+    }
     let (mut graph, mut is_changed) = (graph.clone(), false);
     for block in graph.blocks_mut() {
         is_changed |= rewrite(block)?;
     }
     passes::verified(&graph, "lowering for GPUs")?;
     Ok(is_changed.then_some(graph))
+}
+
+/// Whether it has a decoder's step, blocks, or a conversion that could be of a narrow matrix. This spares other graphs a copy.
+fn may_change(graph: &Graph) -> bool {
+    let matters = |node: &Node| {
+        matches!(
+            node.op,
+            Op::Convert | Op::Composite(Composite::Step { .. } | Composite::Decode(_))
+        )
+    };
+    graph.functions.iter().map(|it| &it.body).chain([&graph.main]).any(|block| block.any(&matters))
 }
 
 /// Says whether anything changed.

@@ -187,7 +187,7 @@ impl Executable {
     /// Count, dtypes, shapes, devices and the [memory limit](crate::PlatformOptions::memory_limit)
     /// are checked first. What is moved in is consumed even on failure, a refusal by these checks included.
     pub fn call<'a>(&self, args: impl Into<Arg<'a>>) -> Result<Value> {
-        let (results, event, _scratch) = self.enqueue(args.into())?;
+        let (results, event, _scratch) = self.enqueue(args.into(), true)?;
         event.wait()?;
         results
     }
@@ -197,17 +197,18 @@ impl Executable {
     /// Its temporaries count as [in use](crate::MemoryStats::in_use) until it has been waited for
     /// or, if it is dropped or detached, until the work is over.
     pub fn launch<'a>(&self, args: impl Into<Arg<'a>>) -> Result<Pending<Value>> {
-        let (results, event, scratch) = self.enqueue(args.into())?;
+        let (results, event, scratch) = self.enqueue(args.into(), false)?;
         let scratch: Vec<_> = scratch.into_iter().map(Reservation::into_owned).collect();
         Ok(Pending::new(event, Arc::new((self.clone(), scratch)), move || results))
     }
 
     /// Once there is an event, the caller must not return before it is ready or watched. The
-    /// reservations are for the memory that is in use only until then.
+    /// reservations are for the memory that is in use only until then. One that `waits` gives out the results only if the event succeeds.
     #[inline]
     fn enqueue(
         &self,
         args: Arg<'_>,
+        waits: bool,
     ) -> Result<(Result<Value>, Event, SmallVec<[Reservation<'_>; 1]>)> {
         let (program, device) = (&*self.program, &self.devices[0]);
         let Program { raw, signature, positions, outputs, .. } = program;
@@ -241,11 +242,14 @@ impl Executable {
         let (results, event) =
             raw.execute(device.index, &self.context, &weights[0], inputs, |results| {
                 Value::from_layout(outputs, &mut |index| match results.take(index) {
-                    Some(shard) => Ok(Buffer::new(
-                        signature.outputs()[index].shape.clone(),
-                        shard,
-                        &mut reserved,
-                    )),
+                    Some(mut shard) => {
+                        shard.is_filled = waits;
+                        Ok(Buffer::new(
+                            signature.outputs()[index].shape.clone(),
+                            shard,
+                            &mut reserved,
+                        ))
+                    }
                     None => Err(Error::Signature("an output is missing".into())),
                 })
             })?;

@@ -15,6 +15,8 @@ pub(crate) struct RawBuffer {
     pub device: usize,
     /// Its part of the device's ledger, which dropping it releases.
     pub counted: u64,
+    /// Whether the work that fills it is known to have succeeded.
+    pub is_filled: bool,
     pub(super) handle: Handle<sys::PJRT_Buffer>,
 }
 
@@ -30,7 +32,13 @@ impl RawBuffer {
         device: usize,
         handle: *mut sys::PJRT_Buffer,
     ) -> RawBuffer {
-        RawBuffer { client: client.clone(), device, counted: 0, handle: Handle(handle) }
+        RawBuffer {
+            client: client.clone(),
+            device,
+            counted: 0,
+            is_filled: false,
+            handle: Handle(handle),
+        }
     }
 
     /// Starts an upload. The CPU client uses 64-byte-aligned data in place.
@@ -182,8 +190,10 @@ impl RawBuffer {
     /// to copy them, which takes longer than most copies. It also reports any failure, which here is `None`.
     pub fn on_host(&self, shape: &Shape) -> Option<&[u8]> {
         let is_here = self.client.kind == PlatformKind::Cpu && !shape.is_empty();
-        (is_here && self.ready().ok()?.wait().is_ok() && self.is_plain(shape).ok()?)
-            .then_some(())?;
+        (is_here
+            && (self.is_filled || self.ready().ok()?.wait().is_ok())
+            && self.is_plain(shape).ok()?)
+        .then_some(())?;
         let start = std::ptr::with_exposed_provenance(self.address().ok()?);
         // SAFETY: that many bytes of the host lie there, and are filled. Only a donation would
         // change them, and this borrow rules that out.

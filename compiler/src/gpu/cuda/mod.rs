@@ -39,6 +39,9 @@ const LARGEST: usize = 1 << 26;
 
 /// The GPUs' form with these kernels in it, or `None` if it has no use for any.
 pub(crate) fn lower(graph: &Graph) -> Result<Option<Graph>> {
+    if !super::may_change(graph) {
+        return Ok(None);
+    }
     let mut graph = graph.clone();
     let simplify = |graph: &mut Graph| {
         for block in graph.blocks_mut() {
