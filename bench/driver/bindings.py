@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from driver import resnet
 from driver.network import Network
 from driver.report import Check, Result, Row
-from driver.sides import BENCH, Bench, Server, require_equal, run
+from driver.sides import BENCH, Bench, Server, Side, require_equal, run
 
 SCRIPTS = BENCH.parent / "scripts"
 PYTHON = (sys.executable, BENCH / "python_side.py")
@@ -32,6 +32,12 @@ def adding_one(bench: Bench, floats: int) -> pathlib.Path:
     return path
 
 
+def middle_round(bench: Bench, ours: Side, theirs: Side) -> tuple[float, float]:
+    """The seconds of the round with the median ratio. Machines drift by more than these differ."""
+    rounds = [(ours()["seconds"], theirs()["seconds"]) for _ in range(bench.rounds or 61)]
+    return sorted(rounds, key=lambda it: it[0] / it[1])[len(rounds) // 2]
+
+
 def bindings(bench: Bench) -> Iterator[Result]:
     wheel = run(sys.executable, SCRIPTS / "pack_wheel.py", bench.release, "wheel", "--quick")
     shutil.unpack_archive(wheel.decode().strip(), "wheel", "zip")
@@ -44,8 +50,8 @@ def bindings(bench: Bench) -> Iterator[Result]:
         Server(sys.executable, BENCH / "onnx_peer.py", f"{tiny}.onnx", bench.threads) as peer,
     ):
         require_equal(work, *(it.case("result", f"{tiny}.safetensors") for it in (zmlc, peer)))
-        ours, theirs = bench.medians(
-            *(it.case("time", f"{tiny}.safetensors") for it in (zmlc, peer))
+        ours, theirs = middle_round(
+            bench, *(it.case("time", f"{tiny}.safetensors") for it in (zmlc, peer))
         )
     yield Row(work, ours, "ONNX Runtime", theirs, 1.0)
 
@@ -58,9 +64,7 @@ def bindings(bench: Bench) -> Iterator[Result]:
         Server(bench.ours, "network", artifact) as rust,
     ):
         require_equal(work, zmlc.case("result", inputs), rust.case("result", inputs))
-        ours, theirs = bench.medians(
-            zmlc.case("time", inputs), rust.case("time", inputs), rounds=31
-        )
+        ours, theirs = middle_round(bench, zmlc.case("time", inputs), rust.case("time", inputs))
     yield Row(work, ours, "zmlc from Rust", theirs, 1 / 1.03)
 
     # The larger input is lent to the plugin, and the smaller is copied.

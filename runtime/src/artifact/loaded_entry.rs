@@ -1,6 +1,11 @@
 //! Calling an entry with whatever shapes its buckets and declarations allow.
 
-use std::{borrow::Cow, collections::HashMap, fmt, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::HashMap,
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use zmlc_shape::{AlignedBytes, Escaped};
 
@@ -29,6 +34,8 @@ pub struct LoadedEntry {
     artifact: LoadedArtifact,
     index: usize,
     families: Arc<[Family]>,
+    /// For each bucket, once it is loaded. Asking the artifact would show in a small call.
+    loaded: Arc<[OnceLock<Executable>]>,
 }
 
 /// The buckets whose inputs have the same names. An entry that has dimensions has one family.
@@ -52,7 +59,13 @@ impl LoadedArtifact {
             }
             families[at].buckets.push(bucket.index);
         }
-        Ok(LoadedEntry { artifact: self.clone(), index: entry.index, families: families.into() })
+        let loaded = entry.buckets().map(|_| OnceLock::new()).collect();
+        Ok(LoadedEntry {
+            artifact: self.clone(),
+            index: entry.index,
+            families: families.into(),
+            loaded,
+        })
     }
 }
 
@@ -104,8 +117,11 @@ impl LoadedEntry {
         Err(failure.expect("an entry has a bucket"))
     }
 
-    fn load(&self, index: usize) -> Result<Executable> {
-        self.artifact.bucket(Bucket { entry: self.entry(), index })
+    fn load(&self, index: usize) -> Result<&Executable> {
+        let (known, bucket) = (&self.loaded[index], Bucket { entry: self.entry(), index });
+        known
+            .get()
+            .map_or_else(|| self.artifact.bucket(bucket).map(|it| known.get_or_init(|| it)), Ok)
     }
 
     fn run(
