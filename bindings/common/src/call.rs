@@ -11,7 +11,10 @@ use zmlc_runtime::{
     shapes::{AlignedBytes, Escaped},
 };
 
-use crate::loan::Loans;
+use crate::{
+    loan::Loans,
+    spares::{Spare, Spares},
+};
 
 /// A buffer that any thread may use, until a call that it is donated to takes it.
 pub struct SharedBuffer {
@@ -96,6 +99,15 @@ pub struct Caller {
     pub entry: LoadedEntry,
     /// One for each way in which its buckets name their inputs and outputs.
     pub signatures: Vec<Signature>,
+    spares: Option<Spares>,
+}
+
+/// How an input reaches its call.
+enum Passed {
+    Lent(Arc<Buffer>),
+    Spare(Spare),
+    Donated,
+    FromHost,
 }
 
 impl Caller {
@@ -111,7 +123,8 @@ impl Caller {
                 signatures.push(signature.clone());
             }
         }
-        Ok(Caller { entry, signatures })
+        let spares = Spares::on(model.device()).filter(|_| model.artifact().device_count() == 1);
+        Ok(Caller { entry, signatures, spares })
     }
 
     /// An input without a name is the signature's at its own position. Gives the place in
@@ -137,17 +150,19 @@ impl Caller {
                 _ => next,
             };
             let Some(parameter) = parameter else { return Err(unknown(signature, name, count)) };
-            let lent = match input {
-                Input::Device(buffer) => {
-                    Some(buffer.lend()?).filter(|_| parameter.role != Role::Donated)
+            let passed = match (&input, parameter.role == Role::Donated, &self.spares) {
+                (Input::Device(buffer), true, _) => buffer.lend().map(|_| Passed::Donated)?,
+                (Input::Device(buffer), false, _) => Passed::Lent(buffer.lend()?),
+                (Input::Host(shape, bytes), false, Some(spares)) => {
+                    spares.filled(shape, bytes)?.map_or(Passed::FromHost, Passed::Spare)
                 }
-                Input::Host(..) => None,
+                (Input::Host(..), ..) => Passed::FromHost,
             };
-            given.push((parameter, input, lent));
+            given.push((parameter, input, passed));
         }
 
-        let donated = Vec::from_iter(given.iter().filter_map(|(_, input, lent)| match input {
-            Input::Device(buffer) if lent.is_none() => Some(*buffer),
+        let donated = Vec::from_iter(given.iter().filter_map(|it| match it {
+            (_, Input::Device(buffer), Passed::Donated) => Some(*buffer),
             _ => None,
         }));
         if !donated.is_empty() {
@@ -163,9 +178,10 @@ impl Caller {
 
         let mut results = Loans::scope(|lend| {
             let mut args = Vec::with_capacity(count);
-            for (parameter, input, lent) in &given {
-                args.push(match (input, lent) {
-                    (_, Some(buffer)) => Arg::from(&**buffer),
+            for (parameter, input, passed) in &given {
+                args.push(match (input, passed) {
+                    (_, Passed::Lent(buffer)) => Arg::from(&**buffer),
+                    (_, Passed::Spare(spare)) => Arg::from(&spare.buffer),
                     (Input::Device(_), _) => taken.next().into(),
                     // A result may go on in a donated input's memory.
                     (Input::Host(shape, bytes), _) if parameter.role == Role::Donated => {
@@ -183,6 +199,11 @@ impl Caller {
             let names = given.iter().map(|(parameter, ..)| &parameter.name);
             self.entry.call(Arg::named(names.zip(args)))
         })?;
+        for (.., passed) in given {
+            if let (Passed::Spare(spare), Some(spares)) = (passed, &self.spares) {
+                spares.give_back(spare);
+            }
+        }
         let made = |it: &Signature| {
             results.leaves().len() == it.outputs().len()
                 && it.outputs().iter().all(|it| results.get(&it.name).is_ok())

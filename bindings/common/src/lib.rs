@@ -5,6 +5,8 @@ mod kind;
 #[allow(unsafe_code)]
 mod loan;
 mod options;
+#[allow(unsafe_code)]
+mod spares;
 mod warnings;
 
 pub use call::{Caller, Input, SharedBuffer};

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use zmlc_runtime::{Array, Bytes, Result, Shape};
 
 /// Up to this many bytes, a copy costs less than a loan.
-const SMALL: usize = 4096;
+pub(crate) const SMALL: usize = 4096;
 
 /// Its drop waits until nothing has any of its arrays. A plugin may let go of them some time after a call.
 #[derive(Default)]

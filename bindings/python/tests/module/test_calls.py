@@ -69,6 +69,15 @@ def test_any_layout_gives_the_same(same, size):
     assert sys.getrefcount(plain) == before
 
 
+def test_a_result_stays_as_it_was_when_later_calls_reuse_small_inputs(program):
+    type = "tensor<2x2xi32>"
+    text = f"(%a: {type}, %b: {type}) -> ({type}, {type}) {{ return %b, %a : {type}, {type} }}"
+    swap, x = zmlc.load(program(text)).entry(), np.arange(4, dtype="i4").reshape(2, 2)
+    results = [swap.on_device(x + at, x - at) for at in range(20)]
+    for at, result in enumerate(results):
+        assert np.array_equal([it.numpy() for it in result.values()], [x - at, x + at])
+
+
 def test_scalars_and_empty_arrays_work(same):
     scalar = same("i8")
     assert [scalar(it)["result0"].item() for it in (-5, True, np.int8(7))] == [-5, 1, 7]
