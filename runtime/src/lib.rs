@@ -69,6 +69,7 @@ pub mod internal {
             dimension::{Place, ShapeTable, same_names},
             forms::{PTX_FORM, architecture, forms_for, forms_for_target},
             manifest::*,
+            snapshots::Snapshots,
         },
         compile::{
             compile, compile_native,

@@ -31,7 +31,7 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<()> {
     let target: Option<Target> = args.target.as_deref().map(str::parse).transpose()?;
-    let artifact = Artifact::open(&args.file)?;
+    let artifact = Artifact::browse(&args.file)?;
     artifact.verify()?;
     if !args.json {
         say!("checksums: ok ({})", bytes(artifact.size()))?;

@@ -36,6 +36,9 @@ pub(super) fn rerun(sources: &[PathBuf]) -> Result<()> {
         Some(signal) if signal == Signal::KILL.as_raw() => {
             bail!("compiling {sources} was killed, perhaps for lack of memory")
         }
+        Some(signal) if signal == Signal::BUS.as_raw() => {
+            bail!("compiling {sources} failed, probably because a file was overwritten meanwhile")
+        }
         _ => bail!(
             "XLA gave up while compiling {sources} ({status}); the program may be damaged or invalid"
         ),

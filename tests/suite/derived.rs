@@ -264,14 +264,18 @@ fn the_pages_of_a_consumed_source_are_given_back() {
     const SIDE: usize = 1500;
     let sandbox = Sandbox::new();
     sandbox.write("big.zmlc", file(&source(SIDE, &[]), |_| {}));
+    let artifact = Artifact::open(sandbox.path("big.zmlc")).unwrap();
     let resident_kib = || {
         let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
         let path = sandbox.path("big.zmlc").canonicalize().unwrap();
-        let mut lines = smaps.lines().skip_while(|line| !line.ends_with(path.to_str().unwrap()));
+        let is_its_snapshot = |line: &str| {
+            let mapped = std::path::Path::new(line.find('/').map_or("", |at| &line[at..]));
+            mapped.with_extension("source").read_link().is_ok_and(|source| source == path)
+        };
+        let mut lines = smaps.lines().skip_while(|line| !is_its_snapshot(line));
         let figure = lines.find_map(|line| line.strip_prefix("Rss:")).unwrap();
         figure.trim_end_matches("kB").trim().parse::<usize>().unwrap()
     };
-    let artifact = Artifact::open(sandbox.path("big.zmlc")).unwrap();
     let f = artifact.load(cpu()).entry("f").unwrap();
     assert!(resident_kib() < 256, "{} KiB of the file are resident", resident_kib());
     assert_eq!(result(&f)[SIDE * SIDE - 2], (SIDE * SIDE - 1 - SIDE) as f32);

@@ -12,7 +12,10 @@ use zip::{
 };
 use zmlc_shape::{AlignedBytes, Escaped};
 
-use crate::error::{Fault, fault};
+use crate::{
+    error::{Fault, fault},
+    file,
+};
 
 type Zip = ZipArchive<Cursor<Bytes>>;
 
@@ -59,7 +62,12 @@ impl Archive {
             let (start, len) = (start as usize, size as usize);
             let blob = match stored {
                 true => Blob::Mapped(bytes.slice(start..start + len)),
-                false => Blob::Packed { zip: shared.clone(), index, len },
+                false => Blob::Packed {
+                    zip: shared.clone(),
+                    packed: bytes.slice(start..start + packed as usize),
+                    index,
+                    len,
+                },
             };
             members.insert(name, blob);
         }
@@ -87,7 +95,7 @@ fn zip64_members(bytes: &[u8]) -> Option<u64> {
 #[derive(Clone)]
 pub(crate) enum Blob {
     Mapped(Bytes),
-    Packed { zip: Zip, index: usize, len: usize },
+    Packed { zip: Zip, packed: Bytes, index: usize, len: usize },
 }
 
 impl Blob {
@@ -106,8 +114,11 @@ impl Blob {
     pub fn head(&self, limit: usize) -> Result<Bytes, Fault> {
         let wanted = limit.min(self.len());
         match self {
-            Self::Mapped(bytes) => Ok(bytes.slice(..wanted)),
-            Self::Packed { zip, index, len } => {
+            Self::Mapped(bytes) => {
+                Ok(file::check_unchanged(bytes).map(|()| bytes.slice(..wanted))?)
+            }
+            Self::Packed { zip, packed, index, len } => {
+                file::check_unchanged(packed)?;
                 let (mut zip, mut out) = (zip.clone(), AlignedBytes::zeroed(wanted)?);
                 let mut member = zip.by_index(*index)?;
                 member.read_exact(&mut out)?;

@@ -2,11 +2,11 @@
 
 use std::{
     borrow::Cow,
-    fs::{self, File, Permissions},
+    fs::{self, File, Metadata, Permissions},
     io::{self, BufWriter, Read, Write},
-    os::unix::fs::PermissionsExt,
-    path::Path,
-    sync::Arc,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 use bytes::Bytes;
@@ -20,10 +20,14 @@ pub fn map(path: &Path) -> io::Result<Bytes> {
 
 /// Like [`map`], but always a copy.
 pub fn read(path: &Path) -> io::Result<Bytes> {
-    let mut file = File::open(path)?;
+    read_open(&File::open(path)?)
+}
+
+/// [`read`] of a file that is open already.
+pub fn read_open(mut file: &File) -> io::Result<Bytes> {
     let metadata = file.metadata()?;
     if !metadata.is_file() {
-        return Ok(map_open(&file)?.0);
+        return Ok(map_open(file)?.0);
     }
     let mut bytes = AlignedBytes::zeroed(metadata.len() as usize).map_err(io::Error::other)?;
     file.read_exact(&mut bytes).map(|()| bytes.into())
@@ -31,7 +35,52 @@ pub fn read(path: &Path) -> io::Result<Bytes> {
 
 /// Like [`map`], and also gives the mapping if there is one.
 pub fn map_releasable(path: &Path) -> io::Result<(Bytes, Option<Mapping>)> {
-    map_open(&File::open(path)?)
+    let file = File::open(path)?;
+    let (metadata, (bytes, mapping)) = (file.metadata()?, map_open(&file)?);
+    if let Some(Mapping(map)) = &mapping {
+        let path = std::path::absolute(path)?;
+        let mut watched = watched();
+        watched.retain(|it| it.map.strong_count() > 0);
+        watched.push(Arc::new(Watched { map: Arc::downgrade(map), path, metadata }));
+    }
+    Ok((bytes, mapping))
+}
+
+/// A file that was mapped by its path, as it was then.
+struct Watched {
+    map: Weak<Mmap>,
+    path: PathBuf,
+    metadata: Metadata,
+}
+
+fn watched() -> MutexGuard<'static, Vec<Arc<Watched>>> {
+    static WATCHED: Mutex<Vec<Arc<Watched>>> = Mutex::new(Vec::new());
+    WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn file_under(bytes: &[u8]) -> Option<Arc<Watched>> {
+    let holds = |map: Arc<Mmap>| map.as_ptr_range().contains(&bytes.as_ptr());
+    watched().iter().find(|it| it.map.upgrade().is_some_and(holds)).cloned()
+}
+
+/// Whether `bytes` lie in a file from [`map`], and so would change with it.
+pub fn is_mapped(bytes: &[u8]) -> bool {
+    file_under(bytes).is_some()
+}
+
+/// Fails if `bytes` lie in a file from [`map`] that has been written to since. It does not read them, which might then kill the process.
+pub fn check_unchanged(bytes: &[u8]) -> io::Result<()> {
+    let Some(file) = file_under(bytes) else { return Ok(()) };
+    let (identity, version) =
+        (|it: &Metadata| (it.dev(), it.ino()), |it: &Metadata| (it.len(), it.modified().ok()));
+    // A file that was replaced by rename, or removed, lives on as it was.
+    match fs::metadata(&file.path).ok().filter(|now| identity(now) == identity(&file.metadata)) {
+        Some(now) if version(&now) != version(&file.metadata) => Err(io::Error::other(format!(
+            "{} was overwritten after it was opened\n  help: open it again",
+            file.path.display()
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// [`map_releasable`] of a file that is open already.
@@ -42,7 +91,8 @@ pub fn map_open(mut file: &File) -> io::Result<(Bytes, Option<Mapping>)> {
         file.read_to_end(&mut bytes)?;
         return Ok((AlignedBytes::copy_of(&bytes).map_err(io::Error::other)?.into(), None));
     }
-    // SAFETY: sound while nothing rewrites the file in place, which the docs ask of callers.
+    // SAFETY: sound while nothing rewrites the file in place. What runs on a device maps only zmlc's own
+    // read-only files, and readers of any other call `check_unchanged`.
     // zmlc itself only ever replaces files by renaming, which leaves a mapping intact.
     let mapping = Mapping(Arc::new(unsafe { Mmap::map(file)? }));
     Ok((Bytes::from_owner(mapping.clone()), Some(mapping)))

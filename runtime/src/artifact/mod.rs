@@ -10,11 +10,13 @@ mod loaded_entry;
 pub(crate) mod manifest;
 mod misfit;
 mod schedule;
+pub(crate) mod snapshots;
 mod uploads;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fmt,
+    fs::File,
     path::Path,
     sync::Arc,
 };
@@ -26,24 +28,28 @@ pub use entry::{Bucket, Entry, Form, NativeCode};
 pub use load::{LoadOptions, LoadedArtifact};
 pub use loaded_entry::LoadedEntry;
 use manifest::{ARTIFACT, Manifest, PLAIN, WeightRecord};
+use snapshots::Snapshots;
 use zmlc_shape::Escaped;
 use zmlc_weights::internal::file::{self, Mapping};
 
 use crate::{
     Array, Bytes, Error, Result, Shape,
-    data::container::{Container, SectionId},
+    data::container::{Container, Content, SectionId},
 };
+
+/// A file of at most this many bytes is read, since to share it would save next to nothing.
+const SMALL_FILE: u64 = 1 << 20;
 
 /// An opened `.zmlc` file. Clones share it.
 ///
-/// Opening reads the manifest only; each section is checksummed when it is first used. An
+/// Opening checks the manifest only; each section is checksummed when it is first used. An
 /// artifact holds machine code, and checksums catch damage, not malice: open only ones you trust.
 #[derive(Clone)]
 pub struct Artifact(Arc<Shared>);
 
 struct Shared {
     container: Container,
-    /// `None` unless the container is a mapped file.
+    /// That of the container's snapshot.
     mapping: Option<Mapping>,
     manifest: Manifest,
     weight_index: HashMap<String, usize>,
@@ -55,34 +61,42 @@ impl Artifact {
     /// The newest format version that this release reads, and the one that it writes.
     pub const FORMAT_VERSION: u32 = ARTIFACT.version;
 
-    /// Maps a file. Nothing may rewrite it in place while it is in use, or else [`read`](Self::read) it; replacing it by rename is fine.
+    /// Opens a file, which may then be overwritten or removed.
+    ///
+    /// It maps a read-only snapshot in zmlc's cache, which the first process makes and all share. If there is no room
+    /// for one, each section is read when it is needed, and one that has changed by then is an error.
     pub fn open(path: impl AsRef<Path>) -> Result<Artifact> {
         let path = path.as_ref();
-        let (bytes, mapping) = file::map_releasable(path).map_err(|cause| Error::Io {
-            action: "open",
-            path: path.into(),
-            cause,
-        })?;
-        Self::parse(bytes, mapping, path.display().to_string())
+        let mut shared = Shared::open(path)?;
+        if let Content::File(source, _) = &shared.container.content
+            && let Some(snapshot) = Snapshots::new()?.of(source, path, shared.container.checksum)
+            && let Ok((bytes, mapping)) = file::map_open(&snapshot.file)
+            && bytes.len() == shared.container.len()
+        {
+            (shared.container.snapshot, shared.mapping) = (Some((bytes, snapshot.path)), mapping);
+        }
+        Self::checked(shared)
     }
 
-    /// Copies a file into memory and checks all of it, so that nothing which later happens to the file can matter.
+    /// Like [`open`](Self::open) without a snapshot, for a file that is to be looked at and not run.
+    #[doc(hidden)]
+    pub fn browse(path: impl AsRef<Path>) -> Result<Artifact> {
+        Self::checked(Shared::open(path.as_ref())?)
+    }
+
+    /// Copies a file into memory and checks all of it.
     ///
-    /// That takes longer than [`open`](Self::open), and processes cannot share the copy.
+    /// It writes nothing to disk, but takes longer than [`open`](Self::open), and processes cannot share the copy.
     pub fn read(path: impl AsRef<Path>) -> Result<Artifact> {
         let path = path.as_ref();
-        let bytes = file::read(path).map_err(|cause| Error::Io {
-            action: "open",
-            path: path.into(),
-            cause,
-        })?;
-        let artifact = Self::parse(bytes, None, path.display().to_string())?;
+        let content = file::read(path).map(Content::Memory).map_err(cannot_open(path))?;
+        let artifact = Self::checked(Shared::parse(content, path.display().to_string())?)?;
         artifact.verify().map(|()| artifact)
     }
 
     /// Reads an artifact from memory. If that is aligned to 64 bytes, the CPU uses the weights in place.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Artifact> {
-        Self::parse(bytes.into(), None, "the artifact".into())
+        Self::checked(Shared::parse(Content::Memory(bytes.into()), "the artifact".into())?)
     }
 
     /// Whether a file that begins with `head` is an artifact, whole or not.
@@ -90,38 +104,7 @@ impl Artifact {
         head.starts_with(&ARTIFACT.magic[..5])
     }
 
-    fn parse(bytes: Bytes, mapping: Option<Mapping>, origin: String) -> Result<Artifact> {
-        let (container, mut manifest) = Container::parse::<Manifest>(&ARTIFACT, bytes, origin)?;
-        let encodings = manifest
-            .weights
-            .iter()
-            .filter(|weight| weight.encoding != PLAIN && weight.blocks().is_none());
-        if let Some(unknown) =
-            manifest.requires.iter().chain(encodings.map(|weight| &weight.encoding)).next()
-        {
-            let (origin, unknown) = (&container.origin, Escaped(unknown));
-            return Err(Error::Unsupported(format!(
-                "{origin} uses `{unknown}`, which this zmlc does not know\n  help: upgrade zmlc"
-            )));
-        }
-        let weight_index = manifest
-            .weights
-            .iter()
-            .enumerate()
-            .map(|(i, weight)| (weight.name.clone(), i))
-            .collect();
-        let mut tables = Vec::new();
-        for entry in &manifest.entries {
-            let dimensions = manifest.dimensions.get_mut(&entry.name).map_or(&mut [][..], |it| it);
-            let damaged = |problem| format!("entry `{}`: {problem}", Escaped(&entry.name));
-            let table =
-                ShapeTable::new(entry, dimensions).map_err(|it| container.damaged(damaged(it)))?;
-            for (dimension, located) in dimensions.iter_mut().zip(&table.dimensions) {
-                dimension.sizes = Vec::from_iter(BTreeSet::from_iter(located.sizes.clone()));
-            }
-            tables.push(table);
-        }
-        let shared = Shared { container, mapping, manifest, weight_index, tables };
+    fn checked(shared: Shared) -> Result<Artifact> {
         let artifact = Artifact(Arc::new(shared));
         artifact.check_names()?;
         artifact.check_references()?;
@@ -224,7 +207,7 @@ impl Artifact {
         self.weight_record(name)?.blocks()
     }
 
-    /// A stored weight's data, which shares the file's mapping. A quantized one is its
+    /// A stored weight's data, which shares the artifact's memory. A quantized one is its
     /// [interleaved](zmlc_shape::Quantization::interleave) blocks, as `u8`.
     pub fn weight(&self, name: &str) -> Result<Array> {
         let weight = self.stored_weight(name)?;
@@ -270,6 +253,56 @@ impl Artifact {
     pub fn section(&self, id: SectionId) -> Result<Bytes> {
         self.0.container.section(id)
     }
+}
+
+impl Shared {
+    fn open(path: &Path) -> Result<Shared> {
+        let content = File::open(path).and_then(|file| match file.metadata()? {
+            it if it.is_file() && it.len() > SMALL_FILE => {
+                Ok(Content::File(file, it.len() as usize))
+            }
+            _ => file::read_open(&file).map(Content::Memory),
+        });
+        Self::parse(content.map_err(cannot_open(path))?, path.display().to_string())
+    }
+
+    fn parse(content: Content, origin: String) -> Result<Shared> {
+        let (container, mut manifest) = Container::open::<Manifest>(&ARTIFACT, content, origin)?;
+        let encodings = manifest
+            .weights
+            .iter()
+            .filter(|weight| weight.encoding != PLAIN && weight.blocks().is_none());
+        if let Some(unknown) =
+            manifest.requires.iter().chain(encodings.map(|weight| &weight.encoding)).next()
+        {
+            let (origin, unknown) = (&container.origin, Escaped(unknown));
+            return Err(Error::Unsupported(format!(
+                "{origin} uses `{unknown}`, which this zmlc does not know\n  help: upgrade zmlc"
+            )));
+        }
+        let weight_index = manifest
+            .weights
+            .iter()
+            .enumerate()
+            .map(|(i, weight)| (weight.name.clone(), i))
+            .collect();
+        let mut tables = Vec::new();
+        for entry in &manifest.entries {
+            let dimensions = manifest.dimensions.get_mut(&entry.name).map_or(&mut [][..], |it| it);
+            let damaged = |problem| format!("entry `{}`: {problem}", Escaped(&entry.name));
+            let table =
+                ShapeTable::new(entry, dimensions).map_err(|it| container.damaged(damaged(it)))?;
+            for (dimension, located) in dimensions.iter_mut().zip(&table.dimensions) {
+                dimension.sizes = Vec::from_iter(BTreeSet::from_iter(located.sizes.clone()));
+            }
+            tables.push(table);
+        }
+        Ok(Shared { container, mapping: None, manifest, weight_index, tables })
+    }
+}
+
+fn cannot_open(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
+    |cause| Error::Io { action: "open", path: path.into(), cause }
 }
 
 impl fmt::Debug for Artifact {

@@ -11,7 +11,7 @@ use super::Artifact;
 use crate::{
     Array, Buffer, Bytes, Device, Executable, Parameter, Params, Result, Role, Shape, Weights,
     data::{
-        blocks::{device_array, device_blocks},
+        blocks::{array_to_upload, device_blocks},
         overlap::{WINDOW, overlapped},
     },
     derive::Derived,
@@ -35,24 +35,28 @@ impl Store<'_> {
         }
     }
 
-    fn array(self, name: &str, taken: Option<&Shape>) -> Result<Array> {
+    fn array(self, name: &str, taken: Option<&Shape>, device: &Device) -> Result<Array> {
         match self {
             Self::Artifact(artifact) => artifact.weight(name),
-            Self::Given(weights) => device_array(weights, name, taken),
+            Self::Given(weights) => array_to_upload(weights, name, taken, device),
         }
     }
 
-    fn bytes_to_consume(self, Parameter { name, shape, .. }: &Parameter) -> Result<Bytes> {
+    fn bytes_to_consume(
+        self,
+        Parameter { name, shape, .. }: &Parameter,
+        device: &Device,
+    ) -> Result<Bytes> {
         match self {
             Self::Artifact(artifact) => artifact.weight_to_consume(name),
-            Self::Given(_) => Ok(self.array(name, Some(shape))?.bytes().clone()),
+            Self::Given(_) => Ok(self.array(name, Some(shape), device)?.bytes().clone()),
         }
     }
 
     /// Starts an upload, and gives its size.
     fn upload(self, executable: &Executable, position: usize) -> Result<(Buffer, u64)> {
         let Parameter { name, shape, .. } = &executable.signature().parameters()[position];
-        let array = self.array(name, Some(shape))?;
+        let array = self.array(name, Some(shape), &executable.devices()[0])?;
         Ok((executable.enqueue_for(position, &array)?, array.bytes().len() as u64))
     }
 }
@@ -87,7 +91,9 @@ impl Uploads {
         for (position, buffer) in missing.into_iter().zip(uploaded) {
             buffers[position] = Some(Arc::new(buffer));
         }
-        let read = |position: usize| store.bytes_to_consume(&parameters[position]);
+        let read = |position: usize| {
+            store.bytes_to_consume(&parameters[position], &executable.devices()[0])
+        };
         let bound = executable.bind_checked(&buffers, &self.derived, &read)?;
         for (position, weight) in weights {
             let copies = stored.entry(weight.name.clone()).or_default();
@@ -104,7 +110,7 @@ impl Uploads {
             if let Some(live) = copies.iter().find_map(Weak::upgrade) {
                 return Some((name.clone(), live));
             }
-            let fresh = store.array(name, None).and_then(|array| device.enqueue(&array));
+            let fresh = store.array(name, None, device).and_then(|array| device.enqueue(&array));
             let warn = |error| tracing::warn!("leaving out weight `{}`: {error}", Escaped(name));
             let fresh = Arc::new(fresh.map_err(warn).ok()?);
             *copies = vec![Arc::downgrade(&fresh)];

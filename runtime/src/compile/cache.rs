@@ -23,7 +23,7 @@ const EXTENSION: &str = "exe";
 
 /// How the names of unfinished entries begin.
 const UNFINISHED: &str = ".zmlc-";
-const LIMIT_VARIABLE: &str = "ZMLC_CACHE_LIMIT";
+pub(crate) const LIMIT_VARIABLE: &str = "ZMLC_CACHE_LIMIT";
 const DEFAULT_LIMIT: u64 = 2 << 30;
 
 /// The folder in which compiled programs are kept. A [`Platform`](crate::Platform) uses it by itself.
@@ -69,13 +69,9 @@ struct Manifest {
 impl CompileCache {
     /// The cache that a platform with these options would use.
     pub fn new(options: &PlatformOptions) -> Result<CompileCache> {
-        let limit = match (options.cache_limit, select::variable(LIMIT_VARIABLE)) {
-            (None, Some(text)) => size(&text).ok_or_else(|| Error::Setting {
-                name: LIMIT_VARIABLE,
-                value: text,
-                expected: "a size, such as 500MB or 2GiB".into(),
-            })?,
-            (given, _) => given.unwrap_or(DEFAULT_LIMIT),
+        let limit = match options.cache_limit {
+            Some(given) => given,
+            None => size_variable(LIMIT_VARIABLE)?.unwrap_or(DEFAULT_LIMIT),
         };
         let dir = options
             .cache_dir
@@ -160,6 +156,15 @@ impl CompileCache {
 fn usage(files: &[Stored]) -> CacheUsage {
     let entries = files.iter().filter(|file| file.finished).count();
     CacheUsage { entries, bytes: files.iter().map(|file| file.size).sum() }
+}
+
+/// The bytes that an environment variable gives, if it is set.
+pub(crate) fn size_variable(name: &'static str) -> Result<Option<u64>> {
+    let expected = "a size, such as 500MB or 2GiB";
+    let parse = |value: String| {
+        size(&value).ok_or_else(|| Error::Setting { name, value, expected: expected.into() })
+    };
+    select::variable(name).map(parse).transpose()
 }
 
 fn size(text: &str) -> Option<u64> {

@@ -1,8 +1,9 @@
 //! Which quantized weights stay quantized on a device.
 
-use zmlc_shape::Quantization;
+use zmlc_shape::{ALIGNMENT, AlignedBytes, Quantization};
+use zmlc_weights::internal::file;
 
-use crate::{Array, Buffer, DType, Result, Shape, Weights};
+use crate::{Array, Buffer, DType, Device, PlatformKind, Result, Shape, Weights};
 
 /// The formats that programs of the first release take as `f32`.
 const ONCE_WIDENED: [Quantization; 4] =
@@ -33,6 +34,23 @@ pub fn device_array(weights: &Weights, name: &str, taken: Option<&Shape>) -> Res
             blocks.interleave(weights.shape(name)?, weights.read_stored(name)?.bytes())?
         }
         None => weights.read(name)?,
+    })
+}
+
+/// A [`device_array`] for `device`. The CPU would go on using an aligned one where it lies, so that is copied out of its file, which may be overwritten.
+pub(crate) fn array_to_upload(
+    weights: &Weights,
+    name: &str,
+    taken: Option<&Shape>,
+    device: &Device,
+) -> Result<Array> {
+    let array = device_array(weights, name, taken)?;
+    let bytes = array.bytes();
+    let is_used_in_place = device.platform_kind() == PlatformKind::Cpu
+        && bytes.as_ptr().addr().is_multiple_of(ALIGNMENT);
+    Ok(match is_used_in_place && file::is_mapped(bytes) {
+        true => Array::from_bytes(array.shape().clone(), AlignedBytes::copy_of(bytes)?)?,
+        false => array,
     })
 }
 

@@ -3,16 +3,20 @@
 
 use std::{
     collections::HashMap,
+    fs::File,
     io::{self, Write},
-    path::Path,
+    ops::Range,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 use zmlc_shape::{ALIGNMENT, AlignedBytes, Escaped};
+use zmlc_weights::internal::file;
 
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Error, Result, artifact::snapshots};
 
 const PREFIX: usize = 64;
 /// The prefix ends with a checksum of the bytes before this offset.
@@ -84,8 +88,11 @@ impl Writer {
     /// Replaces `path` only on success. Gives the file's size.
     pub fn save(&self, kind: &Kind, manifest: &impl Serialize, path: &Path) -> Result<u64> {
         let head = self.head(kind, manifest)?;
-        zmlc_weights::internal::file::replace(path, |out| self.write(&head, out))
-            .map_err(|cause| Error::Io { action: "write", path: path.into(), cause })?;
+        file::replace(path, |out| self.write(&head, out)).map_err(|cause| Error::Io {
+            action: "write",
+            path: path.into(),
+            cause,
+        })?;
         Ok((head.len() + self.end()) as u64)
     }
 
@@ -137,9 +144,43 @@ impl Writer {
         for (section, content) in self.sections.iter().zip(&self.contents) {
             out.write_all(&[0; ALIGNMENT][..section.offset - at])?;
             out.write_all(content)?;
+            file::check_unchanged(content)?;
             at = section.offset + section.size;
         }
         Ok(())
+    }
+}
+
+/// Where a container's bytes are.
+pub(crate) enum Content {
+    Memory(Bytes),
+    /// With its size. It is read and not mapped, so a change to it is an error and no crash.
+    File(File, usize),
+}
+
+impl Content {
+    fn len(&self) -> usize {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::File(_, len) => *len,
+        }
+    }
+
+    /// `range` is within its length.
+    fn read(&self, range: Range<usize>, origin: &str) -> Result<Bytes> {
+        let file = match self {
+            Self::Memory(bytes) => return Ok(bytes.slice(range)),
+            Self::File(file, _) => file,
+        };
+        let mut bytes = AlignedBytes::zeroed(range.len())?;
+        match file.read_exact_at(&mut bytes, range.start as u64) {
+            Ok(()) => Ok(bytes.into()),
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(Error::Damaged {
+                origin: origin.into(),
+                problem: "it was truncated after it was opened".into(),
+            }),
+            Err(cause) => Err(Error::Io { action: "read", path: origin.into(), cause }),
+        }
     }
 }
 
@@ -147,8 +188,13 @@ impl Writer {
 pub(crate) struct Container {
     pub origin: String,
     pub version: u32,
-    bytes: Bytes,
+    /// The checksum of the manifest, which has those of all the sections.
+    pub checksum: u128,
+    pub content: Content,
+    /// A mapped copy of the content, from which sections are taken, and its path.
+    pub snapshot: Option<(Bytes, PathBuf)>,
     manifest_end: usize,
+    /// Each with whether it was found whole in memory that cannot change.
     sections: Vec<(Section, AtomicBool)>,
 }
 
@@ -158,23 +204,39 @@ impl Container {
         bytes: Bytes,
         origin: String,
     ) -> Result<(Container, M)> {
-        let (version, json) = read_prefix(kind, &bytes, &origin)?;
+        Self::open(kind, Content::Memory(bytes), origin)
+    }
+
+    pub fn open<M: DeserializeOwned>(
+        kind: &Kind,
+        content: Content,
+        origin: String,
+    ) -> Result<(Container, M)> {
+        let (version, checksum, json) = read_prefix(kind, &content, &origin)?;
         let unreadable = |error: serde_json::Error| Error::Damaged {
             origin: origin.clone(),
             problem: format!("its manifest is unreadable ({})", Escaped(&error.to_string())),
         };
-        let Table { sections } = serde_json::from_slice(json).map_err(unreadable)?;
-        let manifest = serde_json::from_slice(json).map_err(unreadable)?;
+        let Table { sections } = serde_json::from_slice(&json).map_err(unreadable)?;
+        let manifest = serde_json::from_slice(&json).map_err(unreadable)?;
         let manifest_end = PREFIX + json.len();
         let sections =
             sections.into_iter().map(|section| (section, AtomicBool::new(false))).collect();
-        let container = Container { origin, version, bytes, manifest_end, sections };
+        let container = Container {
+            origin,
+            version,
+            checksum,
+            content,
+            snapshot: None,
+            manifest_end,
+            sections,
+        };
 
         let mut end = manifest_end;
         for (section, _) in &container.sections {
             let range = container.range(section);
             if range.start < end
-                || range.end > container.bytes.len()
+                || range.end > container.len()
                 || !range.start.is_multiple_of(ALIGNMENT)
             {
                 return Err(container
@@ -186,14 +248,14 @@ impl Container {
     }
 
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.content.len()
     }
 
     pub fn damaged(&self, problem: String) -> Error {
         Error::Damaged { origin: self.origin.clone(), problem }
     }
 
-    fn range(&self, section: &Section) -> std::ops::Range<usize> {
+    fn range(&self, section: &Section) -> Range<usize> {
         let start = self.manifest_end.next_multiple_of(ALIGNMENT).saturating_add(section.offset);
         start..start.saturating_add(section.size)
     }
@@ -210,43 +272,57 @@ impl Container {
 
     pub fn section(&self, id: SectionId) -> Result<Bytes> {
         let (section, checked) = self.entry(id)?;
-        let content = self.bytes.slice(self.range(section));
-        if !checked.load(Ordering::Relaxed) {
-            if checksum(&content) != section.checksum {
-                return Err(self.damaged(format!(
-                    "the checksum of its section `{}` is wrong",
-                    Escaped(&section.name)
-                )));
-            }
+        let lasting = match &self.content {
+            Content::Memory(bytes) => Some(bytes),
+            Content::File(..) => self.snapshot.as_ref().map(|(bytes, _)| bytes),
+        };
+        if let Some(content) = lasting.map(|bytes| bytes.slice(self.range(section)))
+            && (checked.load(Ordering::Relaxed) || checksum(&content) == section.checksum)
+        {
             checked.store(true, Ordering::Relaxed);
+            return Ok(content);
+        }
+        if let Some((_, path)) = &self.snapshot {
+            snapshots::discard(path);
+        }
+        self.read_checked(section)
+    }
+
+    fn read_checked(&self, section: &Section) -> Result<Bytes> {
+        let content = self.content.read(self.range(section), &self.origin)?;
+        if checksum(&content) != section.checksum {
+            let name = Escaped(&section.name);
+            return Err(self.damaged(format!("the checksum of its section `{name}` is wrong")));
         }
         Ok(content)
     }
 
-    /// Checks every section, and the padding between them.
+    /// Checks every section, and the padding between them. A snapshot does not stand in for the file.
     pub fn verify(&self) -> Result<()> {
-        let padding = |from: usize, to: usize| match self.bytes[from..to]
-            .iter()
-            .position(|&byte| byte != 0)
-        {
-            Some(at) => Err(self.damaged(format!("the padding at byte {} is not zero", from + at))),
-            None => Ok(()),
+        let padding = |from: usize, to: usize| {
+            let gap = self.content.read(from..to, &self.origin)?;
+            gap.iter().position(|&byte| byte != 0).map_or(Ok(()), |at| {
+                Err(self.damaged(format!("the padding at byte {} is not zero", from + at)))
+            })
         };
         let mut end = self.manifest_end;
         for (index, (section, _)) in self.sections.iter().enumerate() {
-            self.section(SectionId(index))?;
+            match self.content {
+                Content::Memory(_) => self.section(SectionId(index))?,
+                Content::File(..) => self.read_checked(section)?,
+            };
             let range = self.range(section);
             padding(end, range.start)?;
             end = range.end;
         }
-        padding(end, self.bytes.len())
+        padding(end, self.len())
     }
 }
 
-/// Gives the format version and the checked manifest.
-fn read_prefix<'a>(kind: &Kind, bytes: &'a [u8], origin: &str) -> Result<(u32, &'a [u8])> {
+/// Gives the format version, the manifest's checksum, and the checked manifest.
+fn read_prefix(kind: &Kind, content: &Content, origin: &str) -> Result<(u32, u128, Bytes)> {
     let damaged = |problem: String| Error::Damaged { origin: origin.to_owned(), problem };
-    let len = bytes.len() as u64;
+    let (len, bytes) = (content.len() as u64, content.read(0..content.len().min(PREFIX), origin)?);
     if !kind.magic.starts_with(&bytes[..bytes.len().min(kind.magic.len())]) {
         return Err(Error::WrongFormat { origin: origin.to_owned(), kind: kind.name });
     }
@@ -278,12 +354,12 @@ fn read_prefix<'a>(kind: &Kind, bytes: &'a [u8], origin: &str) -> Result<(u32, &
     if manifest_len > room {
         return Err(damaged(format!("its manifest claims {manifest_len} bytes of at most {room}")));
     }
-    let json = &bytes[PREFIX..][..manifest_len as usize];
-    if xxh3_128(json) != field(32, 16) {
+    let json = content.read(PREFIX..PREFIX + manifest_len as usize, origin)?;
+    if xxh3_128(&json) != field(32, 16) {
         return Err(damaged("the checksum of its manifest is wrong".into()));
     }
-    if let Some(excess) = zmlc_weights::internal::json_excess(json) {
+    if let Some(excess) = zmlc_weights::internal::json_excess(&json) {
         return Err(damaged(format!("its manifest has {excess}")));
     }
-    Ok((version, json))
+    Ok((version, field(32, 16), json))
 }

@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc};
 use crate::{
     AllocatorStats, Array, Buffer, MemoryStats, Params, Pending, PlatformKind, Result, Weights,
     data::{
-        blocks::{device_array, device_blocks},
+        blocks::{array_to_upload, device_blocks},
         overlap::{WINDOW, overlapped},
     },
     pjrt::{Client, RawBuffer},
@@ -163,7 +163,7 @@ impl Upload for Weights {
         }
         let mut reserved = Reservation::new(device, bytes, format_args!("upload the weights"))?;
         let start = |(name, _)| {
-            let array = device_array(self, name, None)?;
+            let array = array_to_upload(self, name, None, device)?;
             let buffer = device.enqueue_reserved(&array, &mut reserved)?;
             Ok(((self.full_name(name), buffer), array.bytes().len() as u64))
         };

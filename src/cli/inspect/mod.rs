@@ -52,7 +52,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     {
         return describe_weights(&Weights::open(path)?, args.json);
     }
-    let artifact = Artifact::open(path)?;
+    let artifact = Artifact::browse(path)?;
     if args.stablehlo {
         print_stablehlo(&artifact, args.entry.as_deref())
     } else if args.json {
