@@ -23,7 +23,9 @@ thread_local! {
 /// Says that this task is about to read `weights`.
 #[inline]
 pub(crate) fn note<T>(weights: &[T]) {
-    TRAIL.with_borrow_mut(|(room, trail)| {
+    // In an `atexit` handler, the thread's storage is gone.
+    let _ = TRAIL.try_with(|cell| {
+        let (room, trail) = &mut *cell.borrow_mut();
         if *room > 0 {
             let (start, len) = (weights.as_ptr().addr(), size_of_val(weights).min(*room));
             trail.push(start..start + len);

@@ -25,7 +25,8 @@ pub(crate) struct Scratch(Vec<Line>, Use);
 impl Scratch {
     #[inline]
     pub fn take(purpose: Use) -> Scratch {
-        Scratch(KEPT.with(|kept| kept[purpose as usize].take()), purpose)
+        // In an `atexit` handler, the thread's storage is gone.
+        Scratch(KEPT.try_with(|kept| kept[purpose as usize].take()).unwrap_or_default(), purpose)
     }
 
     #[inline]
@@ -52,6 +53,6 @@ impl Scratch {
 impl Drop for Scratch {
     #[inline]
     fn drop(&mut self) {
-        KEPT.with(|kept| kept[self.1 as usize].set(std::mem::take(&mut self.0)));
+        let _ = KEPT.try_with(|kept| kept[self.1 as usize].set(std::mem::take(&mut self.0)));
     }
 }

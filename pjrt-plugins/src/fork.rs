@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{
         Once,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicPtr, AtomicU32, Ordering},
     },
 };
 
@@ -23,9 +23,42 @@ pub(crate) fn watch() {
     ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
+/// It differs between a process and a child that was forked after a plugin was loaded.
 #[inline]
-pub(crate) fn count() -> u32 {
+pub fn count() -> u32 {
     FORKS.load(Ordering::Relaxed)
+}
+
+/// A static that a forked child makes afresh. Its parent's may be locked by a thread that the child lacks.
+pub struct PerProcess<T: 'static> {
+    /// Null, or a leaked value with the [`count`] of the process that made it.
+    current: AtomicPtr<(u32, T)>,
+    make: fn() -> T,
+}
+
+impl<T: Send + Sync> PerProcess<T> {
+    /// `make` may run twice if threads race, and then one result is dropped.
+    pub const fn new(make: fn() -> T) -> PerProcess<T> {
+        PerProcess { current: AtomicPtr::new(std::ptr::null_mut()), make }
+    }
+
+    /// This process's value.
+    pub fn get(&self) -> &'static T {
+        loop {
+            let seen = self.current.load(Ordering::Acquire);
+            // SAFETY: what was once stored is never freed.
+            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|it| it.0 == count()) {
+                return value;
+            }
+            watch();
+            let made = Box::into_raw(Box::new((count(), (self.make)())));
+            let (success, failure) = (Ordering::AcqRel, Ordering::Acquire);
+            if self.current.compare_exchange(seen, made, success, failure).is_err() {
+                // SAFETY: no other thread has seen it.
+                drop(unsafe { Box::from_raw(made) });
+            }
+        }
+    }
 }
 
 /// A copy in memory, for the life of the process. The loader takes it for another library, and so starts it afresh.

@@ -21,11 +21,11 @@ mod missing;
 mod pins;
 #[allow(unsafe_code)]
 mod signals;
+#[allow(unsafe_code)]
+mod toolkit;
 mod tpu;
 mod wheels;
 
-#[doc(hidden)]
-pub use environment::with_variable;
 pub use error::Error;
 pub use home::home;
 #[cfg(feature = "install")]
@@ -39,6 +39,8 @@ pub use pins::{Pin, Wheel};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
+        environment::with_variable,
+        fork::{PerProcess, count as fork_count},
         identity::record_identity,
         load::{api, is_inherited},
         locate::{bundled_files, search_packages},

@@ -1,5 +1,5 @@
 use std::{
-    mem::offset_of,
+    mem::{ManuallyDrop, offset_of},
     path::{Path, PathBuf},
     ptr,
     sync::{Mutex, OnceLock, PoisonError},
@@ -10,7 +10,7 @@ use zmlc_pjrt_sys::pjrt as sys;
 
 use crate::{
     Error, PlatformKind, PluginFile, elf::Elf, environment::with_variables, fork, missing,
-    signals::Handlers, tpu,
+    signals::Handlers, toolkit, tpu,
 };
 
 const LOG_LEVEL: &str = "TF_CPP_MIN_LOG_LEVEL";
@@ -82,6 +82,7 @@ impl Plugin {
         let path = file.path.canonicalize().map_err(Error::io("open", &file.path))?;
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         fork::watch();
+        stay_loaded();
         let library = match loaded.iter().rfind(|plugin| plugin.path == path) {
             None => path.clone(),
             // An accelerator's driver does not survive a fork either, and only the CPU's plugin needs no file beside it.
@@ -90,6 +91,9 @@ impl Plugin {
             }
             Some(plugin) => return Ok(plugin),
         };
+        if file.kind == PlatformKind::Cuda {
+            toolkit::check(&path)?;
+        }
         // XLA reads this as it loads, and by default writes notes of no interest to stderr.
         let log_level = std::env::var(LOG_LEVEL).unwrap_or_else(|_| "1".into());
         let mut variables = vec![(LOG_LEVEL, log_level.as_str())];
@@ -104,6 +108,12 @@ impl Plugin {
     /// The library's path.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The folder of the `ptxas` that was installed with a CUDA plugin, if there is one.
+    #[doc(hidden)]
+    pub fn cuda_toolkit(&self) -> Option<PathBuf> {
+        toolkit::installed_with(&self.path)
     }
 
     /// The same as [`PluginFile::id`].
@@ -138,6 +148,19 @@ impl std::fmt::Debug for Plugin {
     }
 }
 
+/// Makes `dlclose` leave the library that holds this code. A plugin keeps the addresses of its handlers, and its threads go on.
+fn stay_loaded() {
+    let mut found = std::mem::MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills in the name if it succeeds, and `dlopen` loads nothing. For a program it finds nothing either.
+    unsafe {
+        if libc::dladdr(stay_loaded as *const _, found.as_mut_ptr()) != 0 {
+            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+            libc::dlopen(found.assume_init().dli_fname, flags);
+            libc::dlerror();
+        }
+    }
+}
+
 fn start(path: PathBuf, library: &Path, tpu: Tpu) -> Result<Plugin, Error> {
     let handlers = Handlers::save();
     if tpu == Tpu::Expect {
@@ -150,7 +173,7 @@ fn start(path: PathBuf, library: &Path, tpu: Tpu) -> Result<Plugin, Error> {
     if found_tpu {
         tpu::configure_without_device();
     }
-    let api = function_table(library).and_then(|api| initialize(&api).map(|()| api));
+    let api = function_table(&library).and_then(|api| initialize(&api).map(|()| api));
     let tpu_without_device = found_tpu || tpu == Tpu::Expect;
     if tpu_without_device {
         handlers.restore();
@@ -163,7 +186,7 @@ fn start(path: PathBuf, library: &Path, tpu: Tpu) -> Result<Plugin, Error> {
     }
 }
 
-fn open(path: &Path) -> Result<&'static Library, Error> {
+fn open(path: &Path) -> Result<ManuallyDrop<Library>, Error> {
     // The loader maps segments without checking the file's length, so a partial copy dies of SIGBUS.
     if let Some(elf) = Elf::open(path).filter(|elf| elf.size < elf.whole_size()) {
         let (size, whole) = (elf.size, elf.whole_size());
@@ -172,7 +195,7 @@ fn open(path: &Path) -> Result<&'static Library, Error> {
     }
     // SAFETY: loading runs the library's initializers; a plugin is code that the user chose to trust.
     match unsafe { Library::new(path) } {
-        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Ok(library) => Ok(ManuallyDrop::new(library)),
         Err(error) => Err(missing::explain(path, error.to_string())),
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{env, fs, path::Path, process::Command, ptr};
 
-use zmlc_pjrt_plugins::{Error, PlatformKind, Plugin, PluginFile, locate, with_variable};
+use zmlc_pjrt_plugins::{Error, PlatformKind, Plugin, PluginFile, internal::with_variable, locate};
 
 /// Loading changes the whole process, so each test runs again alone, in a folder of its own.
 fn alone(body: impl FnOnce()) {

@@ -109,3 +109,21 @@ fn a_program_that_pkg_config_links_finds_the_headers_promises_kept() {
     let last = embedder.unwrap().embed(["the dog", "the cat"]).unwrap().concat().pop().unwrap();
     assert_eq!((printed.out, &*printed.err), (format!("{text}\n{last:.4}\n"), ""));
 }
+
+#[test]
+#[ignore = "needs the installed library"]
+fn a_host_may_reopen_the_library_fork_during_calls_and_generate_at_exit() {
+    let (sandbox, generator) = with_llama();
+    let program = trace_fn(|x| x + 1, shape![4; f32]).unwrap();
+    Artifact::builder().entry("main", &program).write(sandbox.path("add.zmlc")).unwrap();
+    // Without the sanitizers, whose own locks and handlers would be tested instead.
+    let mut cc = sandbox.command("cc", "-std=gnu11 -pthread -Wall -Wextra -Werror -o host -I");
+    cc.arg(prefix().join("include")).arg(repository("bindings/c/tests/host.c")).succeeds();
+    let mut host = sandbox.command(sandbox.path("host"), "");
+    let printed = host.arg(prefix().join("lib/libzmlc.so")).succeeds();
+
+    let prompt = generator.chat_prompt(&[Message::user("hat")], &ChatOptions::default()).unwrap();
+    let answer = generator.generate(&prompt, &GenerateOptions::default().max_tokens(4)).unwrap();
+    let line = answer.collect::<Result<String, _>>().unwrap() + "\n";
+    assert_eq!((printed.out, &*printed.err), (line.repeat(3), ""));
+}

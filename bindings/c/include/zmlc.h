@@ -93,7 +93,7 @@
 // A compiled model, as a file holds it.
 typedef struct zmlc_artifact zmlc_artifact;
 
-// An array on a device. It never changes, but a call that it is donated to leaves it empty.
+// An array on a device. It never changes, unless it is given to zmlc_buffer_donate.
 typedef struct zmlc_buffer zmlc_buffer;
 
 // A text embedding model.
@@ -178,7 +178,7 @@ typedef struct zmlc_argument {
   const char *name;
   // The CPU reads it where it lies if it is aligned to 64 bytes.
   const struct zmlc_array *array;
-  // If the input is donated, it is empty once the program has started. The caller still frees it.
+  // A donated input gets a copy of it, unless it was given to zmlc_buffer_donate.
   const struct zmlc_buffer *buffer;
 } zmlc_argument;
 
@@ -233,6 +233,10 @@ struct zmlc_error *zmlc_buffer_shape(const struct zmlc_buffer *buffer, struct zm
 
 // Copies the elements to `data`. `size` must be that of the buffer's shape.
 struct zmlc_error *zmlc_buffer_read(const struct zmlc_buffer *buffer, void *data, size_t size);
+
+// Lets a call take the buffer's memory for a donated input, which saves a copy. The buffer is empty once that call's
+// program has started, and the caller still frees it. A call whose arguments are refused takes nothing.
+struct zmlc_error *zmlc_buffer_donate(struct zmlc_buffer *buffer);
 
 // Frees a buffer, whether or not it was donated.
 void zmlc_buffer_free(struct zmlc_buffer *buffer);

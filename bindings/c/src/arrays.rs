@@ -143,15 +143,16 @@ impl zmlc_array {
     }
 }
 
-/// An array on a device. It never changes, but a call that it is donated to leaves it empty.
+/// An array on a device. It never changes, unless it is given to zmlc_buffer_donate.
 pub struct zmlc_buffer {
     pub(crate) shared: SharedBuffer,
     dims: Vec<usize>,
+    pub(crate) may_be_taken: bool,
 }
 
 impl From<SharedBuffer> for zmlc_buffer {
     fn from(shared: SharedBuffer) -> zmlc_buffer {
-        zmlc_buffer { dims: shared.shape.sizes().collect(), shared }
+        zmlc_buffer { dims: shared.shape.sizes().collect(), shared, may_be_taken: false }
     }
 }
 
@@ -177,7 +178,7 @@ pub extern "C" fn zmlc_buffer_shape(
     out: Option<&mut MaybeUninit<zmlc_shape>>,
 ) -> Option<Box<zmlc_error>> {
     guarded(|| {
-        let zmlc_buffer { shared, dims } = given("buffer", buffer)?;
+        let zmlc_buffer { shared, dims, .. } = given("buffer", buffer)?;
         given("out", out)?.write(zmlc_shape::new(shared.shape.dtype(), dims));
         Ok(())
     })
@@ -202,6 +203,13 @@ pub unsafe extern "C" fn zmlc_buffer_read(
         let room = unsafe { room::<u8>("data", data.cast(), size) }?;
         Ok(shared.lend()?.with_bytes(|bytes| _ = room.write_copy_of_slice(bytes))?)
     })
+}
+
+/// Lets a call take the buffer's memory for a donated input, which saves a copy. The buffer is empty once that call's
+/// program has started, and the caller still frees it. A call whose arguments are refused takes nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn zmlc_buffer_donate(buffer: Option<&mut zmlc_buffer>) -> Option<Box<zmlc_error>> {
+    guarded(|| given("buffer", buffer).map(|it| it.may_be_taken = true))
 }
 
 /// Frees a buffer, whether or not it was donated.

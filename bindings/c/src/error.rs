@@ -3,7 +3,7 @@
 use std::{
     ffi::{CString, c_char, c_void},
     io::Write,
-    panic::{AssertUnwindSafe, catch_unwind},
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{Mutex, Once, PoisonError},
 };
 
@@ -66,7 +66,7 @@ impl zmlc_error {
 pub(crate) fn guarded(body: impl FnOnce() -> Result) -> Option<Box<zmlc_error>> {
     static WARNINGS: Once = Once::new();
     WARNINGS.call_once(|| forward_warnings(warn));
-    catch_unwind(AssertUnwindSafe(body)).map_or_else(
+    caught(body).map_or_else(
         |panic| {
             let text = panic
                 .downcast_ref::<String>()
@@ -80,7 +80,36 @@ pub(crate) fn guarded(body: impl FnOnce() -> Result) -> Option<Box<zmlc_error>> 
 }
 
 pub(crate) fn free<T>(handle: Option<Box<T>>) {
-    drop(catch_unwind(AssertUnwindSafe(|| drop(handle))));
+    drop(caught(|| drop(handle)));
+}
+
+/// Runs `body`, and catches its panic.
+///
+/// An `atexit` handler runs after its thread's storage was destroyed, which XLA and other libraries use. It gets a new thread.
+fn caught<T: Send>(body: impl FnOnce() -> T) -> std::thread::Result<T> {
+    struct Storage;
+    impl Drop for Storage {
+        fn drop(&mut self) {}
+    }
+    thread_local!(static STORAGE: Storage = const { Storage });
+
+    #[cold]
+    fn on_new_thread<T: Send>(body: &mut dyn FnMut() -> T) -> T {
+        struct Lent<'a, T>(&'a mut dyn FnMut() -> T);
+        // SAFETY: no handle is tied to a thread, and the thread that lends waits meanwhile.
+        unsafe impl<T> Send for Lent<'_, T> {}
+        let run = |Lent(body): Lent<'_, T>| body();
+        let lent = Lent(body);
+        std::thread::scope(|scope| scope.spawn(move || run(lent)).join())
+            .unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    let mut body = Some(body);
+    let mut once = || body.take().expect("it runs once")();
+    catch_unwind(AssertUnwindSafe(|| match STORAGE.try_with(|_| ()) {
+        Ok(()) => once(),
+        Err(_) => on_new_thread(&mut once),
+    }))
 }
 
 /// The library's version, such as "0.1.0". It is never freed.

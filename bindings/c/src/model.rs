@@ -38,7 +38,7 @@ pub struct zmlc_argument<'a> {
     pub name: *const c_char,
     /// The CPU reads it where it lies if it is aligned to 64 bytes.
     pub array: Option<&'a zmlc_array>,
-    /// If the input is donated, it is empty once the program has started. The caller still frees it.
+    /// A donated input gets a copy of it, unless it was given to zmlc_buffer_donate.
     pub buffer: Option<&'a zmlc_buffer>,
 }
 
@@ -192,6 +192,7 @@ impl zmlc_argument<'_> {
                 // SAFETY: the caller's promise.
                 unsafe { array.read() }.map(|(shape, bytes)| Input::Host(shape, bytes))?
             }
+            (None, Some(buffer)) if buffer.may_be_taken => Input::Donation(&buffer.shared),
             (None, Some(buffer)) => Input::Device(&buffer.shared),
             _ => return Err(wrong("one of `array` and `buffer` must be NULL, and the other not")),
         };

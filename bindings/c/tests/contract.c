@@ -52,6 +52,10 @@ static void *steps(void *model) {
     zmlc_array x = {ROW, ones + step % 2};
     zmlc_argument arguments[] = {{"total", NULL, total}, {"x", &x, NULL}};
     WORKS(zmlc_model_call(model, "add", arguments, 2, &next, 1));
+    MUST(last(total) == step + 1 && last(next) == step + 2);
+    zmlc_buffer_free(next);
+    WORKS(zmlc_buffer_donate(total));
+    WORKS(zmlc_model_call(model, "add", arguments, 2, &next, 1));
     FAILS(zmlc_model_call(model, "add", arguments, 2, &next, 1), ARGUMENT, "was donated");
     zmlc_buffer_free(total);
     total = next;
@@ -65,6 +69,8 @@ static void wrong_calls(const zmlc_model *model) {
   zmlc_array x = {ROW, ones};
   zmlc_buffer *total, *out = NULL;
   WORKS(zmlc_buffer_upload(model, &x, &total));
+  LACKS(zmlc_buffer_donate(NULL), "buffer");
+  WORKS(zmlc_buffer_donate(total));
   zmlc_argument both[] = {{NULL, &x, NULL}, {NULL, NULL, total}};
 #define CALL zmlc_model_call(model, "add", both, 2, &out, 1)
   LACKS(zmlc_model_call(NULL, "add", both, 2, &out, 1), "model");
@@ -135,7 +141,7 @@ static void calls(const zmlc_platform *platform) {
   pthread_t threads[3];
   for (int i = 0; i < 3; i++) pthread_create(&threads[i], NULL, steps, model);
   for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
-  MUST(called == 60);
+  MUST(called == 120);
   wrong_calls(model);
   zmlc_generator *generator;
   FAILS(zmlc_generator_new(model, &generator), ARGUMENT, "not a text generator");

@@ -6,12 +6,13 @@ use std::{
 };
 
 use zmlc_runtime::{
-    Arg, Array, Buffer, Device, Error, LoadedArtifact, LoadedEntry, Result, Role, Shape, Signature,
-    artifact::Declaration,
+    Arg, Array, Buffer, Device, Error, LoadedArtifact, LoadedEntry, Parameter, Result, Role, Shape,
+    Signature,
     shapes::{AlignedBytes, Escaped},
 };
 
 use crate::{
+    Process,
     loan::Loans,
     spares::{Spare, Spares},
 };
@@ -21,11 +22,16 @@ pub struct SharedBuffer {
     /// Its dtype and axes, which outlive a donation.
     pub shape: Shape,
     buffer: Mutex<Option<Arc<Buffer>>>,
+    process: Process,
 }
 
 impl From<Buffer> for SharedBuffer {
     fn from(buffer: Buffer) -> SharedBuffer {
-        SharedBuffer { shape: buffer.shape().clone(), buffer: Mutex::new(Some(buffer.into())) }
+        SharedBuffer {
+            shape: buffer.shape().clone(),
+            buffer: Mutex::new(Some(buffer.into())),
+            process: Process::current(),
+        }
     }
 }
 
@@ -37,11 +43,16 @@ impl SharedBuffer {
 
     /// Whether a call has taken it.
     pub fn is_donated(&self) -> bool {
-        self.slot().is_none()
+        // A thread that holds the lock for good is one that a forked child lacks.
+        match self.process.check() {
+            Ok(()) => self.slot().is_none(),
+            Err(_) => self.buffer.try_lock().is_ok_and(|slot| slot.is_none()),
+        }
     }
 
     /// It cannot be donated while the result lives.
     pub fn lend(&self) -> Result<Arc<Buffer>> {
+        self.process.check()?;
         self.slot()
             .clone()
             .ok_or_else(|| self.refusal("was donated to a call; use that call's result"))
@@ -80,15 +91,17 @@ fn copy(shape: Shape, bytes: &[u8]) -> Result<Array> {
 pub enum Input<'a> {
     /// Row-major elements, which are read only during the call.
     Host(Shape, &'a [u8]),
-    /// It is taken if its input is donated, and else lent.
+    /// It stays as it is. A donated input gets a copy.
     Device(&'a SharedBuffer),
+    /// A buffer that the caller gives up. It is taken if its input is donated, and else lent.
+    Donation(&'a SharedBuffer),
 }
 
 impl Input<'_> {
     fn shape(&self) -> &Shape {
         match self {
             Input::Host(shape, _) => shape,
-            Input::Device(buffer) => &buffer.shape,
+            Input::Device(buffer) | Input::Donation(buffer) => &buffer.shape,
         }
     }
 }
@@ -100,12 +113,16 @@ pub struct Caller {
     /// One for each way in which its buckets name their inputs and outputs.
     pub signatures: Vec<Signature>,
     spares: Option<Spares>,
+    /// `None` if it runs on several.
+    device: Option<Device>,
+    process: Process,
 }
 
 /// How an input reaches its call.
 enum Passed {
     Lent(Arc<Buffer>),
     Spare(Spare),
+    Copied(Array),
     Donated,
     FromHost,
 }
@@ -123,13 +140,15 @@ impl Caller {
                 signatures.push(signature.clone());
             }
         }
-        let spares = Spares::on(model.device()).filter(|_| model.artifact().device_count() == 1);
-        Ok(Caller { entry, signatures, spares })
+        let device = (model.artifact().device_count() == 1).then(|| model.device());
+        let spares = device.clone().and_then(Spares::on);
+        Ok(Caller { entry, signatures, spares, device, process: Process::current() })
     }
 
     /// An input without a name is the signature's at its own position. Gives the place in
     /// [`signatures`](Self::signatures) of the one that ran, and a buffer for each of its outputs.
     pub fn call(&self, inputs: Vec<(Option<&str>, Input<'_>)>) -> Result<(usize, Vec<Buffer>)> {
+        self.process.check()?;
         let fits = |it: &&Signature| {
             let mut names = inputs.iter().filter_map(|(name, _)| *name);
             it.inputs().count() == inputs.len()
@@ -151,8 +170,11 @@ impl Caller {
             };
             let Some(parameter) = parameter else { return Err(unknown(signature, name, count)) };
             let passed = match (&input, parameter.role == Role::Donated, &self.spares) {
-                (Input::Device(buffer), true, _) => buffer.lend().map(|_| Passed::Donated)?,
-                (Input::Device(buffer), false, _) => Passed::Lent(buffer.lend()?),
+                (Input::Donation(buffer), true, _) => buffer.lend().map(|_| Passed::Donated)?,
+                (Input::Device(buffer), true, _) => Passed::Copied(buffer.lend()?.to_array()?),
+                (Input::Device(buffer) | Input::Donation(buffer), false, _) => {
+                    Passed::Lent(buffer.lend()?)
+                }
                 (Input::Host(shape, bytes), false, Some(spares)) => {
                     spares.filled(shape, bytes)?.map_or(Passed::FromHost, Passed::Spare)
                 }
@@ -162,16 +184,13 @@ impl Caller {
         }
 
         let donated = Vec::from_iter(given.iter().filter_map(|it| match it {
-            (_, Input::Device(buffer), Passed::Donated) => Some(*buffer),
+            (_, Input::Donation(buffer), Passed::Donated) => Some(*buffer),
             _ => None,
         }));
         if !donated.is_empty() {
             self.check(
                 signature,
-                given
-                    .iter()
-                    .map(|(parameter, input, _)| (&*parameter.name, input.shape()))
-                    .collect(),
+                given.iter().map(|(parameter, input, _)| (&*parameter.name, input)),
             )?;
         }
         let mut taken = SharedBuffer::take_all(&donated)?.into_iter();
@@ -182,7 +201,8 @@ impl Caller {
                 args.push(match (input, passed) {
                     (_, Passed::Lent(buffer)) => Arg::from(&**buffer),
                     (_, Passed::Spare(spare)) => Arg::from(&spare.buffer),
-                    (Input::Device(_), _) => taken.next().into(),
+                    (_, Passed::Copied(array)) => Arg::from(array),
+                    (Input::Device(_) | Input::Donation(_), _) => taken.next().into(),
                     // A result may go on in a donated input's memory.
                     (Input::Host(shape, bytes), _) if parameter.role == Role::Donated => {
                         copy(shape.clone(), bytes)?.into()
@@ -218,19 +238,31 @@ impl Caller {
         Ok((at, outputs.collect::<Result<_>>()?))
     }
 
-    /// Refuses a missing input or shapes that have no bucket now, since the call would consume what is donated first.
-    fn check(&self, signature: &Signature, given: HashMap<&str, &Shape>) -> Result<()> {
-        let shape = |name: &str| {
-            let missing = || signature.refusal(format!("input `{}` was not given", Escaped(name)));
-            given.get(name).copied().cloned().ok_or_else(missing)
+    /// Refuses now what the call would, since that consumes what is donated first.
+    fn check<'a>(
+        &self,
+        signature: &Signature,
+        given: impl Iterator<Item = (&'a str, &'a Input<'a>)>,
+    ) -> Result<()> {
+        let refusal = |name: &str, problem: &str| {
+            signature.refusal(format!("input `{}` {problem}", Escaped(name)))
         };
-        let shapes: Vec<Shape> =
-            signature.inputs().map(|it| shape(&it.name)).collect::<Result<_>>()?;
-        let entry = self.entry.entry();
-        match entry.dimensions().iter().all(|it| it.declared == Declaration::Exact) {
-            true => entry.bucket_for(&shapes).map(drop),
-            false => Ok(()),
+        let mut shapes = HashMap::new();
+        for (name, input) in given {
+            if shapes.insert(name, input.shape()).is_some() {
+                return Err(refusal(name, "was given twice"));
+            }
+            if let (Input::Device(buffer) | Input::Donation(buffer), Some(ours)) =
+                (input, &self.device)
+                && buffer.lend()?.devices().any(|device| device != *ours)
+            {
+                return Err(refusal(name, "lies on another device or platform than the model"));
+            }
         }
+        let shapes = signature.inputs().map(|Parameter { name, .. }| {
+            shapes.get(&**name).copied().cloned().ok_or_else(|| refusal(name, "was not given"))
+        });
+        self.entry.prepare(signature, &shapes.collect::<Result<Vec<_>>>()?)
     }
 }
 

@@ -5,6 +5,7 @@ mod kind;
 #[allow(unsafe_code)]
 mod loan;
 mod options;
+mod process;
 #[allow(unsafe_code)]
 mod spares;
 mod warnings;
@@ -12,4 +13,5 @@ mod warnings;
 pub use call::{Caller, Input, SharedBuffer};
 pub use kind::{Kind, finish_name};
 pub use options::{load, with_number};
+pub use process::Process;
 pub use warnings::forward_warnings;

@@ -178,9 +178,13 @@ pub(crate) fn download<'py>(
     Ok(array)
 }
 
-/// An array on a device. It never changes, but a call that it is donated to takes its memory.
+/// An array on a device. It never changes, but `donate` lets a call take its memory.
 #[pyclass(frozen, module = "zmlc")]
 pub(crate) struct Buffer(pub SharedBuffer);
+
+/// What `Buffer.donate` gives.
+#[pyclass(frozen, module = "zmlc")]
+pub(crate) struct Donation(pub Py<Buffer>);
 
 #[pymethods]
 impl Buffer {
@@ -200,6 +204,11 @@ impl Buffer {
     #[getter]
     fn donated(&self) -> bool {
         self.0.is_donated()
+    }
+
+    /// An argument that lets a donated input take this buffer's memory, instead of a copy. To use the buffer after that call is an error.
+    fn donate(this: Py<Self>) -> Donation {
+        Donation(this)
     }
 
     /// A copy on the host.

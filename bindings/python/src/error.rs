@@ -7,6 +7,7 @@ use std::{
 
 use pyo3::{import_exception, marker::Ungil, prelude::*};
 use zmlc_bindings::Kind;
+use zmlc_runtime::plugins::internal::PerProcess;
 
 import_exception!(zmlc._errors, ArgumentError);
 import_exception!(zmlc._errors, FileError);
@@ -73,14 +74,15 @@ impl From<Failure> for PyErr {
 }
 
 /// They wait here, because a thread that gives one may hold a lock that the GIL's holder wants.
-static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static WARNINGS: PerProcess<Mutex<Vec<String>>> = PerProcess::new(Mutex::default);
 
 pub(crate) fn keep_warning(text: String) {
-    WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).push(text);
+    WARNINGS.get().lock().unwrap_or_else(PoisonError::into_inner).push(text);
 }
 
 pub(crate) fn log_warnings(py: Python<'_>) -> PyResult<()> {
-    let warnings = std::mem::take(&mut *WARNINGS.lock().unwrap_or_else(PoisonError::into_inner));
+    let warnings =
+        std::mem::take(&mut *WARNINGS.get().lock().unwrap_or_else(PoisonError::into_inner));
     for text in warnings {
         py.import("logging")?
             .call_method1("getLogger", ("zmlc",))?

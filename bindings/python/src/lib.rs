@@ -20,7 +20,7 @@ mod native {
 
     #[pymodule_export]
     use crate::{
-        arrays::Buffer,
+        arrays::{Buffer, Donation},
         media::{Image, ImageClassifier, ImageEmbedder, Transcriber, Transcription},
         model::{Caller, Model, Platform},
         text::{Classifier, Embedder, Generation, Generator},

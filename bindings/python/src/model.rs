@@ -12,7 +12,7 @@ use zmlc_runtime::{
 };
 
 use crate::{
-    arrays::{Buffer, Host, download, numpy_name},
+    arrays::{Buffer, Donation, Host, download, numpy_name},
     error::{ArgumentError, Failure, Result, log_warnings, released, wrong},
 };
 
@@ -85,6 +85,7 @@ pub(crate) struct Caller {
 enum Given<'py> {
     Host(Host<'py>),
     Device(Bound<'py, Buffer>),
+    Donation(Bound<'py, Donation>),
 }
 
 #[pymethods]
@@ -174,6 +175,7 @@ impl Caller {
             let input = match given {
                 Given::Host(host) => Input::Host(host.shape(), host.bytes()),
                 Given::Device(buffer) => Input::Device(&buffer.get().0),
+                Given::Donation(donation) => Input::Donation(&donation.get().0.get().0),
             };
             Ok((name.as_ref().map(|it| it.to_str()).transpose()?, input))
         });
@@ -210,6 +212,9 @@ impl Caller {
             }
             (error, _) => error.into(),
         };
+        if value.is_exact_instance_of::<Donation>() {
+            return Ok(Given::Donation(value.cast_into().map_err(PyErr::from)?));
+        }
         match value.cast_into::<Buffer>() {
             Ok(buffer) => Ok(Given::Device(buffer)),
             Err(other) => {

@@ -13,7 +13,7 @@ from ._errors import (
 from ._media import ImageClassifier, ImageEmbedder, Segment, Transcriber, Transcript
 from ._model import Entry, LoadOptions, Model, Parameter, Signature, load
 from ._native import VERSION as _VERSION
-from ._native import Buffer
+from ._native import Buffer, Donation
 from ._text import (
     Classifier,
     Embedder,
@@ -32,6 +32,7 @@ __all__ = [
     "Buffer",
     "Classifier",
     "CompileError",
+    "Donation",
     "Embedder",
     "Entry",
     "Error",

@@ -29,7 +29,10 @@ def row_major(array: NDArray[Any]) -> NDArray[Any]:
 def array_or_capsule(value: Any, expected: str | None) -> object:  # noqa: ANN401
     """Only Python's own numbers, and lists of them, are converted to the `expected` dtype."""
     if hasattr(value, "__dlpack__"):
-        return _capsule(value.detach() if getattr(value, "requires_grad", False) else value)
+        if hasattr(value, "resolve_neg"):
+            # PyTorch may only note a negation or a conjugation, and DLPack has no place for the note.
+            value = value.detach().resolve_conj().resolve_neg()
+        return _capsule(value)
     try:
         array = np.asarray(value)
         if expected is None or type(value) not in (bool, int, float, complex, list, tuple):

@@ -117,6 +117,23 @@ impl LoadedEntry {
         Err(failure.expect("an entry has a bucket"))
     }
 
+    /// Loads what a call with these inputs would run, or refuses their shapes as it would. They are in the order of `like`.
+    #[doc(hidden)]
+    pub fn prepare(&self, like: &Signature, shapes: &[Shape]) -> Result<()> {
+        let entry = self.entry();
+        let is_alike = |family: &&Family| {
+            let signature = &entry.record().buckets[family.buckets[0]].signature;
+            signature.inputs().map(|it| &it.name).eq(like.inputs().map(|it| &it.name))
+        };
+        let buckets = self.families.iter().find(is_alike).map_or(&[][..], |it| &it.buckets);
+        if let Some(bucket) = entry.table().exact(buckets, shapes) {
+            return self.load(bucket).map(drop);
+        }
+        let schedule = entry.table().schedule(buckets, shapes);
+        let schedule = schedule.ok_or_else(|| entry.misfit(buckets, shapes, true))?;
+        schedule.pieces().try_for_each(|piece| self.load(piece.bucket).map(drop))
+    }
+
     fn load(&self, index: usize) -> Result<&Executable> {
         let (known, bucket) = (&self.loaded[index], Bucket { entry: self.entry(), index });
         known

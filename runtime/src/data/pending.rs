@@ -2,11 +2,11 @@ use std::{
     fmt,
     future::Future,
     pin::Pin,
-    sync::{Arc, LazyLock, Mutex, PoisonError, mpsc},
+    sync::{Arc, Mutex, PoisonError, mpsc},
     task::{Context, Poll, Waker},
 };
 
-use crate::{Buffer, Error, Result, Value, pjrt::Event};
+use crate::{Buffer, Error, Result, Value, pjrt::Event, plugins::internal::PerProcess};
 
 /// A transfer or a call that is under way. [`wait`](Pending::wait) for it, or `.await` it on any executor.
 ///
@@ -127,7 +127,7 @@ impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
         // Not a callback on the event: dropping the last handle to a client on one of that
         // client's own threads would have the thread join itself.
-        static REAPER: LazyLock<mpsc::Sender<Flight>> = LazyLock::new(|| {
+        static REAPER: PerProcess<mpsc::Sender<Flight>> = PerProcess::new(|| {
             let (sender, flights) = mpsc::channel::<Flight>();
             let reap = move || flights.into_iter().for_each(|flight| drop(flight.event.wait()));
             let _ = std::thread::Builder::new().name("zmlc-reaper".into()).spawn(reap);
@@ -135,7 +135,7 @@ impl<T> Drop for Pending<T> {
         });
 
         if let Some(flight) = self.flight.take().filter(|flight| !flight.event.is_ready())
-            && let Err(mpsc::SendError(flight)) = REAPER.send(flight)
+            && let Err(mpsc::SendError(flight)) = REAPER.get().send(flight)
         {
             let _ = flight.event.wait();
         }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use zmlc_pjrt_plugins::{Plugin, with_variable};
+use zmlc_pjrt_plugins::{Plugin, internal::with_variable};
 use zmlc_pjrt_sys::pjrt as sys;
 
 use super::{Handle, borrowed, check_not_forked, string};

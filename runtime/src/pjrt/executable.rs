@@ -4,6 +4,7 @@ use std::{
 };
 
 use smallvec::{SmallVec, smallvec};
+use zmlc_pjrt_plugins::internal::PerProcess;
 use zmlc_pjrt_sys::pjrt as sys;
 
 use super::{Client, Context, Event, Handle, RawBuffer, RawProgram, borrowed, program::mlir};
@@ -206,7 +207,7 @@ impl RawExecutable {
         // Two calls that reached the devices in different orders would wait for each other.
         // It holds the last launch id. Collectives meet by that id across the whole process, so two
         // calls that shared one would mix their data, even on different clients.
-        static LAUNCHING: Mutex<i32> = Mutex::new(0);
+        static LAUNCHING: PerProcess<Mutex<i32>> = PerProcess::new(Mutex::default);
 
         let (mut arguments, mut outputs) = (Vec::new(), Vec::new());
         for (device, weights) in weights.iter().enumerate() {
@@ -224,7 +225,7 @@ impl RawExecutable {
         let output_lists: Vec<_> =
             outputs.iter_mut().map(|list| list.handles.as_mut_ptr()).collect();
         let mut events = vec![ptr::null_mut(); weights.len()];
-        let mut launch_id = LAUNCHING.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut launch_id = LAUNCHING.get().lock().unwrap_or_else(PoisonError::into_inner);
         *launch_id = launch_id.checked_add(1).unwrap_or(1);
         // SAFETY: as in `execute`, with the two lists and an event for each device.
         unsafe {

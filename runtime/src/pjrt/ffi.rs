@@ -10,7 +10,7 @@ use std::{
 };
 
 use zmlc_ffi::internal::{BINDINGS_TYPE, Bindings, Handler};
-use zmlc_pjrt_plugins::Plugin;
+use zmlc_pjrt_plugins::{Plugin, internal::PerProcess};
 use zmlc_pjrt_sys::pjrt as sys;
 
 use super::{Client, Handle, status};
@@ -109,7 +109,8 @@ pub(super) fn find_extension(
 }
 
 /// The targets of each plugin. XLA keeps the first handler of a name, silently.
-static TARGETS: Mutex<Vec<(&'static Plugin, &'static str)>> = Mutex::new(Vec::new());
+static TARGETS: PerProcess<Mutex<Vec<(&'static Plugin, &'static str)>>> =
+    PerProcess::new(Mutex::default);
 
 /// Makes `handler` serve the custom-call target `name` in this plugin, for the life of the process.
 /// It needs no client, and so no device.
@@ -125,8 +126,9 @@ pub(crate) fn register(
         PlatformKind::Rocm => "ROCM",
         _ => return Err(refusal(plugin, &format!("they have no bodies for {kind}"))),
     };
+    super::check_not_forked(plugin)?;
     let extension = extension(plugin)?;
-    let mut targets = TARGETS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut targets = TARGETS.get().lock().unwrap_or_else(PoisonError::into_inner);
     let mut ours = targets.iter().filter(|(owner, _)| ptr::eq(*owner, plugin)).peekable();
     if ours.peek().is_none() {
         register_bindings_type(plugin, extension)?;
@@ -151,7 +153,7 @@ pub(crate) fn register(
 }
 
 pub(crate) fn is_registered(plugin: &Plugin, name: &str) -> bool {
-    let targets = TARGETS.lock().unwrap_or_else(PoisonError::into_inner);
+    let targets = TARGETS.get().lock().unwrap_or_else(PoisonError::into_inner);
     targets.iter().any(|(owner, known)| ptr::eq(*owner, plugin) && *known == name)
 }
 

@@ -117,24 +117,55 @@ def test_a_donated_buffer_is_consumed_only_by_a_call_that_runs(program):
     add, ones = model.entry("main"), np.ones(4096, "f4")
     x, (total,) = model.upload(ones), add.zeros("state").values()
     for _ in range(3):
-        old, total = total, add.on_device(x, total)["result0"]
+        old, total = total, add.on_device(x.donate(), total.donate())["result0"]
     assert (old.donated, x.donated, total.shape, total.dtype) == (True, False, (4096,), "float32")
-    for inputs, cause in [((x, old), "was donated"), ((total, total), "in use")]:
+    for inputs, cause in [((x, old), "was donated"), ((total, total.donate()), "in use")]:
         with pytest.raises(zmlc.ArgumentError, match=cause):
             add(*inputs)
     with pytest.raises(zmlc.ArgumentError, match="`x` = 5"):
-        add(ones[:5], total)
+        add(ones[:5], total.donate())
     assert np.asarray(total)[7] == np.from_dlpack(total)[7] == total.numpy()[7] == 3
     assert (add(x, **{"state.total": ones})["result0"][0], ones[0]) == (2, 1)
 
 
-def test_dropping_a_model_unmaps_its_file_at_once(program):
-    path = program(ADD)
-    model, maps = zmlc.load(path), Path("/proc/self/maps")
-    model.entries["main"].preload()
-    assert str(path) in maps.read_text()
+def test_a_buffer_is_copied_unless_it_is_donated(program):
+    model = zmlc.load(program(ADD))
+    total = model.upload(np.ones(4096, "f4"))
+    assert [model(total, total)["result0"][7] for _ in range(2)] == [2, 2]
+    assert not total.donated and total.numpy()[7] == 1
+
+
+@pytest.mark.parametrize("declared", ["pad", "batch"])
+def test_a_refused_call_consumes_nothing_where_sizes_vary(program, declared):
+    path = program(ADD, ["x", "total"], target="portable", **{declared: "x:0"})
+    model, ones = zmlc.load(path), np.ones(9, "f4")
+    total = model.upload(ones)
+    for cause, fails in [
+        ("f64", lambda: model(ones.astype("f8"), total.donate())),
+        ("5", lambda: model(ones[:5], total.donate())),
+        ("twice", lambda: model(ones, total.donate(), x=ones)),
+        ("another device or platform", lambda: zmlc.load(path, threads=3)(ones, total.donate())),
+    ]:
+        with pytest.raises(zmlc.ArgumentError, match=cause):
+            fails()
+    assert model(ones, total.donate())["result0"].tolist() == [2] * 9 and total.donated
+
+
+def test_an_overwritten_file_changes_no_answer_and_a_dropped_model_is_unmapped(program, tmp_path):
+    type, size = "tensor<400000xf32>", 400_000
+    text = f"""(%w: {type}, %x: {type}) -> {type} {{
+      %y = stablehlo.add %w, %x : {type} return %y : {type} }}"""
+    paths, x, maps = [], np.ones(size, "f4"), Path("/proc/self/maps")
+    for value in 1, 5:
+        np.savez(tmp_path / "w.npz", w=x * value)
+        paths.append(program(text, ["w", "x"], weights=tmp_path / "w.npz"))
+    before, model = maps.read_text().count("zmlc-snapshots"), zmlc.load(paths[0])
+    for content in paths[1].read_bytes(), b"":
+        paths[0].write_bytes(content)
+        assert (model(x)["result0"] == 2).all()
+    assert maps.read_text().count("zmlc-snapshots") == before + 1
     del model
-    assert str(path) not in maps.read_text()
+    assert maps.read_text().count("zmlc-snapshots") == before
 
 
 def test_a_batch_is_padded_and_split(program):
