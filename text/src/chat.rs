@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::{Error, Result, nesting::Extent};
+
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -94,10 +96,20 @@ impl ChatOptions {
         self
     }
 
-    /// Lets a message spell special tokens, such as the one that ends a turn. By default its text stays
+    /// Lets a message spell special tokens and the template's other markers, such as the one that ends a turn. By default its text stays
     /// text. Whoever writes a message can then forge the turns of any role.
     pub fn control_tokens(self, allowed: bool) -> Self {
         Self { control_tokens: allowed, ..self }
+    }
+
+    /// Refuses JSON that is too deep to copy.
+    pub(crate) fn check(&self, messages: &[Message]) -> Result<()> {
+        let arguments = messages.iter().flat_map(|it| &it.tool_calls).map(|it| &it.arguments);
+        self.variables.values().chain(arguments).try_for_each(|value| {
+            let refusal =
+                |why| Error::Invalid(format!("a tool, a call or a variable is unusable: {why}"));
+            Extent::of(value).map(drop).map_err(refusal)
+        })
     }
 
     /// The variables that come from the caller.

@@ -6,7 +6,7 @@ use zmlc_runtime::LoadedArtifact;
 use crate::{
     Error, Label, Result,
     buckets::Task,
-    encoder::Encoder,
+    encoder::{Encoded, Encoder},
     labels::{Classes, Scores},
 };
 
@@ -31,29 +31,6 @@ struct Settings {
     #[serde(flatten)]
     classes: Classes,
     relevance: Scores,
-}
-
-/// A text or a pair of texts, as a [`Classifier`] reads it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Encoded {
-    pub(crate) ids: Vec<u32>,
-    /// How many belong to a pair's first text.
-    pub(crate) first: usize,
-    /// For each, its bytes in the text, unless the tokenizer added it.
-    pub(crate) spans: Vec<Option<Range<usize>>>,
-    pub(crate) is_cut: bool,
-}
-
-impl Encoded {
-    /// Its tokens.
-    pub fn ids(&self) -> &[u32] {
-        &self.ids
-    }
-
-    /// Whether it was too long, so that the model sees only a part.
-    pub fn is_cut(&self) -> bool {
-        self.is_cut
-    }
 }
 
 /// A stretch of a text with its label.
@@ -117,12 +94,19 @@ impl Classifier {
 
     /// What the model sees of `text`. A long text is not read to its end.
     pub fn encode(&self, text: &str) -> Result<Encoded> {
-        self.0.0.tokenizer.encode_parts(text, None, self.max_length())
+        self.0.0.encode(text)
     }
 
     /// Likewise for two texts, such as a query and a document. The longer is cut first.
     pub fn encode_pair(&self, first: &str, second: &str) -> Result<Encoded> {
-        self.0.0.tokenizer.encode_parts(first, Some(second), self.max_length())
+        self.pairs_with(first)?(second)
+    }
+
+    /// [`encode_pair`](Self::encode_pair) for many texts after the same `first`, which is read only once.
+    pub fn pairs_with(&self, first: &str) -> Result<impl Fn(&str) -> Result<Encoded> + use<'_>> {
+        let encoder = &self.0.0;
+        let first = encoder.start(first)?;
+        Ok(move |second: &str| encoder.join(first.clone(), Some(encoder.start(second)?)))
     }
 
     /// For each input, every label, the best first.
@@ -151,12 +135,17 @@ impl Classifier {
     }
 
     /// The place of each text and its [`relevance`](Self::relevance) to `query`, the best first.
+    /// Each pair that is cut gets a warning.
     pub fn rerank(
         &self,
         query: &str,
         texts: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<(usize, f32)>> {
-        let pairs = texts.into_iter().map(|text| self.encode_pair(query, text.as_ref()));
+        let pair = self.pairs_with(query)?;
+        let pairs = texts.into_iter().enumerate().map(|(index, text)| {
+            pair(text.as_ref())
+                .inspect(|it| it.warn_if_cut(format_args!("the query and texts[{index}]")))
+        });
         let mut ranked = Vec::from_iter(
             self.relevance(&pairs.collect::<Result<Vec<_>>>()?)?.into_iter().enumerate(),
         );

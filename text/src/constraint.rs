@@ -13,7 +13,11 @@ use llguidance::{
 };
 use serde_json::{Value, json};
 
-use crate::{Error, Result, Tokenizer};
+use crate::{
+    Error, Result, Tokenizer,
+    nesting::{Extent, with_stack},
+    schema,
+};
 
 /// What a continuation must look like, from [`Generator::json_schema`](crate::Generator::json_schema).
 /// It serves any number of that model's generations.
@@ -59,6 +63,12 @@ impl Vocabulary {
     }
 
     pub fn json_schema(&self, schema: &Value) -> Result<Constraint> {
+        let stack = schema::stack_for(&Extent::of(schema).map_err(failed)?);
+        with_stack(stack, || self.compile(schema))?
+    }
+
+    fn compile(&self, schema: &Value) -> Result<Constraint> {
+        schema::check(schema).map_err(failed)?;
         let mut schema = if *schema == true { json!({}) } else { schema.clone() };
         let fields = schema.as_object_mut().ok_or_else(|| failed("it must be an object"))?;
         // A model that may write any amount of white space sometimes writes nothing else.

@@ -3,7 +3,11 @@ use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 use serde::Deserialize;
 use zmlc_runtime::LoadedArtifact;
 
-use crate::{Error, Result, buckets::Task, encoder::Encoder};
+use crate::{
+    Error, Result,
+    buckets::Task,
+    encoder::{Encoded, Encoder},
+};
 
 /// A sentence-embedding model. Clones share it.
 #[derive(Clone)]
@@ -80,14 +84,27 @@ impl Embedder {
 
     /// The tokens that the model sees of `text`, after any prompt. A long text is not read to its end.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let (Encoder { tokenizer, max_length, .. }, settings) = &*self.shared;
+        Ok(self.tokenize(text)?.ids)
+    }
+
+    /// [`encode`](Self::encode), which also tells whether the text [is cut](Encoded::is_cut).
+    pub fn tokenize(&self, text: &str) -> Result<Encoded> {
+        let (encoder, settings) = &*self.shared;
         let text = match self.prompt_text() {
             "" => Cow::Borrowed(text),
             prompt => [prompt, text].concat().into(),
         };
         let text = if settings.lowercase { text.to_lowercase().into() } else { text };
-        let ids = tokenizer.encode(tokenizer.enough(&text, None, *max_length)?)?;
-        self.check_ids(&ids).map(|()| ids)
+        let encoded = encoder.encode(&text)?;
+        self.check_ids(&encoded.ids).map(|()| encoded)
+    }
+
+    /// The tokens that the model expects before and after each text, such as `[CLS]` and `[SEP]`.
+    pub fn frame(&self) -> Result<[Vec<u32>; 2]> {
+        let Encoded { ids, spans, .. } = self.shared.0.encode("a")?;
+        let start = spans.iter().position(Option::is_some).unwrap_or(ids.len());
+        let end = spans.iter().rposition(Option::is_some).map_or(ids.len(), |last| last + 1);
+        Ok([ids[..start].to_vec(), ids[end..].to_vec()])
     }
 
     /// Whether [`embed_ids`](Self::embed_ids) takes these tokens as a text.
@@ -96,8 +113,12 @@ impl Embedder {
     }
 
     /// One embedding for each text, in order. Any number of texts is split into the model's batches, by length.
+    /// Each text that is cut gets a warning.
     pub fn embed(&self, texts: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Vec<f32>>> {
-        let texts = texts.into_iter().map(|text| self.encode(text.as_ref()));
+        let texts = texts.into_iter().enumerate().map(|(index, text)| {
+            self.tokenize(text.as_ref())
+                .inspect(|it| it.warn_if_cut(format_args!("texts[{index}]")))
+        });
         self.embed_ids(&texts.collect::<Result<Vec<_>>>()?)
     }
 

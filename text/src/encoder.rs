@@ -1,10 +1,10 @@
 //! Running texts through an encoder's entry, in the buckets that waste least.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, fmt::Display, ops::Range};
 
 use zmlc_runtime::{Array, LoadedArtifact, shape};
 
-use crate::{Error, Result, Tokenizer, buckets::Task};
+use crate::{Error, Result, Tokenizer, bounded::Start, buckets::Task};
 
 /// What a call costs beside its tokens, in tokens.
 const OVERHEAD: usize = 12;
@@ -14,6 +14,43 @@ type Bucket = (usize, [usize; 2]);
 
 /// A text's tokens, and how many of them are its first part.
 pub(crate) type Text<'a> = (&'a [u32], usize);
+
+/// A text or a pair of texts, as a [`Classifier`](crate::Classifier) or an [`Embedder`](crate::Embedder) reads it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Encoded {
+    pub(crate) ids: Vec<u32>,
+    /// How many belong to a pair's first text.
+    pub(crate) first: usize,
+    /// For each, its bytes in the text, unless the tokenizer added it.
+    pub(crate) spans: Vec<Option<Range<usize>>>,
+    is_cut: bool,
+}
+
+impl Encoded {
+    /// Its tokens.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// Whether it was too long, so that the model sees only a part.
+    pub fn is_cut(&self) -> bool {
+        self.is_cut
+    }
+
+    /// Logs a warning that calls it `name`, if it is cut.
+    #[doc(hidden)]
+    pub fn warn_if_cut(&self, name: impl Display) {
+        if self.is_cut {
+            tracing::warn!("the model sees only the first {} tokens of {name}", self.ids.len());
+        }
+    }
+}
+
+impl AsRef<[u32]> for Encoded {
+    fn as_ref(&self) -> &[u32] {
+        &self.ids
+    }
+}
 
 pub(crate) struct Encoder {
     pub task: Task,
@@ -28,6 +65,32 @@ impl Encoder {
         let max_length = task.id_sizes().map(|sizes| sizes[1]).max().unwrap_or_default();
         let tokenizer = Tokenizer::from_artifact(model.artifact())?.truncating(max_length)?;
         Ok(Encoder { task, tokenizer, max_length, vocabulary })
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Encoded> {
+        self.join(self.start(text)?, None)
+    }
+
+    pub fn start(&self, text: &str) -> Result<Start> {
+        self.tokenizer.start(text, self.max_length)
+    }
+
+    /// What the model sees of one text or two.
+    pub fn join(&self, first: Start, mut second: Option<Start>) -> Result<Encoded> {
+        // Of two texts that each fill the model, the longer gets the odd token.
+        if let Some(second) = second.as_mut().filter(|it| it.total < first.total) {
+            second.truncate(self.max_length);
+        }
+        let encoding = self.tokenizer.framed(first.tokens, second.map(|it| it.tokens))?;
+        let spans = encoding.get_offsets().iter().zip(encoding.get_special_tokens_mask());
+        Ok(Encoded {
+            ids: encoding.get_ids().to_vec(),
+            first: encoding.get_type_ids().iter().take_while(|&&kind| kind == 0).count(),
+            spans: spans
+                .map(|(&(start, end), &added)| (added == 0).then_some(start..end))
+                .collect(),
+            is_cut: !encoding.get_overflowing().is_empty(),
+        })
     }
 
     pub fn warm_up(&self) -> Result<()> {

@@ -11,9 +11,12 @@ use crate::{
     buckets::{Task, next_bucket},
     chooser::Chooser,
     constraint::Vocabulary,
-    literal::Guard,
+    literal::{Guard, Marks},
     template,
 };
+
+/// The bytes that `encode` reads even if no prompt could have so many.
+const COUNTABLE: usize = 1 << 20;
 
 /// A language model that is ready to continue text. Clones share it.
 ///
@@ -110,57 +113,78 @@ impl Generator {
     }
 
     /// The tokens of plain text, with any that the model expects at the start. Empty text is an error.
+    ///
+    /// They need not fit in the context. But a text of over 1 MiB that cannot fit, whatever it holds, is
+    /// refused at once. [`Tokenizer::encode`] takes any length.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        if text.is_empty() { Err(Error::EmptyPrompt) } else { self.0.tokenizer.encode(text) }
+        if text.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        self.0.tokenizer.encode(&self.0.tokenizer.squeezed_prompt(
+            text,
+            self.context(),
+            COUNTABLE,
+        )?)
     }
 
-    /// [`encode`](Self::encode) for text of any origin. If it does not fit in the context, it is refused without being read to its end.
+    /// [`encode`](Self::encode) for a prompt. If it does not fit in the context, it is refused without being read to its end.
     pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        self.check_size(text, None)?;
-        let ids = self.encode(text)?;
-        self.check(&ids).map(|()| ids)
+        if text.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        self.fitting(text, |text| self.0.tokenizer.encode(text))
     }
 
     /// The tokens of a conversation in the model's chat template, up to where its answer begins.
-    /// The messages' text stays text, even if it spells a special token.
+    /// The messages' text stays text, even if it spells a special token. It has the limit of [`encode`](Self::encode).
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         if messages.last().is_some_and(|last| last.content.is_empty()) {
             return Err(Error::EmptyPrompt);
         }
-        let (text, mark) = self.render(messages, &ChatOptions::default())?;
-        self.0.tokenizer.encode_marked(&text, mark)
+        let (text, marks) = self.render(messages, &ChatOptions::default())?;
+        let text = self.0.tokenizer.squeezed_prompt(&text, self.context(), COUNTABLE)?;
+        self.encode_rendered(&text, marks.as_ref())
     }
 
     /// [`encode_chat`](Self::encode_chat) with options, which refuses what does not fit as [`prompt`](Self::prompt) does.
     pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        let (text, mark) = self.render(messages, options)?;
-        self.check_size(&text, mark)?;
-        let ids = self.0.tokenizer.encode_marked(&text, mark)?;
-        self.check(&ids).map(|()| ids)
+        let (text, marks) = self.render(messages, options)?;
+        self.fitting(&text, |text| self.encode_rendered(text, marks.as_ref()))
     }
 
-    /// The text of a conversation, and the mark that it holds, if any.
+    fn encode_rendered(&self, text: &str, marks: Option<&Marks<'_>>) -> Result<Vec<u32>> {
+        match marks {
+            Some(marks) => self.0.tokenizer.encode_marked(text, marks),
+            None => self.0.tokenizer.encode_bare(text),
+        }
+    }
+
+    /// The text of a conversation, and its marks unless it may spell markers.
     fn render(
         &self,
         messages: &[Message],
         options: &ChatOptions,
-    ) -> Result<(String, Option<char>)> {
+    ) -> Result<(String, Option<Marks<'_>>)> {
         let Shared { tokenizer, settings, guard, .. } = &*self.0;
         // A tool may have nothing to say.
         if messages.last().is_none_or(|last| last.content.is_empty() && last.role != "tool") {
             return Err(Error::EmptyPrompt);
         }
+        options.check(messages)?;
         let mut variables = options.variables(messages);
-        let mark = match options.control_tokens {
+        let marks = match options.control_tokens {
             true => None,
-            false => kept(guard, || Guard::new(tokenizer))?.protect(&mut variables)?,
+            false => {
+                Some(kept(guard, || Guard::new(tokenizer, settings))?.protect(&mut variables)?)
+            }
         };
-        Ok((template::render(settings, variables)?, mark))
+        Ok((template::render(settings, variables)?, marks))
     }
 
     /// Holds a continuation to JSON that fits `schema`, with no white space but one after a comma or a colon.
     ///
-    /// A keyword that cannot be enforced is an error. The first call takes a moment to index the vocabulary.
+    /// A keyword that cannot be enforced is an error, and so is a schema that is too deep or too large.
+    /// The first call takes a moment to index the vocabulary.
     pub fn json_schema(&self, schema: &serde_json::Value) -> Result<Constraint> {
         let Shared { tokenizer, settings, vocabulary, .. } = &*self.0;
         kept(vocabulary, || Vocabulary::new(tokenizer, self.vocabulary(), &settings.stop_ids))?
@@ -183,12 +207,9 @@ impl Generator {
         Ok(self.feed(&mut State::default(), prompt)?.to_vec()?)
     }
 
-    fn check_size(&self, text: &str, mark: Option<char>) -> Result<()> {
-        let context = self.context();
-        match self.0.tokenizer.enough(text, mark, context)?.len() == text.len() {
-            true => Ok(()),
-            false => Err(Error::TextTooLong { bytes: text.len(), context }),
-        }
+    fn fitting(&self, text: &str, encode: impl Fn(&str) -> Result<Vec<u32>>) -> Result<Vec<u32>> {
+        let ids = self.0.tokenizer.encode_within(text, self.context(), encode)?;
+        self.check(&ids).map(|()| ids)
     }
 
     pub(crate) fn check(&self, prompt: &[u32]) -> Result<()> {

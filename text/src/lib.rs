@@ -17,6 +17,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bounded;
 mod buckets;
 mod chat;
 mod chooser;
@@ -30,20 +31,24 @@ mod engine;
 mod error;
 mod generation;
 mod generator;
+mod integers;
 mod labels;
 mod literal;
+mod nesting;
 mod options;
 mod sampling;
+mod schema;
 mod settings;
 mod template;
 mod tokenizer;
 
 pub use chat::{ChatOptions, Message, ToolCall};
-pub use classifier::{Classifier, Encoded, Tagged};
+pub use classifier::{Classifier, Tagged};
 pub use constraint::Constraint;
 pub use continuation::{Finish, Piece};
 pub use defaults::GenerateDefaults;
 pub use embedder::Embedder;
+pub use encoder::Encoded;
 pub use engine::{Engine, EngineOptions, EngineStats, Reply};
 pub use error::{Error, Result};
 pub use generation::Generation;
@@ -54,8 +59,14 @@ pub use sampling::{LogProbs, Sampler};
 pub use settings::GenerateSettings;
 pub use tokenizer::Tokenizer;
 
-/// What `zmlc-media` shares with this crate. Not public API.
+/// What zmlc's other crates share with this one. Not public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::{buckets::Task, chooser::MOST_CANDIDATES, labels::Classes, sampling::best};
+    pub use crate::{
+        buckets::Task,
+        chooser::MOST_CANDIDATES,
+        integers::{keep_long_integers, split_strings},
+        labels::Classes,
+        sampling::best,
+    };
 }

@@ -1,18 +1,19 @@
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
-use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer};
+use tokenizers::{
+    AddedToken, DecoderWrapper, Encoding, Model, OffsetReferential, OffsetType, PreTokenizedString,
+    PreTokenizer,
+};
 use zmlc_runtime::Artifact;
 
-use crate::{Encoded, Error, Result};
-
-/// Cutting a text changes fewer than this many of the tokens before the cut.
-const MARGIN: usize = 128;
-/// The most bytes of text that are read for each token that is wanted, beyond the first MiB.
-const SPARSEST: usize = 256;
+use crate::{Error, Result, bounded::Sparseness, literal::Marks};
 
 /// Turns text into tokens and back, as transformers does. Clones share it.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
+pub struct Tokenizer(Arc<tokenizers::Tokenizer>, Arc<OnceLock<Sparseness>>);
 
 fn failed(error: tokenizers::Error) -> Error {
     Error::Tokenizer(error.to_string())
@@ -23,7 +24,7 @@ impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Tokenizer> {
         let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(failed)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
-        Ok(Tokenizer(Arc::new(tokenizer)))
+        Ok(Tokenizer(Arc::new(tokenizer), Arc::default()))
     }
 
     /// Reads an artifact's asset `tokenizer.json`.
@@ -31,7 +32,7 @@ impl Tokenizer {
         Tokenizer::from_json(&artifact.asset("tokenizer.json")?)
     }
 
-    /// One that cuts a text at `max_length` tokens, which counts the special ones.
+    /// One whose [`framed`](Self::framed) cuts a text at `max_length` tokens, which counts the special ones.
     pub(crate) fn truncating(self, max_length: usize) -> Result<Tokenizer> {
         if self.encode("")?.len() >= max_length {
             return Err(Error::Tokenizer(format!(
@@ -41,7 +42,7 @@ impl Tokenizer {
         let mut tokenizer = Arc::unwrap_or_clone(self.0);
         let truncation = tokenizers::TruncationParams { max_length, ..Default::default() };
         tokenizer.with_truncation(Some(truncation)).map_err(failed)?;
-        Ok(Tokenizer(Arc::new(tokenizer)))
+        Ok(Tokenizer(Arc::new(tokenizer), self.1))
     }
 
     /// The tokens of `text`, with any that the model expects around it. A special token that the text spells is that token.
@@ -49,96 +50,85 @@ impl Tokenizer {
         Ok(self.0.encode_fast(text, true).map_err(failed)?.get_ids().to_vec())
     }
 
-    /// One text or two, for a tokenizer that is [`truncating`](Self::truncating) at `max_length`.
-    pub(crate) fn encode_parts(
-        &self,
-        first: &str,
-        second: Option<&str>,
-        max_length: usize,
-    ) -> Result<Encoded> {
-        let start = |text| self.enough(text, None, max_length);
-        let encoding = match second {
-            Some(second) => self.0.encode((start(first)?, start(second)?), true),
-            None => self.0.encode(start(first)?, true),
-        };
-        let encoding = encoding.map_err(failed)?;
-        let spans = encoding.get_offsets().iter().zip(encoding.get_special_tokens_mask());
-        Ok(Encoded {
-            ids: encoding.get_ids().to_vec(),
-            first: encoding.get_type_ids().iter().take_while(|&&kind| kind == 0).count(),
-            spans: spans
-                .map(|(&(start, end), &added)| (added == 0).then_some(start..end))
-                .collect(),
-            is_cut: !encoding.get_overflowing().is_empty(),
-        })
-    }
-
     /// Like [`encode`](Self::encode), with nothing around it.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_marked(text, None)
+        Ok(self.unframed(text, OffsetType::None)?.get_ids().to_vec())
     }
 
-    /// [`encode_bare`](Self::encode_bare) of a text in which `mark` keeps special tokens from being found, and is then dropped.
-    pub(crate) fn encode_marked(&self, text: &str, mark: Option<char>) -> Result<Vec<u32>> {
-        let (added, model) = (self.0.get_added_vocabulary(), self.0.get_model());
-        let mut parts = added.extract_and_normalize(self.0.get_normalizer(), text);
-        if let Some(mark) = mark {
+    /// The tokens of `text`, before any are cut or put around them.
+    pub(crate) fn unframed(&self, text: &str, offsets: OffsetType) -> Result<Encoding> {
+        let mut words = self.split_words(self.split_added(text))?;
+        words.tokenize(|word| self.0.get_model().tokenize(word.get())).map_err(failed)?;
+        words.into_encoding(None, 0, offsets).map_err(failed)
+    }
+
+    /// One or two [`unframed`](Self::unframed) texts, with the tokens that the model expects around them.
+    pub(crate) fn framed(&self, first: Encoding, mut second: Option<Encoding>) -> Result<Encoding> {
+        second.iter_mut().for_each(|it| it.set_type_ids(vec![1; it.len()]));
+        self.0.post_process(first, second, true).map_err(failed)
+    }
+
+    fn split_added(&self, text: &str) -> PreTokenizedString {
+        self.0.get_added_vocabulary().extract_and_normalize(self.0.get_normalizer(), text)
+    }
+
+    fn split_words(&self, mut parts: PreTokenizedString) -> Result<PreTokenizedString> {
+        if let Some(splitter) = self.0.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut parts).map_err(failed)?;
+        }
+        Ok(parts)
+    }
+
+    /// [`encode_bare`](Self::encode_bare) of a rendered conversation, in which only the template's own markers become theirs.
+    pub(crate) fn encode_marked(&self, text: &str, marks: &Marks<'_>) -> Result<Vec<u32>> {
+        let mut parts = self.split_added(text);
+        if text.contains(marks.mark) {
             let unmark = |part: &mut tokenizers::NormalizedString| {
-                part.filter(|it| it != mark);
+                part.filter(|it| it != marks.mark);
                 Ok(())
             };
             parts.normalize(unmark).map_err(failed)?;
         }
-        if let Some(splitter) = self.0.get_pre_tokenizer() {
-            splitter.pre_tokenize(&mut parts).map_err(failed)?;
-        }
-        let mut ids = Vec::new();
-        for (word, _, found) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-            if let Some(found) = found {
-                ids.extend(found.iter().map(|token| token.id));
-                continue;
-            }
-            for token in model.tokenize(word).map_err(failed)? {
-                // Some vocabularies can reach a special token from its letters.
-                if mark.is_some()
-                    && added.is_special_token(&token.value)
-                    && word.contains(&token.value)
-                {
-                    for letter in token.value.chars() {
-                        let tokens = model.tokenize(letter.encode_utf8(&mut [0; 4]));
-                        ids.extend(tokens.map_err(failed)?.iter().map(|token| token.id));
+        let (words, mut ids) = (self.split_words(parts)?, Vec::new());
+        for (word, (start, end), found) in
+            words.get_splits(OffsetReferential::Original, OffsetType::Byte)
+        {
+            match found.as_deref() {
+                Some([token]) if marks.is_forged(token.id, text, start..end) => {
+                    let words = self.split_words(word.into())?;
+                    for (word, ..) in
+                        words.get_splits(OffsetReferential::Original, OffsetType::None)
+                    {
+                        self.push_plain(word, marks, &mut ids)?;
                     }
-                } else {
-                    ids.push(token.id);
                 }
+                Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
+                None => self.push_plain(word, marks, &mut ids)?,
             }
         }
         Ok(ids)
     }
 
-    /// A start of `text` that begins with the same `limit + 1` tokens, or all of it if it is not much longer.
-    /// The work is in proportion to `limit`, and not to the text.
-    pub(crate) fn enough<'a>(
-        &self,
-        text: &'a str,
-        mark: Option<char>,
-        limit: usize,
-    ) -> Result<&'a str> {
-        let (wanted, most) =
-            (limit.saturating_add(MARGIN), limit.saturating_mul(SPARSEST).saturating_add(1 << 20));
-        let mut len = wanted.saturating_mul(8);
-        while len < text.len() {
-            let start = &text[..text.floor_char_boundary(len)];
-            if self.encode_marked(start, mark)?.len() > wanted {
-                return Ok(start);
-            } else if len >= most {
-                return Err(Error::Invalid(format!(
-                    "the text is too long: its first {most} bytes hold hardly any tokens"
-                )));
+    fn push_plain(&self, word: &str, marks: &Marks<'_>, ids: &mut Vec<u32>) -> Result<()> {
+        let tokenize = |text: &str| self.0.get_model().tokenize(text).map_err(failed);
+        for token in tokenize(word)? {
+            // Some vocabularies can reach a marker from its letters.
+            if marks.is_marker(token.id) && word.contains(&token.value) {
+                for letter in token.value.chars() {
+                    ids.extend(tokenize(letter.encode_utf8(&mut [0; 4]))?.iter().map(|it| it.id));
+                }
+            } else {
+                ids.push(token.id);
             }
-            len = len.saturating_mul(2).min(most);
         }
-        Ok(text)
+        Ok(())
+    }
+
+    pub(crate) fn sparseness(&self) -> &Sparseness {
+        self.1.get_or_init(|| {
+            let own = 0..self.0.get_model().get_vocab_size() as u32;
+            Sparseness::of(self, own.chain(self.added_tokens().map(|it| it.0)))
+        })
     }
 
     /// The text of some tokens, without the special ones.
@@ -176,13 +166,12 @@ impl Tokenizer {
         })
     }
 
-    fn added(&self, id: u32) -> Option<&tokenizers::AddedToken> {
+    fn added(&self, id: u32) -> Option<&AddedToken> {
         self.0.get_added_vocabulary().get_added_tokens_decoder().get(&id)
     }
 
-    pub(crate) fn special_names(&self) -> impl Iterator<Item = &str> {
-        let added = self.0.get_added_vocabulary().get_added_tokens_decoder().values();
-        added.filter(|token| token.special && !token.content.is_empty()).map(|it| &*it.content)
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (u32, &AddedToken)> {
+        self.0.get_added_vocabulary().get_added_tokens_decoder().iter().map(|(&id, it)| (id, it))
     }
 }
 

@@ -148,3 +148,29 @@ fn the_load_weights_example_counts_and_times() {
         "{printed}"
     );
 }
+
+#[test]
+fn white_space_of_any_length_changes_no_token_and_no_place() {
+    let sandbox = super::families::compiled("bert_tokens", "--lengths 40 --batches 1");
+    let model = Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu());
+    let classifier = zmlc::text::Classifier::new(&model).unwrap();
+    let [wide, mixed] = [" ".repeat(2 << 20), "\u{3000}\n\t".repeat(1000)];
+    let text = format!("{wide}the{mixed}cat{mixed}");
+    let (encoded, plain) =
+        (classifier.encode(&text).unwrap(), classifier.encode("the cat").unwrap());
+    assert!(encoded.ids() == plain.ids() && !encoded.is_cut());
+    let tagged = classifier.tag(&[encoded]).unwrap().remove(0);
+    assert_eq!(Vec::from_iter(tagged.iter().map(|it| &text[it.span.clone()])), ["the", "cat"]);
+
+    // 37 tokens are left for a pair, and the longer text gets the odd one.
+    for (lens, first) in [([3000, 9000], 18), ([9000, 3000], 19), ([60, 50], 19), ([50, 50], 18)] {
+        let pair =
+            classifier.encode_pair(&"the ".repeat(lens[0]), &"cat ".repeat(lens[1])).unwrap();
+        assert!(pair.is_cut() && pair.ids().len() == 40);
+        assert_eq!(
+            pair.ids().iter().filter(|&&id| id == plain.ids()[1]).count(),
+            first,
+            "{lens:?}"
+        );
+    }
+}

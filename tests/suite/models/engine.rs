@@ -159,3 +159,47 @@ fn a_batch_runs_on_several_devices() {
         check(&generator, (prompt, &options), &mut reply);
     }
 }
+
+#[test]
+fn a_reply_that_is_no_longer_read_waits_and_later_goes_on() {
+    let decoder = generator("llama3", true, ModelOptions::default().context(1 << 16).batches([2]));
+    for parallel in [2, 1] {
+        let engine = Engine::new(&decoder, &EngineOptions::default().parallel(parallel)).unwrap();
+        let (long, short) = (endless(&decoder), endless(&decoder).max_tokens(5));
+        let submit = |seed| engine.submit(&prompt(seed as u64, 4), &long).unwrap();
+        let mut unread = Vec::from_iter((0..parallel).map(submit));
+        unread.iter_mut().for_each(|reply| drop(reply.next()));
+        check(&decoder, (&[5, 6], &short), &mut engine.submit(&[5, 6], &short).unwrap());
+        let stats = engine.stats();
+        assert_eq!((stats.running + stats.waiting, stats.preemptions), (parallel, 0));
+
+        unread.truncate(1);
+        let count = stats.generated_tokens as usize + 20;
+        assert_eq!(unread[0].by_ref().take(count - 1).count(), count - 1);
+        let mut alone = decoder.generate(&prompt(0, 4), &long.max_tokens(count)).unwrap();
+        alone.by_ref().for_each(drop);
+        assert_eq!(unread[0].ids(), alone.ids());
+    }
+}
+
+#[test]
+fn an_encoder_decoder_goes_on_after_a_pause() {
+    let sandbox = super::families::compiled("flan_t5", "--context 4096 --lengths 8");
+    let generator =
+        Generator::new(&Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu())).unwrap();
+    let engine = Engine::new(&generator, &EngineOptions::default()).unwrap();
+    let (ids, options) = (generator.encode("the cat").unwrap(), endless(&generator).log_probs(0));
+    let mut reply = engine.submit(&ids, &options).unwrap();
+    reply.next();
+    while engine.stats().running > 0 {
+        std::thread::yield_now();
+    }
+    let stats = engine.stats();
+    assert_eq!(stats.waiting, 1);
+    let count = stats.generated_tokens as usize + 5;
+    let mut alone = generator.generate(&ids, &options.max_tokens(count)).unwrap();
+    alone.by_ref().for_each(drop);
+    let rest = reply.take(count - 1).map(|piece| piece.unwrap().log_probs.unwrap().log_prob);
+    let rest = Vec::from_iter(rest);
+    assert_close(&rest, &Vec::from_iter(alone.log_probs()[1..].iter().map(|it| it.log_prob)), 1e-4);
+}

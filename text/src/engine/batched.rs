@@ -4,7 +4,7 @@ use zmlc_runtime::{Array, Executable, PlatformKind, Signature, Value, shape};
 
 use super::{
     pages::{Pages, Table},
-    scheduler::{Logits, Runner},
+    scheduler::{Logits, Request, Runner},
 };
 use crate::{Error, Generator, Result, buckets::Task};
 
@@ -107,8 +107,8 @@ impl Runner for Batched {
         self.buckets.iter().map(|bucket| bucket.tokens).max().unwrap_or(1)
     }
 
-    fn admit(&mut self, ids: &[u32], others: usize) -> Option<Table> {
-        self.pages.admit(ids, others)
+    fn admit(&mut self, request: &Request, others: usize) -> Option<Table> {
+        self.pages.admit(&request.continuation.ids, &request.scope, others)
     }
 
     fn grow(&mut self, seat: &mut Table, len: usize) -> bool {

@@ -56,7 +56,7 @@ impl EngineOptions {
 pub struct EngineStats {
     /// The generations that are running.
     pub running: usize,
-    /// Those that wait.
+    /// Those that wait, for their turn or for their caller to read on.
     pub waiting: usize,
     /// The tokens in the prompts that have been started.
     pub prompt_tokens: u64,
@@ -90,7 +90,13 @@ pub struct EngineStats {
 /// # Ok::<(), zmlc_text::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Engine(Arc<Shared>);
+pub struct Engine(Arc<Shared>, Scope);
+
+/// Only generations of the same scope reuse each other's tokens.
+#[derive(Clone, Default, PartialEq)]
+struct Scope {
+    salts: Arc<[String]>,
+}
 
 struct Shared {
     generator: Generator,
@@ -140,7 +146,17 @@ impl Engine {
         let thread = thread.spawn(move || scheduler.run(&arrivals));
         let thread = Some(thread.map_err(|error| Error::Engine(error.to_string()))?);
         let (generator, requests) = (generator.clone(), Some(requests));
-        Ok(Engine(Arc::new(Shared { generator, parallel, queue, stats, requests, thread })))
+        let shared = Shared { generator, parallel, queue, stats, requests, thread };
+        Ok(Engine(Arc::new(shared), Scope::default()))
+    }
+
+    /// The same engine, for callers whose prompts must stay private. What they leave in the cache serves only
+    /// those with the same `salt`, so nobody else can tell it from the time or the count of cached tokens.
+    ///
+    /// Salts add up: one that is given to a salted engine divides that engine's share further.
+    pub fn with_cache_salt(&self, salt: impl Into<String>) -> Engine {
+        let salts = self.1.salts.iter().cloned().chain([salt.into()]).collect();
+        Engine(self.0.clone(), Scope { salts })
     }
 
     /// The model that it runs.
@@ -173,7 +189,8 @@ impl Engine {
             return Err(Error::QueueFull { limit });
         }
         // If the thread has gone, the reply says so.
-        let sent = requests.as_ref().map(|to| to.send(Request::new(continuation, outlet)).is_ok());
+        let request = Request::new(continuation, self.1.clone(), outlet);
+        let sent = requests.as_ref().map(|to| to.send(request).is_ok());
         stats.waiting += usize::from(sent == Some(true));
         Ok(reply)
     }

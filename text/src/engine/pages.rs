@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use super::Scope;
+
 /// How many tokens two sequences start with alike.
 pub(super) fn common(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
@@ -15,6 +17,7 @@ struct Page {
     parent: Option<usize>,
     children: Vec<usize>,
     tokens: Vec<u32>,
+    scope: Scope,
     users: usize,
     /// When its last user left.
     left: u64,
@@ -26,6 +29,7 @@ pub(super) struct Table {
     pub pages: Vec<usize>,
     /// The tokens that they hold.
     pub filled: usize,
+    scope: Scope,
 }
 
 pub(super) struct Pages {
@@ -52,17 +56,21 @@ impl Pages {
         self.pages.len() - 1
     }
 
-    /// A table with room for `ids`, and with as many of them as the cache has, but for the last.
+    /// A table with room for `ids`, and with as many of them as the cache has for `scope`, but for the last.
     /// It is `None` if fewer than `spare` pages would stay unused.
-    pub fn admit(&mut self, ids: &[u32], spare: usize) -> Option<Table> {
-        let (mut table, mut parent) = (Table::default(), self.root());
+    pub fn admit(&mut self, ids: &[u32], scope: &Scope, spare: usize) -> Option<Table> {
+        let (mut table, mut parent) =
+            (Table { scope: scope.clone(), ..Table::default() }, self.root());
         for wanted in ids[..ids.len() - 1].chunks(self.len) {
             // A page that matches only in part will be written to, so nobody else may need it.
             let usable = |&(known, page): &(usize, usize)| {
                 let Page { users, children, .. } = &self.pages[page];
                 known == self.len || known > 0 && *users == 0 && children.is_empty()
             };
-            let children = self.pages[parent].children.iter();
+            let children = self.pages[parent]
+                .children
+                .iter()
+                .filter(|&&page| self.pages[page].scope == *scope);
             let matches = children.map(|&page| (common(&self.pages[page].tokens, wanted), page));
             let best = matches.filter(usable).max_by_key(|&(known, page)| {
                 (known, self.pages[page].users > 0, self.pages[page].left)
@@ -92,7 +100,8 @@ impl Pages {
         while table.pages.len() * self.len < tokens {
             let Some((_, page)) = self.unused.pop_first() else { return false };
             let parent = table.pages.last().copied().unwrap_or(self.root());
-            let fresh = Page { parent: Some(parent), users: 1, ..Page::default() };
+            let scope = table.scope.clone();
+            let fresh = Page { parent: Some(parent), scope, users: 1, ..Page::default() };
             let old = std::mem::replace(&mut self.pages[page], fresh);
             debug_assert!(old.children.is_empty());
             if let Some(former) = old.parent {
@@ -130,7 +139,7 @@ mod tests {
     use super::*;
 
     fn read(pages: &mut Pages, ids: &[u32]) -> (Table, usize) {
-        let mut table = pages.admit(ids, 0).unwrap();
+        let mut table = pages.admit(ids, &Scope::default(), 0).unwrap();
         let known = table.filled;
         pages.fill(&mut table, &ids[known..]);
         (table, known)
@@ -144,7 +153,9 @@ mod tests {
         assert_eq!((known, &first.pages[..], &second.pages[..]), (4, &[0, 1][..], &[0, 2][..]));
         pages.release(first);
         assert_eq!(read(&mut pages, &[1, 2, 3, 4, 5, 6, 8, 9, 9]).1, 6);
-        assert!(pages.admit(&[7; 8], 1).is_none() && pages.admit(&[7; 9], 0).is_none());
+        for (len, spare) in [(8, 1), (9, 0)] {
+            assert!(pages.admit(&vec![7; len], &Scope::default(), spare).is_none());
+        }
         assert_eq!(read(&mut pages, &[1, 2, 3, 4]).1, 0);
     }
 
@@ -157,7 +168,7 @@ mod tests {
         for _ in 0..20_000 {
             let ids: Vec<u32> = (0..random.usize(1..14)).map(|_| random.u32(..6) / 5).collect();
             if random.u8(..3) == 0
-                && let Some(table) = pages.admit(&ids, 0)
+                && let Some(table) = pages.admit(&ids, &Scope::default(), 0)
             {
                 reused += table.filled;
                 running.push((table, ids));

@@ -2,12 +2,17 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, PoisonError, Weak, mpsc},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc},
     task::{Context, Poll, Waker},
+    time::{Duration, Instant},
 };
 
 use super::Engine;
 use crate::{Error, Finish, Piece, Result};
+
+/// A caller has stopped reading once it has left more than this many pieces for longer than `PATIENCE`.
+const BACKLOG: usize = 32;
+const PATIENCE: Duration = Duration::from_millis(500);
 
 enum Event {
     Cached(usize),
@@ -15,13 +20,28 @@ enum Event {
     End(Result<Finish>),
 }
 
-type Alarm = Mutex<Option<Waker>>;
+/// What the engine knows of a caller.
+#[derive(Default)]
+struct Reader {
+    waker: Option<Waker>,
+    /// One that has not, and so reads other replies first, is never taken to have stopped.
+    has_started: bool,
+    unread: usize,
+    /// Since when it has left more than `BACKLOG` pieces.
+    behind: Option<Instant>,
+}
+
+fn lock(reader: &Mutex<Reader>) -> MutexGuard<'_, Reader> {
+    reader.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A continuation that an [`Engine`] works on. It iterates over a [`Piece`] for each step, waiting for
 /// those that are not ready. Dropping it stops the work and frees its place.
+///
+/// If a caller starts to read and then stops, the work pauses and leaves its place to others until the caller catches up.
 pub struct Reply {
     events: mpsc::Receiver<Event>,
-    alarm: Arc<Alarm>,
+    reader: Arc<Mutex<Reader>>,
     ids: Vec<u32>,
     cached: usize,
     finish: Option<Finish>,
@@ -32,18 +52,24 @@ pub struct Reply {
 /// The engine's end.
 pub(super) struct Outlet {
     events: mpsc::Sender<Event>,
-    alarm: Weak<Alarm>,
+    reader: Weak<Mutex<Reader>>,
 }
 
 pub(super) fn channel(engine: Engine) -> (Outlet, Reply) {
-    let ((sender, events), alarm) = (mpsc::channel(), Arc::default());
-    let outlet = Outlet { events: sender, alarm: Arc::downgrade(&alarm) };
-    (outlet, Reply { events, alarm, ids: Vec::new(), cached: 0, finish: None, _engine: engine })
+    let ((sender, events), reader) = (mpsc::channel(), Arc::default());
+    let outlet = Outlet { events: sender, reader: Arc::downgrade(&reader) };
+    (outlet, Reply { events, reader, ids: Vec::new(), cached: 0, finish: None, _engine: engine })
 }
 
 impl Outlet {
     pub fn is_abandoned(&self) -> bool {
-        self.alarm.strong_count() == 0
+        self.reader.strong_count() == 0
+    }
+
+    /// Whether the caller has stopped reading.
+    pub fn is_stalled(&self) -> bool {
+        let behind = self.reader.upgrade().and_then(|reader| lock(&reader).behind);
+        behind.is_some_and(|since| since.elapsed() > PATIENCE)
     }
 
     pub fn cached(&self, tokens: usize) {
@@ -52,6 +78,13 @@ impl Outlet {
 
     /// An async caller sees it after the next [`wake`](Self::wake) at the latest.
     pub fn piece(&self, piece: Piece) {
+        if let Some(reader) = self.reader.upgrade() {
+            let mut reader = lock(&reader);
+            reader.unread += 1;
+            if reader.has_started && reader.unread > BACKLOG {
+                reader.behind.get_or_insert_with(Instant::now);
+            }
+        }
         let _ = self.events.send(Event::Piece(piece));
     }
 
@@ -61,8 +94,7 @@ impl Outlet {
     }
 
     pub fn wake(&self) {
-        let alarm = self.alarm.upgrade();
-        let waker = alarm.and_then(|it| it.lock().unwrap_or_else(PoisonError::into_inner).take());
+        let waker = self.reader.upgrade().and_then(|reader| lock(&reader).waker.take());
         waker.into_iter().for_each(Waker::wake);
     }
 }
@@ -86,7 +118,7 @@ impl Reply {
     /// [`next`](Iterator::next) for async code, on any executor. Pieces after the first that follow
     /// each other within 40 ms may share one wake-up.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Piece>>> {
-        *self.alarm.lock().unwrap_or_else(PoisonError::into_inner) = Some(context.waker().clone());
+        lock(&self.reader).waker = Some(context.waker().clone());
         self.take(mpsc::Receiver::try_recv)
     }
 
@@ -94,10 +126,14 @@ impl Reply {
         &mut self,
         receive: impl Fn(&mpsc::Receiver<Event>) -> Result<Event, mpsc::TryRecvError>,
     ) -> Poll<Option<Result<Piece>>> {
+        lock(&self.reader).has_started = true;
         while self.finish.is_none() {
             let error = match receive(&self.events) {
                 Err(mpsc::TryRecvError::Empty) => return Poll::Pending,
                 Ok(Event::Piece(piece)) => {
+                    let mut reader = lock(&self.reader);
+                    reader.unread -= 1;
+                    reader.behind = reader.behind.filter(|_| reader.unread > BACKLOG);
                     self.ids.extend(piece.id);
                     return Poll::Ready(Some(Ok(piece)));
                 }

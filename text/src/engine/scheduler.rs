@@ -1,4 +1,4 @@
-//! Which generations run, and which wait. The oldest always advances.
+//! Which generations run, and which wait. The oldest always advances, unless its caller has stopped reading.
 
 use std::{
     collections::VecDeque,
@@ -9,7 +9,7 @@ use std::{
 
 use zmlc_runtime::Value;
 
-use super::{Stats, reply::Outlet};
+use super::{Scope, Stats, reply::Outlet};
 use crate::{Error, Finish, Generator, Piece, Result, chooser::token, continuation::Continuation};
 
 /// A caller that wakes takes a core from the model, so it is woken about this often at most.
@@ -26,9 +26,9 @@ pub(super) trait Runner: Send + 'static {
     /// The unread tokens that keep one step busy.
     fn chunk(&self) -> usize;
 
-    /// A seat that has all that the cache knows of `ids`, but for the last. It is `None` if that
+    /// A seat that has all that the cache knows of the request's tokens, but for the last. It is `None` if that
     /// would leave `others` running sequences no room to grow, which it cannot be without others.
-    fn admit(&mut self, ids: &[u32], others: usize) -> Option<Self::Seat>;
+    fn admit(&mut self, request: &Request, others: usize) -> Option<Self::Seat>;
 
     /// Makes room for `len` tokens, if there is any.
     fn grow(&mut self, seat: &mut Self::Seat, len: usize) -> bool;
@@ -51,14 +51,15 @@ pub(super) struct Logits {
 }
 
 pub(super) struct Request {
-    continuation: Continuation,
+    pub continuation: Continuation,
+    pub scope: Scope,
     outlet: Outlet,
     is_new: bool,
 }
 
 impl Request {
-    pub fn new(continuation: Continuation, outlet: Outlet) -> Request {
-        Request { continuation, outlet, is_new: true }
+    pub fn new(continuation: Continuation, scope: Scope, outlet: Outlet) -> Request {
+        Request { continuation, scope, outlet, is_new: true }
     }
 }
 
@@ -85,10 +86,13 @@ impl<R: Runner> Scheduler<R> {
             if self.running.is_empty() && self.waiting.is_empty() {
                 let Ok(request) = arrivals.recv() else { return };
                 self.waiting.push_back(request);
+            } else if self.running.is_empty() && self.next_waiting().is_none() {
+                self.waiting.extend(arrivals.recv_timeout(PAUSE));
             }
             self.waiting.extend(arrivals.try_iter());
             let outcome = guarded(|| {
                 self.drop_abandoned();
+                self.pause_stalled();
                 self.make_room();
                 self.admit();
                 self.wake();
@@ -113,6 +117,23 @@ impl<R: Runner> Scheduler<R> {
         }
     }
 
+    /// A generation that nobody reads waits, and its tokens stay in the cache until the room is needed.
+    fn pause_stalled(&mut self) {
+        while let Some(index) = self.running.iter().position(|it| it.0.outlet.is_stalled()) {
+            self.requeue(index);
+        }
+    }
+
+    fn requeue(&mut self, index: usize) {
+        let request = self.unseat(index, true);
+        request.outlet.wake();
+        self.waiting.push_front(request);
+    }
+
+    fn next_waiting(&self) -> Option<usize> {
+        self.waiting.iter().position(|request| !request.outlet.is_stalled())
+    }
+
     /// The caller decides what becomes of the request, and says whether it `waits`.
     fn unseat(&mut self, index: usize, waits: bool) -> Request {
         let (request, seat) = self.running.remove(index);
@@ -120,7 +141,6 @@ impl<R: Runner> Scheduler<R> {
         let mut stats = self.stats.lock();
         stats.running -= 1;
         stats.waiting += usize::from(waits);
-        stats.preemptions += u64::from(waits);
         request
     }
 
@@ -131,9 +151,8 @@ impl<R: Runner> Scheduler<R> {
             if self.runner.grow(seat, request.continuation.ids.len()) {
                 index += 1;
             } else {
-                let youngest = self.unseat(self.running.len() - 1, true);
-                youngest.outlet.wake();
-                self.waiting.push_front(youngest);
+                self.requeue(self.running.len() - 1);
+                self.stats.lock().preemptions += 1;
             }
         }
     }
@@ -144,9 +163,9 @@ impl<R: Runner> Scheduler<R> {
             |(request, seat): &(Request, R::Seat)| request.continuation.ids.len() - R::filled(seat);
         while self.running.len() < self.parallel
             && self.running.iter().map(|it| unread(it) - 1).sum::<usize>() < self.runner.chunk()
-            && let Some(next) = self.waiting.front()
-            && let Some(seat) = self.runner.admit(&next.continuation.ids, self.running.len())
-            && let Some(mut request) = self.waiting.pop_front()
+            && let Some(next) = self.next_waiting()
+            && let Some(seat) = self.runner.admit(&self.waiting[next], self.running.len())
+            && let Some(mut request) = self.waiting.remove(next)
         {
             let mut stats = self.stats.lock();
             (stats.waiting, stats.running) = (stats.waiting - 1, stats.running + 1);

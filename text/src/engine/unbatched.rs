@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use super::{
+    Scope,
     pages::common,
-    scheduler::{Logits, Runner},
+    scheduler::{Logits, Request, Runner},
 };
 use crate::{Generator, Result, generator::State};
 
@@ -13,7 +14,14 @@ pub(super) struct Unbatched {
     /// The most caches.
     limit: usize,
     /// Those that are free, with the tokens that they hold, the longest unused first.
-    idle: VecDeque<(State, Vec<u32>)>,
+    idle: VecDeque<(Slot, Vec<u32>)>,
+}
+
+/// One whole cache.
+pub(super) struct Slot {
+    state: State,
+    scope: Scope,
+    prompt_len: usize,
 }
 
 impl Unbatched {
@@ -21,49 +29,60 @@ impl Unbatched {
         generator.warm_up()?;
         Ok(Unbatched { generator: generator.clone(), limit, idle: VecDeque::new() })
     }
+
+    fn has_encoder(&self) -> bool {
+        self.generator.settings().decoder_start.is_some()
+    }
 }
 
 impl Runner for Unbatched {
-    type Seat = State;
+    type Seat = Slot;
 
-    fn filled(seat: &State) -> usize {
-        seat.len
+    fn filled(seat: &Slot) -> usize {
+        seat.state.len
     }
 
     fn chunk(&self) -> usize {
         usize::MAX
     }
 
-    fn admit(&mut self, ids: &[u32], others: usize) -> Option<State> {
-        let known = |held: &[u32]| common(held, &ids[..ids.len() - 1]);
+    fn admit(&mut self, request: &Request, others: usize) -> Option<Slot> {
+        let Request { continuation, scope, .. } = request;
+        let wanted = &continuation.ids[..continuation.ids.len() - 1];
+        let known = |(slot, held): &(Slot, Vec<u32>)| {
+            if slot.scope == *scope { common(held, wanted) } else { 0 }
+        };
         // Another conversation's cache is not given up for the few tokens that all prompts start with.
-        let continues =
-            |(_, (_, held)): &(usize, &(State, Vec<u32>))| 2 * known(held) >= held.len();
-        let best = self.idle.iter().enumerate().filter(continues).max_by_key(|it| known(&it.1.1));
+        let continuing = self.idle.iter().enumerate().filter(|(_, it)| 2 * known(it) >= it.1.len());
+        let best = continuing.max_by_key(|(_, it)| known(it));
         let index = best.map(|it| it.0).or((others + self.idle.len() >= self.limit).then_some(0));
-        let (mut state, held) = index.and_then(|index| self.idle.remove(index)).unwrap_or_default();
-        state.len = known(&held);
-        Some(state)
+        let reused = index.and_then(|index| self.idle.remove(index));
+        let len = reused.as_ref().map_or(0, known);
+        let mut state = reused.map(|(slot, _)| slot.state).unwrap_or_default();
+        state.len = len;
+        Some(Slot { state, scope: scope.clone(), prompt_len: continuation.prompt_len })
     }
 
-    fn grow(&mut self, _: &mut State, _: usize) -> bool {
+    fn grow(&mut self, _: &mut Slot, _: usize) -> bool {
         true
     }
 
-    fn step(&mut self, work: &mut [(&mut State, &[u32])]) -> Result<Vec<Logits>> {
+    fn step(&mut self, work: &mut [(&mut Slot, &[u32])]) -> Result<Vec<Logits>> {
         let mut ready = Vec::new();
-        for (index, (state, ids)) in work.iter_mut().enumerate() {
-            let unread = &ids[state.len..];
-            let logits = self.generator.feed_chunk(state, unread)?;
+        for (index, (Slot { state, prompt_len, .. }, ids)) in work.iter_mut().enumerate() {
+            // An encoder reads only the prompt, also of a generation that starts again after a pause.
+            let end = if self.has_encoder() && state.len == 0 { *prompt_len } else { ids.len() };
+            let unread = &ids[state.len..end];
+            let logits = self.generator.feed_chunk(state, unread)?.filter(|_| end == ids.len());
             ready.extend(logits.map(|value| Logits { value, rows: vec![(index, 0)] }));
         }
         Ok(ready)
     }
 
-    fn release(&mut self, seat: State, ids: &[u32]) {
+    fn release(&mut self, seat: Slot, ids: &[u32]) {
         // An encoder's tokens all depend on the whole prompt, so another can reuse none.
-        if self.generator.settings().decoder_start.is_none() {
-            let held = ids[..seat.len].to_vec();
+        if !self.has_encoder() {
+            let held = ids[..seat.state.len].to_vec();
             self.idle.push_back((seat, held));
         }
     }

@@ -11,7 +11,10 @@ use std::fmt::Write;
 use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use serde_json::{Value, json};
 
-use crate::{Error, GenerateSettings, Result};
+use crate::{Error, GenerateSettings, Result, integers, nesting::with_stack};
+
+/// The stack for each byte of a template, since a chain of operators is compiled by recursion.
+const STACK_PER_BYTE: usize = 4 << 10;
 
 /// Ends where the assistant's answer begins.
 pub(crate) fn render(settings: &GenerateSettings, given: Value) -> Result<String> {
@@ -27,9 +30,10 @@ pub(crate) fn render(settings: &GenerateSettings, given: Value) -> Result<String
         variables.extend(given);
     }
     let source = source(template);
-    let rendered =
-        environment().and_then(|it| operators::render(it, &source, Serde(variables).into()));
-    rendered.map_err(|error| Error::ChatTemplate(error.to_string()))
+    let rendered = with_stack(source.len().saturating_mul(STACK_PER_BYTE), || {
+        environment().and_then(|it| operators::render(it, &source, Serde(variables).into()))
+    })?;
+    rendered.map(integers::restore).map_err(|error| Error::ChatTemplate(error.to_string()))
 }
 
 fn environment<'a>() -> Result<Environment<'a>, minijinja::Error> {
