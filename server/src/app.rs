@@ -1,6 +1,6 @@
 //! What all requests share.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use axum::{
     body::{Body, HttpBody},
@@ -120,9 +120,54 @@ impl Received {
     }
 }
 
-/// Runs work that takes a while off the thread that serves the connections.
+/// Tells blocking work whether its answer is still wanted.
+pub(crate) struct Client(Weak<()>);
+
+impl Client {
+    pub fn is_waiting(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    /// Fails once it has gone.
+    pub fn check(&self) -> Answer<()> {
+        self.is_waiting().then_some(()).ok_or_else(|| Failure::invalid("the client has gone"))
+    }
+}
+
+/// Runs work that takes a while off the thread that serves the connections. Dropping the future withdraws it, unless it has started.
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Answer<T> + Send + 'static,
 ) -> Answer<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Failure::internal)?
+    blocking_for(|_| work()).await
+}
+
+/// [`blocking`] for work that can stop midway.
+pub(crate) async fn blocking_for<T: Send + 'static>(
+    work: impl FnOnce(&Client) -> Answer<T> + Send + 'static,
+) -> Answer<T> {
+    let waiting = Arc::new(());
+    let client = Client(Arc::downgrade(&waiting));
+    let wanted = move || client.check().and_then(|()| work(&client));
+    tokio::task::spawn_blocking(wanted).await.map_err(Failure::internal)?
+}
+
+#[test]
+fn work_sees_that_its_client_has_gone() {
+    use std::sync::mpsc;
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.max_blocking_threads(1).build().unwrap();
+    let (_entered, (seen, log), (release, held)) =
+        (runtime.enter(), mpsc::channel(), mpsc::channel());
+    let never = seen.clone();
+    let mut started = Box::pin(blocking_for(move |client| {
+        seen.send(client.is_waiting()).unwrap();
+        held.recv().unwrap();
+        seen.send(client.is_waiting()).map_err(Failure::internal)
+    }));
+    let queued = blocking(move || never.send(true).map_err(Failure::internal));
+    assert!(futures_util::FutureExt::now_or_never(&mut started).is_none());
+    assert!(log.recv().unwrap() && futures_util::FutureExt::now_or_never(queued).is_none());
+    drop(started);
+    release.send(()).unwrap();
+    assert_eq!(Vec::from_iter(log), [false]);
 }

@@ -1,10 +1,10 @@
 //! What `/metrics` reports. docs/serving.md lists each.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use axum::http::StatusCode;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
     TextEncoder, core::Collector, exponential_buckets,
 };
 
@@ -16,6 +16,7 @@ pub(crate) struct Metrics {
     response: HistogramVec,
     first_token: HistogramVec,
     batch: HistogramVec,
+    truncated: IntCounterVec,
 }
 
 /// Names and labels are constants, so none of this can fail.
@@ -36,7 +37,9 @@ impl Metrics {
             registered(&registry, options.and_then(|it| HistogramVec::new(it, &[label])))
         };
         let requests = Opts::new("zmlc_requests_total", "Requests that were answered");
+        let truncated = Opts::new("zmlc_truncated_texts_total", "Texts that were cut to fit");
         Metrics {
+            truncated: registered(&registry, IntCounterVec::new(truncated, &["model"])),
             requests: registered(&registry, IntCounterVec::new(requests, &["route", "status"])),
             response: histogram(
                 "zmlc_response_seconds",
@@ -73,6 +76,10 @@ impl Metrics {
         self.batch.with_label_values(&[model])
     }
 
+    pub fn truncated(&self, model: &str) -> IntCounter {
+        self.truncated.with_label_values(&[model])
+    }
+
     pub fn render(&self, models: &[Model]) -> prometheus::Result<String> {
         // The models keep these counts themselves.
         let now = Registry::new();
@@ -85,7 +92,7 @@ impl Metrics {
             ("zmlc_prompt_tokens_total", "Tokens in prompts"),
             ("zmlc_cached_tokens_total", "Tokens in prompts that were in the cache already"),
             ("zmlc_generated_tokens_total", "Tokens that were generated"),
-            ("zmlc_steps_total", "Steps of the running generations"),
+            ("zmlc_steps_total", "Steps of the running generations, or of a transcription"),
             (
                 "zmlc_preemptions_total",
                 "Generations that had to wait again because the cache was full",
@@ -115,7 +122,11 @@ impl Metrics {
                 Kind::Embedder(model) => model.batcher.places.in_flight(),
                 Kind::Program(model) => model.batcher.places.in_flight(),
                 Kind::Reranker(model) => model.batcher.places.in_flight(),
-                Kind::Transcriber(model) => model.places.in_flight(),
+                Kind::Transcriber(model) => {
+                    let [.., steps, _] = &totals;
+                    steps.with_label_values(&[id]).inc_by(model.steps.load(Ordering::Relaxed));
+                    model.places.in_flight()
+                }
             };
             held.with_label_values(&[id]).set(in_flight as i64);
         }

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 pub struct ServerOptions {
     pub(crate) parallel: Option<usize>,
     pub(crate) queue: usize,
-    pub(crate) key: Option<Key>,
+    pub(crate) keys: Vec<Key>,
     pub(crate) max_body: usize,
     pub(crate) max_connections: usize,
     pub(crate) idle_timeout: Duration,
@@ -22,7 +22,7 @@ impl Default for ServerOptions {
         ServerOptions {
             parallel: None,
             queue: 64,
-            key: None,
+            keys: Vec::new(),
             max_body: 16 << 20,
             max_connections: 1000,
             idle_timeout: Duration::from_secs(30),
@@ -44,8 +44,11 @@ impl ServerOptions {
     }
 
     /// Answers only requests that have `Authorization: Bearer KEY`, and the health checks.
-    pub fn api_key(self, key: impl Into<String>) -> Self {
-        Self { key: Some(Key(key.into())), ..self }
+    ///
+    /// Each call adds a key. Requests with different keys reuse none of each other's prompts.
+    pub fn api_key(mut self, key: impl Into<String>) -> Self {
+        self.keys.push(Key(key.into()));
+        self
     }
 
     /// The most bytes in a request's body, up to 1 GiB. The default is 16 MiB. All bodies together may have 16 times as many.
@@ -85,7 +88,7 @@ impl ServerOptions {
             ),
             (self.queue <= 1 << 20, "the queue may hold up to 2^20 requests"),
             (
-                self.key.as_ref().is_none_or(is_token),
+                self.keys.iter().all(is_token),
                 "the API key must be printable ASCII, without spaces, and not empty",
             ),
             (
@@ -108,6 +111,14 @@ impl ServerOptions {
             .map_or(Ok(()), |limit| Err(Error::Option(limit.1)))
     }
 
+    /// Whose request has this value of `Authorization`, if it may be served.
+    pub(crate) fn tenant(&self, header: &[u8]) -> Option<Tenant> {
+        match self.keys.is_empty() {
+            true => Some(Tenant(0)),
+            false => self.keys.iter().position(|key| key.admits(header)).map(Tenant),
+        }
+    }
+
     /// The most requests that a model other than a generator works on at once, and holds in all.
     pub(crate) fn batching(&self) -> [usize; 2] {
         let parallel = self.parallel.unwrap_or(16);
@@ -115,13 +126,17 @@ impl ServerOptions {
     }
 }
 
+/// The number of a request's key. Without keys, all clients are one tenant.
+#[derive(Clone, Copy)]
+pub(crate) struct Tenant(pub usize);
+
 /// A secret, which is never printed.
 #[derive(Clone)]
 pub(crate) struct Key(String);
 
 impl Key {
     /// Whether the value of an `Authorization` header has it.
-    pub fn admits(&self, header: &[u8]) -> bool {
+    fn admits(&self, header: &[u8]) -> bool {
         header.split_at_checked("Bearer ".len()).is_some_and(|(scheme, given)| {
             scheme.eq_ignore_ascii_case(b"Bearer ")
                 && given.trim_ascii().ct_eq(self.0.as_bytes()).into()

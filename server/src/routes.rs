@@ -65,15 +65,19 @@ async fn metrics(State(app): State<Arc<App>>) -> Answer {
 }
 
 /// Checks the key, gives a failure its body, and counts.
-async fn around(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+async fn around(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let (start, matched) = (Instant::now(), request.extensions().get::<MatchedPath>().cloned());
     let (route, is_openai) = (
         matched.as_ref().map_or("other", MatchedPath::as_str),
         !request.uri().path().starts_with("/v2"),
     );
     let given = request.headers().get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
-    let mut response = match &app.options.key {
-        Some(key) if !OPEN.contains(&route) && !key.admits(given) => {
+    let tenant = app.options.tenant(given);
+    if let Some(tenant) = tenant {
+        request.extensions_mut().insert(tenant);
+    }
+    let mut response = match tenant {
+        None if !OPEN.contains(&route) => {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
             let failure = Failure::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key");
             ([(header::WWW_AUTHENTICATE, "Bearer")], failure).into_response()

@@ -22,6 +22,9 @@ use zmlc_runtime::LoadedArtifact;
 
 use crate::{Error, Result, ServerOptions, app::App, models::Pending, routes};
 
+/// The bytes that a connection may hold for a client which has no room for them.
+const UNSENT: u32 = 16 << 10;
+
 /// A bound address, and the models that are to be served there.
 pub struct Server {
     listener: std::net::TcpListener,
@@ -91,7 +94,7 @@ impl Server {
     ///
     /// It blocks, on an async runtime of its own.
     pub fn run(self) -> Result<()> {
-        // Blocking threads read requests. Few of them leave the cores to the models, and a schema needs a deep stack.
+        // Blocking threads read requests. Few of them leave the cores to the models, and loading a model needs a deep stack.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime =
             runtime.enable_all().max_blocking_threads(4).thread_stack_size(16 << 20).build();
@@ -113,7 +116,7 @@ impl Server {
                 }
             });
         }
-        if !address.ip().to_canonical().is_loopback() && options.key.is_none() {
+        if !address.ip().to_canonical().is_loopback() && options.keys.is_empty() {
             tracing::warn!(
                 "{address} is open to other machines and has no API key, so anyone who reaches it can use it"
             );
@@ -162,6 +165,8 @@ async fn accept(listener: TcpListener, app: &Arc<App>, connections: &GracefulShu
         // These fail only on a connection that is closed already.
         let _ = stream.set_nodelay(true);
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(idle_timeout));
+        // With megabytes of room for unsent events, a client that does not read would go unnoticed.
+        let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT);
         let service = TowerToHyperService::new(router.clone());
         let connection = connections.watch(http.serve_connection(TokioIo::new(stream), service));
         tokio::spawn(async move {

@@ -11,7 +11,7 @@ use super::{plugin, stdin};
 /// Serve artifacts over HTTP: text models through OpenAI's API, and any other through the Open Inference Protocol
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  zmlc serve smol.zmlc minilm.zmlc --port 8080\n\nEnvironment:\n  ZMLC_API_KEY  a key that every request must have, as `Authorization: Bearer KEY`"
+    after_help = "Example:\n  zmlc serve smol.zmlc minilm.zmlc --port 8080\n\nEnvironment:\n  ZMLC_API_KEY  keys, one on each line; every request must have one, as `Authorization: Bearer KEY`"
 )]
 pub(super) struct Args {
     /// The artifacts; a model's id is its file's name without the extension
@@ -29,9 +29,9 @@ pub(super) struct Args {
     /// The most that wait for a model beside those; any more get 429. The default is 64
     #[arg(long, value_name = "N")]
     queue: Option<usize>,
-    /// A file that holds the API key, instead of ZMLC_API_KEY
+    /// A file with an API key on each line, instead of ZMLC_API_KEY; may be repeated. Keys share no cached prompts
     #[arg(long, value_name = "FILE", value_parser = stdin::or_path())]
-    api_key_file: Option<PathBuf>,
+    api_key_file: Vec<PathBuf>,
     /// The most bytes in a request's body; the default is 16 MiB
     #[arg(long, value_name = "BYTES")]
     max_body: Option<usize>,
@@ -47,26 +47,32 @@ pub(super) struct Args {
     /// Fail instead of compiling if there is no native code for this machine
     #[arg(long)]
     strict: bool,
-    /// Map the files instead of copying them into memory. Nothing may then overwrite them in place
+    /// Map snapshots of the files, which processes share, instead of copying them into memory
     #[arg(long)]
     map: bool,
 }
 
 impl Args {
-    fn key(&self) -> Result<Option<String>> {
-        let Some(path) = &self.api_key_file else {
-            return Ok(
-                std::env::var_os("ZMLC_API_KEY").map(|key| key.to_string_lossy().trim().into())
-            );
+    fn keys(&self) -> Result<Vec<String>> {
+        // A list without any is one empty key, which the server refuses.
+        let listed = |text: &str| {
+            let keys = text.split(['\r', '\n']).map(str::trim).filter(|key| !key.is_empty());
+            let keys = Vec::from_iter(keys.map(String::from));
+            if keys.is_empty() { vec![String::new()] } else { keys }
         };
+        if self.api_key_file.is_empty() {
+            let keys = std::env::var_os("ZMLC_API_KEY");
+            return Ok(keys.map(|it| listed(&it.to_string_lossy())).unwrap_or_default());
+        }
+        let read = |path| fs::read(path).and_then(|content| Ok(listed(&file::text(&content)?)));
         // Without the path, in case the key was given in its place.
-        let key = fs::read(path).and_then(|content| Ok(file::text(&content)?.trim().into()));
-        key.map(Some).context("cannot read the file of --api-key-file")
+        let keys: Result<Vec<_>, _> = self.api_key_file.iter().map(read).collect();
+        Ok(keys.context("cannot read the file of --api-key-file")?.concat())
     }
 
     fn options(&self) -> Result<ServerOptions> {
         let mut options = ServerOptions::default().stop_on_signals(true);
-        options = self.key()?.into_iter().fold(options, ServerOptions::api_key);
+        options = self.keys()?.into_iter().fold(options, ServerOptions::api_key);
         options = self.parallel.into_iter().fold(options, ServerOptions::parallel);
         options = self.queue.into_iter().fold(options, ServerOptions::queue);
         options = self.max_body.into_iter().fold(options, ServerOptions::max_body);

@@ -29,13 +29,21 @@ pub struct Transcription {
 struct Decoding<'a> {
     model: &'a Transcriber,
     memory: Value,
+    is_wanted: &'a dyn Fn() -> bool,
     cache: Option<Value>,
     len: usize,
+}
+
+fn check(is_wanted: &dyn Fn() -> bool) -> Result<()> {
+    is_wanted()
+        .then_some(())
+        .ok_or_else(|| Error::Invalid("the transcription was abandoned".into()))
 }
 
 impl Decoding<'_> {
     /// The scores of the token after `id`.
     fn feed(&mut self, id: u32) -> Result<Vec<f32>> {
+        check(self.is_wanted)?;
         let step = self.model.0.step.executable(0)?;
         let cache = self.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
         let ids = Array::new(shape![1; i32], &[id as i32])?;
@@ -74,6 +82,12 @@ impl Transcription {
         })
     }
 
+    /// [`next`](Iterator::next), which asks before each call of the model whether to go on, and otherwise fails.
+    #[doc(hidden)]
+    pub fn next_while(&mut self, is_wanted: &dyn Fn() -> bool) -> Option<Result<Vec<Segment>>> {
+        (!self.rest.is_empty()).then(|| self.window(is_wanted).inspect_err(|_| self.rest = 0..0))
+    }
+
     /// What has been heard so far.
     pub fn transcript(&self) -> Result<Transcript> {
         let languages = &self.model.0.settings.languages;
@@ -101,7 +115,7 @@ impl Transcription {
     }
 
     /// A short recording is padded with silence to one window. Past its ends, it is mirrored.
-    fn spectrogram(&self) -> Result<(Vec<f32>, f32)> {
+    fn spectrogram(&self, is_wanted: &dyn Fn() -> bool) -> Result<(Vec<f32>, f32)> {
         let (shared, samples) = (&self.model.0, self.audio.samples());
         let (frame, hop, program) =
             (shared.settings.frame, shared.settings.hop, shared.spectrogram.executable(0)?);
@@ -115,6 +129,7 @@ impl Transcription {
         };
         let mut all = Vec::new();
         for first in self.rest.clone().step_by(shared.frames) {
+            check(is_wanted)?;
             let part = Vec::from_iter((first * hop..).take(len).map(sample));
             all.extend(program.call(Array::new(shape![len; f32], &part)?)?.to_vec::<f32>()?);
         }
@@ -124,8 +139,9 @@ impl Transcription {
     }
 
     /// The tokens for the next `frames`, without the one that ends them.
-    fn listen(&mut self, frames: usize) -> Result<Vec<u32>> {
-        let known = self.spectrogram.take().map_or_else(|| self.spectrogram(), Ok)?;
+    fn listen(&mut self, frames: usize, is_wanted: &dyn Fn() -> bool) -> Result<Vec<u32>> {
+        let known = self.spectrogram.take().map_or_else(|| self.spectrogram(is_wanted), Ok)?;
+        check(is_wanted)?;
         let ((all, peak), shared) = (self.spectrogram.insert(known), &self.model.0);
         let mut window = all[self.rest.start * shared.bands..][..frames * shared.bands].to_vec();
         window.resize(shared.frames * shared.bands, 0.0);
@@ -133,7 +149,7 @@ impl Transcription {
         let memory = shared.encode.executable(0)?.call((window, *peak, frames as i32))?;
 
         let (mut decoding, mut scores) =
-            (Decoding { model: &self.model, memory, cache: None, len: 0 }, Vec::new());
+            (Decoding { model: &self.model, memory, is_wanted, cache: None, len: 0 }, Vec::new());
         for slot in &mut self.prompt {
             let score = |&&id: &&u32| scores.get(id as usize).copied().unwrap_or(f32::MIN);
             let likeliest =
@@ -154,9 +170,9 @@ impl Transcription {
         Ok(new)
     }
 
-    fn window(&mut self) -> Result<Vec<Segment>> {
+    fn window(&mut self, is_wanted: &dyn Fn() -> bool) -> Result<Vec<Segment>> {
         let frames = self.rest.len().min(self.model.0.frames);
-        let (ids, settings) = (self.listen(frames)?, &self.model.0.settings);
+        let (ids, settings) = (self.listen(frames, is_wanted)?, &self.model.0.settings);
         let frame_of = |id: &u32| {
             id.checked_sub(settings.first_timestamp()).map(|time| time as usize * STRIDE)
         };
@@ -206,7 +222,7 @@ impl Iterator for Transcription {
     type Item = Result<Vec<Segment>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        (!self.rest.is_empty()).then(|| self.window().inspect_err(|_| self.rest = 0..0))
+        self.next_while(&|| true)
     }
 }
 

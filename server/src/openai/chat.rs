@@ -1,13 +1,11 @@
 //! `/v1/chat/completions`.
 
-use std::sync::Arc;
-
 use serde::Deserialize;
 use serde_json::{Map, Value, json, value::RawValue};
 use zmlc_text::{ChatOptions, GenerateOptions, Message, Tokenizer, ToolCall};
 
 use super::{
-    ServedGenerator,
+    Job, calls,
     choices::{Choices, Delta, Prompt, Wording, spelled},
     fields::Fields,
     sampling::{Sampling, constraint},
@@ -86,26 +84,27 @@ fn message<'a>(fields: &mut Fields<'a>, index: usize, json: &'a RawValue) -> Ans
     if let Some(json) = turn.tool_calls.map(RawValue::get) {
         fields.count_tree(name, json)?;
         for Call { id, function: Function { name, arguments } } in
-            Fields::read::<Vec<_>>(name, json)?
+            Fields::read_for_template::<Vec<_>>(name, json)?
         {
             // Templates expect an object, which the API carries as text.
-            let parsed = arguments.as_str().and_then(|text| serde_json::from_str(text).ok());
+            let parsed =
+                arguments.as_str().and_then(|text| Fields::read_for_template(&name, text).ok());
             message.tool_calls.push(ToolCall::new(id, name, parsed.unwrap_or(arguments)));
         }
     }
     Ok(message)
 }
 
-pub(super) fn start(model: &Arc<ServedGenerator>, mut fields: Fields<'_>) -> Answer<Choices> {
+pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
     let (generator, turns) =
-        (model.engine.generator(), fields.required::<Vec<&RawValue>>("messages")?);
+        (job.engine.generator(), fields.required::<Vec<&RawValue>>("messages")?);
     if !(1..=MESSAGES).contains(&turns.len()) {
         return Err(Fields::wrong("messages", format!("must have from 1 to {MESSAGES} items")));
     }
     let messages =
         turns.into_iter().enumerate().map(|(index, json)| message(&mut fields, index, json));
     let messages: Vec<Message> = messages.collect::<Answer<_>>()?;
-    if model.tools.is_none() && messages.iter().any(|it| !it.tool_calls.is_empty()) {
+    if job.model.tools.is_none() && messages.iter().any(|it| !it.tool_calls.is_empty()) {
         return Err(Fields::unsupported("messages", format!(" with tool calls{NO_FORMAT}")));
     }
     let mut sampling = Sampling::take(generator, &mut fields)?;
@@ -119,14 +118,16 @@ pub(super) fn start(model: &Arc<ServedGenerator>, mut fields: Fields<'_>) -> Ans
         return Err(Fields::wrong("top_logprobs", "needs `logprobs` to be true"));
     }
     sampling.set(reports.then_some(top), GenerateOptions::log_probs);
-    let tools = Tools::take(model.tools, &mut fields)?;
+    let tools = Tools::take(job.model.tools, &mut fields)?;
     if tools.is_some() && sampling.is_constrained {
         return Err(Fields::unsupported(
             "response_format",
             " together with tools that may be called",
         ));
     }
-    let variables = fields.tree::<Map<String, Value>>("chat_template_kwargs")?.unwrap_or_default();
+    let variables = fields.raw_tree("chat_template_kwargs")?.unwrap_or("{}");
+    let variables: Map<String, Value> =
+        Fields::read_for_template("chat_template_kwargs", variables)?;
     fields.only("modalities", ["text"])?;
     fields.finish()?;
 
@@ -137,8 +138,9 @@ pub(super) fn start(model: &Arc<ServedGenerator>, mut fields: Fields<'_>) -> Ans
     let ids = generator
         .chat_prompt(&messages, &options)
         .map_err(|it| Failure::from(it).param("messages"))?;
-    let mut prompt = Prompt { ids, echo: String::new(), tools: tools.as_ref().map(Tools::parser) };
+    let mut prompt = Prompt { ids, echo: String::new(), tools: None };
     if let Some(tools) = tools {
+        prompt.tools = Some(tools.parser(generator.tokenizer(), &prompt.ids));
         sampling.set(
             Some(tools.needs_special_tokens(generator.tokenizer())),
             GenerateOptions::special_tokens,
@@ -149,7 +151,7 @@ pub(super) fn start(model: &Arc<ServedGenerator>, mut fields: Fields<'_>) -> Ans
                 sampling.options.constraint(&constraint(generator, "tools", &schema)?);
         }
     }
-    Choices::start(model, &WORDING, &[prompt], sampling)
+    Choices::start(job, &WORDING, &[prompt], sampling)
 }
 
 fn choice(delta: &Delta, tokenizer: &Tokenizer, stream: bool) -> Value {
@@ -161,8 +163,8 @@ fn choice(delta: &Delta, tokenizer: &Tokenizer, stream: bool) -> Value {
         message["content"] =
             json!((delta.calls.is_empty() || !delta.text.is_empty()).then_some(&delta.text));
     }
-    let call = |(index, ToolCall { id, name, arguments, .. }): (usize, &ToolCall)| {
-        let function = json!({ "name": name, "arguments": arguments.to_string() });
+    let call = |(index, calls::Call { id, name, arguments }): (usize, &calls::Call)| {
+        let function = json!({ "name": name, "arguments": arguments });
         let mut call = json!({ "id": id, "type": "function", "function": function });
         if stream {
             call["index"] = index.into();

@@ -9,14 +9,14 @@ use std::{
 
 use axum::{body::Body, http::header, response::IntoResponse};
 use serde_json::{Value, json};
-use zmlc_text::{Finish, GenerateOptions, LogProbs, Reply, Tokenizer, ToolCall};
+use zmlc_text::{Finish, GenerateOptions, LogProbs, Reply, Tokenizer};
 
 use super::{
-    ServedGenerator,
+    Job, ServedGenerator,
+    calls::{Call, Parser},
     fields::Fields,
     now, random_name,
     sampling::{CHOICES, Sampling},
-    tools::Parser,
 };
 use crate::{
     app::blocking,
@@ -34,7 +34,7 @@ pub(super) struct Delta {
     pub text: String,
     /// Each with the number of characters in the text before it.
     pub log_probs: Vec<(usize, LogProbs)>,
-    pub calls: Vec<ToolCall>,
+    pub calls: Vec<Call>,
     pub finish: Option<&'static str>,
 }
 
@@ -78,7 +78,7 @@ pub(super) struct Choices {
 
 impl Choices {
     pub fn start(
-        model: &Arc<ServedGenerator>,
+        Job { model, engine, .. }: &Job<'_>,
         wording: &'static Wording,
         prompts: &[Prompt],
         sampling: Sampling,
@@ -95,7 +95,7 @@ impl Choices {
             let seed = sampling.seed.map(|seed| seed.wrapping_add((index % sampling.n) as u64));
             let options = seed.into_iter().fold(sampling.options.clone(), GenerateOptions::seed);
             Ok(Choice {
-                reply: Some(model.engine.submit(ids, &options)?),
+                reply: Some(engine.submit(ids, &options)?),
                 delta: Delta { index, is_first: true, text: echo.clone(), ..Delta::default() },
                 tools: tools.clone(),
                 characters: echo.chars().count(),
@@ -103,7 +103,7 @@ impl Choices {
         };
         Ok(Choices {
             choices: (0..count).map(start).collect::<Answer<_>>()?,
-            model: model.clone(),
+            model: Arc::clone(model),
             wording,
             sampling,
             id: format!("{}-{}", wording.id, random_name(24)),

@@ -1,12 +1,10 @@
 //! `/v1/completions`.
 
-use std::sync::Arc;
-
 use serde_json::{Map, Value, json};
 use zmlc_text::{GenerateOptions, Tokenizer};
 
 use super::{
-    ServedGenerator,
+    Job,
     choices::{Choices, Delta, Prompt, Wording, spelled},
     fields::{Fields, Inputs},
     sampling::{CHOICES, Sampling},
@@ -15,8 +13,8 @@ use crate::failure::{Answer, Failure};
 
 const WORDING: Wording = Wording { id: "cmpl", objects: ["text_completion"; 2], choice };
 
-pub(super) fn start(model: &Arc<ServedGenerator>, mut fields: Fields<'_>) -> Answer<Choices> {
-    let generator = model.engine.generator();
+pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
+    let generator = job.engine.generator();
     let (inputs, mut sampling) =
         (fields.inputs("prompt", CHOICES)?, Sampling::take(generator, &mut fields)?);
     sampling.set(fields.take("max_tokens")?.or(Some(16)), GenerateOptions::max_tokens);
@@ -34,22 +32,23 @@ pub(super) fn start(model: &Arc<ServedGenerator>, mut fields: Fields<'_>) -> Ans
         echo: if echoes { echo } else { String::new() },
         tools: None,
     };
-    let prompts: zmlc_text::Result<Vec<Prompt>> = match inputs {
+    let blame = |error| Failure::from(error).param("prompt");
+    let prompts: Answer<Vec<Prompt>> = match inputs {
         Inputs::Texts(texts) => {
-            texts.into_iter().map(|it| Ok(prompt(generator.prompt(&it)?, it))).collect()
+            let ids = |text: &str| {
+                job.client.check().and_then(|()| generator.prompt(text).map_err(blame))
+            };
+            texts.into_iter().map(|it| Ok(prompt(ids(&it)?, it))).collect()
         }
         Inputs::Ids(all) => {
             // One that is longer is refused when it is queued.
             let text = |ids: &[u32]| generator.decode(&ids[..ids.len().min(generator.context())]);
-            all.into_iter().map(|ids| text(&ids).map(|text| prompt(ids, text))).collect()
+            all.into_iter()
+                .map(|ids| text(&ids).map(|text| prompt(ids, text)).map_err(blame))
+                .collect()
         }
     };
-    Choices::start(
-        model,
-        &WORDING,
-        &prompts.map_err(|it| Failure::from(it).param("prompt"))?,
-        sampling,
-    )
+    Choices::start(job, &WORDING, &prompts?, sampling)
 }
 
 fn choice(delta: &Delta, tokenizer: &Tokenizer, _: bool) -> Value {

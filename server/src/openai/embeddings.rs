@@ -13,10 +13,11 @@ use zmlc_text::Embedder;
 use super::{
     chosen,
     fields::{Fields, Inputs},
+    truncation,
 };
 use crate::{
     ServerOptions,
-    app::{App, blocking},
+    app::{App, Client, blocking, blocking_for},
     batcher::{Batch, Batcher},
     failure::{Answer, Failure, json_response},
     models::{Kind, Reason},
@@ -29,6 +30,8 @@ const TURN: usize = 64;
 
 pub(crate) struct ServedEmbedder {
     embedder: Embedder,
+    /// The tokens before and after each text.
+    frame: [Vec<u32>; 2],
     pub batcher: Batcher<Embedder>,
 }
 
@@ -42,8 +45,30 @@ impl ServedEmbedder {
         embedder.warm_up()?;
         Ok(ServedEmbedder {
             batcher: Batcher::start(embedder.clone(), options.batching(), sizes)?,
+            frame: embedder.frame()?,
             embedder,
         })
+    }
+
+    /// Refuses tokens that the model's own tokenizer cannot have made.
+    fn check_ids(&self, ids: &[u32]) -> Answer<()> {
+        let [before, after] = &self.frame;
+        let is_framed = ids.strip_prefix(&before[..]).is_some_and(|rest| rest.ends_with(after));
+        let problem = match self.embedder.check_ids(ids) {
+            _ if ids.is_empty() => return Err(zmlc_text::Error::EmptyPrompt.into()),
+            Ok(()) if is_framed => return Ok(()),
+            Err(long @ zmlc_text::Error::PromptTooLong { .. }) if is_framed => {
+                return Err(long.into());
+            }
+            Err(error) => Failure::from(error).message,
+            Ok(()) => format!(
+                "the tokens lack the model's frame, which is {before:?} before a text and {after:?} after it"
+            ),
+        };
+        Err(Failure::invalid(format!(
+            "{problem}. They are probably another tokenizer's, such as tiktoken's, so send text instead. \
+             With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+        )))
     }
 }
 
@@ -83,6 +108,8 @@ struct Item {
     object: &'static str,
     index: usize,
     embedding: Vector,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    truncated: bool,
 }
 
 #[derive(Serialize)]
@@ -91,20 +118,39 @@ struct List {
     data: Vec<Item>,
     model: String,
     usage: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<String>,
 }
 
-fn tokens(embedder: &Embedder, inputs: Inputs) -> zmlc_text::Result<Vec<Vec<u32>>> {
+/// The tokens of each input, and the places of those that are cut.
+fn tokens(
+    model: &ServedEmbedder,
+    prompted: &Embedder,
+    inputs: Inputs,
+    client: &Client,
+) -> Answer<(Vec<Vec<u32>>, Vec<usize>)> {
+    let (mut all, mut cut) = (Vec::new(), Vec::new());
     match inputs {
-        Inputs::Texts(texts) => texts.iter().map(|text| embedder.encode(text)).collect(),
-        Inputs::Ids(all) if all.iter().any(Vec::is_empty) => Err(zmlc_text::Error::EmptyPrompt),
-        Inputs::Ids(all) => all.iter().try_for_each(|ids| embedder.check_ids(ids)).map(|()| all),
+        Inputs::Texts(texts) => {
+            for (index, text) in texts.iter().enumerate() {
+                client.check()?;
+                let encoded = prompted.tokenize(text)?;
+                cut.extend(encoded.is_cut().then_some(index));
+                all.push(encoded.ids().to_vec());
+            }
+        }
+        Inputs::Ids(given) => {
+            given.iter().try_for_each(|ids| model.check_ids(ids))?;
+            all = given;
+        }
     }
+    Ok((all, cut))
 }
 
 pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
     let body = app.receive(body).await?;
-    let (id, model, place, (embedder, texts), encoding) =
-        blocking(move || {
+    let (id, model, place, (embedder, texts), encoding, (cut, warning)) =
+        blocking_for(move |client| {
             let mut fields = Fields::parse(&body)?;
             let (named, model) = chosen(&app, &mut fields, |kind| {
                 if let Kind::Embedder(it) = kind { Some(it) } else { None }
@@ -124,8 +170,17 @@ pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
             let embedder = embedder.map_err(|it| Failure::from(it).param("prompt_name"))?;
             fields.finish()?;
             let place = model.batcher.places.admit()?;
-            let texts = tokens(&embedder, inputs).map_err(|it| Failure::from(it).param("input"))?;
-            Ok((named.id.clone(), model.clone(), place, (embedder, texts), encoding))
+            let (texts, cut) =
+                tokens(model, &embedder, inputs, client).map_err(|it| it.param("input"))?;
+            let warning = truncation::report(&app, &named.id, "input", &cut, embedder.max_length());
+            Ok((
+                named.id.clone(),
+                model.clone(),
+                place,
+                (embedder, texts),
+                encoding,
+                (cut, warning),
+            ))
         })
         .await?;
 
@@ -146,7 +201,7 @@ pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
                     .encode(Vec::from_iter(vector.iter().flat_map(|it| it.to_le_bytes()))),
             ),
         };
-        Item { object: "embedding", index, embedding }
+        Item { object: "embedding", index, embedding, truncated: cut.contains(&index) }
     };
     let count: usize = texts.iter().map(Vec::len).sum();
     let usage = json!({ "prompt_tokens": count, "total_tokens": count });
@@ -156,6 +211,7 @@ pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
             data: vectors.into_iter().enumerate().map(item).collect(),
             model: id,
             usage,
+            warning,
         })
     })
     .await

@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
+use zmlc_text::internal::keep_long_integers;
 
 use crate::{
     app::Received,
@@ -99,6 +100,16 @@ impl<'a> Fields<'a> {
             self.count_tree(name, raw.get())?;
         }
         self.take(name)
+    }
+
+    /// Parses a part of the parameter `name` for a chat template, which gets all the digits of its integers.
+    pub fn read_for_template<T: DeserializeOwned>(name: &str, json: &str) -> Answer<T> {
+        Fields::read(name, &keep_long_integers(json))
+    }
+
+    /// A tree that is still text.
+    pub fn raw_tree(&mut self, name: &str) -> Answer<Option<&'a str>> {
+        Ok(self.tree::<&RawValue>(name)?.map(RawValue::get))
     }
 
     /// Refuses a parameter unless it has the value that changes nothing.

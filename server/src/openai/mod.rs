@@ -1,5 +1,6 @@
 //! OpenAI's API.
 
+mod calls;
 mod chat;
 mod choices;
 mod completions;
@@ -9,6 +10,7 @@ mod rerank;
 mod sampling;
 mod tools;
 mod transcriptions;
+mod truncation;
 
 use std::{
     sync::Arc,
@@ -16,6 +18,7 @@ use std::{
 };
 
 use axum::{
+    Extension,
     body::Body,
     extract::{Path, State},
 };
@@ -32,18 +35,22 @@ pub(crate) use self::{
 };
 use crate::{
     ServerOptions,
-    app::{App, blocking},
+    app::{App, Client, blocking_for},
     failure::{Answer, Failure, json_response},
     metrics::Metrics,
     models::{Kind, Model, Reason},
+    options::Tenant,
 };
+
+/// The most bytes in a `cache_salt`, which stays in memory with the prompt's pages.
+const SALT: usize = 1024;
 
 pub(crate) struct ServedGenerator {
     id: String,
     pub engine: Engine,
     /// The most generations that it holds.
     capacity: usize,
-    tools: Option<tools::Format>,
+    tools: Option<calls::Format>,
     first_token: Histogram,
 }
 
@@ -71,7 +78,7 @@ impl ServedGenerator {
         Ok(ServedGenerator {
             id: id.into(),
             capacity: engine.parallel() + options.queue,
-            tools: template.and_then(|it| tools::Format::of(it)),
+            tools: template.and_then(|it| calls::Format::of(it)),
             first_token: metrics.first_token(id),
             engine,
         })
@@ -127,26 +134,54 @@ fn named<T>(
     Ok((model, as_wanted(&model.kind).ok_or_else(elsewhere)?))
 }
 
+/// Whose generations are to start, and where.
+struct Job<'a> {
+    model: &'a Arc<ServedGenerator>,
+    /// The model's, with the share of its cache that the request may reuse.
+    engine: Engine,
+    client: &'a Client,
+}
+
 async fn generate(
     app: Arc<App>,
+    tenant: Tenant,
     body: Body,
-    start: fn(&Arc<ServedGenerator>, Fields<'_>) -> Answer<Choices>,
+    start: fn(&Job<'_>, Fields<'_>) -> Answer<Choices>,
 ) -> Answer {
     let body = app.receive(body).await?;
-    let choices = blocking(move || {
+    let choices = blocking_for(move |client| {
         let mut fields = Fields::parse(&body)?;
         let (_, model) = chosen(&app, &mut fields, |kind| {
             if let Kind::Generator(it) = kind { Some(it) } else { None }
         })?;
-        start(model, fields)
+        let engine = model.engine.with_cache_salt(tenant.0.to_string());
+        let engine = match fields.take::<String>("cache_salt")? {
+            None => engine,
+            Some(salt) if (1..=SALT).contains(&salt.len()) => engine.with_cache_salt(salt),
+            Some(_) => {
+                return Err(Fields::wrong(
+                    "cache_salt",
+                    format!("must have from 1 to {SALT} bytes"),
+                ));
+            }
+        };
+        start(&Job { model, engine, client }, fields)
     });
     choices.await?.respond().await
 }
 
-pub(crate) async fn complete(State(app): State<Arc<App>>, body: Body) -> Answer {
-    generate(app, body, completions::start).await
+pub(crate) async fn complete(
+    State(app): State<Arc<App>>,
+    Extension(tenant): Extension<Tenant>,
+    body: Body,
+) -> Answer {
+    generate(app, tenant, body, completions::start).await
 }
 
-pub(crate) async fn chat(State(app): State<Arc<App>>, body: Body) -> Answer {
-    generate(app, body, chat::start).await
+pub(crate) async fn chat(
+    State(app): State<Arc<App>>,
+    Extension(tenant): Extension<Tenant>,
+    body: Body,
+) -> Answer {
+    generate(app, tenant, body, chat::start).await
 }

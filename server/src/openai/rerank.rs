@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use zmlc_text::{Classifier, Encoded};
 
-use super::{chosen, fields::Fields, random_name};
+use super::{chosen, fields::Fields, random_name, truncation};
 use crate::{
     ServerOptions,
-    app::{App, blocking},
+    app::{App, blocking, blocking_for},
     batcher::{Batch, Batcher},
     failure::{Answer, Failure, json_response},
     models::{Kind, Reason},
@@ -70,27 +70,38 @@ struct Text {
 
 pub(crate) async fn rerank(State(app): State<Arc<App>>, body: Body) -> Answer {
     let body = app.receive(body).await?;
-    let (id, model, place, pairs, echoed, most) =
-        blocking(move || {
-            let mut fields = Fields::parse(&body)?;
-            let (named, model) = chosen(&app, &mut fields, |kind| {
-                if let Kind::Reranker(it) = kind { Some(it) } else { None }
-            })?;
-            let query: String = fields.required("query")?;
-            let texts = fields.list("documents", DOCUMENTS)?.into_iter();
-            let texts = Vec::from_iter(
-                texts.map(|(Document::Text(text) | Document::Object(Text { text }))| text),
-            );
-            let most = fields.within("top_n", 1, usize::MAX)?.unwrap_or(usize::MAX);
-            let echoes = fields.take("return_documents")?.unwrap_or(true);
-            fields.finish()?;
-            let place = model.batcher.places.admit()?;
-            let pairs: zmlc_text::Result<Vec<_>> =
-                texts.iter().map(|text| model.classifier.encode_pair(&query, text)).collect();
-            let pairs = pairs.map_err(|it| Failure::from(it).param("documents"))?;
-            Ok((named.id.clone(), model.clone(), place, pairs, echoes.then_some(texts), most))
-        })
-        .await?;
+    let (id, model, place, pairs, echoed, most, warning) = blocking_for(move |client| {
+        let mut fields = Fields::parse(&body)?;
+        let (named, model) =
+            chosen(
+                &app,
+                &mut fields,
+                |kind| {
+                    if let Kind::Reranker(it) = kind { Some(it) } else { None }
+                },
+            )?;
+        let query: String = fields.required("query")?;
+        let texts = fields.list("documents", DOCUMENTS)?.into_iter();
+        let texts = Vec::from_iter(
+            texts.map(|(Document::Text(text) | Document::Object(Text { text }))| text),
+        );
+        let most = fields.within("top_n", 1, usize::MAX)?.unwrap_or(usize::MAX);
+        let echoes = fields.take("return_documents")?.unwrap_or(true);
+        fields.finish()?;
+        let place = model.batcher.places.admit()?;
+        let pair =
+            model.classifier.pairs_with(&query).map_err(|it| Failure::from(it).param("query"))?;
+        let pairs = texts.iter().map(|text| {
+            client.check()?;
+            pair(text).map_err(|it| Failure::from(it).param("documents"))
+        });
+        let pairs: Vec<Encoded> = pairs.collect::<Answer<_>>()?;
+        let cut = Vec::from_iter((0..pairs.len()).filter(|&index| pairs[index].is_cut()));
+        let limit = model.classifier.max_length();
+        let warning = truncation::report(&app, &named.id, "the query and documents", &cut, limit);
+        Ok((named.id.clone(), model.clone(), place, pairs, echoes.then_some(texts), most, warning))
+    })
+    .await?;
 
     let (mut order, mut ranked) = (Vec::from_iter(0..pairs.len()), Vec::new());
     order.sort_by_key(|&index| pairs[index].ids().len());
@@ -104,15 +115,20 @@ pub(crate) async fn rerank(State(app): State<Arc<App>>, body: Body) -> Answer {
         let result = |&(index, score): &(usize, f32)| {
             let mut result = json!({ "index": index, "relevance_score": score });
             echoed.iter().for_each(|texts| result["document"] = json!({ "text": texts[index] }));
+            if pairs[index].is_cut() {
+                result["truncated"] = true.into();
+            }
             result
         };
         let tokens: usize = pairs.iter().map(|pair| pair.ids().len()).sum();
-        json_response(&json!({
+        let mut body = json!({
             "id": format!("rerank-{}", random_name(24)),
             "model": id,
             "results": ranked.iter().take(most).map(result).collect::<Value>(),
             "usage": { "total_tokens": tokens },
-        }))
+        });
+        warning.into_iter().for_each(|warning| body["warning"] = warning.into());
+        json_response(&body)
     })
     .await
 }

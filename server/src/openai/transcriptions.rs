@@ -1,6 +1,13 @@
 //! `/v1/audio/transcriptions`.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use axum::{
     body::{Body, Bytes},
@@ -16,7 +23,7 @@ use zmlc_runtime::LoadedArtifact;
 use super::{fields::Fields, named};
 use crate::{
     ServerOptions,
-    app::{App, blocking},
+    app::{App, blocking_for},
     batcher::Places,
     failure::{Answer, Failure, json_response},
     models::{Kind, Reason},
@@ -30,6 +37,8 @@ pub(crate) struct ServedTranscriber {
     /// Requests take turns, so that only one recording at a time is held decoded.
     transcriber: Arc<Mutex<Transcriber>>,
     pub places: Places,
+    /// The calls of the model so far.
+    pub steps: AtomicU64,
 }
 
 impl ServedTranscriber {
@@ -39,6 +48,7 @@ impl ServedTranscriber {
         Ok(ServedTranscriber {
             transcriber: Mutex::new(transcriber).into(),
             places: Places::new(options.queue.saturating_add(1)),
+            steps: AtomicU64::new(0),
         })
     }
 }
@@ -120,24 +130,19 @@ pub(crate) async fn transcribe(
     form.0.keys().next().map_or(Ok(()), |name| Err(Fields::unsupported(name, "")))?;
 
     let (_place, turn) = (model.places.admit()?, model.transcriber.clone().lock_owned().await);
-    let mut work = blocking(move || {
+    let model = model.clone();
+    let transcript = blocking_for(move |client| {
         let audio = Audio::decode(&file, turn.sample_rate())
             .map_err(|it| Failure::from(it).param("file"))?;
-        Ok((turn.start(&audio, &options)?, turn))
+        let mut work = turn.start(&audio, &options)?;
+        let before_step = || {
+            model.steps.fetch_add(client.is_waiting().into(), Ordering::Relaxed);
+            client.is_waiting()
+        };
+        while work.next_while(&before_step).transpose()?.is_some() {}
+        Ok(work.transcript()?)
     })
     .await?;
-    // A window at a time, so that the work ends soon after the client has gone.
-    let transcript = loop {
-        let done;
-        (done, work) = blocking(move || {
-            let is_done = work.0.next().transpose()?.is_none();
-            Ok((is_done.then(|| work.0.transcript()).transpose()?, work))
-        })
-        .await?;
-        if let Some(transcript) = done {
-            break transcript;
-        }
-    };
     respond(&format, &transcript)
 }
 

@@ -2,10 +2,12 @@
 
 mod clients;
 mod inference;
+mod isolation;
 mod load;
 mod openai;
 mod operations;
 mod tasks;
+pub mod tools;
 
 use std::{
     io::{BufRead, BufReader, Read, Write},

@@ -205,6 +205,13 @@ fn whatever_would_change_the_answer_is_refused_by_name() {
         (embed(json!({ "dimensions": 8 })), "dimensions", "unless it is 80"),
         (embed(json!({ "input": [[]] })), "input", "empty"),
         (embed(json!({ "input": vec![5; 21] })), "input", "21 tokens"),
+        (
+            embed(json!({ "input": [[2, 5, 3], [5, 6, 3]] })),
+            "input",
+            "[2] before a text and [3] after",
+        ),
+        (embed(json!({ "input": [2, 5] })), "input", "such as tiktoken's"),
+        (embed(json!({ "input": [[15339, 1917]] })), "input", "check_embedding_ctx_length=False"),
         (embed(json!({ "encoding_format": "int8" })), "encoding_format", "unknown variant"),
     ];
     for (request, param, cause) in cases {

@@ -134,3 +134,38 @@ fn an_encoder_decoder_completes_each_prompt_apart() {
         assert_eq!(answer["usage"]["completion_tokens"], 31);
     }
 }
+
+#[test]
+fn a_text_that_is_cut_is_reported() {
+    let long = "cat ".repeat(50);
+    let texts = json!(["the", long, "mat"]);
+    for (name, command, route, request, list) in [
+        ("sentences", "embed m.zmlc", "/v1/embeddings", json!({ "input": texts }), "data"),
+        (
+            "reranker",
+            "rerank m.zmlc -q cat",
+            "/v1/rerank",
+            json!({ "query": "cat", "documents": texts }),
+            "results",
+        ),
+    ] {
+        let (sandbox, served) = serving(name, "--lengths 40 --batches 2");
+        let warnings = sandbox.zmlc(command).args(["the", &long, "mat"]).succeeds().err;
+        let warnings =
+            Vec::from_iter(warnings.lines().filter(|it| it.contains("sees only the first")));
+        assert!(warnings.len() == 1 && warnings[0].ends_with("text 2"), "{warnings:?}");
+
+        for _ in 0..2 {
+            let answer = served.client.post(route, &request).json();
+            assert!(answer["warning"].as_str().unwrap().ends_with("[1]"), "{answer}");
+            for item in answer[list].as_array().unwrap() {
+                assert_eq!(item["truncated"] == true, item["index"] == 1);
+            }
+        }
+        let short = request.to_string().replace(&long, "dog");
+        assert!(served.client.post(route, &short).json().get("warning").is_none());
+        assert_eq!(served.client.metric("zmlc_truncated_texts_total"), 2.0);
+        served.process.terminate();
+        assert_eq!(served.ended().matches("sees only the first").count(), 1);
+    }
+}
