@@ -6,12 +6,28 @@ use numpy::{PyArray1, PyArray2, PyArrayMethods};
 use pyo3::prelude::*;
 use serde_json::Value;
 use zmlc_bindings::{finish_name, with_number};
-use zmlc_text::{ChatOptions, Encoded, GenerateOptions, Message, Tagged};
+use zmlc_text::{
+    ChatOptions, Encoded, GenerateOptions, Message, Tagged, internal::keep_long_integers,
+};
 
 use crate::{
     error::{Failure, Result, released, wrong},
     model::Model,
 };
+
+/// Some of a caller's texts, after the place of the first among them all.
+type Part<T> = (usize, Vec<T>);
+
+/// Warns of each text that is cut, by its place.
+fn encoded<T>(
+    (first, texts): &Part<T>,
+    encode: impl Fn(&T) -> zmlc_text::Result<Encoded>,
+) -> zmlc_text::Result<Vec<Encoded>> {
+    let each = texts.iter().zip(*first..).map(|(text, index)| {
+        encode(text).inspect(|it| it.warn_if_cut(format_args!("texts[{index}]")))
+    });
+    each.collect()
+}
 
 /// A label, its index and its score.
 pub(crate) type Label = (String, usize, f32);
@@ -79,7 +95,7 @@ impl Generator {
     /// Of a JSON array of the messages, the tools and the template's variables.
     fn chat_prompt(&self, py: Python<'_>, json: &str, control_tokens: bool) -> Result<Vec<u32>> {
         let (messages, tools, variables): (Vec<Message>, Vec<Value>, BTreeMap<String, Value>) =
-            serde_json::from_str(json)
+            serde_json::from_str(&keep_long_integers(json))
                 .map_err(|cause| wrong(format!("the messages are wrong: {cause}")))?;
         let options = ChatOptions::default().control_tokens(control_tokens).tools(tools);
         let options =
@@ -175,15 +191,12 @@ impl Embedder {
     fn embed<'py>(
         &self,
         py: Python<'py>,
-        texts: Vec<String>,
+        texts: Part<String>,
         prompt: Option<&str>,
     ) -> Result<Bound<'py, PyArray2<f32>>> {
         let embed = || {
-            if prompt.is_some() {
-                self.0.with_prompt(prompt)?.embed(texts)
-            } else {
-                self.0.embed(texts)
-            }
+            let embedder = self.0.with_prompt(prompt.or(self.0.prompt_name()))?;
+            embedder.embed_ids(&encoded(&texts, |text| embedder.tokenize(text))?)
         };
         matrix(py, released(py, embed)?, self.0.dimension())
     }
@@ -205,15 +218,18 @@ impl Classifier {
         released(py, || zmlc_text::Classifier::new(&model.0).map(Classifier))
     }
 
-    fn classify(&self, py: Python<'_>, texts: Vec<Text>) -> Result<Vec<Vec<Label>>> {
+    fn classify(&self, py: Python<'_>, texts: Part<Text>) -> Result<Vec<Vec<Label>>> {
         released(py, || self.0.classify(&self.encoded(&texts)?).map(labels))
     }
 
-    fn relevance(&self, py: Python<'_>, texts: Vec<Text>) -> Result<Vec<f32>> {
-        released(py, || self.0.relevance(&self.encoded(&texts)?))
+    fn relevance(&self, py: Python<'_>, query: &str, texts: Part<String>) -> Result<Vec<f32>> {
+        released(py, || {
+            let pair = self.0.pairs_with(query)?;
+            self.0.relevance(&encoded(&texts, |text| pair(text))?)
+        })
     }
 
-    fn tag(&self, py: Python<'_>, texts: Vec<Text>, entities: bool) -> Result<Vec<Vec<Span>>> {
+    fn tag(&self, py: Python<'_>, texts: Part<Text>, entities: bool) -> Result<Vec<Vec<Span>>> {
         let tagged = released(py, || self.0.tag(&self.encoded(&texts)?))?;
         let spans = |(tokens, (text, _)): (Vec<Tagged>, &Text)| {
             let tokens = if entities { Tagged::entities(&tokens) } else { tokens };
@@ -226,16 +242,15 @@ impl Classifier {
                 .map(|it| (place(it.span.start), place(it.span.end), it.label, it.score))
                 .collect()
         };
-        Ok(tagged.into_iter().zip(&texts).map(spans).collect())
+        Ok(tagged.into_iter().zip(&texts.1).map(spans).collect())
     }
 }
 
 impl Classifier {
-    fn encoded(&self, texts: &[Text]) -> zmlc_text::Result<Vec<Encoded>> {
-        let encode = |(first, second): &Text| match second {
+    fn encoded(&self, texts: &Part<Text>) -> zmlc_text::Result<Vec<Encoded>> {
+        encoded(texts, |(first, second)| match second {
             Some(second) => self.0.encode_pair(first, second),
             None => self.0.encode(first),
-        };
-        texts.iter().map(encode).collect()
+        })
     }
 }

@@ -137,7 +137,7 @@ class Generator(Task):
         return self._handle.logits(self._ids(prompt))
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of a prompt."""
+        """The tokens of a text. One of over 1 MiB that cannot fit in the context is refused."""
         return self._handle.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -197,6 +197,11 @@ def chunks(items: Iterable[_Item], size: int = _TEXTS) -> Iterator[list[_Item]]:
     return iter(lambda: list(itertools.islice(rest, size)), [])
 
 
+def _parts(items: Iterable[_Item]) -> Iterator[tuple[int, list[_Item]]]:
+    """Each chunk after the place of its first item, by which a warning names a text."""
+    return zip(itertools.count(0, _TEXTS), chunks(items), strict=False)
+
+
 def rows(parts: Iterable[NDArray[np.float32]], width: int) -> NDArray[np.float32]:
     import numpy as np
 
@@ -216,12 +221,22 @@ class Embedder(Task):
         return self._handle.dimension()
 
     def embed(self, texts: Iterable[str], *, prompt: str | None = None) -> NDArray[np.float32]:
-        """A row for each text, of which a long one is cut. `prompt` names one of the model's."""
-        return rows((self._handle.embed(part, prompt) for part in chunks(texts)), self.dimension)
+        """A row for each text. `prompt` names one of the model's.
+
+        A text that is too long is cut, with a warning on the logger `zmlc`.
+        """
+        return rows((self._handle.embed(part, prompt) for part in _parts(texts)), self.dimension)
+
+
+def _pairs(texts: Iterable[str | tuple[str, str]]) -> list[tuple[str, str | None]]:
+    return [(it, None) if isinstance(it, str) else it for it in texts]
 
 
 class Classifier(Task):
-    """A model that labels texts, pairs of texts or tokens, or that ranks texts."""
+    """A model that labels texts, pairs of texts or tokens, or that ranks texts.
+
+    A text or a pair that is too long is cut, with a warning on the logger `zmlc`.
+    """
 
     @functools.cached_property
     def _handle(self) -> _native.Classifier:
@@ -229,15 +244,15 @@ class Classifier(Task):
 
     def classify(self, texts: Iterable[str | tuple[str, str]]) -> list[list[Label]]:
         """For each text or pair, every label, best first."""
-        parts = ([(it, None) if isinstance(it, str) else it for it in p] for p in chunks(texts))
+        parts = ((at, _pairs(part)) for at, part in _parts(texts))
         return [[Label(*it) for it in each] for p in parts for each in self._handle.classify(p)]
 
     def tag(self, texts: Iterable[str], *, entities: bool = True) -> list[list[Span]]:
         """For each text, its entities, or else the label of each of its tokens."""
-        parts = (self._handle.tag([(it, None) for it in p], entities) for p in chunks(texts))
+        parts = (self._handle.tag((at, _pairs(part)), entities) for at, part in _parts(texts))
         return [[Span(*it) for it in each] for part in parts for each in part]
 
     def rerank(self, query: str, texts: Iterable[str]) -> list[tuple[int, float]]:
         """The place and the score of each text, best first."""
-        parts = (self._handle.relevance([(query, it) for it in part]) for part in chunks(texts))
+        parts = (self._handle.relevance(query, part) for part in _parts(texts))
         return sorted(enumerate(itertools.chain.from_iterable(parts)), key=lambda it: -it[1])

@@ -73,12 +73,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
             let input = text.and_then(|text| {
                 classifier.encode(&text).with_context(|| format!("cannot classify text {number}"))
             });
-            if input.as_ref().is_ok_and(|input| input.is_cut()) {
-                tracing::warn!(
-                    "the model sees only the first {} tokens of text {number}",
-                    classifier.max_length()
-                );
-            }
+            input.iter().for_each(|it| it.warn_if_cut(format_args!("text {number}")));
             inputs.push(input);
         }
         if classifier.labels_tokens() {

@@ -33,7 +33,7 @@ const STRIDE: usize = 256;
 pub(in crate::cli) struct Args {
     #[command(flatten)]
     model: Model,
-    /// The texts, each cut at the model's maximum length, or image files. - is standard input: a text on each line, or one image
+    /// The texts, each cut with a warning at the model's maximum length, or image files. - is standard input: a text on each line, or one image
     #[arg(required_unless_present = "input", conflicts_with = "input", value_name = "TEXT")]
     texts: Vec<String>,
     /// A file with a text, or an image's path, on each line; - is standard input
@@ -148,7 +148,10 @@ fn embed_texts(embedder: &Embedder, texts: Texts<'_>, rows: &mut Rows<'_>) -> Re
     let mut texts = texts.zip(1..).peekable();
     while texts.peek().is_some() {
         let encode = |(text, number): (Result<String>, usize)| {
-            embedder.encode(&text?).with_context(|| format!("cannot embed text {number}"))
+            let encoded =
+                embedder.tokenize(&text?).with_context(|| format!("cannot embed text {number}"))?;
+            encoded.warn_if_cut(format_args!("text {number}"));
+            Ok(encoded.ids().to_vec())
         };
         let window: Vec<Vec<u32>> =
             texts.by_ref().take(WINDOW).map(encode).collect::<Result<_>>()?;

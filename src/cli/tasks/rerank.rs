@@ -28,7 +28,7 @@ pub(in crate::cli) struct Args {
     /// What the texts should answer; - is standard input
     #[arg(short, long, allow_hyphen_values = true)]
     query: String,
-    /// The texts; each pair is cut at the model's maximum length. - stands for the lines of standard input
+    /// The texts; each pair is cut with a warning at the model's maximum length. - stands for the lines of standard input
     #[arg(required = true, value_name = "TEXT")]
     texts: Vec<String>,
     /// Print only the best K
@@ -54,16 +54,21 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
             .to_owned(),
         query => query.to_owned(),
     };
+    let pair = classifier.pairs_with(&query).context("cannot read the query")?;
     let (mut texts, mut tally, mut ranked) =
         (each::texts(&args.texts).peekable(), Tally::default(), Vec::new());
     while texts.peek().is_some() {
         let (mut held, mut pairs) = (Vec::new(), Vec::new());
         for text in texts.by_ref().take(WINDOW) {
             held.push(text.as_ref().cloned().unwrap_or_default());
-            let failed = || format!("cannot score text {}", tally.total + held.len());
-            pairs.push(
-                text.and_then(|text| classifier.encode_pair(&query, &text).with_context(failed)),
-            );
+            let number = tally.total + held.len();
+            let encoded = text.and_then(|text| {
+                pair(&text).with_context(|| format!("cannot score text {number}"))
+            });
+            encoded
+                .iter()
+                .for_each(|it| it.warn_if_cut(format_args!("the query and text {number}")));
+            pairs.push(encoded);
         }
         for (text, score) in
             held.into_iter().zip(together(pairs, |pairs| Ok(classifier.relevance(pairs)?)))

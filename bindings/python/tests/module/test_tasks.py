@@ -62,6 +62,16 @@ def test_an_embedder(family):
         embedder.embed("one text")
 
 
+def test_a_text_that_is_cut_is_logged_by_its_place(family, caplog):
+    texts = ["the"] * 300 + ["cat " * 50, "mat"]
+    zmlc.Embedder(family("sentences", **TEXT)[0]).embed(texts)
+    reranker = zmlc.Classifier(family("reranker", **TEXT)[0])
+    reranker.rerank("cat", texts)
+    reranker.classify(texts)
+    warnings = [it for it in caplog.messages if "sees only the first" in it]
+    assert [it.split()[-1] for it in warnings] == ["texts[300]"] * 3
+
+
 def test_classifiers(family):
     path, run = family("bert_text", **TEXT)
     assert_labels(zmlc.Classifier(path).classify(run["arguments"][2:]), run)
