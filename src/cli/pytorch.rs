@@ -40,6 +40,8 @@ pub(super) fn refuse(path: &Path, content: &[u8]) -> Result<()> {
             &format!("model.load_state_dict(torch.load({file}))"),
             example,
             "torch.onnx.export(model.eval(), (x,), \"model.onnx\")",
+            "# or in one step, which also compares the artifact with the module:",
+            "# zmlc.compile(model, \"model.zmlc\", example_inputs=(x,))",
         ];
         ("a PyTorch checkpoint, which holds weights and no program", lines.map(String::from).into())
     } else {

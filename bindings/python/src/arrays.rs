@@ -1,6 +1,6 @@
 //! Between NumPy's arrays and zmlc's.
 
-use std::ptr;
+use std::{path::PathBuf, ptr};
 
 use numpy::{
     PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods,
@@ -12,7 +12,7 @@ use pyo3::{
     types::{PyCapsule, PyDict, PyTuple},
 };
 use zmlc_bindings::SharedBuffer;
-use zmlc_runtime::{DType, PlatformKind, Shape};
+use zmlc_runtime::{DType, Error, PlatformKind, Shape, Weights};
 
 use crate::{
     dlpack,
@@ -151,16 +151,34 @@ pub(crate) unsafe fn new_array<'py>(
     }
 }
 
+fn unfilled<'py>(py: Python<'py>, shape: &Shape) -> PyResult<Bound<'py, PyUntypedArray>> {
+    let sizes = Vec::from_iter(shape.sizes().map(|size| size as isize));
+    // SAFETY: it is no view.
+    unsafe { new_array(descriptor(py, shape.dtype())?, &sizes, None) }
+}
+
+/// The arrays of a file, by name.
+#[pyfunction]
+pub(crate) fn read_arrays(py: Python<'_>, path: PathBuf) -> Result<Bound<'_, PyDict>> {
+    let (file, arrays) = (Weights::open(path).map_err(Error::from)?, PyDict::new(py));
+    for (name, shape) in file.iter() {
+        let (read, array) = (file.read(name).map_err(Error::from)?, unfilled(py, shape)?);
+        let bytes = read.bytes();
+        // SAFETY: the array has that many bytes, and nothing else has the array yet.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), data(&array).cast(), bytes.len()) };
+        arrays.set_item(name, array)?;
+    }
+    Ok(arrays)
+}
+
 /// A new array with a copy of the buffer. `is_ready` says that this cannot wait for a program.
 pub(crate) fn download<'py>(
     py: Python<'py>,
     buffer: &zmlc_runtime::Buffer,
     is_ready: bool,
 ) -> Result<Bound<'py, PyUntypedArray>> {
-    let (shape, len) = (buffer.shape(), buffer.shape().byte_size());
-    let sizes = Vec::from_iter(shape.sizes().map(|size| size as isize));
-    // SAFETY: it is no view.
-    let array = unsafe { new_array(descriptor(py, shape.dtype())?, &sizes, None) }?;
+    let len = buffer.shape().byte_size();
+    let array = unfilled(py, buffer.shape())?;
     // SAFETY: the array has that many bytes, and nothing else has the array yet.
     let room = unsafe { std::slice::from_raw_parts_mut(data(&array).cast(), len) };
     let mut copy = || {

@@ -20,7 +20,7 @@ mod native {
 
     #[pymodule_export]
     use crate::{
-        arrays::{Buffer, Donation},
+        arrays::{Buffer, Donation, read_arrays},
         media::{Image, ImageClassifier, ImageEmbedder, Transcriber, Transcription},
         model::{Caller, Model, Platform},
         text::{Classifier, Embedder, Generation, Generator},

@@ -4,6 +4,7 @@ use std::{path::PathBuf, sync::Mutex};
 
 use numpy::{PyArray2, PyReadonlyArray1};
 use pyo3::prelude::*;
+use zmlc_bindings::Process;
 use zmlc_media::{Audio, TranscribeOptions};
 
 use crate::{
@@ -123,12 +124,16 @@ impl Transcriber {
         };
         let options = TranscribeOptions::default().translate(translate).timestamps(timestamps);
         let options = language.into_iter().fold(options, TranscribeOptions::language);
-        released(py, || self.0.start(&audio, &options).map(|it| Transcription(Mutex::new(it))))
+        released(py, || {
+            self.0
+                .start(&audio, &options)
+                .map(|it| Transcription((Process::current(), Mutex::new(it))))
+        })
     }
 }
 
 #[pyclass(frozen, module = "zmlc._native")]
-pub(crate) struct Transcription(Mutex<zmlc_media::Transcription>);
+pub(crate) struct Transcription((Process, Mutex<zmlc_media::Transcription>));
 
 #[pymethods]
 impl Transcription {

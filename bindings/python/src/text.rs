@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Mutex};
 use numpy::{PyArray1, PyArray2, PyArrayMethods};
 use pyo3::prelude::*;
 use serde_json::Value;
-use zmlc_bindings::{finish_name, with_number};
+use zmlc_bindings::{Process, finish_name, with_number};
 use zmlc_text::{
     ChatOptions, Encoded, GenerateOptions, Message, Tagged, internal::keep_long_integers,
 };
@@ -125,7 +125,9 @@ impl Generator {
         released(py, || {
             let constraint = schema.map(|it| self.0.json_schema(&it)).transpose()?;
             let options = constraint.iter().fold(options, GenerateOptions::constraint);
-            self.0.generate(&ids, &options).map(|it| Generation(Mutex::new(it)))
+            self.0
+                .generate(&ids, &options)
+                .map(|it| Generation((Process::current(), Mutex::new(it))))
         })
     }
 }
@@ -133,9 +135,10 @@ impl Generator {
 /// Has `work` use what only one thread may at a time, without the GIL.
 pub(crate) fn alone<S: Send, T: Send, E: Into<Failure>>(
     py: Python<'_>,
-    state: &Mutex<S>,
+    (process, state): &(Process, Mutex<S>),
     work: impl Send + FnOnce(&mut S) -> std::result::Result<T, E>,
 ) -> Result<T> {
+    process.check()?;
     released(py, || {
         let mut state = state.lock().map_err(|_| wrong("it cannot go on after a panic"))?;
         work(&mut state).map_err(Into::into)
@@ -143,7 +146,7 @@ pub(crate) fn alone<S: Send, T: Send, E: Into<Failure>>(
 }
 
 #[pyclass(frozen, module = "zmlc._native")]
-pub(crate) struct Generation(Mutex<zmlc_text::Generation>);
+pub(crate) struct Generation((Process, Mutex<zmlc_text::Generation>));
 
 /// A token, its log-probability, and the likeliest tokens in its place with theirs.
 type LogProbs = (u32, f32, Vec<(u32, f32)>);

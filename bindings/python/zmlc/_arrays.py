@@ -30,7 +30,7 @@ def array_or_capsule(value: Any, expected: str | None) -> object:  # noqa: ANN40
     """Only Python's own numbers, and lists of them, are converted to the `expected` dtype."""
     if hasattr(value, "__dlpack__"):
         if hasattr(value, "resolve_neg"):
-            # PyTorch may only note a negation or a conjugation, and DLPack has no place for the note.
+            # PyTorch may have only noted a negation or a conjugation, which DLPack would lose.
             value = value.detach().resolve_conj().resolve_neg()
         return _capsule(value)
     try:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from . import _jax, _torch
+from ._compare import compare
 from ._errors import ArgumentError, CompileError
-from ._export import DynamicShapes, Sizes, export
+from ._export import DynamicShapes, Sizes
 from ._model import PathLike
 from ._program import PROGRAM, environment
 
@@ -53,44 +58,73 @@ def compile(
     `example_inputs`: a tuple, or a dict by name. For each of these, `dynamic_shapes` may name the
     axes that vary, as `{0: "batch"}`; by default, the first axis of each is the `batch` dimension.
     `params` is a JAX function's first argument, and is stored as weights. `output_names` is for a
-    PyTorch module.
+    PyTorch module. The artifact is run beside the module or function, and is not written if their
+    results differ.
     """
     sizes = Sizes(
         {name: _numbers(it) for name, it in (dims or {}).items()}, _list(batch), _list(pad)
     )
-    with tempfile.TemporaryDirectory(prefix="zmlc-") as folder:
-        if callable(source):
-            sources, flags = export(
-                source, example_inputs, dynamic_shapes, params, output_names, sizes, Path(folder)
-            )
-        elif any(it is not None for it in (example_inputs, dynamic_shapes, params, output_names)):
+    values = {
+        "target": target,
+        "weights": weights,
+        "dtype": dtype,
+        "quantize": quantize,
+        "context": context,
+        "fix": fix,
+        "arg-names": arg_names,
+        "tap": tap,
+        "lengths": None if lengths is None else _commas(lengths),
+        "batches": None if batches is None else _commas(batches),
+        "tensor-parallel": tensor_parallel,
+        "cache-dtype": cache_dtype,
+        "cache-tokens": cache_tokens,
+        "ignore-setting": ignore_setting,
+    }
+    flags = _flags(values) + ["--no-kernels"] * no_kernels + ["--embed"] * embed
+    if not callable(source):
+        if any(it is not None for it in (example_inputs, dynamic_shapes, params, output_names)):
             raise ArgumentError("only a PyTorch module or a JAX function takes example inputs")
-        else:
-            sources, flags = _list(source), []
-        values = {
-            "output": output,
-            "target": target,
-            "weights": weights,
-            "dtype": dtype,
-            "quantize": quantize,
-            "context": context,
-            "dim": [f"{name}={_commas(it)}" for name, it in sizes.dims.items()],
-            "pad": sizes.pad,
-            "batch": sizes.batch,
-            "fix": fix,
-            "arg-names": arg_names,
-            "tap": tap,
-            "lengths": None if lengths is None else _commas(lengths),
-            "batches": None if batches is None else _commas(batches),
-            "tensor-parallel": tensor_parallel,
-            "cache-dtype": cache_dtype,
-            "cache-tokens": cache_tokens,
-            "ignore-setting": ignore_setting,
-        }
-        flags += [f"--{name}={it}" for name, value in values.items() for it in _list(value)]
-        flags += ["--no-kernels"] * no_kernels + ["--embed"] * embed
-        _run(["compile", *flags, "--", *sources])
+        _run(_list(source), output, sizes, flags, output)
+        return Path(output)
+
+    is_torch = "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+    if (params if is_torch else output_names) is not None:
+        raise ArgumentError(
+            "`params` is for a JAX function, and `output_names` for a PyTorch module"
+        )
+    with _draft(Path(output), fix) as draft, tempfile.TemporaryDirectory(prefix="zmlc-") as folder:
+        given = example_inputs, dynamic_shapes, sizes, Path(folder)
+        with (
+            _torch.export(source, output_names, *given)
+            if is_torch
+            else _jax.export(source, params, *given)
+        ) as export:
+            _run(export.files, draft, export.sizes, [*export.flags, *flags], output)
+            compare(draft, export, sizes, fix, "the module" if is_torch else "the function")
     return Path(output)
+
+
+@contextlib.contextmanager
+def _draft(output: Path, source: PathLike | None) -> Iterator[Path]:
+    """A path whose file takes the place of `output` unless there is an exception."""
+    real = output.resolve()
+    if source is not None and Path(source).resolve() == real:
+        raise CompileError(f"the output {output} is also an input")
+    if real.exists() and not real.is_file():
+        raise CompileError(f"cannot write {output}: it is a folder, a device or a pipe")
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=".zmlc-", dir=real.parent)
+    except OSError as cause:
+        raise CompileError(f"cannot write in the folder of {output}: {cause.strerror}") from None
+    with folder:
+        yield (draft := Path(folder.name, real.name))
+        if real.exists():
+            shutil.copymode(real, draft)
+        draft.replace(real)
+
+
+def _flags(values: Mapping[str, object]) -> list[str]:
+    return [f"--{name}={it}" for name, value in values.items() for it in _list(value)]
 
 
 def _list(value: object) -> list[str]:
@@ -109,8 +143,15 @@ def _commas(value: int | Iterable[int]) -> str:
     return ",".join(map(str, _numbers(value)))
 
 
-def _run(arguments: list[str]) -> None:
-    """Logs what it says, a message at a time, and raises the last if it fails."""
+def _run(
+    sources: list[str], output: PathLike, sizes: Sizes, flags: list[str], shown: PathLike
+) -> None:
+    """Logs what the compiler says, a message at a time, and raises the last if it fails.
+
+    The messages call the output `shown`.
+    """
+    dims = [f"{name}={_commas(it)}" for name, it in sizes.dims.items()]
+    flags = _flags({"output": output, "dim": dims, "pad": sizes.pad, "batch": sizes.batch}) + flags
     log, message = logging.getLogger("zmlc"), ""
 
     def report() -> None:
@@ -120,7 +161,7 @@ def _run(arguments: list[str]) -> None:
             log.log(level, "%s", message.removeprefix("warning: ").rstrip())
 
     with subprocess.Popen(
-        [PROGRAM, *arguments],
+        [PROGRAM, "compile", *flags, "--", *sources],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -137,7 +178,7 @@ def _run(arguments: list[str]) -> None:
                 ):
                     report()
                     message = ""
-                message += line
+                message += line.replace(os.fsdecode(output), os.fsdecode(shown))
         except BaseException:
             child.terminate()
             raise

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 __all__ = [
     "Buffer",
     "Donation",
+    "read_arrays",
     "Image",
     "ImageClassifier",
     "ImageEmbedder",
@@ -29,10 +30,11 @@ _Path: TypeAlias = str | os.PathLike[str]
 _Floats: TypeAlias = NDArray[np.float32]
 _Labels: TypeAlias = list[list[tuple[str, int, float]]]
 _Parameters: TypeAlias = list[tuple[str, str, list[int], bool]]
-_Texts: TypeAlias = Sequence[tuple[str, str | None]]
+_Texts: TypeAlias = tuple[int, Sequence[tuple[str, str | None]]]
 
 VERSION: str
 
+def read_arrays(path: _Path) -> dict[str, NDArray[Any]]: ...
 def search_packages(folders: Sequence[_Path]) -> Path | None: ...
 
 @final
@@ -99,13 +101,13 @@ class Generation:
 class Embedder:
     def __new__(cls, model: Model) -> Embedder: ...
     def dimension(self) -> int: ...
-    def embed(self, texts: Sequence[str], prompt: str | None) -> _Floats: ...
+    def embed(self, texts: tuple[int, Sequence[str]], prompt: str | None) -> _Floats: ...
 
 @final
 class Classifier:
     def __new__(cls, model: Model) -> Classifier: ...
     def classify(self, texts: _Texts) -> _Labels: ...
-    def relevance(self, texts: _Texts) -> list[float]: ...
+    def relevance(self, query: str, texts: tuple[int, Sequence[str]]) -> list[float]: ...
     def tag(self, texts: _Texts, entities: bool) -> list[list[tuple[int, int, str, float]]]: ...
 
 @final

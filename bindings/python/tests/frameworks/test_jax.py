@@ -38,3 +38,42 @@ def test_names_trees_and_donation_survive(tmp_path):
 def test_what_cannot_be_traced_says_why(tmp_path):
     with pytest.raises(zmlc.CompileError, match="JAX could not export it: .*boolean"):
         zmlc.compile(lambda x: x if x else -x, tmp_path / "m.zmlc", example_inputs=1.0)
+
+
+def test_inputs_have_the_order_of_the_parameters_and_static_ones_are_none(tmp_path):
+    def scaled(params, z, times, a):
+        return params["w"] * z - times * a
+
+    step = jax.jit(scaled, static_argnums=2, donate_argnums=(0, 1))
+    x, path = jnp.ones(2), tmp_path / "m.zmlc"
+    for examples in {"a": x, "times": 3, "z": x}, (x, 3, x):
+        zmlc.compile(step, path, params={"w": x}, example_inputs=examples)
+        assert zmlc.load(path)([10, 20], [1, 2])["result0"].tolist() == [7, 14]
+    assert x.tolist() == [1, 1]
+
+
+def test_a_branch_on_a_size_holds_for_buckets_and_is_refused_between_them(tmp_path):
+    def branching(x):
+        return x * 2 if x.shape[0] > 3 else x + 1
+
+    flags, path = {"example_inputs": jnp.ones(4), "dims": {"batch": [2, 4]}}, tmp_path / "m.zmlc"
+    model = zmlc.load(zmlc.compile(branching, path, **flags))
+    assert [model([3] * size)["result0"][0] for size in (2, 4)] == [4, 6]
+    written = path.read_bytes()
+    with pytest.raises(zmlc.CompileError, match="batch"):
+        zmlc.compile(branching, path, batch="batch", **flags)
+    with pytest.raises(zmlc.CompileError, match="with batch = 3"):
+        zmlc.compile(lambda x: x * (1 + (len(x) == 3)), path, batch="batch", **flags)
+    assert path.read_bytes() == written
+
+
+def test_state_is_refused_and_rounding_is_not(tmp_path):
+    seen, path, x = [], tmp_path / "m.zmlc", jnp.linspace(1, 2, 64)
+    with pytest.raises(zmlc.CompileError, match="differs from the function"):
+        zmlc.compile(lambda x: seen.append(0) or x * len(seen), path, example_inputs=x)
+
+    def noisy(x, key, scale):
+        noise = jax.random.normal(key, x.shape).astype("bfloat16") * scale
+        return jnp.sin(1e6 * x / 3 + x), noise, jnp.log(x - 1.5)
+
+    zmlc.compile(noisy, path, example_inputs=(x, jax.random.key(0), 0.5))

@@ -136,14 +136,17 @@ def test_a_buffer_is_copied_unless_it_is_donated(program):
 
 
 @pytest.mark.parametrize("declared", ["pad", "batch"])
-def test_a_refused_call_consumes_nothing_where_sizes_vary(program, declared):
-    path = program(ADD, ["x", "total"], target="portable", **{declared: "x:0"})
+def test_a_refused_call_consumes_nothing_where_sizes_vary(tmp_path, declared):
+    files = {tmp_path / f"{size}.mlir": ADD.replace("4096", size) for size in ("8", "16")}
+    for file, text in files.items():
+        file.write_text(f"func.func @main{text}")
+    path = zmlc.compile(list(files), tmp_path / "m.zmlc", **{declared: "arg0:0"})
     model, ones = zmlc.load(path), np.ones(9, "f4")
     total = model.upload(ones)
     for cause, fails in [
         ("f64", lambda: model(ones.astype("f8"), total.donate())),
         ("5", lambda: model(ones[:5], total.donate())),
-        ("twice", lambda: model(ones, total.donate(), x=ones)),
+        ("twice", lambda: model(ones, total.donate(), arg0=ones)),
         ("another device or platform", lambda: zmlc.load(path, threads=3)(ones, total.donate())),
     ]:
         with pytest.raises(zmlc.ArgumentError, match=cause):
