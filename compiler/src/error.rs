@@ -6,7 +6,7 @@ use zmlc_runtime::{plugins, shapes, weights};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong while tracing a model or building an artifact.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The model made a mistake with shapes or dtypes.
@@ -23,6 +23,13 @@ pub enum Error {
     Mlir(String),
 }
 
+/// The message, since this is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self}")
+    }
+}
+
 macro_rules! through_runtime {
     ($($source:ty),*) => {$(
         impl From<$source> for Error {
@@ -35,13 +42,20 @@ macro_rules! through_runtime {
 through_runtime!(shapes::Error, weights::Error, plugins::Error);
 
 /// The first mistake in a trace: the op, what was wrong, its operands and the user's source line.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 pub struct TraceError {
     pub(crate) op: &'static str,
     pub(crate) problem: String,
     pub(crate) operands: Vec<String>,
     pub(crate) location: &'static Location<'static>,
     pub(crate) label: Option<&'static str>,
+}
+
+/// The message, since this is what a `main` that returns the error prints.
+impl fmt::Debug for TraceError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl TraceError {

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use zmlc_runtime::{Dim, Shape, Weights, internal};
 
 use crate::{
-    Error, Result, Tensor, Tree,
-    tensor::Origin,
+    Error, Result, Tensor, Tree, intern,
+    tensor::{Origin, Weight},
     trace::{call, taps},
 };
 
@@ -114,13 +114,11 @@ pub trait FromWeights<C = ()>: Sized {
 
 impl<C> FromWeights<C> for Tensor {
     fn load(weights: &Weights, _: &C) -> Result<Tensor> {
-        let plain = Tensor::weight(weights.prefix(), weights.shape("")?.unnamed());
-        Ok(match (plain.origin, internal::device_blocks(weights, "", None)?) {
-            (Origin::Weight(name), Some(blocks)) => {
-                Tensor { origin: Origin::Blocks(name, blocks), ..plain }
-            }
-            _ => plain,
-        })
+        let (shape, id) = (weights.shape("")?.unnamed(), weights.id("").inspect(|id| id.hold()));
+        let weight = Weight { name: intern::text(weights.prefix().into()), id };
+        let blocks = internal::device_blocks(weights, "", None)?;
+        let origin = blocks.map_or(Origin::Weight(weight), |it| Origin::Blocks(weight, it));
+        Ok(Tensor::described(shape, origin))
     }
 }
 

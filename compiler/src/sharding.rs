@@ -71,7 +71,9 @@ impl Sharding {
         };
         let (mut parameters, mut outputs) =
             (signature.parameters().to_vec(), signature.outputs().to_vec());
-        parameters.iter_mut().for_each(|it| it.split = split(&it.name, &it.shape));
+        for it in &mut parameters {
+            it.split = split(it.source().map_or(&it.name, |source| &source.name), &it.shape);
+        }
         outputs.iter_mut().for_each(|it| it.split = split(&it.name, &it.shape));
         for (input, output) in parameters.iter().zip(aliases) {
             output.iter().for_each(|&output| outputs[output].split = input.split.clone());

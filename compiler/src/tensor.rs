@@ -3,6 +3,7 @@ use std::fmt;
 use zmlc_runtime::{
     Axis, DType, Shape,
     shapes::{Escaped, Quantization},
+    weights::internal::WeightId,
 };
 
 use crate::{intern, ir::ValueId, trace::site};
@@ -27,9 +28,9 @@ pub(crate) enum Origin {
         id: ValueId,
     },
     /// Valid in every trace, on every thread.
-    Weight(&'static str),
+    Weight(Weight),
     /// A weight that the program takes as blocks of bytes, and decodes wherever it is used.
-    Blocks(&'static str, Quantization),
+    Blocks(Weight, Quantization),
     Placeholder {
         donated: bool,
     },
@@ -37,10 +38,27 @@ pub(crate) enum Origin {
     Failed(&'static str),
 }
 
+/// A weight's full name, and which tensor that was if it was loaded from some weights.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Weight {
+    pub name: &'static str,
+    pub id: Option<WeightId>,
+}
+
+impl Weight {
+    /// Of two that have one name: whether nothing tells them apart.
+    pub fn may_be(self, other: Weight) -> bool {
+        self.id.zip(other.id).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+}
+
 impl Tensor {
     /// A weight that the program will take by this name. Modules usually get theirs from the derive.
     pub fn weight(name: impl Into<String>, shape: Shape) -> Tensor {
-        Tensor::described(shape, Origin::Weight(intern::text(name.into())))
+        Tensor::described(
+            shape,
+            Origin::Weight(Weight { name: intern::text(name.into()), id: None }),
+        )
     }
 
     /// Describes one field of a struct that is given to [`trace`](crate::trace()) as its input.
@@ -91,8 +109,12 @@ impl Tensor {
 
     /// The full name of the weight, if this is one.
     pub fn weight_name(self) -> Option<&'static str> {
+        self.as_weight().map(|weight| weight.name)
+    }
+
+    pub(crate) fn as_weight(self) -> Option<Weight> {
         match self.origin {
-            Origin::Weight(name) | Origin::Blocks(name, _) => Some(name),
+            Origin::Weight(weight) | Origin::Blocks(weight, _) => Some(weight),
             _ => None,
         }
     }
@@ -102,8 +124,8 @@ impl Tensor {
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.origin {
-            Origin::Weight(name) => write!(f, "{} ({})", self.shape, Escaped(name)),
-            Origin::Blocks(name, blocks) => {
+            Origin::Weight(Weight { name, .. }) => write!(f, "{} ({})", self.shape, Escaped(name)),
+            Origin::Blocks(Weight { name, .. }, blocks) => {
                 write!(f, "{} ({}, as {blocks})", self.shape, Escaped(name))
             }
             Origin::Failed(_) => f.write_str("(the result of a failed op)"),

@@ -20,7 +20,7 @@ pub trait Tree: Sized {
 
     /// A copy with `f` applied to every tensor.
     fn map_each(&self, mut f: impl FnMut(Tensor) -> Tensor) -> Self {
-        Walk::run(self, &mut |_, tensor| f(tensor))
+        self.map_tensors(&mut Walk::new(&mut |_, tensor| f(tensor)))
     }
 
     /// Every tensor, in order.
@@ -31,10 +31,11 @@ pub trait Tree: Sized {
     /// Every tensor with its dotted path, in order.
     fn named_tensors(&self) -> Vec<(String, Tensor)> {
         let mut found = Vec::new();
-        Walk::run(self, &mut |path, tensor| {
+        let leaf = &mut |path: &str, tensor| {
             found.push((path.to_owned(), tensor));
             tensor
-        });
+        };
+        self.map_tensors(&mut Walk { collects: true, ..Walk::new(leaf) });
         found
     }
 }
@@ -44,6 +45,8 @@ pub struct Walk<'a> {
     path: String,
     leaf: &'a mut dyn FnMut(&str, Tensor) -> Tensor,
     parts: Option<&'a mut Vec<(Place, String)>>,
+    /// Whether the tensors are being taken out to be used, and not replaced.
+    pub(crate) collects: bool,
 }
 
 /// Tells one part of a model from the others while the model is borrowed. A struct and its first
@@ -60,14 +63,13 @@ impl Place {
 /// Where `tree` and each of its parts lie, with their paths below `path`.
 pub(crate) fn places<T: Tree>(tree: &T, path: &str) -> Vec<(Place, String)> {
     let mut parts = Vec::new();
-    Walk { path: String::new(), leaf: &mut |_, tensor| tensor, parts: Some(&mut parts) }
-        .field(path, tree);
+    Walk { parts: Some(&mut parts), ..Walk::new(&mut |_, tensor| tensor) }.field(path, tree);
     parts
 }
 
-impl Walk<'_> {
-    pub(crate) fn run<T: Tree>(tree: &T, leaf: &mut dyn FnMut(&str, Tensor) -> Tensor) -> T {
-        tree.map_tensors(&mut Walk { path: String::new(), leaf, parts: None })
+impl<'a> Walk<'a> {
+    fn new(leaf: &'a mut dyn FnMut(&str, Tensor) -> Tensor) -> Self {
+        Walk { path: String::new(), leaf, parts: None, collects: false }
     }
 
     /// Visits a part called `name`. An empty name adds nothing to the path.

@@ -1,6 +1,7 @@
 use std::{borrow::Cow, marker::PhantomData, mem::MaybeUninit, sync::Arc};
 
 use serde::de::DeserializeOwned;
+use zmlc_shape::{DType, Escaped};
 
 use crate::{
     AnyIn, AnyOut, CustomOp, Gpu, Inputs, OpError, Outputs,
@@ -72,9 +73,27 @@ impl Bindings {
         self.ops.push(binding);
     }
 
-    /// Whether an op is bound; if not, what is wrong. Without a version, any will do.
-    pub fn check(&self, name: &str, version: Option<u32>) -> Result<(), String> {
-        self.find(name, version).map(drop)
+    /// The names of the ops.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.ops.iter().map(|binding| &*binding.name)
+    }
+
+    /// Whether an op is bound, and takes and gives each of these lists of dtypes; if not, what is
+    /// wrong. Without a version, any will do.
+    pub fn check(
+        &self,
+        name: &str,
+        version: Option<u32>,
+        dtypes: &[[Vec<DType>; 2]],
+    ) -> Result<(), String> {
+        let op = self.find(name, version)?;
+        let fits = |[inputs, outputs]: &[Vec<DType>; 2]| {
+            let [taken, given] = op.slots();
+            taken.check("input", inputs.iter().copied())?;
+            given.check("output", outputs.iter().copied())
+        };
+        let misfit = |problem| format!("is bound, but does not fit the program: {problem}");
+        dtypes.iter().try_for_each(fits).map_err(misfit)
     }
 
     /// Runs `call`, on the stopwatch if there is one.
@@ -98,7 +117,14 @@ impl Bindings {
                 "is bound in version {}, but the program needs version {needed}",
                 bound.version
             )),
-            (None, ..) => Err("is not bound".into()),
+            (None, ..) => {
+                let others = self.names().filter(|name| !name.starts_with("zmlc."));
+                let others = Vec::from_iter(others.map(|name| format!("`{}`", Escaped(name))));
+                Err(match others.is_empty() {
+                    true => "is not bound".into(),
+                    false => format!("is not bound\n  bound: {}", others.join(", ")),
+                })
+            }
         }
     }
 }
@@ -112,6 +138,9 @@ impl std::fmt::Debug for Bindings {
 }
 
 pub(crate) trait Erased: Send + Sync {
+    /// Its inputs and its outputs.
+    fn slots(&self) -> [Slots; 2];
+
     fn run(
         &self,
         frame: Frame<'_>,
@@ -121,6 +150,10 @@ pub(crate) trait Erased: Send + Sync {
 }
 
 impl<O: CustomOp> Erased for O {
+    fn slots(&self) -> [Slots; 2] {
+        [O::Inputs::slots(), O::Outputs::slots()]
+    }
+
     fn run(
         &self,
         frame: Frame<'_>,
@@ -151,6 +184,10 @@ impl<F, A: DeserializeOwned> Erased for Untyped<F, A>
 where
     F: Fn(&[AnyIn<'_>], &mut [AnyOut<'_>], A) -> Result<(), OpError> + Send + Sync,
 {
+    fn slots(&self) -> [Slots; 2] {
+        [Slots::untyped(0), self.outputs.clone()]
+    }
+
     fn run(
         &self,
         frame: Frame<'_>,

@@ -2,7 +2,7 @@
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong with an image, a recording or their models.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
@@ -13,6 +13,13 @@ pub enum Error {
     Unreadable { origin: String, reason: String },
     #[error("{0}")]
     Invalid(String),
+}
+
+/// The message, since this is what a `main` that returns the error prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl From<zmlc_runtime::Error> for Error {

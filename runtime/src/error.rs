@@ -8,7 +8,7 @@ use crate::{Mismatch, Shape};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong while loading or running a program.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
@@ -68,9 +68,19 @@ pub enum Error {
     #[error("weight `{}` is not bound\n  help: call `bind` with the uploaded weights first", Escaped(.name))]
     #[non_exhaustive]
     Unbound { name: String },
+    #[error(
+        "{origin} stores no weights, and its program takes `{}`\n  help: build it with `weights`, or give them when loading it",
+        Escaped(.name)
+    )]
+    #[non_exhaustive]
+    NoWeights { origin: String, name: String },
     #[error("custom op `{}` {problem}", Escaped(.name))]
     #[non_exhaustive]
     UnboundOp { name: String, problem: String },
+    /// A value is one that an op cannot take, such as an index past its table.
+    #[error("{op}: {problem}")]
+    #[non_exhaustive]
+    Check { op: String, problem: String },
     /// A custom op returned an error or panicked. The message names it.
     #[error("{0}")]
     Callback(String),
@@ -108,6 +118,13 @@ pub enum Error {
         "this process was forked after a platform was made, and XLA's threads did not come along\n  help: on the CPU, make a new platform and load again; otherwise fork before making any platform, or start a new program"
     )]
     Forked,
+}
+
+/// The message, since this is what a `main` that returns the error prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl From<zmlc_weights::Error> for Error {

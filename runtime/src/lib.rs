@@ -71,6 +71,10 @@ pub mod internal {
             manifest::*,
             snapshots::Snapshots,
         },
+        call::{
+            check::{Check, Rule},
+            sources::{WeightFiles, WeightSource},
+        },
         compile::{
             compile, compile_native,
             compiled::{Compiled, Contents},
@@ -81,6 +85,7 @@ pub mod internal {
             parse::parse,
             source::Source,
         },
+        custom::taps::Tap,
         data::{
             blocks::{device_array, device_blocks},
             container::{SectionId, Writer},

@@ -119,7 +119,14 @@ fn weights_may_stay_outside_and_are_checked_when_stored() {
             })
             .build()
     };
-    let unbound = build(None).unwrap().load(cpu()).entry("start").unwrap();
+    let bare = build(None).unwrap();
+    assert_error(
+        bare.load(cpu()).entry("start"),
+        "stores no weights, and its program takes `weight`",
+    );
+    assert_error(bare.load(cpu()).entry_point("start"), "stores no weights");
+    let later = zmlc::LoadOptions::default().bind_later();
+    let unbound = bare.load_with(cpu(), later).entry("start").unwrap();
     assert_error(unbound.call(vector(&[1f32; WIDTH])), "not bound");
     let state = unbound
         .bind(&cpu().upload(&weights).unwrap())

@@ -78,6 +78,44 @@ fn executables_with_different_state_never_mix_it() {
     });
 }
 
+/// [`Offset`] under another name, or with another dtype.
+struct Mistaken<const IS_MISSPELT: bool>;
+
+impl<const IS_MISSPELT: bool> CustomOp for Mistaken<IS_MISSPELT> {
+    const NAME: &'static str = if IS_MISSPELT { "test.ofset" } else { "test.offset" };
+    type Inputs<'a> = In<'a, i32>;
+    type Outputs<'a> = Out<'a, f32>;
+    type Attributes = ();
+
+    fn cpu(&self, _: In<'_, i32>, _: Out<'_, f32>, (): ()) -> Result<(), OpError> {
+        Err("it must not run".into())
+    }
+}
+
+#[test]
+fn an_op_that_is_missing_or_does_not_fit_fails_before_any_call() {
+    let artifact = Artifact::builder().entry("f", &offset(1)).platform(cpu()).build().unwrap();
+    let (plain, run) = (LoadOptions::default, artifact.load(cpu()).entry("f").unwrap());
+    let (name, dtype) =
+        ("`test.offset` is not bound\n  bound: `test.ofset`", "output 0 must be f32, but is i32");
+    assert_error(run.bind_op(Mistaken::<true>), name);
+    assert_error(run.bind_op(Mistaken::<false>), dtype);
+    assert_error(artifact.load(cpu()).entry_point("f"), "`test.offset` is not bound");
+    for (options, cause) in [
+        (plain().strict(true), "`test.offset` is not bound"),
+        (plain().bind_op(Mistaken::<true>), name),
+        (plain().bind_op(Mistaken::<false>), dtype),
+        (plain().bind_op(Offset::<2>(0)), "is bound in version 2"),
+    ] {
+        let loaded = artifact.load_with(cpu(), options);
+        assert_error(loaded.entry("f"), cause);
+        assert_error(loaded.entry_point("f"), cause);
+    }
+    let later = artifact.load_with(cpu(), plain().strict(true).bind_later()).entry("f").unwrap();
+    let sum = later.bind_op(Offset::<1>(2)).unwrap().call(vector(&[1])).unwrap();
+    assert_eq!(sum.item::<i32>().unwrap(), 3);
+}
+
 #[test]
 fn an_op_must_be_bound_in_its_own_version() {
     let (program, x) = (offset(1), vector(&[1]));
@@ -85,7 +123,7 @@ fn an_op_must_be_bound_in_its_own_version() {
     let run = artifact.load(cpu()).entry("f").unwrap();
     assert_error(run.call(&x), "custom op `test.offset` is not bound");
     assert_error(
-        run.bind_op(Offset::<2>(0)).unwrap().call(&x),
+        run.bind_op(Offset::<2>(0)),
         "is bound in version 2, but the program needs version 1",
     );
     let loaded = artifact.load_with(cpu(), LoadOptions::default().bind_op(Offset::<1>(6)));

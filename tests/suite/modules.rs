@@ -1,5 +1,7 @@
 //! `#[derive(Module)]`, and mapping weights to fields.
 
+mod ensembles;
+
 use zmlc::prelude::*;
 
 use crate::support::*;

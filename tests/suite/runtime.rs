@@ -1,5 +1,7 @@
 //! Buffers, calls and the compile cache.
 
+mod checks;
+
 use std::{
     pin::pin,
     sync::Arc,

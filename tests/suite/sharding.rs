@@ -264,3 +264,31 @@ fn the_example_splits_its_weights_and_agrees_with_one_device() {
     );
     assert!(printed.contains("each device holds f32[b=4, d=64]"), "{printed}");
 }
+
+#[test]
+fn ops_that_need_whole_rows_work_whichever_axis_is_split() {
+    let transforms: [fn(Tensor) -> Tensor; 7] = [
+        |x| x.rfft("t").abs(),
+        |x| x.rfft("b").abs(),
+        |x| x.rfft("t").irfft("t", 8),
+        |x| x.fft(["c", "t"]).ifft("b").abs(),
+        |x| x.rfft(["b", "t"]).irfft(["b", "t"], 8),
+        |x| x.sort("t").top_k("t", 3).0,
+        |x| {
+            let square = x.unnamed().slice(2, ..4);
+            let lower = (square + Tensor::eye(shape![4, 4; f32])).cholesky([1, 2]);
+            lower.triangular_solve(square, &zmlc::ops::Triangle::lower())
+        },
+    ];
+    let x = waves(shape![4, 4, 8; f32]);
+    for (index, transform) in transforms.into_iter().enumerate() {
+        let whole = trace_fn(transform, shape![b = 4, c = 4, t = 8; f32]).unwrap();
+        let expected = whole.compile(cpu()).unwrap().call(&x).unwrap().to_vec().unwrap();
+        for axis in ["b", "c", "t"] {
+            let sharded = whole.sharded(&line().split_in("arg0", axis, "all")).unwrap();
+            let got = sharded.compile(four()).unwrap().call(&x);
+            let got = got.unwrap_or_else(|error| panic!("{index} on {axis}: {error}"));
+            assert_close(&got.to_vec().unwrap(), &expected, 1e-5);
+        }
+    }
+}

@@ -81,7 +81,7 @@ fn error_messages() {
         |x, _| x.cholesky(..),
         |x, _| x.irfft("d", 6),
         |x, _| x.max_pool("s", Window::new(3)),
-        |x, _| x.conv(x.unsqueeze(-1), &Convolution::new()),
+        |x, _| x.conv(x.unsqueeze(-1), &Convolution::new().axes("s", "d")),
         |x, _| Tensor::reduce(x, Tensor::new(0f32), "d", |a, b| a + b + x.sum(..)),
         |x, _| Tensor::sort_by(x, "d", |a, b| a - b),
         |x, _| while_loop(x, |x| x.gt(0), |x| x),

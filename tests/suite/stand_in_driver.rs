@@ -9,8 +9,9 @@ mod grey;
 use std::{ptr::without_provenance_mut as address, sync::atomic::Ordering};
 
 use zmlc::{
-    custom::{CustomOp, Print, Tap, Taps},
+    custom::{CustomOp, Print, Taps},
     prelude::*,
+    runtime::internal::Tap,
     runtime::internal::ffi::stand_in_call,
 };
 

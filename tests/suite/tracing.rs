@@ -139,3 +139,98 @@ fn the_stored_module_is_deterministic_and_points_at_rust_source() {
     assert!(text.contains(&format!("loc(\"tests/suite/tracing.rs\":{line}:37)")), "{text}");
     assert!(!text.contains(env!("CARGO_MANIFEST_DIR")));
 }
+
+#[test]
+fn a_generator_that_a_loop_captures_never_repeats_a_draw() {
+    use zmlc::ops::Rng;
+
+    fn draw(rng: &mut Rng) -> Tensor {
+        rng.bits(shape![; u64])
+    }
+    fn carry(mut rng: Rng) -> (Rng, Tensor) {
+        let drawn = draw(&mut rng);
+        (rng, drawn)
+    }
+    let draws = || {
+        eval(|| {
+            let (mut rng, steps) = (Rng::new(7), Tensor::arange(3, DType::I32));
+            let twice = scan((), &steps, 0, |(), _| ((), [draw(&mut rng), draw(&mut rng)])).1;
+            let nested =
+                scan((), &steps, 0, |(), _| scan((), &steps, 0, |(), _| ((), draw(&mut rng)))).1;
+            let fill = |(at, all): (Tensor, Tensor)| {
+                let drawn = cond(at.ge(0), || draw(&mut rng), || Tensor::new(0u64));
+                (at + 1, all.dynamic_update(drawn.unsqueeze(0), [(0, at)]))
+            };
+            let start = (Tensor::new(0), Tensor::zeros(shape![3; u64]));
+            let looped = while_loop(start, |(at, _)| at.lt(3), fill).1;
+            let other = Rng::new(8);
+            let handed_on =
+                scan((), &steps, 0, |(), _| ((), scan(other, &steps, 0, |it, _| carry(it)).1)).1;
+            let all = [twice[0], twice[1], nested, looped, handed_on, draw(&mut rng)];
+            Tensor::concat(all.map(|it| it.unnamed().flatten()), 0)
+        })
+    };
+    let all = draws().unwrap().to_vec::<u64>().unwrap();
+    assert_eq!(std::collections::BTreeSet::from_iter(&all).len(), 28, "{all:?}");
+    assert_eq!(draws().unwrap().to_vec::<u64>().unwrap(), all);
+
+    // A condition that repeated its draw would end at once, or only at the limit.
+    let turns = eval(|| {
+        let mut rng = Rng::new(1);
+        while_loop(
+            Tensor::new(0),
+            |n| rng.uniform(shape![; f32]).lt(0.99) & n.lt(10_000),
+            |n| n + 1,
+        )
+    });
+    assert!((1..10_000).contains(&turns.unwrap().item::<i32>().unwrap()));
+}
+
+#[test]
+fn a_float_is_refused_where_integers_would_give_another_answer() {
+    let with = |dtype, f: fn(Tensor) -> Tensor| {
+        eval(|| f(Tensor::new(100).convert(dtype)).convert(DType::F32))
+    };
+    let wrong: [fn(Tensor) -> Tensor; 5] =
+        [|x| x / 255.0, |x| 1.0 / x, |x| x - 128.0, |x| x * 3.0f32, |x| x.pow(2.0)];
+    for f in wrong {
+        assert_error(with(DType::U8, f), "a float is given, but the result would be u8");
+    }
+    assert_error(with(DType::I32, |x| x / 8.0), "`convert` the tensor to floats");
+    assert_eq!(
+        with(DType::I32, |x| (x * 3.0).minimum(250.0) / 8).unwrap().item::<f32>().unwrap(),
+        31.0
+    );
+}
+
+#[test]
+fn layers_do_not_take_another_axis_for_a_named_one_of_its_size() {
+    let (x, kernel) = (ramp(shape![2, 3, 3; f32]), ramp(shape![3, 3, 2; f32]));
+    let conv = |names: [&'static str; 3], order: [usize; 3]| {
+        eval(|| {
+            let layer =
+                nn::Conv::new(Tensor::constant(&kernel), Some(Tensor::new([1f32, 2.0, 3.0])));
+            layer
+                .forward(Tensor::constant(&x).transpose(order).named(names))
+                .unnamed()
+                .transpose(order)
+        })
+    };
+    let expected = conv(["_"; 3], [0, 1, 2]).unwrap();
+    assert_eq!(conv(["b", "t", "d"], [0, 2, 1]).unwrap(), expected);
+    assert_eq!(conv(["c", "b", "x"], [1, 0, 2]).unwrap(), expected);
+    assert_eq!(conv(["b", "c", "d"], [0, 1, 2]).unwrap(), expected);
+    assert_error(conv(["b", "t", "mel"], [0, 2, 1]), "would be taken for the channels");
+
+    let layers: [fn(Tensor, Tensor) -> Tensor; 4] = [
+        |w, x| nn::Linear::new(w, None).forward(x),
+        |w, x| nn::Embedding::new(w).unembed(x),
+        |w, x| nn::LayerNorm::new(w.at(0, 0), None).forward(x),
+        |w, x| nn::RmsNorm::new(w.at(0, 0)).forward(x),
+    ];
+    for layer in layers {
+        let traced = |x| trace_fn(|(w, x)| layer(w, x), (shape![3, 3; f32], x));
+        assert_error(traced(shape![d = 3, t = 3; f32]), "axis `d` has the same size");
+        traced(shape![t = 3, d = 3; f32]).unwrap();
+    }
+}

@@ -3,7 +3,7 @@ use std::{io, path::PathBuf};
 use zmlc_shape::Escaped;
 
 /// Why weights could not be read or written.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
@@ -31,6 +31,13 @@ pub enum Error {
         found: zmlc_shape::Shape,
         nearest: Vec<String>,
     },
+}
+
+/// The message, since this is what a `main` that returns the error prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 fn nearest_line(nearest: &[String]) -> String {

@@ -84,10 +84,18 @@ impl LazyArray {
     }
 
     fn made(&self, sizes: Vec<usize>, how: Rearranged) -> LazyArray {
+        let (kind, own) = (std::mem::discriminant(&how), self.tensor.id);
+        let id = match &how {
+            Rearranged::Slice { axis, start, .. } => own.derived((kind, axis, start, &sizes)),
+            Rearranged::Stack(parts) => {
+                own.derived((kind, Vec::from_iter(parts.iter().map(|it| it.id))))
+            }
+            Rearranged::Transpose(_) => own.derived(kind),
+        };
         let (shape, source) =
             (Shape::new(self.shape().dtype(), sizes), Source::Rearranged(how.into()));
         LazyArray {
-            tensor: Tensor { shape, quantization: self.tensor.quantization, source },
+            tensor: Tensor { shape, quantization: self.tensor.quantization, source, id },
             ..self.clone()
         }
     }

@@ -11,6 +11,7 @@ mod format;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+mod identity;
 mod index;
 mod json;
 mod lazy;
@@ -35,6 +36,7 @@ pub use weights::Weights;
 pub mod internal {
     pub use crate::{
         format::explain_wrapping,
+        identity::WeightId,
         json::{excess as json_excess, python_excess as python_json_excess},
         suggest::nearest,
     };

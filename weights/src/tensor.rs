@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use zmlc_shape::{Array, DType, Quantization, Shape};
 
-use crate::{error::Fault, lazy::Rearranged, stored::Stored};
+use crate::{error::Fault, identity::WeightId, lazy::Rearranged, stored::Stored};
 
 /// How a tensor's elements are kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,6 +21,7 @@ pub(crate) struct Tensor {
     pub shape: Shape,
     pub quantization: Option<Quantization>,
     pub source: Source,
+    pub id: WeightId,
 }
 
 #[derive(Clone)]
@@ -33,7 +34,7 @@ pub(crate) enum Source {
 impl Tensor {
     /// `blocks` has the storage shape of `shape`.
     pub fn blocks(shape: Shape, quantization: Quantization, blocks: Stored) -> Tensor {
-        Tensor { shape, quantization: Some(quantization), source: Source::Stored(blocks) }
+        Tensor { shape, quantization: Some(quantization), ..blocks.into() }
     }
 
     /// Checks now whatever the shape can tell, and leaves the values until they are read.
@@ -50,7 +51,8 @@ impl Tensor {
         }
         let shape = self.shape.with_dtype(dtype);
         shape.validate()?;
-        Ok(Tensor { shape, quantization, source: Source::Converted(Arc::new(self.clone())) })
+        let source = Source::Converted(Arc::new(self.clone()));
+        Ok(Tensor { shape, quantization, source, id: self.id.derived(storage) })
     }
 
     pub fn read(&self) -> Result<Array, Fault> {
@@ -76,6 +78,7 @@ impl Tensor {
 
 impl From<Stored> for Tensor {
     fn from(stored: Stored) -> Tensor {
-        Tensor { shape: stored.shape().clone(), quantization: None, source: Source::Stored(stored) }
+        let (shape, id) = (stored.shape().clone(), WeightId::fresh());
+        Tensor { shape, quantization: None, source: Source::Stored(stored), id }
     }
 }

@@ -1,4 +1,6 @@
-use std::{collections::BTreeMap, fmt, io, ops::Bound, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap, fmt, io, ops::Bound, os::unix::fs::MetadataExt, path::Path, sync::Arc,
+};
 
 use serde_json::{Map, Value};
 use zmlc_shape::{Array, Escaped, Quantization, Shape};
@@ -8,6 +10,7 @@ use crate::{
     error::{Fault, fault},
     file, folder,
     format::{self, Contents},
+    identity::WeightId,
     index::{self, Locate},
     model, numpy, safetensors,
     stored::Stored,
@@ -68,7 +71,11 @@ impl Weights {
             true => index::read(bytes, &origin, shards)?,
             false => format::read(bytes, path).map_err(|fault| fault.of(&origin))?,
         };
-        Ok(Self::new(origin, contents))
+        let file = std::fs::metadata(path).map_or_else(
+            |_| WeightId::fresh(),
+            |it| WeightId::of_file((it.dev(), it.ino(), it.len(), it.modified().ok())),
+        );
+        Ok(Self::identified(origin, contents, file))
     }
 
     /// Wraps arrays that are already in memory. Of two with one name, the later is kept.
@@ -77,7 +84,13 @@ impl Weights {
             .into_iter()
             .map(|(name, array)| (name.into(), Stored::from(array).into()))
             .collect();
-        Self::new("the given arrays".into(), Contents { tensors, ..Contents::default() })
+        let contents = Contents { tensors, ..Contents::default() };
+        Self::identified("the given arrays".into(), contents, WeightId::fresh())
+    }
+
+    fn identified(origin: String, mut contents: Contents, file: WeightId) -> Weights {
+        contents.tensors.iter_mut().for_each(|(name, tensor)| tensor.id = file.derived(name));
+        Self::new(origin, contents)
     }
 
     fn new(origin: String, Contents { format, tensors, metadata }: Contents) -> Weights {
@@ -206,6 +219,12 @@ impl Weights {
     /// Whether a tensor has exactly this name.
     pub fn contains(&self, name: &str) -> bool {
         self.shared.tensors.contains_key(&self.full_name(name))
+    }
+
+    /// Which tensor has this name, if any does.
+    #[doc(hidden)]
+    pub fn id(&self, name: &str) -> Option<WeightId> {
+        self.shared.tensors.get(&self.full_name(name)).map(|tensor| tensor.id)
     }
 
     /// A tensor's shape, without reading its data. A quantized tensor's dtype is f32.

@@ -3,6 +3,7 @@
 mod assembly;
 mod confine;
 mod dimensions;
+mod ensemble;
 mod machine_code;
 
 use std::{
@@ -11,9 +12,9 @@ use std::{
 };
 
 use zmlc_runtime::{
-    Array, Artifact, Bytes, Platform, Shape, Target, Weights,
+    Array, Artifact, Bytes, Parameter, Platform, Shape, Target, Weights,
     artifact::{Declaration, Dimension},
-    internal::{self, Manifest, WeightRecord, Writer},
+    internal::{self, Manifest, WeightFiles, WeightRecord, Writer},
     shapes::{Escaped, Quantization},
     weights::internal::nearest,
 };
@@ -125,8 +126,9 @@ impl ArtifactBuilder {
         self
     }
 
-    /// Stores the weights that the entries use, once each. It may be called for several files.
-    /// Without it the artifact holds none, and they are bound after loading.
+    /// Stores the weights that the entries use, once each. Call it for each file that the models were
+    /// loaded from; two may have the same names. Without it the artifact holds none, and an entry
+    /// that takes some loads only with [`LoadOptions::weights`](zmlc_runtime::LoadOptions::weights).
     pub fn weights(&mut self, weights: &Weights) -> &mut Self {
         self.weights.push(weights.clone());
         self
@@ -192,10 +194,9 @@ impl ArtifactBuilder {
     }
 
     fn assemble(&self) -> Result<Assembly> {
-        match self.fixed.is_empty() {
-            true => self.assemble_as_it_is(),
-            false => self.with_inputs_fixed()?.assemble_as_it_is(),
-        }
+        let mut builder = self.with_inputs_fixed()?;
+        builder.number_namesakes()?;
+        builder.assemble_as_it_is()
     }
 
     fn with_inputs_fixed(&self) -> Result<ArtifactBuilder> {
@@ -245,6 +246,9 @@ impl ArtifactBuilder {
             assembly.add_asset(name, content.clone());
         }
         assembly.check_names()?;
+        if assembly.sources.iter().any(|it| !it.portable.signature.checks().is_empty()) {
+            assembly.manifest.requires.push(internal::CHECKS.into());
+        }
         for (name, dimension) in &self.dimensions {
             if assembly.manifest.entries.iter().all(|entry| entry.name != *name) {
                 return Err(Error::Invalid(format!("there is no entry `{}`", Escaped(name))));
@@ -267,10 +271,12 @@ impl ArtifactBuilder {
             return Ok(());
         }
         let mut stored: HashMap<&str, Shape> = HashMap::new();
-        for weight in assembly.sources.iter().flat_map(|forms| forms.portable.signature.weights()) {
-            let name = weight.name.as_str();
+        let weights = assembly.sources.iter().flat_map(|forms| forms.portable.signature.weights());
+        let files = WeightFiles::of(weights.clone());
+        for weight in weights {
+            let (name, given) = (weight.name.as_str(), self.given(weight, &files)?);
             if !stored.contains_key(name) {
-                let (shape, blocks, array) = self.find_weight(name, &weight.shape)?;
+                let (shape, blocks, array) = self.find_weight(weight, &given)?;
                 let section = assembly.writer.add(format!("weights/{name}"), array.bytes().clone());
                 let encoding = internal::encoding(blocks).to_owned();
                 assembly.manifest.weights.push(WeightRecord {
@@ -299,18 +305,34 @@ impl ArtifactBuilder {
         Ok(())
     }
 
+    /// The given weights that have `weight`, and its name in them.
+    fn given<'a>(
+        &self,
+        weight: &'a Parameter,
+        files: &WeightFiles,
+    ) -> Result<(Vec<Weights>, &'a str)> {
+        let own = files.own(weight).and_then(|it| Some((self.holder(&it.name, it.id)?, &it.name)));
+        if let Some((root, name)) = own {
+            return Ok((vec![root], name));
+        }
+        let roots = self.weights.iter().map(Weights::root);
+        let named = Vec::from_iter(roots.filter(|root| root.contains(&weight.name)));
+        files.check_stand_in(weight, named.first().map(|root| root.id(&weight.name)))?;
+        Ok((named, &weight.name))
+    }
+
     /// A weight's logical shape, its block format and its stored data. Sources that have it must agree.
     fn find_weight(
         &self,
-        name: &str,
-        taken: &Shape,
+        Parameter { name, shape: taken, .. }: &Parameter,
+        (roots, own_name): &(Vec<Weights>, &str),
     ) -> Result<(Shape, Option<Quantization>, Array)> {
         let mut found = Vec::new();
-        for root in self.weights.iter().map(Weights::root).filter(|root| root.contains(name)) {
+        for root in roots {
             found.push((
-                root.shape(name)?.unnamed(),
-                internal::device_blocks(&root, name, Some(taken))?,
-                internal::device_array(&root, name, Some(taken))?,
+                root.shape(own_name)?.unnamed(),
+                internal::device_blocks(root, own_name, Some(taken))?,
+                internal::device_array(root, own_name, Some(taken))?,
             ));
         }
         for base in &self.bases {
@@ -334,7 +356,11 @@ impl ArtifactBuilder {
     }
 
     fn report_unused(&self, manifest: &Manifest) -> Vec<String> {
-        let stored = || manifest.weights.iter().map(|weight| weight.name.as_str());
+        let programs = || self.entries.iter().flat_map(|(_, programs)| programs);
+        let stored = || {
+            let names = manifest.weights.iter().map(|weight| weight.name.as_str());
+            names.chain(programs().flat_map(Program::weight_names))
+        };
         let unused: Vec<String> =
             self.weights.iter().flat_map(|weights| module::unused(weights, stored())).collect();
         if !unused.is_empty() {

@@ -25,7 +25,7 @@ use melior::{
         r#type::{FunctionType, IntegerType, RankedTensorType},
     },
 };
-use zmlc_runtime::{Array, Bytes, DType, Mesh, Shape, Signature, shape};
+use zmlc_runtime::{Array, Bytes, DType, Mesh, Shape, Signature, internal::Check, shape};
 
 use self::{attribute::Attribute, syntax::spell};
 use crate::{
@@ -50,10 +50,12 @@ pub(crate) fn lower(graph: &Graph, signature: &Signature) -> Result<Lowered> {
         .iter()
         .filter_map(|&dtype| Some((dtype, Type::parse(&context, &element_name(dtype))?)))
         .collect();
-    let lowering = Lowering { context: &context, graph, elements, writes: Cell::new(0) };
+    let mesh = signature.mesh().filter(|mesh| mesh.device_count() > 1);
+    let is_sharded = mesh.is_some();
+    let lowering =
+        Lowering { context: &context, graph, is_sharded, elements, writes: Cell::new(0) };
 
     let module = ir::Module::new(lowering.location(graph.location));
-    let mesh = signature.mesh().filter(|mesh| mesh.device_count() > 1);
     if let Some(mesh) = mesh {
         module.body().append_operation(lowering.mesh(mesh)?);
     }
@@ -96,7 +98,7 @@ fn element_name(dtype: DType) -> String {
 
 /// A source path that does not depend on where the project was built. Cargo gives crates outside
 /// the workspace absolute paths; of those, the part from the crate's source folder on is kept.
-fn stable_path(file: &str) -> &str {
+pub(crate) fn stable_path(file: &str) -> &str {
     let path = Path::new(file);
     if !matches!(path.components().next(), Some(Component::RootDir | Component::ParentDir)) {
         return file;
@@ -109,6 +111,7 @@ fn stable_path(file: &str) -> &str {
 struct Lowering<'c> {
     context: &'c Context,
     graph: &'c Graph,
+    is_sharded: bool,
     elements: Vec<(DType, Type<'c>)>,
     /// How many kernel calls that write in place have been emitted.
     writes: Cell<usize>,
@@ -152,8 +155,10 @@ impl<'c> Lowering<'c> {
         });
         let results =
             signature.outputs().iter().map(|it| Vec::from_iter(sharding(&it.shape, &it.split)));
+        let flag =
+            signature.has_flag().then(|| Vec::from_iter(sharding(&Check::flag_shape(), &[])));
         let lists: [(_, Vec<Vec<_>>); 2] =
-            [("arg_attrs", arguments.collect()), ("res_attrs", results.collect())];
+            [("arg_attrs", arguments.collect()), ("res_attrs", results.chain(flag).collect())];
         let mut attributes = Vec::new();
         for (name, list) in
             lists.into_iter().filter(|(_, list)| list.iter().any(|it| !it.is_empty()))
@@ -206,6 +211,17 @@ impl<'c> Lowering<'c> {
         // Equal kernel calls share the constant that describes them.
         let mut descriptions = HashMap::new();
         for node in &body.nodes {
+            if self.is_sharded && matches!(node.op, Op::Fft { .. }) {
+                let signal = node.operands[0];
+                let whole =
+                    self.gathered(body.types[signal], &look_up(&values, &[signal])?, node)?;
+                let whole = block.append_operation(whole).result(0).map_err(mlir_error)?;
+                let split = values[signal].replace(whole.into());
+                let transform = block.append_operation(self.node(body, node, &values, None)?);
+                values[node.results[0]] = Some(transform.result(0).map_err(mlir_error)?.into());
+                values[signal] = split;
+                continue;
+            }
             let description = match &node.op {
                 // Its decomposition has been emitted already.
                 Op::Composite(_) => {
@@ -233,6 +249,23 @@ impl<'c> Lowering<'c> {
         let region = ir::Region::new();
         region.append_block(block);
         Ok(region)
+    }
+
+    /// A value, whole on every device. XLA gathers the operand of a Fourier transform in any case, but
+    /// if it is not told to, it leaves that in a layout which the CPU's transform refuses.
+    fn gathered(
+        &self,
+        shape: &Shape,
+        value: &[Value<'c, '_>],
+        node: &Node,
+    ) -> Result<ir::Operation<'c>> {
+        let whole = format!("#sdy.sharding<@mesh, [{}]>", vec!["{}"; shape.rank()].join(", "));
+        OperationBuilder::new("sdy.sharding_constraint", self.location(node.location))
+            .add_attributes(&[self.named("sharding", self.attribute(&Attribute::Dialect(whole))?)])
+            .add_operands(value)
+            .add_results(&[self.tensor_type(shape)?])
+            .build()
+            .map_err(mlir_error)
     }
 
     /// Appends the constant that holds these bytes, for `node` to take.

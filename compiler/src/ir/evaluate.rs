@@ -8,6 +8,12 @@ use super::{Addressing, Binary, Compare, Node, Op, Unary};
 pub(crate) fn evaluate(node: &Node, operands: &[Array], shape: &Shape) -> Option<Array> {
     match &node.op {
         Op::Constant(array) => return Some(array.clone()),
+        // It is left for the call to fail on, if that comes here at all.
+        Op::Composite(super::Composite::Check { rule, .. })
+            if rule.violation(operands[0].dtype(), operands[0].bytes()).is_some() =>
+        {
+            return None;
+        }
         Op::Reshape | Op::Barrier | Op::Composite(_) => {
             return operands.last()?.reshape(shape.dims()).ok();
         }

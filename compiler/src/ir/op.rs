@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use zmlc_kernel_abi::{Activation, Description, RopeLayout, StepLayout};
-use zmlc_runtime::{Array, DType, shapes::Quantization};
+use zmlc_runtime::{Array, DType, internal::Rule, shapes::Quantization};
 
 use super::{Binary, Compare, Unary};
 
@@ -290,6 +290,9 @@ impl Hash for KernelCall {
 /// What a [`Op::Composite`] computes. None of its values is empty. Floats are kept as their bits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Composite {
+    /// No function: its one operand, whose integers must keep a rule or else fail the call. `op` is
+    /// for the message. Only a traced graph has these, and no pass sees them.
+    Check { op: &'static str, rule: Rule },
     /// The f32 values of interleaved blocks.
     Decode(Quantization),
     /// An input times a matrix, over the input's last axis and the matrix's columns. If it is

@@ -31,7 +31,7 @@ impl Conv {
         Conv { options, ..self }
     }
 
-    /// Convolves `x`, which keeps its axes.
+    /// Convolves `x`, which keeps its axes. [`Convolution::new`] says which are taken for its channels.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
         op("Conv", &[x, self.weight], || {
@@ -39,8 +39,8 @@ impl Conv {
                 x.dtype().is_float() || x.dtype() == self.weight.dtype(),
                 "the input must be floats, or have the weight's dtype"
             );
+            let channels = self.options.resolve(x.shape, self.weight.shape)?[0];
             let y = x.conv(self.weight.convert(x.dtype()), &self.options);
-            let channels = self.options.resolve(y.shape, self.weight.rank().saturating_sub(2))?[0];
             self.bias
                 .map_or(Ok(y), |bias| Ok(y + y.per_channel(channels, bias.convert(y.dtype()))?))
         })

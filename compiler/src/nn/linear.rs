@@ -1,4 +1,4 @@
-use zmlc_runtime::{Axis, DType};
+use zmlc_runtime::{Axis, DType, internal::Rule};
 
 use crate::{
     Module, Tensor,
@@ -31,10 +31,11 @@ impl Linear {
         Linear { weight, bias }
     }
 
-    /// Transforms the last axis, which keeps its name.
+    /// Transforms the last axis, which keeps its name. It fails if another axis of that size is
+    /// called `d`, since either could be meant.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
-        self.forward_along(x, -1)
+        self.forward_along(with_features_last("Linear", x), -1)
     }
 
     /// Transforms the given axis, which keeps its name and place.
@@ -46,6 +47,20 @@ impl Linear {
             self.bias.map_or(Ok(y), |bias| Ok(y + y.per_channel(axis, bias.convert(y.dtype()))?))
         })
     }
+}
+
+/// `x`, for a layer that takes its last axis for the features, unless its names say that another is.
+#[track_caller]
+pub(super) fn with_features_last(layer: &'static str, x: Tensor) -> Tensor {
+    op(layer, &[x], || {
+        let named = x.shape.position("d").filter(|&at| at + 1 < x.rank());
+        ensure!(
+            named.is_none_or(|at| x.dim(at) != x.dim(-1)),
+            "it takes the last axis for the features, but axis `d` has the same size\n\
+             say which is meant with `forward_along`, or move it to the end"
+        );
+        Ok(x)
+    })
 }
 
 /// Contracts an axis of `x` with the columns of `weight`, whose rows take that axis's place.
@@ -83,9 +98,31 @@ impl Embedding {
     }
 
     /// Looks up integer `ids`, adding a last axis `d` in the table's dtype. A negative id counts from the
-    /// back, and one that is still outside the table reads its nearest end.
+    /// back, and one that is still outside the table fails the call.
     #[track_caller]
     pub fn forward(&self, ids: Tensor) -> Tensor {
+        self.checked_rows(ids, true)
+    }
+
+    /// [`forward`](Self::forward) in which a negative id fails the call too, as in PyTorch.
+    #[track_caller]
+    pub fn forward_nonnegative(&self, ids: Tensor) -> Tensor {
+        self.checked_rows(ids, false)
+    }
+
+    #[track_caller]
+    fn checked_rows(&self, ids: Tensor, from_end: bool) -> Tensor {
+        op("Embedding", &[ids, self.weight], || {
+            ensure!(ids.dtype().is_integer(), "indices must be integers, not {}", ids.dtype());
+            let size = self.weight.shape.dim(0)? as u64;
+            Ok(self.rows(ids.check(Rule::Index { size, from_end })))
+        })
+    }
+
+    /// [`forward`](Self::forward) that treats its ids as [`Tensor::take`] does, and never fails.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn rows(&self, ids: Tensor) -> Tensor {
         op("Embedding", &[ids, self.weight], || {
             let table = self.weight.named(["_", "d"]);
             let (sizes, ids) = ([table.shape.dim(0)?, table.shape.dim(1)?], ids.signed_index()?);
@@ -112,6 +149,7 @@ impl Embedding {
     #[track_caller]
     pub fn unembed(&self, x: Tensor) -> Tensor {
         op("Embedding", &[x, self.weight], || {
+            let x = with_features_last("Embedding", x);
             Ok(project(x, x.shape.axis(-1)?, self.weight)?.rename(-1, "vocab"))
         })
     }

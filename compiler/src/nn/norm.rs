@@ -2,6 +2,7 @@
 
 use zmlc_runtime::{Axis, DType, Dim};
 
+use super::linear::with_features_last;
 use crate::{
     Module, Tensor,
     error::{Fault, ensure},
@@ -86,6 +87,7 @@ impl LayerNorm {
     /// Normalizes as many last axes as the weight has.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
+        let x = if self.weight.rank() == 1 { with_features_last("LayerNorm", x) } else { x };
         self.forward_along(x, (-(self.weight.rank() as isize)..0).collect::<Vec<_>>())
     }
 
@@ -121,7 +123,7 @@ impl RmsNorm {
     /// Normalizes the last axis.
     #[track_caller]
     pub fn forward(&self, x: Tensor) -> Tensor {
-        self.forward_along(x, -1)
+        self.forward_along(with_features_last("RmsNorm", x), -1)
     }
 
     /// Normalizes the given axis.

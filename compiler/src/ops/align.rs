@@ -55,6 +55,10 @@ impl Operand {
         self.0.ok()
     }
 
+    pub(crate) fn is_float_scalar(self) -> bool {
+        matches!(self.0, Err(Scalar::Float(_)))
+    }
+
     /// The tensor as it is, or the scalar as a constant of `dtype`.
     pub(crate) fn or_constant(self, dtype: DType) -> Result<Tensor, Fault> {
         self.0.or_else(|scalar| Tensor::splat(Shape::scalar(dtype), scalar))

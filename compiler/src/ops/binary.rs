@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     Tensor,
+    error::ensure,
     ir::{Binary, Compare, Op},
     trace::{node::emit, site::op},
 };
@@ -20,10 +21,29 @@ fn binary(name: &'static str, function: Binary, kind: Kind, operands: [Operand; 
     op(name, &tensors(&operands), || {
         let [a, b] = unify(operands)?;
         kind.check(a.dtype())?;
+        ensure!(
+            !operands.iter().any(|it| it.is_float_scalar()) || acts_as_floats(function, a.dtype()),
+            "a float is given, but the result would be {}, since dtypes are never promoted\n\
+             `convert` the tensor to floats first, or write an integer",
+            a.dtype()
+        );
         let signed_shift = name == "shr" && a.dtype().is_signed_integer();
         let function = if signed_shift { Binary::ShiftRightArithmetic } else { function };
         emit(Op::Binary(function), &[a, b]).result(a.shape.clone())
     })
+}
+
+/// Whether whole numbers of this dtype give what floats would, as far as can be expected: nothing is
+/// rounded, and ordinary values do not wrap.
+fn acts_as_floats(function: Binary, dtype: DType) -> bool {
+    match function {
+        _ if !dtype.is_integer() => true,
+        Binary::Divide | Binary::Power => false,
+        Binary::Add | Binary::Subtract | Binary::Multiply => {
+            matches!(dtype, DType::I32 | DType::I64)
+        }
+        _ => true,
+    }
 }
 
 macro_rules! operators {

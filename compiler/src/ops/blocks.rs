@@ -18,7 +18,7 @@ const ROWS: usize = Quantization::INTERLEAVED_ROWS;
 impl Tensor {
     /// The bytes of a quantized weight, and their format.
     pub(crate) fn blocks(self) -> Result<Option<(Tensor, Quantization)>, Fault> {
-        let Origin::Blocks(name, format) = self.origin else { return Ok(None) };
+        let Origin::Blocks(weight, format) = self.origin else { return Ok(None) };
         // Groups of rows and blocks of columns keep the names of the rows and the columns.
         let stored = format.interleaved_shape(self.shape)?;
         let names =
@@ -26,21 +26,21 @@ impl Tensor {
         let mut dims: Vec<Dim> =
             stored.dims().iter().rev().zip(names).map(|(dim, name)| dim.with_name(name)).collect();
         dims.reverse();
-        Ok(Some((Tensor::described(Shape::new(DType::U8, dims), Origin::Weight(name)), format)))
+        Ok(Some((Tensor::described(Shape::new(DType::U8, dims), Origin::Weight(weight)), format)))
     }
 
     /// The same values, with the ops that decode a quantized weight recorded.
     pub(crate) fn decoded(self) -> Tensor {
-        let Origin::Blocks(name, _) = self.origin else { return self };
+        let Origin::Blocks(weight, _) = self.origin else { return self };
         op("decode", &[self], || {
-            if let Some(known) = state::with(|trace| Ok(trace.decoded()?.get(name).copied()))?
+            if let Some(known) = state::with(|trace| Ok(trace.decoded()?.get(&weight).copied()))?
                 && known.shape.same_type(self.shape)
             {
                 return Ok(known.relabelled(self.shape.clone()));
             }
             let Some((bytes, format)) = self.blocks()? else { return Ok(self) };
             let values = values_of(bytes, format, self.shape.clone())?;
-            state::with(|trace| Ok(trace.decoded()?.insert(name, values))).map(|_| values)
+            state::with(|trace| Ok(trace.decoded()?.insert(weight, values))).map(|_| values)
         })
     }
 

@@ -15,7 +15,7 @@ use crate::{
         call::{Callee, Once, shapes},
         node::{emit, region},
         site::{as_user, op, op_or},
-        taps,
+        taps, turns,
     },
     tree::rebuild,
 };
@@ -56,10 +56,25 @@ fn repeat(
 ) -> Result<Vec<Tensor>, Fault> {
     ensure!(!initial.is_empty(), "a loop needs at least one tensor of state");
     let state = shapes(initial);
-    let (condition, ()) = region(state.clone(), |now| Ok((vec![predicate(condition(now))?], ())))?;
-    let (body, ()) =
-        region(state.clone(), |now| Ok((conform("the body", body(now)?, &state)?, ())))?;
-    emit(Op::While, initial).region(condition).region(body).results(state)
+    let (mut condition, asks) = region(state.clone(), |now| {
+        turns::begin()?;
+        Ok((vec![predicate(condition(now))?], turns::current(false)?.is_some()))
+    })?;
+    let (body, counts) = region(state.clone(), |now| {
+        turns::begin()?;
+        let (mut next, turn) = (conform("the body", body(now)?, &state)?, turns::current(asks)?);
+        next.extend(turn.map(|turn| turn + 1));
+        Ok((next, turn.is_some()))
+    })?;
+    let operands = Vec::from_iter(initial.iter().copied().chain(counts.then(|| Tensor::new(0))));
+    if counts && !asks {
+        let unused = condition.block.value(operands[initial.len()].shape);
+        condition.block.arguments.push(unused);
+    }
+    let mut last =
+        emit(Op::While, &operands).region(condition).region(body).results(shapes(&operands))?;
+    last.truncate(initial.len());
+    Ok(last)
 }
 
 /// Applies `body` to the state for as long as `condition` gives true. The state keeps its shapes.
@@ -170,6 +185,7 @@ pub fn scan<'a, C: Tree, X: Tree, Y: Tree>(
             "scan",
             shapes(&carry).into_iter().chain(slices).collect(),
             |mut arguments| {
+                turns::begin()?;
                 let slice = rebuild(items, arguments.split_off(carry.len()));
                 let _scope = taps::enter_step(items, &slice);
                 let mut carried = 0;
@@ -195,7 +211,9 @@ pub fn scan<'a, C: Tree, X: Tree, Y: Tree>(
                 .iter()
                 .zip(&axes)
                 .map(|(item, &at)| item.dynamic_slice(at, index, 1).squeeze(at));
-            let mut next = step.call(&carried.iter().copied().chain(slices).collect::<Vec<_>>())?;
+            // The step takes its number too, if it has asked for that.
+            let given = carried.iter().copied().chain(slices).chain([index]).take(step.arguments);
+            let mut next = step.call(&given.collect::<Vec<_>>())?;
             for (output, stack) in next[carry.len()..].iter_mut().zip(stacks) {
                 *output = stack.dynamic_update(output.unnamed().unsqueeze(0), [(0, index)]);
             }

@@ -85,6 +85,9 @@ impl Default for Convolution<'_> {
 
 impl<'a> Convolution<'a> {
     /// Stride 1 and no padding, on an input whose last axes are the channels and then the spatial ones.
+    ///
+    /// Names come first: an axis `c`, `channels` or `d` that has as many as the kernel takes is the
+    /// channels wherever it is, and the last of the others are the spatial ones.
     pub fn new() -> Self {
         Self::default()
     }
@@ -142,13 +145,20 @@ impl<'a> Convolution<'a> {
     }
 
     /// The positions of the channel axis and then the spatial ones.
-    pub(crate) fn resolve(&self, input: &Shape, spatial: usize) -> Result<Vec<usize>, Fault> {
+    pub(crate) fn resolve(&self, input: &Shape, kernel: &Shape) -> Result<Vec<usize>, Fault> {
+        ensure!(
+            (3..=5).contains(&kernel.rank()),
+            "the kernel must be [out, in, spatial...], with one to three spatial axes"
+        );
+        let spatial = kernel.rank() - 2;
         ensure!(
             input.rank() > spatial,
             "the input needs a channel axis and {spatial} spatial axes"
         );
         let Some((channels, given)) = &self.axes else {
-            return Ok((input.rank() - spatial - 1..input.rank()).collect());
+            let channels = self.channels(input, kernel)?;
+            let rest = others(input, &[channels]);
+            return Ok([&[channels], &rest[rest.len() - spatial..]].concat());
         };
         let given = given.resolve(input)?;
         ensure!(
@@ -157,6 +167,26 @@ impl<'a> Convolution<'a> {
             given.len()
         );
         Axes::from([vec![input.axis(*channels)?], given].concat()).resolve(input)
+    }
+
+    /// Where the input has its channels, if that was not said.
+    fn channels(&self, input: &Shape, kernel: &Shape) -> Result<usize, Fault> {
+        let (inputs, groups) = if self.transposed.is_some() { (0, 1) } else { (1, self.groups) };
+        let (own, usual) = (&kernel.dims()[inputs], input.rank() + 1 - kernel.rank());
+        // Among three spatial axes, `d` is the depth.
+        let features = (kernel.rank() < 5).then_some("d");
+        let names = own.name().into_iter().chain(["c", "channels", "channel"]).chain(features);
+        let fits = |&at: &usize| Some(input.dims()[at].size()) == own.size().checked_mul(groups);
+        if let Some(named) = names.filter_map(|name| input.position(name)).find(fits) {
+            return Ok(named);
+        }
+        ensure!(
+            !matches!(input.dims()[usual].name(), Some("t" | "time" | "s" | "seq"))
+                || !fits(&usual),
+            "axis {} would be taken for the channels\nsay which they are, with `Convolution::axes`",
+            label(input, usual)
+        );
+        Ok(usual)
     }
 
     /// Along each spatial axis: the padding that XLA is to apply at both ends, and the output's size.
@@ -232,10 +262,7 @@ impl Tensor {
         op("conv", &[self, kernel], || {
             same_dtype(&[self, kernel])?;
             let dtype = accumulator(self.dtype(), options.accumulate)?;
-            ensure!(
-                (3..=5).contains(&kernel.rank()),
-                "the kernel must be [out, in, spatial...], with one to three spatial axes"
-            );
+            let axes = options.resolve(self.shape, kernel.shape)?;
             let (count, groups) = (kernel.rank() - 2, options.groups);
             ensure!(
                 groups > 0 && kernel.dim(0).is_multiple_of(groups),
@@ -246,7 +273,6 @@ impl Tensor {
             } else {
                 kernel
             };
-            let axes = options.resolve(self.shape, count)?;
             let (channels, taken) = (self.dim(axes[0]), kernel.dim(1) * groups);
             ensure!(
                 channels == taken,

@@ -60,8 +60,14 @@ fn custom_call<O: CustomOp>(
         .map_err(|reason| Fault(format!("its attributes cannot be stored: {reason}")))?;
     let settings = attributes.map(setting).transpose()?;
     state::with(|trace| {
-        let required = RequiredOp::of::<O>();
-        trace.custom_ops.extend((!trace.custom_ops.contains(&required)).then_some(required));
+        let (ops, dtypes) = (&mut trace.custom_ops, [inputs, outputs].map(dtypes));
+        let is_this = |it: &RequiredOp| it.name == O::NAME && it.version == Some(O::VERSION);
+        let at = ops.iter().position(is_this).unwrap_or_else(|| {
+            ops.push(RequiredOp::of::<O>());
+            ops.len() - 1
+        });
+        let known = &mut ops[at].dtypes;
+        known.extend((!known.contains(&dtypes)).then_some(dtypes));
         Ok(())
     })?;
     let call = CustomCall {
@@ -72,6 +78,10 @@ fn custom_call<O: CustomOp>(
         side_effects: O::SIDE_EFFECTS,
     };
     emit(Op::Custom(Box::new(call)), &operands).results(shapes(outputs))
+}
+
+fn dtypes(tensors: &[Tensor]) -> Vec<DType> {
+    tensors.iter().map(|tensor| tensor.dtype()).collect()
 }
 
 fn setting(value: ffi::Attribute) -> Result<Setting, Fault> {

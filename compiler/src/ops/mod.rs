@@ -5,7 +5,9 @@
 //! - An axis is a name or a position; negative positions count from the end. Axes that an op does
 //!   not mention are left alone, so they act as batch axes.
 //! - Two tensors must have the same dtype: nothing is promoted. A Rust scalar takes the tensor's
-//!   dtype, and must fit it exactly if that is an integer type. To the left of an operator it is an
+//!   dtype, and must fit it exactly if that is an integer type. A float is refused where an integer
+//!   result would not be the float's: in a division, a power, and arithmetic on integers that are
+//!   unsigned or have fewer than 32 bits. To the left of an operator it is an
 //!   `f64` or an `i64`; to the right, any number.
 //! - Elementwise ops line up their operands by name first, then the remaining axes by position from
 //!   the right, as NumPy does. Missing axes and axes of size 1 broadcast. The result has the axis
@@ -35,6 +37,7 @@ pub(crate) mod axes;
 mod batch_norm;
 mod binary;
 mod blocks;
+mod check;
 mod control;
 mod conv;
 mod convert;

@@ -6,19 +6,63 @@ use zmlc_runtime::{Axis, DType, Shape, shape};
 
 use super::{Operand, kinds::Kind};
 use crate::{
-    Tensor, Tree,
+    Tensor, Tree, Walk,
     error::{Fault, ensure},
     ir::Op,
-    trace::{node::emit, site::op},
+    trace::{node::emit, site::op, turns},
 };
 
 /// A ThreeFry generator inside a program. The same seed gives the same numbers on every run.
 ///
-/// Each draw advances it. To go on across calls or loop steps, make it an input and a result.
+/// Each draw advances it. One that a loop's body uses from outside gives other numbers at each
+/// turn, and goes on after the loop. To go on across calls, make it an input and a result.
 #[derive(Debug, Clone, Tree)]
 pub struct Rng {
-    /// `u64[2]`: the key, and a counter.
-    state: Tensor,
+    state: State,
+}
+
+/// `u64[2]`: the key, and a counter.
+#[derive(Debug, Clone, Copy)]
+struct State(Tensor);
+
+impl State {
+    fn new(key: Tensor, counter: Tensor) -> State {
+        State(Tensor::stack([key, counter].map(|it| it.convert(DType::U64)), 0, "_"))
+    }
+
+    /// It advances in the block that it is from, so that it outlives any that draws from it.
+    fn draw(&mut self, words: &Shape) -> Result<Tensor, Fault> {
+        let shapes = [self.0.shape.clone(), words.clone()];
+        let drawn = turns::beside(self.0, || emit(Op::RandomBits, &[self.0]).results(shapes))?;
+        self.0 = drawn[0];
+        Ok(drawn[1])
+    }
+
+    /// Lends `user` a state that differs from turn to turn of every loop. Where this one comes from
+    /// outside of some, that has a key which is drawn from it and mixed with their turns.
+    fn for_this_turn<R>(
+        &mut self,
+        user: impl FnOnce(&mut State) -> Result<R, Fault>,
+    ) -> Result<R, Fault> {
+        let (turns, word) = (turns::since(self.0)?, shape![; u64]);
+        if turns.is_empty() {
+            return user(self);
+        }
+        let mix = |key, turn| State::new(key, turn).draw(&word);
+        let key = turns.into_iter().try_fold(self.draw(&word)?, mix)?;
+        user(&mut State::new(key, Tensor::new(0u64)))
+    }
+}
+
+/// One that a loop's body hands to a call or to another loop must differ from turn to turn too.
+impl Tree for State {
+    fn map_tensors(&self, walk: &mut Walk<'_>) -> State {
+        let mut state = *self;
+        if walk.collects && turns::since(self.0).is_ok_and(|turns| !turns.is_empty()) {
+            state.0 = op("Rng", &[], || state.for_this_turn(|own| Ok(own.0)));
+        }
+        State(walk.field("", &state.0))
+    }
 }
 
 impl Rng {
@@ -32,14 +76,14 @@ impl Rng {
                 seed.rank() == 0 && seed.dtype().is_integer(),
                 "the seed must be an integer scalar, not {seed}"
             );
-            Ok(Tensor::stack([seed.convert(DType::U64), Tensor::new(0u64)], 0, "_"))
+            Ok(State::new(seed, Tensor::new(0u64)).0)
         });
-        Rng { state }
+        Rng { state: State(state) }
     }
 
     /// Describes a generator as an input of a trace. Its one array, `state`, is the seed and then 0.
     pub fn placeholder() -> Rng {
-        Rng { state: Tensor::placeholder(shape![2; u64]) }
+        Rng { state: State(Tensor::placeholder(shape![2; u64])) }
     }
 
     /// Integers whose bits are all uniform.
@@ -51,10 +95,7 @@ impl Rng {
             // The narrower types are not generated alike on all platforms.
             let word =
                 shape.with_dtype(if shape.dtype().bits() == 64 { DType::U64 } else { DType::U32 });
-            let drawn =
-                emit(Op::RandomBits, &[self.state]).results([self.state.shape.clone(), word])?;
-            self.state = drawn[0];
-            Ok(drawn[1].convert(shape.dtype()))
+            Ok(self.state.for_this_turn(|state| state.draw(&word))?.convert(shape.dtype()))
         })
     }
 

@@ -46,7 +46,7 @@ impl Program {
         let mut parameters = self.signature.parameters().to_vec();
         let positions: Vec<usize> =
             (0..parameters.len()).filter(|&at| parameters[at].role != Role::Weight).collect();
-        let mut graph = Graph::clone(&traced.graph);
+        let mut graph = Graph::clone(&traced.marked);
         let mut constants = Vec::new();
         for (at, _, array) in fixed.into_iter().rev() {
             parameters.remove(positions[at]);

@@ -8,7 +8,7 @@ use zmlc_runtime::{
     internal::{self, PTX_FORM, Source},
 };
 
-use super::Program;
+use super::{Program, checks};
 use crate::{
     Error, Result, cpu,
     emit::{Lowered, lower},
@@ -30,6 +30,9 @@ pub(super) enum Body {
 
 /// A graph, and its forms as they come to be needed.
 pub(super) struct Traced {
+    /// As it was traced, with a mark for each check.
+    pub marked: Arc<Graph>,
+    /// With what carries the checks out, in the place of the marks.
     pub graph: Arc<Graph>,
     portable: OnceLock<Lowered>,
     with_kernels: OnceLock<Option<WithKernels>>,
@@ -93,16 +96,19 @@ fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
 }
 
 impl Program {
-    pub(crate) fn traced(graph: Arc<Graph>, signature: Signature) -> Program {
+    pub(crate) fn traced(marked: Arc<Graph>, signature: Signature) -> Program {
+        let (graph, checks) = checks::lower(&marked, &signature)
+            .map_or_else(|| (marked.clone(), Vec::new()), |(graph, checks)| (graph.into(), checks));
+        let signature = signature.with_checks(checks);
         let (portable, with_kernels, for_gpus, with_ptx) = Default::default();
-        let traced = Traced { graph, portable, with_kernels, for_gpus, with_ptx };
+        let traced = Traced { marked, graph, portable, with_kernels, for_gpus, with_ptx };
         let body = Body::Traced(Arc::new(traced));
         Program { body, signature, options: CompileOptions::default() }
     }
 
     pub(crate) fn graph(&self) -> &Graph {
         let Body::Traced(traced) = &self.body else { panic!("it was not traced") };
-        &traced.graph
+        &traced.marked
     }
 
     /// Takes a StableHLO module, as text or bytecode, from JAX or elsewhere. Its inputs are `arg0`, ...

@@ -1,9 +1,13 @@
+mod checks;
 mod fix;
 pub(crate) mod forms;
 
 use std::{collections::HashSet, fmt};
 
-use zmlc_runtime::{CompileOptions, Output, Parameter, Role, Signature, Weights, shapes::Escaped};
+use zmlc_runtime::{
+    CompileOptions, Output, Parameter, Role, Signature, Weights, internal::WeightSource,
+    shapes::Escaped,
+};
 
 use self::forms::Body;
 use crate::{Error, Result, Sharding, module};
@@ -79,11 +83,37 @@ impl Program {
                 }
             }
         }
-        self.resigned(parameters, self.signature.outputs().to_vec())
+        let program = self.resigned(parameters, self.signature.outputs().to_vec())?;
+        Ok(match &self.body {
+            // The runtime checks only inputs, so the program must now check these itself.
+            Body::Traced(traced) if !self.signature.checks().is_empty() => {
+                Program::traced(traced.marked.clone(), program.signature)
+                    .with_options(program.options)
+            }
+            _ => program,
+        })
+    }
+
+    /// Gives each weight that was loaded from a file the name that `rename` has for it, if any.
+    pub(crate) fn rename_weights(
+        &mut self,
+        rename: impl Fn(&WeightSource) -> Option<String>,
+    ) -> Result<()> {
+        if self.signature.weights().any(|weight| weight.source().and_then(&rename).is_some()) {
+            let mut parameters = self.signature.parameters().to_vec();
+            for parameter in &mut parameters {
+                if let Some(name) = parameter.source().and_then(&rename) {
+                    parameter.name = name;
+                }
+            }
+            *self = self.resigned(parameters, self.signature.outputs().to_vec())?;
+        }
+        Ok(())
     }
 
     fn resigned(&self, parameters: Vec<Parameter>, outputs: Vec<Output>) -> Result<Program> {
         let signature = Signature::new(parameters, outputs)?
+            .with_checks(self.signature.checks().to_vec())
             .with_custom_ops(self.signature.custom_ops().to_vec());
         let signature =
             self.signature.mesh().cloned().into_iter().try_fold(signature, Signature::with_mesh)?;
@@ -100,7 +130,7 @@ impl Program {
             .into());
         };
         let signature = sharding.apply(&self.signature, &traced.graph.aliases)?;
-        Ok(Program::traced(traced.graph.clone(), signature).with_options(self.options.clone()))
+        Ok(Program::traced(traced.marked.clone(), signature).with_options(self.options.clone()))
     }
 
     /// Sets the options with which it is compiled, here and wherever its artifact is loaded.
@@ -110,7 +140,13 @@ impl Program {
 
     /// The full names of the tensors under the prefix of `weights` that the program does not take.
     pub fn unused_weights(&self, weights: &Weights) -> Vec<String> {
-        module::unused(weights, self.signature.weights().map(|weight| weight.name.as_str()))
+        module::unused(weights, self.weight_names())
+    }
+
+    /// The names of its weights, also as their files have them.
+    pub(crate) fn weight_names(&self) -> impl Iterator<Item = &str> {
+        let weights = self.signature.weights();
+        weights.flat_map(|it| [&*it.name].into_iter().chain(it.source().map(|it| &*it.name)))
     }
 }
 

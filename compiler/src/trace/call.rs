@@ -48,6 +48,7 @@ impl<F, R: Tree> Once<F, R> {
 pub(crate) struct Callee {
     function: usize,
     captured: Vec<Tensor>,
+    pub arguments: usize,
     pub results: Vec<Shape>,
 }
 
@@ -66,6 +67,7 @@ impl Callee {
         state::with(|trace| {
             Ok(Callee {
                 captured: trace.captured(&region)?,
+                arguments: region.block.arguments.len(),
                 function: trace.share(name, region.block),
                 results,
             })

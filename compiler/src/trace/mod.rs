@@ -6,8 +6,10 @@ pub(crate) mod node;
 pub(crate) mod site;
 pub(crate) mod state;
 pub(crate) mod taps;
+pub(crate) mod turns;
+pub(crate) mod weights;
 
-use std::{collections::HashMap, panic::Location, sync::OnceLock};
+use std::{panic::Location, sync::OnceLock};
 
 use zmlc_runtime::{Array, Output, Parameter, Platform, Role, Shape, Signature, shapes::Escaped};
 
@@ -97,17 +99,7 @@ fn record<M: Tree, S: Spec, R: Tree>(
     let inputs = inputs
         .into_iter()
         .map(|(name, input)| Parameter::new(name, input.shape.clone(), role(input)));
-    // Layers rename a weight's axes as they use it. The signature has those that the model declares.
-    let mut declared = HashMap::new();
-    for tensor in model.tensors().into_iter().rev() {
-        let stored = tensor.blocks().ok().flatten().map_or(tensor, |(bytes, _)| bytes);
-        declared.extend(tensor.weight_name().map(|name| (name, stored.shape)));
-    }
-    let weights = trace.weights.iter().map(|&(name, used)| {
-        let shape =
-            declared.get(name).filter(|shape| shape.same_type(used)).map_or(used, |shape| shape);
-        Parameter::new(name, shape.clone(), Role::Weight)
-    });
+    let weights = trace.weights.parameters(&model.tensors());
     let outputs = outputs.into_iter().map(|(name, output)| Output::new(name, output.shape.clone()));
     let signature = Signature::new(inputs.chain(weights).collect(), outputs.collect())?
         .with_custom_ops(trace.custom_ops);

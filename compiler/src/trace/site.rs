@@ -144,6 +144,11 @@ fn leave<R>(outermost: bool, outcome: Result<R, Fault>) -> Option<R> {
     })
 }
 
+/// The name of the op that the user called.
+pub(crate) fn current_op() -> Result<&'static str, Fault> {
+    with(|trace| Ok(trace.site.as_ref().map_or("", |site| site.op)))
+}
+
 /// Runs user code from inside an op, so that its own ops report their own names and lines.
 pub(crate) fn as_user<R>(body: impl FnOnce() -> R) -> R {
     let site = with(|trace| Ok(trace.site.take())).ok().flatten();

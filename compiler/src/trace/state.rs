@@ -11,13 +11,13 @@ use std::{
 
 use zmlc_runtime::{Array, Shape, custom::RequiredOp, shapes::Escaped};
 
-use super::{fold::Constants, taps::TapState};
+use super::{fold::Constants, taps::TapState, turns::Turn, weights::UsedWeights};
 use crate::{
     Tensor, TraceError,
-    error::{Fault, ensure, refuse},
+    error::{Fault, refuse},
     intern,
     ir::{Block, Function, Node, Op, Place, Region, ValueId},
-    tensor::Origin,
+    tensor::{Origin, Weight},
 };
 
 thread_local! {
@@ -27,12 +27,10 @@ thread_local! {
 #[derive(Default)]
 pub(crate) struct Trace {
     /// The blocks under construction, outermost first.
-    frames: Vec<Frame>,
+    pub(super) frames: Vec<Frame>,
     pub functions: Vec<Function>,
     pub function_index: HashMap<Block, usize>,
-    /// The captures of the outermost block, in order.
-    pub weights: Vec<(&'static str, &'static Shape)>,
-    weight_values: HashMap<&'static str, ValueId>,
+    pub(super) weights: UsedWeights,
     pub custom_ops: Vec<RequiredOp>,
     /// `None` unless taps are on.
     pub taps: Option<TapState>,
@@ -49,14 +47,15 @@ pub(crate) struct Trace {
 }
 
 #[derive(Default)]
-struct Frame {
+pub(super) struct Frame {
     serial: u64,
-    block: Block,
+    pub block: Block,
+    pub turn: Turn,
     captured: Vec<ValueId>,
     /// From the enclosing block's values to this one's.
     imported: HashMap<ValueId, ValueId>,
     /// The quantized weights that this block has decoded.
-    decoded: HashMap<&'static str, Tensor>,
+    decoded: HashMap<Weight, Tensor>,
     constants: Constants,
 }
 
@@ -67,7 +66,7 @@ pub(super) struct Site {
 }
 
 impl Frame {
-    fn tensor(&mut self, shape: Shape) -> Result<(ValueId, Tensor), Fault> {
+    pub fn tensor(&mut self, shape: Shape) -> Result<(ValueId, Tensor), Fault> {
         shape.validate()?;
         let shape = intern::shape(shape);
         let id = self.block.value(shape);
@@ -109,21 +108,22 @@ impl Trace {
     /// The tensor's value in the innermost block, captured through every block in between.
     fn resolve(&mut self, tensor: Tensor) -> Result<ValueId, Fault> {
         let (depth, mut id) = match tensor.origin {
-            Origin::Weight(name) => (0, self.weight(name, tensor.shape)?),
-            Origin::Value { frame, id } => {
-                match self.frames.iter().rposition(|open| open.serial == frame) {
-                    Some(depth) => (depth, id),
-                    None => refuse!(
-                        "a tensor is used outside the trace, loop body or call that made it\n\
-                     return it from there, or compute it again here"
-                    ),
-                }
+            Origin::Weight(weight) => {
+                let main = self.frames.first_mut().ok_or_else(no_trace)?;
+                (0, self.weights.value(weight, tensor.shape, || main.capture(tensor.shape))?)
             }
+            Origin::Value { id, .. } => match self.depth_of(tensor) {
+                Some(depth) => (depth, id),
+                None => refuse!(
+                    "a tensor is used outside the trace, loop body or call that made it\n\
+                     return it from there, or compute it again here"
+                ),
+            },
             Origin::Placeholder { .. } => refuse!(
                 "a placeholder has no value\nuse the input that the traced function receives"
             ),
             Origin::Failed(reason) => refuse!("an operand has no value: {reason}"),
-            Origin::Blocks(name, _) => refuse!("weight `{}` was not decoded", Escaped(name)),
+            Origin::Blocks(it, _) => refuse!("weight `{}` was not decoded", Escaped(it.name)),
         };
         for frame in &mut self.frames[depth + 1..] {
             id = frame.imported.get(&id).copied().unwrap_or_else(|| {
@@ -136,22 +136,14 @@ impl Trace {
         Ok(id)
     }
 
-    fn weight(&mut self, name: &'static str, shape: &'static Shape) -> Result<ValueId, Fault> {
-        let main = self.frames.first_mut().ok_or_else(no_trace)?;
-        if let Some(&id) = self.weight_values.get(name) {
-            let first = main.block.types[id];
-            ensure!(
-                first.same_type(shape),
-                "weight `{}` is used as both {first} and {shape}",
-                Escaped(name)
-            );
-            return Ok(id);
-        }
-        shape.validate()?;
-        let id = main.capture(shape);
-        self.weights.push((name, shape));
-        self.weight_values.insert(name, id);
-        Ok(id)
+    /// How many blocks lie outside the one that made `tensor`, if that is open.
+    pub(super) fn depth_of(&self, tensor: Tensor) -> Option<usize> {
+        let Origin::Value { frame, .. } = tensor.origin else { return None };
+        self.frames.iter().rposition(|open| open.serial == frame)
+    }
+
+    pub(super) fn innermost(&mut self) -> Result<&mut Frame, Fault> {
+        self.frames.last_mut().ok_or_else(no_trace)
     }
 
     /// The values of the innermost block that `region` uses, as tensors that a deeper block can use too.
@@ -164,9 +156,9 @@ impl Trace {
         Ok(region.captured.iter().map(tensor).collect())
     }
 
-    /// The quantized weights that the innermost block has decoded, by name.
-    pub fn decoded(&mut self) -> Result<&mut HashMap<&'static str, Tensor>, Fault> {
-        Ok(&mut self.frames.last_mut().ok_or_else(no_trace)?.decoded)
+    /// The quantized weights that the innermost block has decoded.
+    pub fn decoded(&mut self) -> Result<&mut HashMap<Weight, Tensor>, Fault> {
+        Ok(&mut self.innermost()?.decoded)
     }
 
     pub(super) fn constant_value(&mut self, tensor: Tensor) -> Option<Array> {

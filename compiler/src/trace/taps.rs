@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use zmlc_runtime::custom::Tap;
+use zmlc_runtime::internal::Tap;
 
 use super::state;
 use crate::{

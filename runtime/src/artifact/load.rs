@@ -28,10 +28,13 @@ pub struct LoadOptions {
     ops: Bindings,
     weights: Option<Weights>,
     imitated: Option<(PlatformKind, &'static str)>,
+    portable: bool,
+    binds_later: bool,
 }
 
 impl LoadOptions {
-    /// Refuses an entry that has no native code for this machine, instead of compiling it.
+    /// Refuses an entry that has no native code for this machine, instead of compiling it, and
+    /// one whose custom ops are not all [bound here](Self::bind_op).
     pub fn strict(mut self, strict: bool) -> Self {
         self.strict = strict;
         self
@@ -56,9 +59,23 @@ impl LoadOptions {
         self
     }
 
+    /// Lets an entry load without its weights or its custom ops, for [`Executable::bind`] and
+    /// [`Executable::bind_op`] to supply.
+    pub fn bind_later(mut self) -> Self {
+        self.binds_later = true;
+        self
+    }
+
     /// Runs on this device of the platform, instead of its first.
     pub fn device(mut self, device: &Device) -> Self {
         self.device = Some(device.clone());
+        self
+    }
+
+    /// Compiles each program's portable form, whatever else there is, as a reference for the other forms.
+    #[doc(hidden)]
+    pub fn portable(mut self) -> Self {
+        self.portable = true;
         self
     }
 
@@ -142,7 +159,7 @@ impl LoadedArtifact {
         self.0.options.weights.as_ref().map_or(Store::Artifact(&self.0.artifact), Store::Given)
     }
 
-    /// The program of an entry that has one bucket, bound to the artifact's weights if it stores them.
+    /// The program of an entry that has one bucket, bound to its weights.
     pub fn entry(&self, name: &str) -> Result<Executable> {
         let entry = self.0.artifact.entry(name)?;
         match entry.buckets().collect::<Vec<_>>()[..] {
@@ -164,17 +181,53 @@ impl LoadedArtifact {
         self.bucket(self.0.artifact.entry(name)?.bucket_for(inputs)?)
     }
 
+    /// Refuses a bucket that lacks its weights or a custom op. Where the caller gets an executable, and
+    /// so `can_bind` an op itself, a missing one passes unless the options are strict or bind a wrong one.
+    pub(super) fn check_bindings(&self, bucket: Bucket<'_>, can_bind: bool) -> Result<()> {
+        let Shared { artifact, platform, options, .. } = &*self.0;
+        let signature = bucket.signature();
+        custom::check_supported(&platform.client, signature)?;
+        if options.binds_later && can_bind {
+            return Ok(());
+        }
+        if let Some(weight) = signature.weights().next().filter(|_| !self.has_weights()) {
+            let (origin, name) = (artifact.0.container.origin.clone(), weight.name.clone());
+            return Err(Error::NoWeights { origin, name });
+        }
+        let mut bindings = custom::built_in(&platform.client);
+        bindings.merge(&options.ops);
+        let is_final = !can_bind || options.strict;
+        let is_stray = |name: &str| {
+            let mut buckets = artifact.entries().flat_map(|entry| entry.buckets());
+            !name.starts_with("zmlc.")
+                && buckets.all(|it| it.signature().custom_ops().iter().all(|op| op.name != name))
+        };
+        for op in signature.custom_ops() {
+            if is_final || options.ops.names().any(|name| name == op.name || is_stray(name)) {
+                op.check_bound(&bindings)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn has_weights(&self) -> bool {
+        self.0.artifact.weights().len() != 0 || self.0.options.weights.is_some()
+    }
+
     pub(super) fn bucket(&self, bucket: Bucket<'_>) -> Result<Executable> {
+        // A forked child must not wait for the slot's lock.
+        crate::pjrt::check_not_forked(self.0.platform.plugin())?;
         let slot = &self.0.executables[&(bucket.entry.index, bucket.index)];
         let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(executable) = &*slot {
             return Ok(executable.clone());
         }
+        self.check_bindings(bucket, true)?;
         let mut executable = self.best_form(bucket)?.bind_ops(&self.0.options.ops)?;
         if let Some(device) = &self.0.options.device {
             executable = executable.on(device)?;
         }
-        if self.0.artifact.weights().len() != 0 || self.0.options.weights.is_some() {
+        if self.has_weights() {
             executable = self.0.weights.bind(self.store(), &executable)?;
         }
         Ok(slot.insert(executable).clone())
@@ -183,8 +236,10 @@ impl LoadedArtifact {
     fn best_form(&self, bucket: Bucket<'_>) -> Result<Executable> {
         let Shared { artifact, platform, options, warning, .. } = &*self.0;
         let (record, origin) = (bucket.record(), &artifact.0.container.origin);
-        custom::check_supported(&platform.client, &record.signature)?;
         platform.client.mesh_ids(record.signature.device_count())?;
+        if options.portable {
+            return compile_announcing(platform, &record.source(artifact, None)?, None, || ());
+        }
         let host = Machine { platform: self.runs_as().name().into(), ..platform.machine()? };
         let mismatch = match bucket.best_native(&host) {
             Ok(native) => {

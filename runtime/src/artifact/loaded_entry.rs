@@ -14,7 +14,7 @@ use super::{
     schedule::{Piece, Schedule},
 };
 use crate::{
-    Arg, Array, Buffer, Error, Executable, Result, Role, Shape, Signature, Value,
+    Arg, Array, Buffer, Error, Executable, Parameter, Result, Role, Shape, Signature, Value,
     call::arg::Given,
     data::{layout::Layout, window},
 };
@@ -46,11 +46,13 @@ struct Family {
 }
 
 impl LoadedArtifact {
-    /// The entry with this name, for calls that pick their bucket. It loads nothing yet.
+    /// The entry with this name, for calls that pick their bucket. It loads nothing yet, but
+    /// fails if the entry lacks its weights or a custom op.
     pub fn entry_point(&self, name: &str) -> Result<LoadedEntry> {
         let entry = self.artifact().entry(name)?;
         let (mut families, mut known) = (Vec::new(), HashMap::new());
         for bucket in entry.buckets() {
+            self.check_bindings(bucket, false)?;
             let names: Vec<&str> = bucket.signature().inputs().map(|it| &*it.name).collect();
             let at = *known.entry(names.clone()).or_insert(families.len());
             if at == families.len() {
@@ -141,6 +143,45 @@ impl LoadedEntry {
             .map_or_else(|| self.artifact.bucket(bucket).map(|it| known.get_or_init(|| it)), Ok)
     }
 
+    /// The zeros that pad a piece can make a divisor zero, or put a computed index out of range.
+    /// So a fault counts only if it stays when copies of real positions take their place.
+    fn call_piece(&self, piece: &Piece, parts: Vec<Given<'_>>) -> Result<Value> {
+        fn named<'a>(signature: &Signature, parts: Vec<Given<'a>>) -> Arg<'a> {
+            let names = signature.inputs().map(|input| &input.name);
+            Arg::named(names.zip(parts.into_iter().map(Arg::leaf)))
+        }
+        let (executable, table) = (self.load(piece.bucket)?, self.entry().table());
+        let (signature, window) =
+            (executable.signature(), |at| piece.window(table, &table.inputs, at));
+        let is_padded = |(at, part): (usize, &Given<'_>)| {
+            !window(at).iter().map(|it| it.1).eq(part.shape().sizes())
+        };
+        if !signature.has_flag() || !parts.iter().enumerate().any(is_padded) {
+            return executable.call(named(signature, parts));
+        }
+        // A second run needs what the first would consume.
+        let keep = |(input, part): (&Parameter, _)| match (input.role, part) {
+            (Role::Donated, Given::Moved(buffer)) => {
+                Ok(Given::Host(Cow::Owned(buffer.to_array()?)))
+            }
+            (_, part) => Ok(part),
+        };
+        let parts = signature.inputs().zip(parts).map(keep).collect::<Result<Vec<_>>>()?;
+        let lent = parts.iter().map(Given::lend).collect();
+        let (results, outcome) = executable.call_despite_faults(named(signature, lent))?;
+        if let Err(Error::Check { .. }) = outcome {
+            let extended = parts.iter().enumerate().map(|(at, part)| match part {
+                Given::Host(array) => {
+                    Ok(Given::Host(Cow::Owned(window::extend_edges(array, &window(at))?)))
+                }
+                _ => Ok(part.lend()),
+            });
+            executable.call(named(signature, extended.collect::<Result<_>>()?))?;
+            return Ok(results);
+        }
+        outcome.map(|()| results)
+    }
+
     fn run(
         &self,
         schedule: &Schedule<'_>,
@@ -178,11 +219,7 @@ impl LoadedEntry {
                 false => std::mem::take(&mut given),
             };
             let parts = wholes.into_iter().enumerate().map(|(at, it)| entry.part(&piece, at, it));
-            let names = signature.inputs().map(|input| &input.name);
-            let args = Arg::named(
-                names.zip(parts.map(|it| it.map(Arg::leaf)).collect::<Result<Vec<_>>>()?),
-            );
-            let mut value = self.load(piece.bucket)?.call(args)?;
+            let mut value = self.call_piece(&piece, parts.collect::<Result<_>>()?)?;
             for (at, output) in signature.outputs().iter().enumerate() {
                 let buffer = value.take(&output.name)?.into_buffer()?;
                 if !is_split && buffer.shape().same_type(&shapes[at]) {

@@ -18,6 +18,9 @@ use crate::{
 
 pub const ARTIFACT: Kind = Kind { magic: *b"\x89ZMLC\r\n\x1a", name: "artifact", version: 1 };
 
+/// What a manifest requires if any signature in it has checks.
+pub const CHECKS: &str = "checks";
+
 /// Dense, row-major and little-endian.
 pub const PLAIN: &str = "plain";
 
@@ -70,7 +73,7 @@ mod few {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub producer: String,
-    /// Features that a reader must know. This version knows none.
+    /// Features that a reader must know. This version knows [`CHECKS`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires: Vec<String>,
     #[serde(with = "few")]

@@ -272,8 +272,12 @@ impl Shared {
             .weights
             .iter()
             .filter(|weight| weight.encoding != PLAIN && weight.blocks().is_none());
-        if let Some(unknown) =
-            manifest.requires.iter().chain(encodings.map(|weight| &weight.encoding)).next()
+        if let Some(unknown) = manifest
+            .requires
+            .iter()
+            .filter(|it| *it != manifest::CHECKS)
+            .chain(encodings.map(|weight| &weight.encoding))
+            .next()
         {
             let (origin, unknown) = (&container.origin, Escaped(unknown));
             return Err(Error::Unsupported(format!(

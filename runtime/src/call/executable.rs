@@ -6,7 +6,11 @@ use zmlc_ffi::internal::Bindings;
 use zmlc_kernel_abi::Plan;
 use zmlc_shape::Escaped;
 
-use super::program::Program;
+use super::{
+    check::{check_input, read_flag},
+    program::Program,
+    sources::WeightFiles,
+};
 use crate::{
     Arg, Buffer, Bytes, Device, Error, Form, Parameter, Params, Pending, Result, Role, Shape,
     Signature, Value,
@@ -14,7 +18,7 @@ use crate::{
     custom::{self, CustomOp},
     data::blocks,
     derive::Derived,
-    pjrt::{ArgumentList, Context, Event, RawExecutable},
+    pjrt::{ArgumentList, Context, Event, RawBuffer, RawExecutable},
     platform::memory::Reservation,
 };
 
@@ -29,6 +33,8 @@ pub struct Executable {
     pub(crate) context: Arc<Context>,
     pub(crate) form: Option<Form>,
     pub(crate) compiled: bool,
+    /// Whether a call fails on the signature's checks.
+    checks: bool,
 }
 
 /// The memory that one call needs on each of its devices, in bytes.
@@ -61,7 +67,7 @@ impl Executable {
         kernels: u32,
         plan: Option<Arc<Plan>>,
     ) -> Result<Executable> {
-        if raw.outputs != signature.outputs().len() {
+        if raw.outputs != signature.outputs().len() + usize::from(signature.has_flag()) {
             let listed = signature.outputs().len();
             return Err(Error::Signature(format!(
                 "it lists {listed} outputs, but the program has {}",
@@ -71,8 +77,9 @@ impl Executable {
         let device = |index| Device { client: raw.client.clone(), index };
         let devices: SmallVec<[Device; 1]> = (0..signature.device_count()).map(device).collect();
         let context = Arc::new(Context::new(&raw.client, custom::built_in(&raw.client))?);
+        let checks = !signature.checks().is_empty();
         let program = Arc::new(Program::new(raw, signature, kernels, plan)?);
-        Executable { weights: None, program, devices, context, form: None, compiled: false }
+        Executable { weights: None, program, devices, context, form: None, compiled: false, checks }
             .bound_if_weightless()
     }
 
@@ -130,11 +137,12 @@ impl Executable {
     /// A CPU program may want some weights in another form, such as packed for a kernel. Those are
     /// derived here, once for all the executables that are bound to `params`.
     pub fn bind(&self, params: &Params) -> Result<Executable> {
+        let files = WeightFiles::of(self.signature().weights());
         let share = |(position, parameter): (usize, &Parameter)| {
             if parameter.role != Role::Weight {
                 return Ok(None);
             }
-            let buffer = params.share(&parameter.name)?;
+            let buffer = params.share(parameter, &files)?;
             let buffer = match blocks::widened(&buffer, &parameter.shape)? {
                 Some(values) => Arc::new(self.enqueue_for(position, &values)?),
                 None => buffer,
@@ -144,7 +152,10 @@ impl Executable {
         };
         let weights: Vec<_> =
             self.signature().parameters().iter().enumerate().map(share).collect::<Result<_>>()?;
-        self.bind_checked(&weights, params.derived(), &|position| {
+        // Derived weights are shared by the names of their sources.
+        let (mut all, own) = (self.signature().weights(), Derived::default());
+        let is_by_name = all.all(|weight| params.is_by_name(weight, &files));
+        self.bind_checked(&weights, if is_by_name { params.derived() } else { &own }, &|position| {
             let buffer = weights[position].as_ref().expect("only weights are read");
             Ok(buffer.to_array()?.bytes().clone())
         })
@@ -167,10 +178,30 @@ impl Executable {
     }
 
     /// The same program with `op` as the state of that custom op. Bind an `Arc` to keep a handle to it.
-    pub fn bind_op(&self, op: impl CustomOp) -> Result<Executable> {
+    ///
+    /// It fails if `op` has another version or other dtypes than the program calls it with, or if the
+    /// program has no use for it and lacks another.
+    pub fn bind_op<O: CustomOp>(&self, op: O) -> Result<Executable> {
         let mut bindings = Bindings::default();
         bindings.insert(op);
-        self.bind_ops(&bindings)
+        let (bound, required) = (self.bind_ops(&bindings)?, self.signature().custom_ops());
+        let namesakes = || required.iter().filter(|it| it.name == O::NAME);
+        // A program may call several versions of one op, which are bound one by one.
+        let served = namesakes().find(|it| it.version.is_none_or(|version| version == O::VERSION));
+        match served.or_else(|| namesakes().next()) {
+            Some(required) => required.check_bound(&bindings)?,
+            // Printing and taps may be set up before a model has any.
+            None if O::NAME.starts_with("zmlc.") => {}
+            None => custom::check_bound(self.signature(), bound.context.bindings())?,
+        }
+        Ok(bound)
+    }
+
+    /// The same program, whose calls do not fail on an index or a divisor. It is for a caller that
+    /// knows its values to be right, and must not wait for those that are still on a device.
+    #[doc(hidden)]
+    pub fn unchecked(self) -> Executable {
+        Executable { checks: false, ..self }
     }
 
     pub(crate) fn bind_ops(&self, more: &Bindings) -> Result<Executable> {
@@ -186,8 +217,24 @@ impl Executable {
     ///
     /// Count, dtypes, shapes, devices and the [memory limit](crate::PlatformOptions::memory_limit)
     /// are checked first. What is moved in is consumed even on failure, a refusal by these checks included.
+    ///
+    /// An index past its table fails the call with [`Error::Check`], where the model's source would fail.
     pub fn call<'a>(&self, args: impl Into<Arg<'a>>) -> Result<Value> {
-        let (results, event, _scratch) = self.enqueue(args.into(), true)?;
+        let mut flag = None;
+        let results = self.call_with_flag(args.into(), &mut flag)?;
+        read_flag(self.signature(), flag).map(|()| results)
+    }
+
+    /// Like [`call`](Self::call), but gives the results beside any fault that the program reports.
+    pub(crate) fn call_despite_faults(&self, args: Arg<'_>) -> Result<(Value, Result<()>)> {
+        let mut flag = None;
+        let results = self.call_with_flag(args, &mut flag)?;
+        Ok((results, read_flag(self.signature(), flag)))
+    }
+
+    #[inline]
+    fn call_with_flag(&self, args: Arg<'_>, flag: &mut Option<RawBuffer>) -> Result<Value> {
+        let (results, event, _scratch) = self.enqueue(args, true, flag)?;
         event.wait()?;
         results
     }
@@ -196,19 +243,27 @@ impl Executable {
     ///
     /// Its temporaries count as [in use](crate::MemoryStats::in_use) until it has been waited for
     /// or, if it is dropped or detached, until the work is over.
+    ///
+    /// Indices are checked as in a call. So it waits for an input of indices that is still being
+    /// computed, and `detach` waits for a program that checks indices which it computes itself.
     pub fn launch<'a>(&self, args: impl Into<Arg<'a>>) -> Result<Pending<Value>> {
-        let (results, event, scratch) = self.enqueue(args.into(), false)?;
+        let mut flag = None;
+        let (results, event, scratch) = self.enqueue(args.into(), false, &mut flag)?;
         let scratch: Vec<_> = scratch.into_iter().map(Reservation::into_owned).collect();
-        Ok(Pending::new(event, Arc::new((self.clone(), scratch)), move || results))
+        let program = self.program.clone();
+        let finish = move || read_flag(&program.signature, flag).and(results);
+        Ok(Pending::new(event, Arc::new((self.clone(), scratch)), finish))
     }
 
     /// Once there is an event, the caller must not return before it is ready or watched. The
     /// reservations are for the memory that is in use only until then. One that `waits` gives out the results only if the event succeeds.
+    /// `flag` gets the program's, if that is to be read.
     #[inline]
     fn enqueue(
         &self,
         args: Arg<'_>,
         waits: bool,
+        flag: &mut Option<RawBuffer>,
     ) -> Result<(Result<Value>, Event, SmallVec<[Reservation<'_>; 1]>)> {
         let (program, device) = (&*self.program, &self.devices[0]);
         let Program { raw, signature, positions, outputs, .. } = program;
@@ -219,9 +274,11 @@ impl Executable {
             name: signature.weights().next().map(|weight| weight.name.clone()).unwrap_or_default(),
         })?;
 
+        let flag = (self.checks && signature.has_flag()).then_some(flag);
+
         if let Some(spread) = &program.spread {
             let (results, event, reserved) =
-                self.enqueue_spread(spread, weights, &mut slots, uploads)?;
+                self.enqueue_spread(spread, weights, &mut slots, uploads, flag)?;
             return Ok((results, event, reserved.into()));
         }
 
@@ -241,6 +298,9 @@ impl Executable {
         });
         let (results, event) =
             raw.execute(device.index, &self.context, &weights[0], inputs, |results| {
+                if let Some(flag) = flag {
+                    *flag = results.take(signature.outputs().len());
+                }
                 Value::from_layout(outputs, &mut |index| match results.take(index) {
                     Some(mut shard) => {
                         shard.is_filled = waits;
@@ -260,16 +320,7 @@ impl Executable {
     fn gather<'a>(&self, args: Arg<'a>, slots: &mut [Option<Given<'a>>]) -> Result<u64> {
         let wrong = |problem| self.signature().refusal(problem);
         args.place(&self.program.inputs, "", slots).map_err(wrong)?;
-        for op in self.signature().custom_ops() {
-            self.context.bindings().check(&op.name, op.version).map_err(|problem| {
-                Error::UnboundOp {
-                    name: op.name.clone(),
-                    problem: format!(
-                        "{problem}\n  help: give it to `bind_op`, in a program that has its code"
-                    ),
-                }
-            })?;
-        }
+        custom::check_bound(self.signature(), self.context.bindings())?;
         let mut uploads = 0;
         for (index, slot) in slots.iter().enumerate() {
             let input = self.program.input(index);
@@ -277,6 +328,9 @@ impl Executable {
                 return Err(wrong(format!("input `{}` was not given", Escaped(&input.name))));
             };
             self.check(self.program.positions[index], given)?;
+            if self.checks {
+                check_input(self.signature(), self.program.positions[index], given)?;
+            }
             if let Given::Host(_) = given {
                 uploads += self.program.bytes_of(self.program.positions[index]);
             }

@@ -2,7 +2,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::listing::list;
+use super::{
+    check::Check,
+    listing::list,
+    sources::{Traced, WeightSource},
+};
 use crate::{
     Error, Mesh, Result, Shape, call::sharded::Spread, custom::RequiredOp, data::layout::Layout,
 };
@@ -34,13 +38,27 @@ pub struct Parameter {
     /// For each axis, the axis of the [mesh](Signature::mesh) that it is split over. Empty if none is.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub split: Vec<Option<String>>,
+    #[serde(skip)]
+    source: Traced,
 }
 
 impl Parameter {
     /// A parameter with these fields, not split.
     #[doc(hidden)]
     pub fn new(name: impl Into<String>, shape: Shape, role: Role) -> Parameter {
-        Parameter { name: name.into(), shape, role, split: Vec::new() }
+        Parameter { name: name.into(), shape, role, split: Vec::new(), source: Traced(None) }
+    }
+
+    /// The same weight, traced with this tensor.
+    #[doc(hidden)]
+    pub fn with_source(self, source: Option<WeightSource>) -> Parameter {
+        Parameter { source: Traced(source), ..self }
+    }
+
+    /// The tensor that it was traced with, if that was in this process.
+    #[doc(hidden)]
+    pub fn source(&self) -> Option<&WeightSource> {
+        self.source.0.as_ref()
     }
 }
 
@@ -74,6 +92,8 @@ pub struct Signature {
     outputs: Vec<Output>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     custom_ops: Vec<RequiredOp>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    checks: Vec<Check>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mesh: Option<Mesh>,
 }
@@ -85,14 +105,23 @@ struct Unchecked {
     outputs: Vec<Output>,
     #[serde(default)]
     custom_ops: Vec<RequiredOp>,
+    #[serde(default)]
+    checks: Vec<Check>,
     mesh: Option<Vec<(String, usize)>>,
 }
 
 impl TryFrom<Unchecked> for Signature {
     type Error = Error;
 
-    fn try_from(Unchecked { parameters, outputs, custom_ops, mesh }: Unchecked) -> Result<Self> {
-        let signature = Signature::new(parameters, outputs)?.with_custom_ops(custom_ops);
+    fn try_from(given: Unchecked) -> Result<Self> {
+        let Unchecked { parameters, outputs, custom_ops, checks, mesh } = given;
+        let signature =
+            Signature::new(parameters, outputs)?.with_custom_ops(custom_ops).with_checks(checks);
+        let is_input =
+            |at| signature.parameters.get(at).is_some_and(|it: &Parameter| it.role != Role::Weight);
+        if !signature.checks.iter().filter_map(|check| check.input).all(is_input) {
+            return Err(Error::Signature("it checks an input that it does not have".into()));
+        }
         let Some(axes) = mesh else { return Ok(signature) };
         // `Mesh::new` compares every two names, so they are counted first.
         check_mesh_rank(axes.len())?;
@@ -112,7 +141,13 @@ impl Signature {
     /// Checks that the inputs' names are distinct and within the limits, and so are the outputs'.
     #[doc(hidden)]
     pub fn new(parameters: Vec<Parameter>, outputs: Vec<Output>) -> Result<Signature> {
-        let signature = Signature { parameters, outputs, custom_ops: Vec::new(), mesh: None };
+        let signature = Signature {
+            parameters,
+            outputs,
+            custom_ops: Vec::new(),
+            checks: Vec::new(),
+            mesh: None,
+        };
         signature.layouts()?;
         Ok(signature)
     }
@@ -121,6 +156,24 @@ impl Signature {
     #[doc(hidden)]
     pub fn with_custom_ops(self, custom_ops: Vec<RequiredOp>) -> Signature {
         Signature { custom_ops, ..self }
+    }
+
+    /// The same signature, for a program that has these checks.
+    #[doc(hidden)]
+    pub fn with_checks(self, checks: Vec<Check>) -> Signature {
+        Signature { checks, ..self }
+    }
+
+    /// The rules that a call's values must keep.
+    #[doc(hidden)]
+    pub fn checks(&self) -> &[Check] {
+        &self.checks
+    }
+
+    /// Whether the program returns a flag after its outputs.
+    #[doc(hidden)]
+    pub fn has_flag(&self) -> bool {
+        self.checks.iter().any(|check| check.input.is_none())
     }
 
     /// The same signature, for a program that is sharded over `mesh`. Checks every split against it.

@@ -4,9 +4,9 @@ use zmlc_shape::Escaped;
 
 use crate::{
     Array, Buffer, Error, Executable, Parameter, Params, Result, Role, Value, Weights,
-    call::{arg::Given, sharded::Reservations},
+    call::{arg::Given, sharded::Reservations, sources::WeightFiles},
     data::{
-        blocks::device_array,
+        blocks::array_to_upload,
         layout::Layout,
         overlap::{WINDOW, overlapped},
     },
@@ -16,19 +16,39 @@ use crate::{
 impl Executable {
     /// Uploads the weights that the program takes, for [`bind`](Self::bind). A sharded program's are
     /// split over its devices; for any other, this is [`Platform::upload`](crate::Platform::upload) of only those.
+    ///
+    /// For a model that was loaded from several files, call it with each, and [merge](Params::merge) the results.
     pub fn upload_weights(&self, weights: &Weights) -> Result<Params> {
         let (root, parameters) = (weights.root(), self.signature().parameters().iter().enumerate());
-        let wanted = parameters.filter(|(_, parameter)| parameter.role == Role::Weight);
-        let bytes = wanted.clone().map(|(position, _)| self.program.bytes_of(position));
+        let files = WeightFiles::of(self.signature().weights());
+        // Each with its name in these weights. Those of the other files are left out.
+        let wanted =
+            parameters.filter(|(_, it)| it.role == Role::Weight).filter_map(|(at, weight)| {
+                let (name, named) = (&weight.name, root.id(&weight.name));
+                match files.own(weight) {
+                    Some(own) if root.id(&own.name) == Some(own.id) => {
+                        Some((at, weight, &own.name))
+                    }
+                    Some(_)
+                        if named.is_none()
+                            || files.check_stand_in(weight, Some(named)).is_err() =>
+                    {
+                        None
+                    }
+                    _ => Some((at, weight, name)),
+                }
+            });
+        let bytes = wanted.clone().map(|(position, ..)| self.program.bytes_of(position));
         let request = format_args!("upload the weights");
         let mut reserved =
             Reservations::new(self.devices(), bytes.fold(0, u64::saturating_add), request)?;
-        let start = |(position, weight): (usize, &Parameter)| {
-            let array = device_array(&root, &weight.name, Some(&weight.shape))?;
+        let start = |(position, weight, name): (usize, &Parameter, &String)| {
+            let array = array_to_upload(&root, name, Some(&weight.shape), &self.devices()[0])?;
             let buffer = self.enqueue_reserved(position, &array, &mut reserved)?;
-            Ok(((weight.name.clone(), buffer), array.bytes().len() as u64))
+            Ok(((name.clone(), buffer), array.bytes().len() as u64))
         };
-        Ok(overlapped(wanted, WINDOW, start, |(_, buffer)| buffer.wait())?.into_iter().collect())
+        let buffers = overlapped(wanted, WINDOW, start, |(_, buffer)| buffer.wait())?;
+        Ok(Params::from_iter(buffers).uploaded_from(&root))
     }
 
     /// Uploads an array for the input at a dotted path, split as the program takes it.

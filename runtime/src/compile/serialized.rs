@@ -12,8 +12,8 @@ use crate::{
     platform::machine::{Machine, check_kernels},
 };
 
-/// Version 2 brought `kernels` and `plan`, which a reader must not ignore.
-const EXECUTABLE: Kind = Kind { magic: *b"\x89ZMLX\r\n\x1a", name: "executable", version: 2 };
+/// Version 2 brought `kernels` and `plan`, and version 3 the signature's checks, which a reader must not ignore.
+const EXECUTABLE: Kind = Kind { magic: *b"\x89ZMLX\r\n\x1a", name: "executable", version: 3 };
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {

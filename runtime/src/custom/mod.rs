@@ -2,14 +2,14 @@
 
 mod comparison;
 mod print;
-mod taps;
+pub(crate) mod taps;
 
 use std::sync::Arc;
 
 pub use comparison::{TapReport, TapRow, TapTable, Tolerance};
 pub use print::Print;
 use serde::{Deserialize, Serialize};
-pub use taps::{Tap, Taps};
+pub use taps::Taps;
 use zmlc_ffi::internal::{
     Bindings, KERNEL_TARGET, TARGET, kernel_handler, named_handler, shared_handler,
 };
@@ -18,7 +18,7 @@ pub use zmlc_ffi::{
 };
 
 use crate::{
-    Error, Platform, PlatformKind, Result, Signature,
+    DType, Error, Platform, PlatformKind, Result, Signature,
     kernels::Kernels,
     pjrt::{self, Client},
     plugins::Plugin,
@@ -35,6 +35,9 @@ pub struct RequiredOp {
     /// The platforms for which it had a body when it was traced; empty if that is unknown.
     #[serde(default)]
     pub platforms: Vec<String>,
+    /// The dtypes of its inputs and of its outputs, in each of the ways that it is called; empty if that is unknown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dtypes: Vec<[Vec<DType>; 2]>,
 }
 
 impl RequiredOp {
@@ -45,8 +48,29 @@ impl RequiredOp {
             .chain(O::GPUS.iter().map(|gpu| gpu.name()))
             .map(String::from)
             .collect();
-        RequiredOp { name: O::NAME.into(), version: Some(O::VERSION), platforms }
+        RequiredOp {
+            name: O::NAME.into(),
+            version: Some(O::VERSION),
+            platforms,
+            dtypes: Vec::new(),
+        }
     }
+
+    pub(crate) fn check_bound(&self, bindings: &Bindings) -> Result<()> {
+        bindings.check(&self.name, self.version, &self.dtypes).map_err(|problem| {
+            let help = "give it to `bind_op`, in a program that has its code";
+            Error::UnboundOp {
+                name: self.name.clone(),
+                problem: format!("{problem}\n  help: {help}"),
+            }
+        })
+    }
+}
+
+/// Refuses, by name, an op that the program calls and that is missing or does not fit.
+#[inline]
+pub(crate) fn check_bound(signature: &Signature, bindings: &Bindings) -> Result<()> {
+    signature.custom_ops().iter().try_for_each(|op| op.check_bound(bindings))
 }
 
 impl Platform {

@@ -19,7 +19,6 @@ use crate::{Array, Result, Weights};
 pub struct Taps(Arc<Mutex<Vec<(Tap, Array)>>>);
 
 /// Where a tap stands in its program.
-#[doc(hidden)]
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Tap {
     /// A `#` segment stands for the number of times that this tap has run before.

@@ -16,6 +16,21 @@ pub(crate) fn extract(whole: &Array, window: &Window, shape: Shape) -> Result<Ar
     Ok(Array::from_bytes(shape, part)?)
 }
 
+/// `padded`, as [`extract`] made it, with the window's last position along each axis repeated in the place of the zeros.
+pub(crate) fn extend_edges(padded: &Array, window: &Window) -> Result<Array> {
+    let (shape, mut bytes) = (padded.shape(), AlignedBytes::copy_of(padded.bytes())?);
+    let mut len = shape.dtype().size();
+    for (&(_, extent), size) in window.iter().zip(shape.sizes()).rev() {
+        if (1..size).contains(&extent) && len > 0 {
+            for line in bytes.chunks_exact_mut(len * size) {
+                (extent..size).for_each(|at| line.copy_within((at - 1) * len..at * len, at * len));
+            }
+        }
+        len *= size;
+    }
+    Ok(Array::from_bytes(shape.clone(), bytes)?)
+}
+
 /// Fills the window of `whole`, which holds an array of `shape`, from the first corner of `part`.
 pub(crate) fn insert(whole: &mut [u8], shape: &Shape, window: &Window, part: &Array) {
     for_each_run(shape, part.shape(), window, |in_whole, in_part, len| {

@@ -168,6 +168,6 @@ impl Upload for Weights {
             Ok(((self.full_name(name), buffer), array.bytes().len() as u64))
         };
         let buffers = overlapped(self.iter(), WINDOW, start, |(_, buffer)| buffer.wait())?;
-        Ok(buffers.into_iter().collect())
+        Ok(Params::from_iter(buffers).uploaded_from(self))
     }
 }

@@ -156,6 +156,8 @@ fn measure(args: &Args, platform: &Platform, entry: &str, case: &Case<'_>) -> Re
     // The file is opened anew, so that no bucket's figures depend on what was measured before it.
     let executable = Loader::new(args, platform)?.load(entry, case.signature)?;
     let load = start.elapsed();
+    // The zeros that stand in for inputs may be divisors.
+    let executable = if args.input.is_some() { executable } else { executable.unchecked() };
     let weights = device.memory_stats().in_use;
 
     let mut caller = Caller::new(&executable, &case.arrays)?;
@@ -202,9 +204,10 @@ struct Loader<'a> {
 impl<'a> Loader<'a> {
     fn new(args: &'a Args, platform: &Platform) -> Result<Loader<'a>> {
         let artifact = Artifact::open(&args.file)?;
+        let options = LoadOptions::default().strict(args.strict).bind_later();
         Ok(Loader {
             file: &args.file,
-            artifact: artifact.load_with(platform, LoadOptions::default().strict(args.strict)),
+            artifact: artifact.load_with(platform, options),
             stores_weights: artifact.weights().len() != 0,
             weights: args.weights.as_ref().map(Weights::open).transpose()?,
         })

@@ -125,3 +125,61 @@ fn a_long_chain_needs_no_stack() {
     );
     assert_eq!(import(&chain, &[]).unwrap().programs()[0].signature().outputs()[0].name, "v20000");
 }
+
+#[test]
+fn a_call_fails_where_onnx_runtime_would() {
+    let mark = message().int(3, 1).int(20, 2);
+    let branch = |text| message().bytes(6, graph(&[], &[], &[node(text)], "z"));
+    let conditional = node("y = If c")
+        .with("then_branch", branch("z = Gather x i"))
+        .with("else_branch", branch("z = Identity u"));
+    let body = graph(
+        &[value("n", INT64, ""), value("go", 9, ""), value("last", FLOAT, "2")],
+        &[],
+        &["on = Identity go", "at = Add i n", "z = Gather x at"].map(node),
+        "on z",
+    );
+    let outside = |index: i64| format!("the index {index}");
+    // With the indices that work, and those that fail.
+    let cases = [
+        (vec![node("y = Gather x i")], [-4, 3], [0, 4], outside(4)),
+        (vec![node("y = Gather x i").with("_nonnegative", mark)], [0, 3], [0, -1], outside(-1)),
+        (vec![node("y = GatherElements x i")], [-1, 0], [-5, 0], outside(-5)),
+        (vec![node("m = Reshape x wide"), node("y = GatherND m i")], [-1, 3], [1, 0], outside(1)),
+        (vec![node("y = ScatterElements x i u")], [-1, 0], [9, 0], outside(9)),
+        (
+            vec![node("m = Reshape x wide"), node("y = ScatterND m i one")],
+            [0, -4],
+            [0, 4],
+            outside(4),
+        ),
+        (
+            vec![node("s = ReduceSum i"), node("c = Less s ten"), conditional],
+            [50, 0],
+            [5, 0],
+            outside(5),
+        ),
+        (
+            vec![node("y = Loop two  u").with("body", message().bytes(6, body))],
+            [2, 0],
+            [3, 0],
+            outside(4),
+        ),
+    ];
+    let constants = [
+        tensor("x", &ramp(shape![4; f32])),
+        tensor("u", &ramp(shape![2; f32])),
+        tensor("one", &Array::scalar(1f32)),
+        tensor("wide", &vector(&[1i64, 4])),
+        tensor("two", &Array::scalar(2i64)),
+        tensor("ten", &Array::scalar(10i64)),
+    ];
+    for (nodes, good, bad, cause) in cases {
+        let model = model_of(graph(&[value("i", INT64, "2")], &constants, &nodes, "y"), 18);
+        let run =
+            import(&model, &[]).unwrap().programs()[0].compile(crate::support::cpu()).unwrap();
+        run.call(vector::<i64>(&good)).unwrap();
+        assert_error(run.call(vector::<i64>(&bad)), &cause);
+        assert_error(run.call(vector::<i64>(&bad)), " node `");
+    }
+}

@@ -21,6 +21,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     ),
     one("RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", |n| {
         let ([x, cos, sin], ids) = (n.first()?, n.optional(3)?);
+        let ids = ids.map(|ids| ids.check_index(cos.dim(0)));
         let tables = [cos, sin].map(|table| ids.map_or(table, |ids| table.take(0, ids)));
         rotary(n, x, tables, n.or("num_heads", 0)?)
     }),

@@ -1,7 +1,7 @@
 //! Reading and writing at given positions.
 
 use zmlc_compiler::{Tensor, nn, ops::Indexing};
-use zmlc_runtime::{DType, Shape};
+use zmlc_runtime::{DType, Shape, internal::Rule};
 
 use super::{
     Operator, one,
@@ -28,12 +28,14 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GatherElements", "axis", |n| {
         let [x, indices] = n.first()?;
         let axis = n.axis(0, x.rank())?;
+        let indices = within(n, indices, x.dim(axis))?;
         let larger = (0..x.rank()).filter(|&at| at != axis && x.dim(at) != indices.dim(at));
         Ok(larger.fold(x, |x, at| x.slice(at, ..indices.dim(at))).take_along(axis, indices))
     }),
     one("GatherND", "batch_dims", |n| {
         let ([x, indices], batch) = (n.first()?, n.or("batch_dims", 0usize)?);
-        Ok(x.gather(indices, &leading(x, batch, indices.dim(-1))?))
+        let indexing = leading(x, batch, indices.dim(-1))?;
+        Ok(x.gather(coordinates_within(n, indices, &sizes(x)[batch..])?, &indexing))
     }),
     one("NonZero", "", |n| {
         let (places, sizes) = (true_places(n, 0)?, Vec::from_iter(n.shape(0)?.sizes()));
@@ -52,6 +54,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             batch + time == 1 && x.rank() >= 2,
             "its batch and time must be the first two axes"
         );
+        let lengths = lengths.check(Rule::Length(x.dim(time) as u64));
         Ok(reverse_sequences(x, time, along(lengths, batch, x.rank())))
     }),
     one("Scatter", "axis", scatter_elements),
@@ -59,7 +62,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ScatterND", "reduction", |n| {
         let [x, indices, updates] = n.first()?;
         if indices.dim(-1) > 0 {
-            return scatter(n, x, indices, updates);
+            return scatter(n, x, coordinates_within(n, indices, &sizes(x))?, updates);
         }
         // An empty index stands for the whole tensor.
         Ok(scatter(n, x.unsqueeze(0), indices.pad(-1, 0, 1, 0), updates)?.squeeze(0))
@@ -74,6 +77,39 @@ fn true_places(n: &Call<'_, '_>, index: usize) -> Result<Vec<usize>> {
     Ok(values.scalars().enumerate().filter(|(_, it)| it.to_f64() != 0.0).map(|it| it.0).collect())
 }
 
+/// The same indices, which fail the call unless they lie in an axis of this size, counted from either end.
+///
+/// zmlc's exporter for PyTorch marks the nodes whose operator there takes no negative index.
+pub(super) fn within(n: &Call<'_, '_>, indices: Tensor, size: usize) -> Result<Tensor> {
+    let rule = Rule::Index { size: size as u64, from_end: !n.flag("_nonnegative")? };
+    Ok(checked(n, indices, rule))
+}
+
+/// The same integers, which fail the call unless they keep a rule. A weight is checked now.
+pub(super) fn checked(n: &Call<'_, '_>, values: Tensor, rule: Rule) -> Tensor {
+    let arrays = n.scope.walk.arrays.borrow();
+    let stored = values.weight_name().and_then(|name| arrays.weights.get(name));
+    match stored.is_some_and(|it| rule.violation(it.dtype(), it.bytes()).is_none()) {
+        true => values,
+        false => values.check(rule),
+    }
+}
+
+/// [`within`] for each of the coordinates in the last axis, which go with the first of `sizes`.
+fn coordinates_within(n: &Call<'_, '_>, indices: Tensor, sizes: &[usize]) -> Result<Tensor> {
+    let count = indices.dim(-1);
+    ensure!(
+        (1..=sizes.len()).contains(&count),
+        "{indices} must have 1 to {} coordinates",
+        sizes.len()
+    );
+    if sizes[..count].iter().all(|&size| size == sizes[0]) {
+        return within(n, indices, sizes[0]);
+    }
+    let each = (0..count).map(|at| within(n, indices.slice(-1, at..at + 1), sizes[at]));
+    Ok(Tensor::concat(each.collect::<Result<Vec<_>>>()?, -1))
+}
+
 fn gather(n: &Call<'_, '_>) -> Result<Tensor> {
     let [x, indices] = n.first()?;
     let axis = n.axis(0, x.rank())?;
@@ -86,13 +122,14 @@ fn gather(n: &Call<'_, '_>) -> Result<Tensor> {
             return Ok(x.at(axis, index as isize));
         }
     }
+    let indices = within(n, indices, x.dim(axis))?;
     Ok(if axis == 0 { look_up(x, indices) } else { x.take(axis, indices) })
 }
 
-/// Rows of a table, as an embedding layer if it is a float weight.
+/// Rows of a table, as an embedding layer if it is a float weight. The ids are not checked.
 pub(super) fn look_up(table: Tensor, ids: Tensor) -> Tensor {
     match table.weight_name().is_some() && table.rank() == 2 && table.dtype().is_float() {
-        true => nn::Embedding::new(table).forward(ids).unnamed(),
+        true => nn::Embedding::new(table).rows(ids).unnamed(),
         false => table.take(0, ids),
     }
 }
@@ -128,6 +165,7 @@ fn scatter_elements(n: &Call<'_, '_>) -> Result<Tensor> {
     let [x, indices, updates] = n.first()?;
     let axis = n.axis(0, x.rank())?;
     ensure!(indices.rank() == x.rank(), "{indices} must have as many axes as {x}");
+    let indices = within(n, indices, x.dim(axis))?;
     let coordinate =
         |at| if at == axis { indices } else { Tensor::iota(indices.shape().clone(), at) };
     let coordinates = Tensor::stack((0..x.rank()).map(coordinate), -1, "_");
@@ -157,6 +195,7 @@ fn tensor_scatter(n: &Call<'_, '_>) -> Result<Tensor> {
         n.optional(2)?.unwrap_or_else(|| Tensor::zeros(Shape::new(DType::I64, [cache.dim(0)])));
     let places = starts.unsqueeze(1) + Tensor::arange(update.dim(axis), starts.dtype());
     let places = if is_circular { places % cache.dim(axis) } else { places };
+    let places = places.check_index(cache.dim(axis));
     let indexing = Indexing::new().batch(0, 0).index(axis);
     Ok(cache.scatter(places.unsqueeze(-1), update.move_axis(axis, 1), &indexing, |_, new| new))
 }

@@ -100,5 +100,5 @@ fn unpool(n: &Call<'_, '_>) -> Result<Tensor> {
         "an `output_shape` other than {shape:?} is not supported: releases of the standard place the values differently"
     );
     let zeros = Tensor::zeros(Shape::new(x.dtype(), [product(&shape)]));
-    Ok(zeros.put(0, places.flatten(), x.flatten()).reshape(shape))
+    Ok(zeros.put(0, places.flatten().check_index(zeros.dim(0)), x.flatten()).reshape(shape))
 }

@@ -5,7 +5,7 @@ use zmlc_runtime::{DType, Shape};
 
 use super::{
     Operator,
-    index::look_up,
+    index::{look_up, within},
     one,
     sizes::{biased, dims, in_floats, positions, scaled},
 };
@@ -21,6 +21,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GroupedMatMul", "transB", |n| {
         let [x, weights, groups] = n.first()?;
         dims::<2>(x).and(dims::<3>(weights)).and(dims::<2>(groups))?;
+        let groups = within(n, groups, weights.dim(0))?;
         let dot = Dot::new().batch(0, 0).contract(1, if n.flag("transB")? { 3 } else { 2 });
         let bias = n.optional(3)?.map(|bias| look_up(bias, groups));
         Ok(biased(x.dot_general(weights.take(0, groups), dot), bias))

@@ -1,7 +1,7 @@
 //! RNN, GRU and LSTM. The inputs of all steps are multiplied at once, before the loop.
 
 use zmlc_compiler::{Tensor, nn::Linear, scan};
-use zmlc_runtime::{DType, Shape};
+use zmlc_runtime::{DType, Shape, internal::Rule};
 
 use super::{
     Operator,
@@ -145,7 +145,7 @@ fn run(
     );
     let (activations, lengths) = (
         activations(n, defaults, directions.len())?,
-        n.optional(4)?.map(|it| it.convert(DType::I32)),
+        n.optional(4)?.map(|it| it.check(Rule::Length(steps as u64)).convert(DType::I32)),
     );
     let is_lstm = matches!(cell, Cell::Lstm { .. });
     let zeros = Tensor::zeros(Shape::new(x.dtype(), [directions.len(), batch, size]));

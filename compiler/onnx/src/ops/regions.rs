@@ -37,6 +37,7 @@ struct Bins {
 fn align(n: &Call<'_, '_>) -> Result<Tensor> {
     let [x, boxes, images] = n.first()?;
     let ([batch, channels, height, width], [count, _]) = (dims(x)?, dims(boxes)?);
+    let images = images.check_index(batch);
     let modes = [("half_pixel", true), ("output_half_pixel", false)];
     let is_centred = n.version() >= 16 && n.choice("coordinate_transformation_mode", &modes)?;
     let (is_mean, ratio) =
@@ -97,7 +98,7 @@ fn max_pool(n: &Call<'_, '_>) -> Result<Tensor> {
         .map_err(|_| fault!("`pooled_shape` must have two sizes"))?;
     dims::<4>(x).and(dims::<2>(boxes))?;
     let corners = (wide(boxes) * n.or("spatial_scale", 1.0f64)?).round_away();
-    let mut y = x.take(0, boxes.at(1, 0).convert(DType::I32));
+    let mut y = x.take(0, boxes.at(1, 0).convert(DType::I32).check_index(x.dim(0)));
     // Each turn takes the axis at position 2 into bins at the end: `[regions, channels, other, bins, pixels]`.
     for (axis, bins) in wanted.into_iter().enumerate() {
         let [start, end] = [2, 4].map(|at| along(corners.at(1, at - axis as isize), 0, 5));

@@ -8,7 +8,7 @@ use super::{Placement, Reservations};
 use crate::{
     Error, Executable, Result, Shape, Signature, Value,
     call::arg::Given,
-    pjrt::{ArgumentList, Event},
+    pjrt::{ArgumentList, Event, RawBuffer},
     platform::memory::Reservation,
 };
 
@@ -50,6 +50,7 @@ impl Executable {
         weights: &[ArgumentList],
         slots: &mut [Option<Given<'_>>],
         uploads: u64,
+        flag: Option<&mut Option<RawBuffer>>,
     ) -> Result<(Result<Value>, Event, Vec<Reservation<'_>>)> {
         let (program, devices) = (&*self.program, self.devices());
         let bytes = program.call_bytes.saturating_add(uploads);
@@ -71,6 +72,10 @@ impl Executable {
             })
         };
         let (mut outputs, event) = program.raw.execute_on_all(&self.context, weights, inputs)?;
+        if let Some(flag) = flag {
+            // Every device has the same.
+            *flag = outputs[0].take(program.signature.outputs().len());
+        }
         let results = Value::from_layout(&program.outputs, &mut |index| {
             let shape = &program.signature.outputs()[index].shape;
             reserved.fill(shape, Some(&spread.outputs[index]), |device, _| {

@@ -51,7 +51,7 @@ fn attend(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
     let start = (lengths - count).maximum(0);
     let places = start.unsqueeze(1) + positions(count, 1, 2, DType::I64);
     if n.flag("do_rotary")? {
-        let ids = n.optional(9)?.unwrap_or(places);
+        let ids = n.optional(9)?.unwrap_or(places).check_index(n.input(7)?.dim(0));
         let (tables, is_interleaved) =
             ([n.input(7)?.take(0, ids), n.input(8)?.take(0, ids)], n.flag("rotary_interleaved")?);
         (queries, keys) =
