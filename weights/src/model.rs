@@ -38,7 +38,7 @@ impl ModelFiles {
     /// Opens a folder, or with the `hub` feature an address like `hf://org/name[@revision]`.
     ///
     /// Downloads share the cache of Hugging Face's own libraries, and follow `HF_HOME`,
-    /// `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_TOKEN_PATH` and `HF_HUB_OFFLINE`.
+    /// `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_HUB_DISABLE_IMPLICIT_TOKEN` and `HF_HUB_OFFLINE`.
     pub fn open(source: impl AsRef<Path>) -> Result<ModelFiles, Error> {
         let path = source.as_ref();
         let origin = path.display().to_string();
@@ -103,6 +103,17 @@ impl ModelFiles {
         }
     }
 
+    /// Whether it has a file that few models have. A cache that cannot tell says no, where [`file`](Self::file) would fail.
+    #[doc(hidden)]
+    pub fn has(&self, name: &str) -> Result<bool, Error> {
+        #[cfg(feature = "hub")]
+        if let Place::Hub(repo) = &self.place {
+            let has = folder::inside(name).and_then(|name| repo.has(&name));
+            return has.map_err(|fault| fault.of(&self.origin));
+        }
+        Ok(self.file(name)?.is_some())
+    }
+
     /// Opens `model.safetensors`, `pytorch_model.bin` or the index of either; failing those, the
     /// only `.safetensors`, `.gguf`, `.pt` or `.pth` file.
     pub fn weights(&self) -> Result<Weights, Error> {
@@ -130,13 +141,13 @@ impl ModelFiles {
     fn weights_file(&self) -> Result<PathBuf, Error> {
         #[cfg(feature = "hub")]
         if let Place::Hub(repo) = &self.place
-            && repo.is_offline()
+            && let Some(why) = repo.offline()
         {
             // Whether the hub has a file that we would prefer cannot be known, so any will do.
             let cached = STANDARD_NAMES.iter().find_map(|name| repo.cached(name));
-            if let Some(path) = cached.or_else(|| repo.cached(&self.only_candidate().ok()?)) {
-                return Ok(path);
-            }
+            let path = cached.or_else(|| repo.cached(&self.only_candidate().ok()?));
+            let missing = || fault!("its weights are not in the cache, and {why}").of(&self.origin);
+            return path.ok_or_else(missing);
         }
         for name in STANDARD_NAMES {
             if let Some(path) = self.file(name)? {

@@ -14,7 +14,7 @@ use super::{
     Settings,
     retry::{Backoff, Failure},
 };
-use crate::error::{Fault, fault};
+use crate::error::fault;
 
 const MAX_REDIRECTS: usize = 10;
 /// A mirror may send us on to these.
@@ -65,7 +65,7 @@ impl Client {
                 answer => return answer,
             };
             last.map_err(|failure| match failure {
-                Failure::Refused(_) => failure,
+                Failure::Denied(_) | Failure::Refused(_) => failure,
                 Failure::Unreachable(why) | Failure::Passing(why, _) => {
                     Failure::Unreachable(format!("cannot reach {} ({why})", self.settings.endpoint))
                 }
@@ -104,12 +104,15 @@ impl Client {
                     return Ok(Answer { commit, etag, size });
                 }
                 (_, Some("RevisionNotFound"), _) => fault!("the repository has no such revision"),
-                (_, Some("RepoNotFound"), _) => no_repository(),
+                (_, Some("RepoNotFound"), _) => return Err(self.no_repository()),
                 (404, ..) => return Ok(Answer { commit, etag: None, size: None }),
-                (401 | 403, ..) => fault!(
-                    "access is denied (HTTP {status}): the repository may be gated, private or missing\n  help: accept its terms at {endpoint}/{} and set HF_TOKEN to a token that can read it",
-                    self.id
-                ),
+                (401 | 403, ..) => {
+                    return Err(Failure::Denied(format!(
+                        "access is denied (HTTP {status}): the repository may be gated, private or missing\n  help: accept its terms at {endpoint}/{} and {}",
+                        self.id,
+                        self.token_advice()
+                    )));
+                }
                 _ => fault!("the hub answered HTTP {status} for `{}`", Escaped(name)),
             };
             return Err(Failure::Refused(refusal));
@@ -152,9 +155,9 @@ impl Client {
         }
     }
 
-    /// Every file's name. Mirrors often do not offer this.
-    pub fn list(&self) -> Option<Vec<String>> {
-        let Client { settings, id, revision, .. } = self;
+    /// Every file's name, in `commit` or else in the revision. Mirrors often do not offer this.
+    pub fn list(&self, commit: Option<&str>) -> Option<Vec<String>> {
+        let (Client { settings, id, .. }, revision) = (self, commit.unwrap_or(&self.revision));
         let url = format!("{}/api/models/{id}/revision/{revision}", settings.endpoint);
         let mut backoff = self.backoff();
         let mut response = loop {
@@ -167,6 +170,21 @@ impl Client {
             serde_json::from_slice(&response.body_mut().read_to_vec().ok()?).ok()?;
         let names = json["siblings"].as_array()?.iter().filter_map(|f| f["rfilename"].as_str());
         Some(names.map(String::from).collect())
+    }
+
+    /// The hub says this of a private repository too.
+    pub fn no_repository(&self) -> Failure {
+        let advice = self.token_advice();
+        Failure::Denied(format!(
+            "there is no such repository or revision\n  help: if it is private, {advice}"
+        ))
+    }
+
+    fn token_advice(&self) -> &'static str {
+        match self.settings.withholds_token {
+            true => "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, which keeps HF_TOKEN from being sent",
+            false => "set HF_TOKEN to a token that can read it",
+        }
     }
 
     fn url(&self, name: &str) -> String {
@@ -200,10 +218,6 @@ fn within_hub(url: &str, location: &str) -> Option<String> {
         _ => location.to_owned(),
     };
     origin(&next).filter(|there| *there == here || HUB.contains(&there.as_str())).map(|_| next)
-}
-
-pub(super) fn no_repository() -> Fault {
-    fault!("there is no such repository or revision\n  help: if it is private, set HF_TOKEN")
 }
 
 /// An ETag or a commit without its quoting, unless it would be unsafe as a file name.

@@ -62,7 +62,9 @@ impl Download<'_> {
                 backoff.reset();
             }
             backoff.wait(failure).map_err(|failure| match failure {
-                Failure::Unreachable(why) | Failure::Passing(why, _) => Fault(why),
+                Failure::Unreachable(why) | Failure::Passing(why, _) | Failure::Denied(why) => {
+                    Fault(why)
+                }
                 Failure::Refused(fault) => fault,
             })?;
         }

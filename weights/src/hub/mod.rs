@@ -1,7 +1,7 @@
 //! Repositories on the Hugging Face Hub, kept in the cache that its own libraries use.
 //!
 //! Content lies in `blobs/ETAG`, `snapshots/COMMIT/NAME` links to it, `refs/REVISION` holds a
-//! commit, and `.no_exist/COMMIT/NAME` records that a commit lacks a file.
+//! commit, `.no_exist/COMMIT/NAME` records that a commit lacks a file, and `trees/COMMIT.json` may list its files.
 
 mod client;
 mod download;
@@ -13,6 +13,7 @@ mod tests;
 use std::{
     fmt, fs, io,
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use zmlc_shape::Escaped;
@@ -35,6 +36,12 @@ pub(crate) struct Repo {
     commit: String,
     /// Why only the cache is in use.
     offline: Option<String>,
+    /// Whether the hub has turned down the token, or the lack of one.
+    is_denied: bool,
+    /// Whether the commit was named and found in the cache, so that the hub may not be there at all.
+    is_pinned: bool,
+    /// The commit's files, for when the hub does not answer for each.
+    listing: OnceLock<Option<Vec<String>>>,
 }
 
 impl Repo {
@@ -56,6 +63,8 @@ impl Repo {
             (None, Some(commit)) if is_commit => Ok(commit.clone()),
             (None, _) => resolve(&client, known.is_none()),
         };
+        let is_pinned = is_commit && known.is_some();
+        let is_denied = matches!(resolved, Err(Failure::Denied(_)));
         let (commit, offline) = match resolved {
             Ok(commit) => {
                 if !is_commit && known.as_ref() != Some(&commit) {
@@ -66,13 +75,24 @@ impl Repo {
             Err(Failure::Unreachable(why) | Failure::Passing(why, _)) => {
                 (known.ok_or_else(|| fault!("it is not in the cache, and {why}"))?, Some(why))
             }
+            Err(Failure::Denied(why)) => (known.ok_or_else(|| Fault(why.clone()))?, Some(why)),
             Err(Failure::Refused(fault)) => return Err(fault),
         };
-        Ok(Repo { client, id: id.into(), folder, commit, offline })
+        Ok(Repo {
+            client,
+            id: id.into(),
+            folder,
+            commit,
+            offline,
+            is_denied,
+            is_pinned,
+            listing: OnceLock::new(),
+        })
     }
 
-    pub fn is_offline(&self) -> bool {
-        self.offline.is_some()
+    /// Why only the cache is in use, if it is.
+    pub fn offline(&self) -> Option<&str> {
+        self.offline.as_deref()
     }
 
     pub fn cached(&self, name: &str) -> Option<PathBuf> {
@@ -81,8 +101,38 @@ impl Repo {
 
     /// The repository's files, or failing that the cached ones at its top.
     pub fn names(&self) -> Vec<String> {
-        let listed = if self.is_offline() { None } else { self.client.list() };
+        let listed = if self.offline.is_some() { None } else { self.client.list(None) };
         listed.or_else(|| folder::names(&self.path("snapshots", "")).ok()).unwrap_or_default()
+    }
+
+    /// Whether it has a file that few repositories have. Without the hub, that takes a sign of it in the cache.
+    pub fn has(&self, name: &str) -> Result<bool, Fault> {
+        match self.file(name) {
+            Err(_) if self.offline.is_some() || self.is_pinned => {
+                Ok(self.is_listed(name, false) == Some(true))
+            }
+            found => Ok(found?.is_some()),
+        }
+    }
+
+    fn is_listed(&self, name: &str, is_denied: bool) -> Option<bool> {
+        let stored = || {
+            let path = self.folder.join("trees").join(format!("{}.json", self.commit));
+            let tree: serde_json::Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+            Some(tree["files"].as_object()?.keys().cloned().collect())
+        };
+        // A gated repository lists its files to anyone.
+        let public = || is_denied.then(|| self.client.list(Some(&self.commit)))?;
+        let names = self.listing.get_or_init(|| stored().or_else(public)).as_ref()?;
+        Some(names.iter().any(|it| it == name))
+    }
+
+    /// Whether a file that is not in the cache is not in the commit either.
+    fn lacks(&self, name: &str, is_denied: bool) -> bool {
+        // Only a download of the whole repository leaves no record of any absent file.
+        let is_whole = || is_denied && !self.path(".no_exist", "").is_dir();
+        self.path(".no_exist", name).is_file()
+            || self.is_listed(name, is_denied).map_or_else(is_whole, |is_listed| !is_listed)
     }
 
     /// `name` has passed [`folder::inside`].
@@ -92,14 +142,15 @@ impl Repo {
         }
         let absent = self.path(".no_exist", name);
         let answer = match &self.offline {
+            Some(why) if self.is_denied => Err(Failure::Denied(why.clone())),
             Some(why) => Err(Failure::Unreachable(why.clone())),
             None => self.client.ask(name, !absent.is_file()),
         };
         let answer = match answer {
             Ok(answer) => answer,
             Err(Failure::Refused(fault)) => return Err(fault),
-            Err(_) if absent.is_file() => return Ok(None),
-            Err(Failure::Unreachable(why) | Failure::Passing(why, _)) => {
+            Err(why) if self.lacks(name, matches!(why, Failure::Denied(_))) => return Ok(None),
+            Err(Failure::Unreachable(why) | Failure::Passing(why, _) | Failure::Denied(why)) => {
                 return Err(fault!("`{}` is not in the cache, and {why}", Escaped(name)));
             }
         };
@@ -161,7 +212,7 @@ fn resolve(client: &Client, patient: bool) -> Result<String, Failure> {
             return Ok(commit);
         }
     }
-    Err(Failure::Refused(client::no_repository()))
+    Err(client.no_repository())
 }
 
 fn write(

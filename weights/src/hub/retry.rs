@@ -15,6 +15,8 @@ pub(super) enum Failure {
     Unreachable(String),
     /// Likewise, but worth another try, after the pause that the server asks for if it does.
     Passing(String, Option<Duration>),
+    /// It takes another token. The cache may stand in.
+    Denied(String),
     Refused(Fault),
 }
 

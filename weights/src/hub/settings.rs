@@ -10,6 +10,8 @@ pub(crate) struct Settings {
     pub endpoint: String,
     pub cache: PathBuf,
     pub token: Option<String>,
+    /// Whether the user has forbidden sending one.
+    pub withholds_token: bool,
     pub offline: bool,
     pub proxy: Option<Proxy>,
     /// For questions about a file.
@@ -34,18 +36,24 @@ impl Settings {
             Some(caches?.join("huggingface"))
         });
         let in_home = |name| home.as_ref().map(|home| home.join(name));
+        let is_on = |name| {
+            matches!(
+                &*text(name).unwrap_or_default().to_ascii_lowercase(),
+                "1" | "true" | "yes" | "on"
+            )
+        };
         let token = text("HF_TOKEN").or_else(|| {
             let file = path("HF_TOKEN_PATH").or_else(|| in_home("token"))?;
             Some(fs::read_to_string(file).ok()?.trim().to_owned())
         });
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
         let seconds = |name, default: u64| {
             Duration::from_secs(
                 text(name).and_then(|text| text.parse().ok()).unwrap_or(default).clamp(1, 3600),
             )
         };
-        let is_offline = matches!(&*offline, "1" | "true" | "yes" | "on");
+        let is_offline = is_on("HF_HUB_OFFLINE");
+        let withholds_token = is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN");
         let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
         let proxy = if is_offline { None } else { proxy(&endpoint, variable)? };
         Ok(Settings {
@@ -53,7 +61,8 @@ impl Settings {
             cache: path("HF_HUB_CACHE")
                 .or_else(|| in_home("hub"))
                 .ok_or_else(|| fault!("there is no folder to download to\n  help: set HF_HOME"))?,
-            token: token.filter(|token| !token.is_empty()),
+            token: token.filter(|token| !token.is_empty() && !withholds_token),
+            withholds_token,
             offline: is_offline,
             proxy,
             timeout: seconds("HF_HUB_ETAG_TIMEOUT", 20),

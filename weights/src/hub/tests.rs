@@ -63,6 +63,7 @@ impl Hub {
             endpoint: self.endpoint.clone(),
             cache: self.cache.path().into(),
             token: None,
+            withholds_token: false,
             offline: false,
             proxy: None,
             timeout: Duration::from_secs(30),
