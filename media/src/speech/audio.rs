@@ -1,6 +1,12 @@
 //! Reading a recording as one channel at a model's rate.
 
-use std::{fmt, io::ErrorKind, path::Path, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    io::{ErrorKind, Read},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use symphonia::core::{
     codecs::audio::AudioDecoderOptions,
@@ -9,7 +15,7 @@ use symphonia::core::{
     io::{MediaSourceStream, ReadOnlySource},
 };
 
-use super::resample::Resampler;
+use super::{resample::Resampler, wav};
 use crate::{
     Error, Result,
     source::{Reason, Source},
@@ -28,12 +34,18 @@ pub struct Audio {
 impl Audio {
     /// Reads a WAV, FLAC or MP3 file of under 4 GiB, whatever its name. Its channels are averaged, and resampled to `rate`.
     pub fn open(path: impl AsRef<Path>, rate: u32) -> Result<Audio> {
-        SOURCE.open(path.as_ref(), |bytes| decode(bytes, rate))
+        SOURCE.open(path.as_ref(), |bytes| decode(bytes, rate, &|| true))
     }
 
     /// Likewise for a file's content.
     pub fn decode(bytes: &[u8], rate: u32) -> Result<Audio> {
-        SOURCE.decode(bytes, |bytes| decode(bytes, rate))
+        Audio::decode_while(bytes, rate, &|| true)
+    }
+
+    /// [`decode`](Self::decode), which asks before each packet whether to go on, and otherwise fails.
+    #[doc(hidden)]
+    pub fn decode_while(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio> {
+        SOURCE.decode(bytes, |bytes| decode(bytes, rate, is_wanted))
     }
 
     /// From one channel's samples at `rate` a second.
@@ -97,10 +109,12 @@ fn converted(samples: &[f32], [from, to]: [u32; 2]) -> Result<Audio> {
     convert().map_err(|reason| Error::Invalid(format!("the audio is unusable: {reason}")))
 }
 
-fn decode(bytes: &[u8], rate: u32) -> Result<Audio, Reason> {
+fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio, Reason> {
     let damaged = |error: Damage| format!("it is damaged, or in an unusual encoding ({error})");
+    let header = wav::finished_header(bytes).unwrap_or_default();
+    let content = header.as_slice().chain(&bytes[header.len()..]);
     // In a source that can seek, the length of an MP3 file that states none would be guessed.
-    let stream = MediaSourceStream::new(Box::new(ReadOnlySource::new(bytes)), Default::default());
+    let stream = MediaSourceStream::new(Box::new(ReadOnlySource::new(content)), Default::default());
     let probed = symphonia::default::get_probe().probe(
         &Hint::new(),
         stream,
@@ -124,14 +138,15 @@ fn decode(bytes: &[u8], rate: u32) -> Result<Audio, Reason> {
     let own_rate = parameters.sample_rate.ok_or("it states no sample rate")?;
     let mut resampler = Resampler::new(own_rate, rate)?;
 
-    // A recorder that writes to a pipe states some huge size.
-    let is_endless = matches!(*bytes, [b'R', b'I', b'F', b'F', _, _, high, top, ..] if [top, high] >= [0x7f, 0xff] && bytes.len() < 0x7fff_0000);
-    let stated = track.num_frames.filter(|_| !is_endless);
+    let stated = track.num_frames;
     check_length(stated.unwrap_or(0), own_rate)?;
     let [delay, padding] = [track.delay, track.padding].map(|it| u64::from(it.unwrap_or(0)));
     let (mut frames, mut interleaved) = (0, Vec::<f32>::new());
     let end = stated.map_or(0, |stated| delay + stated);
     loop {
+        if !is_wanted() {
+            return Err("it was abandoned".into());
+        }
         let packet = match format.next_packet() {
             Ok(Some(packet)) => packet,
             Ok(None) => break,

@@ -4,6 +4,7 @@ mod audio;
 mod resample;
 mod rules;
 mod transcription;
+mod wav;
 
 use std::{fmt, sync::Arc};
 

@@ -32,6 +32,15 @@ pub fn wav(rate: u32, samples: &[f32], stated: Option<u32>) -> Vec<u8> {
     .concat()
 }
 
+/// A chunk that is not sound.
+const TAG: &[u8] = b"LIST\x04\0\0\0INFO";
+
+/// With another length stated for the whole file.
+fn with_total(mut wav: Vec<u8>, total: u32) -> Vec<u8> {
+    wav[4..8].copy_from_slice(&total.to_le_bytes());
+    wav
+}
+
 fn tone(hertz: f32, rate: u32) -> Vec<f32> {
     (0..rate / 4).map(|at| 0.5 * (TAU * hertz * at as f32 / rate as f32).sin()).collect()
 }
@@ -42,6 +51,11 @@ fn any_format_and_rate_gives_the_same_sound() {
         wav(16_000, &tone(440.0, 16_000), None),
         wav(8000, &tone(440.0, 8000), Some(u32::MAX)),
         wav(96_000, &tone(440.0, 96_000), Some(0x7fff_f000)),
+        wav(16_000, &tone(440.0, 16_000), Some(0)),
+        with_total(wav(16_000, &tone(440.0, 16_000), Some(0)), 0),
+        with_total(wav(16_000, &tone(440.0, 16_000), Some(0)), 8036),
+        with_total(wav(16_000, &tone(440.0, 16_000), Some(u32::MAX)), 0),
+        with_total([wav(16_000, &tone(440.0, 16_000), None), TAG.into()].concat(), 0),
         content("tone.flac"),
         content("tone.mp3"),
     ];
@@ -87,6 +101,7 @@ fn a_bad_recording_is_named_and_the_others_are_transcribed() {
         ("empty", Vec::new(), "it is empty"),
         ("text", b"not a sound".to_vec(), "not a WAV, FLAC or MP3"),
         ("header", wav(16_000, &[], None), "no samples"),
+        ("tag", with_total([wav(16_000, &[], None), TAG.into()].concat(), 48), "no samples"),
         ("cut.wav", wav(16_000, &sound, Some(20_000)), "cut short"),
         ("cut.flac", half("long.flac"), "cut short"),
         ("cut.mp3", half("tone.mp3"), "cut short"),
@@ -98,13 +113,13 @@ fn a_bad_recording_is_named_and_the_others_are_transcribed() {
     let mut command = sandbox.zmlc("transcribe m.zmlc --json huge");
     command.args(bad.iter().map(|it| it.0)).arg("-").stdin(sandbox.input(content("short.flac")));
     let items = command
-        .fails(&["9 of 10 inputs failed", "the audio huge: it has more than 4294967295 bytes"])
+        .fails(&["10 of 11 inputs failed", "the audio huge: it has more than 4294967295 bytes"])
         .json();
     for (item, (name, _, cause)) in items.as_array().unwrap()[1..].iter().zip(bad) {
         assert!(item["input"] == name && item["error"].as_str().unwrap().contains(cause), "{item}");
     }
     let alone = sandbox.zmlc("transcribe m.zmlc").arg(fixture("short.flac")).succeeds().out;
-    assert_eq!(alone, format!("{}\n", items[9]["text"].as_str().unwrap()));
+    assert_eq!(alone, format!("{}\n", items[10]["text"].as_str().unwrap()));
     sandbox
         .zmlc("transcribe m.zmlc empty --language xx")
         .fails(&["no language \"xx\"", "de, en, fr"]);
