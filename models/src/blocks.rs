@@ -6,7 +6,7 @@ use zmlc_compiler::{
     prelude::*,
 };
 
-use crate::Json;
+use crate::{Json, cache::Rows};
 
 pub(crate) type Activation = fn(Tensor) -> Tensor;
 
@@ -93,6 +93,11 @@ impl MultiHead {
         let [keys, values] = memory.map(|it| it.convert(x.dtype()));
         let mixed = attention.forward(self.split(&self.query, x), keys, values);
         self.output.forward(mixed.merge(["h", "hd"], "d"))
+    }
+
+    /// Its queries, which it makes of `own`, and its keys and values, which it makes of `seen`.
+    pub fn rows(&self, own: &Rows, seen: &Rows) -> [Rows; 3] {
+        [own.through(&self.query), seen.through(&self.key), seen.through(&self.value)]
     }
 
     /// The number of heads, and the features of each.

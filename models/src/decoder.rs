@@ -9,6 +9,8 @@ use zmlc_compiler::{
 
 use crate::{
     ModelOptions, TextAssets,
+    cache::Rows,
+    files::unused,
     options::{bucket_sizes, context_within, not_for},
     sampling,
 };
@@ -17,8 +19,8 @@ const DEFAULT_CONTEXT: usize = 2048;
 /// The positions in a page of the batched entry's cache.
 const PAGE: usize = 32;
 
-/// A language model that continues text. [`add_decoder`] gives one its entries, and with them batching,
-/// prefix reuse and a 16-bit cache.
+/// A language model that continues text. [`add_decoder`] gives one its entries, and with them batching
+/// and prefix reuse.
 pub trait Decoder: Module {
     /// The longest context that it was trained for.
     fn max_context(&self) -> usize;
@@ -49,6 +51,30 @@ pub fn add_decoder<D: Decoder>(
     text: &TextAssets,
     options: &ModelOptions,
 ) -> Result<()> {
+    let dtype = options.cache_dtype_for(weights, &[])?;
+    add_entries(builder, (model, dtype), weights, text, options).map(drop)
+}
+
+/// Likewise for a built-in family, whose attention takes `rows`, and which must account for its checkpoint's tensors.
+pub(crate) fn add_built_in<D: Decoder>(
+    builder: &mut ArtifactBuilder,
+    (model, rows): (&D, &[Rows]),
+    weights: &Weights,
+    text: &TextAssets,
+    options: &ModelOptions,
+) -> Result<()> {
+    let dtype = options.cache_dtype_for(weights, rows)?;
+    unused::refuse(weights, &add_entries(builder, (model, dtype), weights, text, options)?)
+}
+
+/// `dtype` is the cache's. Gives the programs of `generate`.
+fn add_entries<D: Decoder>(
+    builder: &mut ArtifactBuilder,
+    (model, dtype): (&D, DType),
+    weights: &Weights,
+    text: &TextAssets,
+    options: &ModelOptions,
+) -> Result<Vec<Program>> {
     not_for(&options.shapes.embeds.then_some(()), "embedding", "a decoder")?;
     let context = context_within(options.shapes.context, DEFAULT_CONTEXT, model.max_context())?;
     let mut chunks =
@@ -56,7 +82,10 @@ pub fn add_decoder<D: Decoder>(
     chunks.extend((!chunks.contains(&1)).then_some(1));
     let batches =
         bucket_sizes("batch sizes", options.shapes.batches.as_deref(), &[1, 2, 4, 8, 16], 256)?;
-    let (dtype, sizes) = (options.cache_dtype_for(weights)?, model.cache_sizes());
+    let (sizes, mut text) = (model.cache_sizes(), text.clone());
+    text.settings.original_context.take_if(|&mut original| context <= original);
+    let has_long = text.settings.original_context.is_some();
+    text.settings.rereads &= has_long;
     if sizes.is_empty() {
         return Err(Error::Invalid("a decoder needs a cache for at least one layer".into()));
     }
@@ -66,7 +95,7 @@ pub fn add_decoder<D: Decoder>(
     };
     let finish = |program: Program, inputs: &[&str], rows: &[usize]| {
         let program = program
-            .with_input_names(inputs.iter().copied())?
+            .with_input_names(inputs.iter().copied().chain(has_long.then_some("long")))?
             .with_output_names(["logits", "cache"])?;
         let logits = &program.signature().outputs()[0].shape;
         if logits.dtype() != DType::F32 || !logits.sizes().rev().skip(1).eq(rows.iter().copied()) {
@@ -81,11 +110,16 @@ pub fn add_decoder<D: Decoder>(
     };
 
     let single = |&chunk: &usize| {
-        let forward = |model: &D, (ids, start, len, caches)| {
-            model.forward(ids, &Step::single(chunk, start, len), caches)
+        let forward = |model: &D, (ids, start, len, caches, long): (_, _, _, _, Option<Tensor>)| {
+            model.forward(
+                ids,
+                &long.into_iter().fold(Step::single(chunk, start, len), Step::long),
+                caches,
+            )
         };
+        let one = || shape![; i32];
         let inputs =
-            (shape![s = chunk; i32], shape![; i32], shape![; i32], donated(caches(context)));
+            (shape![s = chunk; i32], one(), one(), donated(caches(context)), has_long.then(one));
         finish(trace(model, forward, inputs)?, &["ids", "start", "len", "cache"], &[])
     };
     let singles: Vec<Program> = chunks.iter().map(single).collect::<Result<_>>()?;
@@ -95,11 +129,28 @@ pub fn add_decoder<D: Decoder>(
         sizes.iter().map(|[heads, width]| 2 * heads * width * dtype.size()).sum();
     let cells = cache_tokens(options, [context, most], per_token)?;
     let batched = |(tokens, b): (usize, usize)| {
-        let forward = |model: &D, (ids, starts, counts, pages, caches)| {
-            model.forward(ids, &Step::paged(tokens, starts, counts, pages, PAGE), caches)
+        let forward = |model: &D,
+                       (ids, starts, counts, pages, caches, long): (
+            _,
+            _,
+            _,
+            _,
+            _,
+            Option<Tensor>,
+        )| {
+            let step = Step::paged(tokens, starts, counts, pages, PAGE);
+            model.forward(ids, &long.into_iter().fold(step, Step::long), caches)
         };
-        let (each, pages) = (shape![b = b; i32], shape![b = b, page = context.div_ceil(PAGE); i32]);
-        let inputs = (shape![s = tokens; i32], each.clone(), each, pages, donated(caches(cells)));
+        let (each, pages) =
+            (|| shape![b = b; i32], shape![b = b, page = context.div_ceil(PAGE); i32]);
+        let inputs = (
+            shape![s = tokens; i32],
+            each(),
+            each(),
+            pages,
+            donated(caches(cells)),
+            has_long.then(each),
+        );
         finish(trace(model, forward, inputs)?, &["ids", "starts", "counts", "pages", "cache"], &[b])
     };
     // With twice the largest batch, a short prompt is read while all the others go on.
@@ -125,10 +176,9 @@ pub fn add_decoder<D: Decoder>(
             logits.into_iter().map(sampling::program).collect::<Result<_>>()?;
         builder.buckets("sample", &samplers);
     }
-    let mut text = text.clone();
     (text.settings.context, text.settings.page_len) = (context, (most > 1).then_some(PAGE));
     text.add_to(builder);
-    Ok(())
+    Ok(singles)
 }
 
 /// The cells of the batched entry's cache.

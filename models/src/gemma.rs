@@ -8,8 +8,9 @@ use zmlc_compiler::{
 };
 
 use crate::{
-    Decoder, Folder, Json, ModelOptions, TextAssets, add_decoder,
+    Decoder, Folder, Json, ModelOptions, TextAssets,
     blocks::{Layers, Mlp, activation, look_up, tie},
+    decoder::add_built_in,
     llama::{
         self,
         config::windows,
@@ -68,7 +69,7 @@ impl Decoder for Gemma {
     }
 
     fn forward(&self, ids: Tensor, step: &Step, caches: Vec<KvCache>) -> (Tensor, Vec<KvCache>) {
-        let Config { base, local_rope, query_scalar, caps: [score_cap, logit_cap] } = &self.config;
+        let Config { base, query_scalar, caps: [score_cap, logit_cap], .. } = &self.config;
         let attention = score_cap
             .iter()
             .fold(Attention::new().scale(query_scalar.powf(-0.5)), |it, &cap| it.soft_cap(cap));
@@ -76,7 +77,7 @@ impl Decoder for Gemma {
         let (mut x, mut updated) = (x * (x.dim("d") as f64).sqrt(), Vec::new());
         for ((layer, cache), window) in self.layers.iter().zip(caches).zip(&base.windows) {
             let attention = attention.clone().sliding_window(window.unwrap_or(usize::MAX));
-            let rope = if window.is_some() { local_rope } else { &base.rope };
+            let rope = self.config.rope(*window);
             let (y, cache) = layer.call(
                 |layer, (x, cache)| layer.forward(x, (step, &attention, rope), cache),
                 (x, cache),
@@ -108,6 +109,11 @@ impl Layer {
 }
 
 impl Config {
+    /// That of a layer with this window.
+    fn rope(&self, window: Option<usize>) -> &Rope {
+        if window.is_some() { &self.local_rope } else { &self.base.rope }
+    }
+
     fn new(whole: &Json) -> Result<Config> {
         whole.expect_architecture(&["ForCausalLM", "ForConditionalGeneration"])?;
         let family: String = whole.get("model_type")?;
@@ -124,7 +130,12 @@ impl Config {
         } else {
             two_ropes(json)?.map(Ok)
         };
-        let (rope, max_context) = rope::read(&global?, longest, None)?;
+        let ((rope, longest), local_rope) =
+            (rope::read(&global?, longest)?, rope::read(&local?, longest)?.0);
+        let max_context = [&rope, &local_rope]
+            .into_iter()
+            .filter_map(Rope::original_context)
+            .fold(longest, usize::min);
         // Here an absent key means transformers' default, and `null` means no cap.
         let cap = |key, default: f64| {
             if json.fields.contains_key(key) {
@@ -144,11 +155,12 @@ impl Config {
             max_context,
             activation: activation(json, "hidden_activation", "gelu_pytorch_tanh")?,
             norm_offset: 1.0,
+            rereads: false,
             routing: (0, false),
         };
         Ok(Config {
             base,
-            local_rope: rope::read(&local?, longest, None)?.0,
+            local_rope,
             query_scalar: json.or("query_pre_attn_scalar", 256.0)?,
             // transformers' Gemma 3 never applies the first.
             caps: [
@@ -186,9 +198,13 @@ pub(crate) fn add(
     files: &Folder,
     options: &ModelOptions,
 ) -> Result<()> {
-    let (config, text) = (Config::new(&files.config()?)?, TextAssets::read(files, options)?);
+    let json = files.config()?;
+    let (config, text) = (Config::new(&json)?, TextAssets::read(files, options)?);
     context_within(options.shapes.context, config.base.max_context, config.base.max_context)?;
-    add_parts(builder, config, files.weights()?.renamed(rename)?, &text, options)
+    let family: String = json.get("model_type")?;
+    let json = if family == "gemma3" { json.object("text_config")? } else { json };
+    let weights = llama::as_configured(&files.weights()?.renamed(rename)?, &family, &json)?;
+    add_parts(builder, config, weights, &text, options)
 }
 
 pub(crate) fn add_parts(
@@ -200,5 +216,9 @@ pub(crate) fn add_parts(
 ) -> Result<()> {
     (weights, config.base.tied) = tie(weights, llama::ENDS, config.base.tied)?;
     let weights = options.store(&weights)?;
-    add_decoder(builder, &Gemma::from_weights_with(&weights, &config)?, &weights, text, options)
+    let model = Gemma::from_weights_with(&weights, &config)?;
+    let layers = model.layers.iter().zip(&config.base.windows);
+    let rows = layers
+        .flat_map(|(it, &window)| it.self_attn.rows(&it.input_layernorm, config.rope(window)));
+    add_built_in(builder, (&model, &Vec::from_iter(rows)), &weights, text, options)
 }

@@ -7,8 +7,10 @@ use zmlc_compiler::{
 };
 
 use crate::{
-    Decoder, Folder, Json, ModelOptions, TextAssets, add_decoder,
+    Decoder, Folder, Json, ModelOptions, TextAssets,
     blocks::{Activation, Heads, Layers, Mlp, MultiHead, activation, look_up, tie, unfuse},
+    cache::Rows,
+    decoder::add_built_in,
     options::context_within,
 };
 
@@ -148,11 +150,10 @@ pub(crate) fn add_parts(
     let weights = unfuse(weights, "qkv", &[("query", None), ("key", None), ("value", None)])?;
     let (weights, tied) = tie(weights, ["wte.weight", "lm_head.weight"], config.tied)?;
     let weights = options.store(&weights)?;
-    add_decoder(
-        builder,
-        &Gpt2::from_weights_with(&weights, &Config { tied, ..config })?,
-        &weights,
-        text,
-        options,
-    )
+    let model = Gpt2::from_weights_with(&weights, &Config { tied, ..config })?;
+    let rows = model.h.iter().flat_map(|layer| {
+        let input = Rows::of_layer_norm(&layer.ln_1);
+        layer.attn.rows(&input, &input)
+    });
+    add_built_in(builder, (&model, &Vec::from_iter(rows)), &weights, text, options)
 }

@@ -15,19 +15,20 @@
 
 #![forbid(unsafe_code)]
 
-pub mod bert;
+mod bert;
 mod blocks;
+mod cache;
 mod decoder;
 mod encoder;
 mod files;
 mod gemma;
 mod gguf;
 mod gpt2;
-pub mod llama;
+mod llama;
 mod options;
 mod recipe;
 mod registry;
-pub mod resnet;
+mod resnet;
 mod sampling;
 mod sentence;
 mod t5;

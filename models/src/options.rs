@@ -7,6 +7,8 @@ use zmlc_compiler::{
     runtime::{shapes::Quantization, weights::Storage},
 };
 
+use crate::cache::Rows;
+
 /// How [`add_model`](crate::add_model) stores a model, and which shapes it compiles.
 ///
 /// Activations are `f32`. An option that does not apply to the model is an error.
@@ -70,8 +72,8 @@ impl ModelOptions {
         Self { shapes: Shapes { tensor_parallel: Some(devices), ..self.shapes }, ..self }
     }
 
-    /// Holds a generator's keys and values as `f32`, `f16` or `bf16`. The default is `f32` if that is
-    /// the [`dtype`](Self::dtype) or that of all its matrices, and else `f16`.
+    /// Holds a generator's keys and values as `f32`, `f16` or `bf16`. The default is `f32`, but for a built-in
+    /// model with narrower matrices, which gets `f16` if its weights show that no text can overflow that.
     pub fn cache_dtype(self, dtype: DType) -> Self {
         Self { shapes: Shapes { cache_dtype: Some(dtype), ..self.shapes }, ..self }
     }
@@ -106,7 +108,8 @@ impl ModelOptions {
         )
     }
 
-    pub(crate) fn cache_dtype_for(&self, weights: &Weights) -> Result<DType> {
+    /// `rows` are all that the model's attention takes, or none if that is not known.
+    pub(crate) fn cache_dtype_for(&self, weights: &Weights, rows: &[Rows]) -> Result<DType> {
         let is_wide = |(name, shape): (&str, &Shape)| {
             let is_plain = weights.quantization(name).is_ok_and(|blocks| blocks.is_none());
             shape.rank() < 2 || shape.dtype() == DType::F32 && is_plain
@@ -117,7 +120,12 @@ impl ModelOptions {
                 Err(Error::Invalid(format!("a cache cannot hold {dtype}; choose f32, f16 or bf16")))
             }
             None if self.dtype == Some(DType::F32) || weights.iter().all(is_wide) => Ok(DType::F32),
-            None => Ok(DType::F16),
+            None => {
+                let suits = rows.iter().try_fold(!rows.is_empty(), |so_far, it| -> Result<bool> {
+                    Ok(so_far && it.suit_f16(weights)?)
+                });
+                Ok(if suits? { DType::F16 } else { DType::F32 })
+            }
         }
     }
 

@@ -47,7 +47,10 @@ impl Default for Registry {
             for &name in names {
                 registry.register(name, move |builder, files, options| {
                     let config = files.config()?;
-                    config.forbid("quantization_config")?;
+                    for config in [&config, &config.object("text_config")?] {
+                        config.forbid("quantization_config")?;
+                        config.forbid("compression_config")?;
+                    }
                     // A folder with code of its own may only borrow a family's name. Phi-3's is transformers' own.
                     if name != "phi3" {
                         config
@@ -120,6 +123,7 @@ impl Registry {
         files: Folder,
         options: &ModelOptions,
     ) -> Result<()> {
+        files.refuse_altering_files()?;
         let config = files.config()?;
         let unknown = |error: Error| Error::Invalid(format!("{error}\n  {ONNX_ROUTE}"));
         let Some(add) = self.0.get(&config.get::<String>("model_type").map_err(unknown)?) else {

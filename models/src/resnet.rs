@@ -11,19 +11,18 @@ use zmlc_compiler::{
 use crate::{Folder, ModelOptions, vision::Vision};
 
 /// What the weights of a ResNet do not say: where it halves the image.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct Config {
+#[derive(Debug, Clone)]
+struct Config {
     /// Whether the first stage halves it too.
-    pub downsample_in_first_stage: bool,
+    downsample_in_first_stage: bool,
     /// Whether a bottleneck does so in its first convolution, and not in its second.
-    pub downsample_in_bottleneck: bool,
+    downsample_in_bottleneck: bool,
 }
 
 /// A ResNet with basic or bottleneck blocks, with transformers' weight names.
 #[derive(Debug, Module)]
 #[module(config = Config)]
-pub struct ResNet {
+struct ResNet {
     resnet: Trunk,
     #[module(rename = "classifier.1")]
     classifier: Linear,
@@ -59,7 +58,7 @@ struct ConvNorm {
 
 impl ResNet {
     /// The logits of each `class`, for normalized pixels with the axes `c`, `h` and `w`.
-    pub fn forward(&self, pixels: Tensor) -> Tensor {
+    fn forward(&self, pixels: Tensor) -> Tensor {
         self.classifier.forward(self.resnet.forward(pixels)).rename("c", "class")
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     Folder, Json, ModelOptions,
     blocks::Activation,
     encoder::{self, Texts},
-    files::TOKENIZER,
+    files::{TOKENIZER, unused},
 };
 
 /// Takes the features, whether each position counts, and each text's length.
@@ -155,6 +155,7 @@ impl Sentence {
         };
         let shapes = (options, encoder::longest(files, options, positions)?);
         let programs = encoder::programs(model, shapes, ("embeddings", !self.pools_prompt), embed)?;
+        unused::refuse(weights, &programs)?;
         let lowercase = files.json("sentence_bert_config.json")?.or("do_lower_case", false)?;
         let settings = json!({ "vocabulary": vocabulary, "lowercase": lowercase, "prompts": prompts, "default_prompt": default });
         let tokenizer = files.tokenizer()?;

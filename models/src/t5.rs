@@ -11,8 +11,9 @@ use crate::{
     blocks::{
         Activation, Heads, Layers, Mlp, MultiHead, RelativeBias, look_up, named_activation, tie,
     },
+    cache::Rows,
     encoder::Texts,
-    files::generation,
+    files::{generation, unused},
     options::{bucket_sizes, context_within},
     sentence::Sentence,
 };
@@ -220,7 +221,15 @@ fn add_generator(
     let crosses = crosses.ok_or_else(|| {
         Error::Invalid(format!("a decoder layer of {} has no EncDecAttention", files.origin()))
     })?;
-    let dtype = options.cache_dtype_for(&weights)?;
+    let normed = |norm: &RmsNorm| Rows::of_rms_norm(norm, 0.0);
+    let rows = decoder.block.iter().zip(&crosses).flat_map(|(block, cross)| {
+        let own = normed(&block.attention_norm);
+        [
+            block.attention.rows(&own, &own),
+            cross.rows(&normed(&block.cross_norm), &normed(&encoder.final_layer_norm)),
+        ]
+    });
+    let dtype = options.cache_dtype_for(&weights, &Vec::from_iter(rows.flatten()))?;
 
     let encode = |length: usize| {
         let encode = |encoder: &Stack, (ids, len): (Tensor, Tensor)| -> Memory {
@@ -251,6 +260,7 @@ fn add_generator(
         .with_input_names(["ids", "start", "len", "memory", "cache"])?
         .with_output_names(["logits", "cache"])?;
 
+    unused::refuse(&weights, encoders.iter().chain([&step]))?;
     builder.entry("generate", &step).buckets("encode", &encoders).weights(&weights);
     text.settings.context = context;
     text.add_to(builder);

@@ -5,6 +5,7 @@ use zmlc_compiler::{ArtifactBuilder, Result, prelude::*};
 
 use crate::{
     Folder, Json, ModelOptions, encoder,
+    files::unused,
     options::{bucket_sizes, not_for},
 };
 
@@ -144,6 +145,7 @@ impl Vision {
         };
         let batches = bucket_sizes("batch sizes", options.shapes.batches.as_deref(), &[1], 4096)?;
         let programs: Vec<Program> = batches.into_iter().map(program).collect::<Result<_>>()?;
+        unused::refuse(weights, &programs)?;
         if self.classifies {
             let labels =
                 encoder::labels(&self.config, programs[0].signature().outputs()[0].shape.dim(-1)?)?;

@@ -180,6 +180,54 @@ def generation_settings() -> None:
     shutil.rmtree("scratch")
 
 
+def cutoffs() -> None:
+    """What each setting leaves of fixed scores, and a text that `typical_p` alone decides."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("phi3", dtype=torch.float32)
+    logits, prompt = [0.3, 2.0, -1.0, 1.2, 0.0, 1.6, -2.5, 0.7, -0.4, 0.9], torch.tensor([[5, 6]])
+    fixed = torch.tensor([logits + [-np.inf] * (model.config.vocab_size - len(logits))])
+    variants: list[dict[str, float]] = [
+        {"typical_p": 0.4},
+        {"epsilon_cutoff": 0.08},
+        {"epsilon_cutoff": 0.9},
+        {"eta_cutoff": 0.1},
+        {"top_h": 0.7},
+        {"top_h": 0.7, "top_k": 3},
+        {"top_p": 0.9, "typical_p": 0.8, "epsilon_cutoff": 0.11, "temperature": 2.0},
+        {"min_p": 0.2, "eta_cutoff": 0.3},
+    ]
+    plain = {"do_sample": True, "top_k": 0, "return_dict_in_generate": True, "output_scores": True}
+    runs = []
+    for settings in variants:
+        options = plain | settings | {"logits_processor": [lambda *_: fixed.clone()]}
+        scores = model.generate(prompt, max_new_tokens=1, **options).scores[0][0]
+        runs.append({"settings": settings, "shares": rounded(scores.softmax(0)[: len(logits)])})
+    typical = model.generate(prompt, max_new_tokens=8, typical_p=1e-6, **plain).sequences[0]
+    write(".", {"cutoffs": {"logits": logits, "runs": runs, "typical": typical.tolist()}})
+
+
+def long_rope() -> None:
+    """Texts that stay within the original 64 tokens, cross them or start past them."""
+    factors = {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [3.0, 4.0, 5.0, 6.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 64}
+    prompt, models = torch.randint(2, 288, (1, 70)), {}
+    for name, changes in [("phi3", {}), ("yarn", {"rope_parameters": rope | factors})]:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, eos_token_id=None, **changes
+        )
+        runs = []
+        for length in [40, 70, 60, 64, 65]:
+            out = model.generate(
+                prompt[:, :length],
+                max_new_tokens=8,
+                return_dict_in_generate=True,
+                output_logits=True,
+            )
+            best = torch.cat(out.logits).log_softmax(-1).max(-1)
+            runs.append({"length": length, "ids": best[1].tolist(), "log_probs": rounded(best[0])})
+        models[name] = {"changes": changes, "runs": runs}
+    write(".", {"long_rope": {"prompt": prompt[0].tolist(), "models": models}})
+
+
 def pieces() -> list[tuple[str, float]]:
     words = [f"▁{word}" for word in CORPUS.split()] + list(CORPUS + "T▁")
     return [(piece, -1 - index / 7) for index, piece in enumerate(dict.fromkeys(words))]
@@ -352,7 +400,8 @@ if __name__ == "__main__":
     HERE.mkdir()
     os.chdir(HERE)
     torch.set_grad_enabled(False)
-    for group in [decoders, older_llama, generation_settings, encoders, t5, whisper, vision]:
+    text = [decoders, older_llama, generation_settings, cutoffs, long_rope, encoders, t5]
+    for group in [*text, whisper, vision]:
         torch.manual_seed(0)
         group()
     pathlib.Path("cases.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")

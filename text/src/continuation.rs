@@ -61,7 +61,7 @@ impl Continuation {
         let options = &options.or(&generator.settings().defaults, seen.len());
         let mut continuation = Continuation {
             generator: generator.clone(),
-            sampler: Sampler::new(options, seen)?,
+            sampler: Sampler::new(options, seen)?.with_cutoffs(&generator.settings().defaults),
             detokenizer: Detokenizer::after(
                 if decoded.is_some() { &[] } else { prompt },
                 options.special_tokens,
@@ -98,6 +98,12 @@ impl Continuation {
     /// Whether its next token is not sure to be the last.
     pub fn may_go_on(&self) -> bool {
         self.limit_after(1).is_none()
+    }
+
+    /// Whether all its tokens are to be read as those of a long text, once it has so many more.
+    pub fn is_long_after(&self, more: usize) -> bool {
+        let settings = self.generator.settings();
+        settings.is_long(if settings.rereads { self.ids.len() + more } else { self.prompt_len })
     }
 
     /// Whether it needs only tokens, and no scores.

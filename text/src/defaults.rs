@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 /// How a model's makers say that it should generate, under the names of transformers' `generation_config.json`.
 ///
-/// Whatever [`GenerateOptions`](crate::GenerateOptions) sets takes the place of the same here. The first four count only when sampling.
+/// Whatever [`GenerateOptions`](crate::GenerateOptions) sets takes the place of the same here. The first eight count only when sampling.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -15,6 +15,18 @@ pub struct GenerateDefaults {
     pub top_p: Option<f64>,
     /// Sampling keeps the tokens that have this share of the best one's probability.
     pub min_p: Option<f64>,
+    /// Before top-k, sampling keeps the best of 100 tokens that add up to at most this share of their entropy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_h: Option<f64>,
+    /// After min-p, sampling keeps the tokens whose surprise is nearest to the entropy, until their probabilities reach this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub typical_p: Option<f64>,
+    /// Then it keeps the tokens that have at least this probability.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epsilon_cutoff: Option<f64>,
+    /// Likewise, with a limit that falls as the entropy grows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eta_cutoff: Option<f64>,
     /// Weakens the tokens so far.
     pub repetition_penalty: Option<f64>,
     /// No run of this many tokens comes twice, counting the prompt's.

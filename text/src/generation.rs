@@ -83,9 +83,10 @@ impl Generation {
     }
 
     fn feed(&mut self) -> Result<Option<Value>> {
+        self.state.set_long(self.continuation.is_long_after(0));
         let unseen = &self.continuation.ids[self.state.len..];
         let logits = self.generator.feed_chunk(&mut self.state, unseen)?;
-        if self.state.len == self.continuation.prompt_len {
+        if self.ids().is_empty() && logits.is_some() {
             self.prefill = self.state.busy;
         }
         Ok(logits)
@@ -110,7 +111,8 @@ impl Generation {
             }
         };
         let download = chosen.buffer()?.start_download()?;
-        let next = self.continuation.may_go_on().then(|| {
+        let keeps_cache = self.continuation.is_long_after(1) == self.state.long;
+        let next = (keeps_cache && self.continuation.may_go_on()).then(|| {
             self.generator.launch(&mut self.state, &chosen).and_then(|logits| choose(self, logits))
         });
         let (next, id, now) = (next.transpose()?, download.wait()?.item()?, Instant::now());

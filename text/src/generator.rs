@@ -45,6 +45,17 @@ pub(crate) struct State {
     pub len: usize,
     /// The time spent in the model, without that of loading its programs.
     pub busy: Duration,
+    /// Whether the tokens are those of a long text, for LongRoPE.
+    pub long: bool,
+}
+
+impl State {
+    /// A change forgets all the tokens, whose keys were rotated by the other factors.
+    pub fn set_long(&mut self, long: bool) {
+        if self.long != long {
+            (self.long, self.len) = (long, 0);
+        }
+    }
 }
 
 impl Generator {
@@ -204,7 +215,8 @@ impl Generator {
     /// The score of each token of the vocabulary as the one after `prompt`.
     pub fn logits(&self, prompt: &[u32]) -> Result<Vec<f32>> {
         self.check(prompt)?;
-        Ok(self.feed(&mut State::default(), prompt)?.to_vec()?)
+        let mut state = State { long: self.0.settings.is_long(prompt.len()), ..State::default() };
+        Ok(self.feed(&mut state, prompt)?.to_vec()?)
     }
 
     fn fitting(&self, text: &str, encode: impl Fn(&str) -> Result<Vec<u32>>) -> Result<Vec<u32>> {
@@ -250,15 +262,22 @@ impl Generator {
         let padded = padded(chunk, size)?;
         let start = Instant::now();
         let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
-        let [logits, cache] =
-            step.call((padded, state.len as i32, chunk.len() as i32, cache))?.unpack()?;
+        let [logits, cache] = step
+            .call((padded, state.len as i32, chunk.len() as i32, cache, self.long_input(state)))?
+            .unpack()?;
         *state = State {
             cache: Some(cache),
             memory: None,
             len: state.len + chunk.len(),
             busy: state.busy + start.elapsed(),
+            long: state.long,
         };
         Ok((chunk.len() == ids.len()).then_some(logits))
+    }
+
+    /// The input `long`, if the entry has it.
+    fn long_input(&self, state: &State) -> Option<i32> {
+        self.0.settings.original_context.map(|_| state.long.into())
     }
 
     pub(crate) fn for_one_token(&self) -> Result<Executable> {
@@ -270,7 +289,10 @@ impl Generator {
     pub(crate) fn launch(&self, state: &mut State, id: &Value) -> Result<Value> {
         let step = self.for_one_token()?;
         let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
-        let [logits, cache] = step.launch((id, state.len as i32, 1, cache))?.detach()?.unpack()?;
+        let [logits, cache] = step
+            .launch((id, state.len as i32, 1, cache, self.long_input(state)))?
+            .detach()?
+            .unpack()?;
         (state.cache, state.len) = (Some(cache), state.len + 1);
         Ok(logits)
     }
@@ -304,13 +326,15 @@ impl Generator {
         let inputs = (padded(&[id], 1)?, (len - prompt) as i32, prompt as i32, &memory, cache);
         let [logits, cache] = step.call(inputs)?.unpack()?;
         let busy = state.busy + began.elapsed();
-        *state = State { cache: Some(cache), memory: Some((memory, prompt)), len, busy };
+        *state =
+            State { cache: Some(cache), memory: Some((memory, prompt)), len, busy, long: false };
         Ok((count == ids.len()).then_some(logits))
     }
 }
 
+/// The padding repeats the last token, since another's values might not be finite, and would reach the real ones.
 fn padded(ids: &[u32], size: usize) -> Result<Array> {
-    let ids = ids.iter().copied().chain(std::iter::repeat(0)).take(size);
+    let ids = ids.iter().chain(ids.last().into_iter().cycle()).copied().take(size);
     Ok(Array::from_scalars(shape![size; i32], ids)?)
 }
 

@@ -36,6 +36,12 @@ pub struct GenerateSettings {
     /// it and the new tokens each have a context of their own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decoder_start: Option<u32>,
+    /// For LongRoPE, the most tokens of a text that is not long. The entries then end with the input `long`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub original_context: Option<usize>,
+    /// Whether a text that grows past that is read again as a long one. Otherwise only its later tokens count as long.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rereads: bool,
     /// Whether new text loses the spaces before punctuation and English contractions.
     #[serde(default)]
     pub tidies_spaces: bool,
@@ -45,9 +51,15 @@ pub struct GenerateSettings {
 }
 
 impl GenerateSettings {
+    /// Whether a text of so many tokens is long, for LongRoPE.
+    pub(crate) fn is_long(&self, tokens: usize) -> bool {
+        self.original_context.is_some_and(|most| tokens > most)
+    }
+
     /// The text of a conversation in the chat template, to look at. Tokenizing it would let a message spell
     /// special tokens, which [`Generator::chat_prompt`](crate::Generator::chat_prompt) does not.
     pub fn chat_text(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        options.check(messages)?;
         template::render(self, options.variables(messages))
     }
 }

@@ -1,7 +1,11 @@
-use std::{f64::consts::TAU, ops::Range};
+use std::{
+    f64::consts::{SQRT_2, TAU},
+    ops::Range,
+};
 
 use zmlc_runtime::{Array, DType, Dim, Shape, shape};
 
+use super::Step;
 use crate::{
     Tensor,
     error::ensure,
@@ -51,6 +55,8 @@ pub struct Rope {
     scaling: RopeScaling,
     features: Option<usize>,
     gain: f64,
+    /// The original context, and the scaling of texts that pass it.
+    long: Option<(usize, RopeScaling)>,
 }
 
 impl Rope {
@@ -62,6 +68,7 @@ impl Rope {
             scaling: RopeScaling::None,
             features: None,
             gain: 1.0,
+            long: None,
         }
     }
 
@@ -85,10 +92,26 @@ impl Rope {
         Rope { gain, ..self }
     }
 
+    /// LongRoPE: takes `scaling` instead for the positions from `original_context` on, and for all those of a text
+    /// that a step [marks as long](Step::long).
+    pub fn long(self, original_context: usize, scaling: RopeScaling) -> Rope {
+        Rope { long: Some((original_context, scaling)), ..self }
+    }
+
+    /// The one that was given to [`long`](Self::long).
+    pub fn original_context(&self) -> Option<usize> {
+        self.long.as_ref().map(|long| long.0)
+    }
+
+    /// The largest feature of its result is at most this many times that of its input.
+    pub fn largest_growth(&self) -> f64 {
+        (SQRT_2 * self.gain.abs()).max(1.0)
+    }
+
     /// The radians for each step of position, for pair `index` of `pairs`.
-    fn frequency(&self, index: usize, pairs: usize) -> f64 {
+    fn frequency(&self, scaling: &RopeScaling, index: usize, pairs: usize) -> f64 {
         let frequency = self.base.powf(-(index as f64) / pairs as f64);
-        match self.scaling {
+        match *scaling {
             RopeScaling::None => frequency,
             RopeScaling::Linear(factor) => frequency / factor,
             RopeScaling::PerFrequency(ref factors) => frequency / factors[index],
@@ -115,6 +138,17 @@ impl Rope {
     /// Rotates the last axis of `x`. `positions` lines up with the other axes, by name or from the right.
     #[track_caller]
     pub fn apply(&self, x: Tensor, positions: Tensor) -> Tensor {
+        self.rotate(x, positions, None)
+    }
+
+    /// [`apply`](Self::apply) at the positions of a step, which also knows which texts are long.
+    #[track_caller]
+    pub fn apply_in(&self, x: Tensor, step: &Step) -> Tensor {
+        self.rotate(x, step.positions(), step.long)
+    }
+
+    #[track_caller]
+    fn rotate(&self, x: Tensor, positions: Tensor, marked: Option<Tensor>) -> Tensor {
         op("Rope", &[x, positions], || {
             Kind::Float.check(x.dtype()).and(Kind::Real.check(positions.dtype()))?;
             let width = x.shape.dim(-1)?;
@@ -124,7 +158,8 @@ impl Rope {
                 "it cannot rotate {rotated} of {width} features in pairs"
             );
             let pairs = rotated / 2;
-            if let RopeScaling::PerFrequency(factors) = &self.scaling {
+            for scaling in self.long.iter().map(|long| &long.1).chain([&self.scaling]) {
+                let RopeScaling::PerFrequency(factors) = scaling else { continue };
                 ensure!(
                     factors.len() == pairs,
                     "{} scaling factors were given for {pairs} frequencies",
@@ -136,13 +171,19 @@ impl Rope {
             let mapping = [line_up(positions.shape, &outer)?, vec![last]].concat();
 
             x.widened(|wide| {
-                let frequencies = Array::from_scalars(
-                    shape![pairs; wide.dtype()],
-                    (0..pairs).map(|index| self.frequency(index, pairs)),
-                )?;
+                let frequencies = |scaling| {
+                    let each = (0..pairs).map(|index| self.frequency(scaling, index, pairs));
+                    Array::from_scalars(shape![pairs; wide.dtype()], each)
+                        .map(|it| Tensor::constant(&it))
+                };
                 // The angles are computed before they are broadcast over heads.
-                let angles = positions.unnamed().convert(wide.dtype()).unsqueeze(-1)
-                    * Tensor::constant(&frequencies);
+                let steps = positions.unnamed().convert(wide.dtype()).unsqueeze(-1);
+                let mut angles = steps * frequencies(&self.scaling)?;
+                if let Some((original, scaling)) = &self.long {
+                    let is_long =
+                        marked.iter().fold(steps.ge(*original), |past, it| past | it.unsqueeze(-1));
+                    angles = is_long.select(steps * frequencies(scaling)?, angles);
+                }
                 let half: Vec<Dim> = outer.sizes().chain([pairs]).map(Dim::from).collect();
                 let tables = [angles.cos(), angles.sin()]
                     .map(|it| if self.gain == 1.0 { it } else { it * self.gain });

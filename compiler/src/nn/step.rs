@@ -25,6 +25,8 @@ pub struct Step {
     /// The last token of each sequence.
     lasts: Tensor,
     paging: Option<Paging>,
+    /// For each token, whether its text is [long](Self::long).
+    pub(super) long: Option<Tensor>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -32,8 +34,9 @@ struct Paging {
     counts: Tensor,
     pages: Tensor,
     len: usize,
-    /// For each token, whether it is more than padding, and its sequence's row of pages.
+    /// For each token, whether it is more than padding, its sequence, and that one's row of pages.
     real: Tensor,
+    sequence: Tensor,
     rows: Tensor,
 }
 
@@ -48,7 +51,7 @@ impl Step {
             Ok(start.convert(DType::I32))
         });
         let positions = starts + Tensor::arange(("s", tokens), DType::I32);
-        Step { starts, positions, lasts: len - 1, paging: None }
+        Step { starts, positions, lasts: len - 1, paging: None, long: None }
     }
 
     /// `tokens` tokens of several sequences, one after another, and then padding.
@@ -84,8 +87,27 @@ impl Step {
             starts,
             positions: positions.named(["s"]),
             lasts: (ends - 1).maximum(0).named(["b"]),
-            paging: Some(Paging { counts, pages, len: page_len, real, rows }),
+            paging: Some(Paging { counts, pages, len: page_len, real, sequence, rows }),
+            long: None,
         }
+    }
+
+    /// Marks the sequences whose text passes a [LongRoPE](super::Rope::long)'s original context, though the
+    /// tokens of this step may not. `flags` has an integer for each, which is 0 for the others.
+    #[track_caller]
+    pub fn long(self, flags: Tensor) -> Step {
+        let long = op("Step::long", &[flags], || {
+            ensure!(
+                flags.shape.sizes().eq(self.starts.shape.sizes()),
+                "it takes a flag for each start"
+            );
+            let each = match self.paging {
+                Some(paging) => flags.unnamed().take(0, paging.sequence),
+                None => flags,
+            };
+            Ok(each.ne(0))
+        });
+        Step { long: Some(long), ..self }
     }
 
     /// The position of each token in its sequence, as `i32[s]`.

@@ -2,21 +2,20 @@
 
 mod model;
 
-pub use model::Bert;
+use model::Bert;
 use zmlc_compiler::{ArtifactBuilder, Result, nn::Linear, prelude::*};
 
 use crate::{
     Folder, Json, ModelOptions,
     blocks::{Activation, activation},
     encoder::{self, Texts},
-    files::TOKENIZER,
+    files::{TOKENIZER, unused},
     sentence::Sentence,
 };
 
 /// What the weights of a BERT model do not say.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Config {
+struct Config {
     /// The number of layers.
     pub layers: usize,
     /// The number of attention heads.
@@ -76,11 +75,6 @@ enum Head {
 }
 
 impl Config {
-    /// Reads the `config.json` of a model folder or of `hf://org/name`.
-    pub fn open(source: impl AsRef<std::path::Path>) -> Result<Config> {
-        Config::new(&Folder::open(source)?.config()?)
-    }
-
     fn new(json: &Json) -> Result<Config> {
         json.expect("position_embedding_type", "absolute")?;
         json.expect("is_decoder", false)?;
@@ -156,18 +150,19 @@ pub(crate) fn add(
     let layers: Vec<Linear> =
         names.iter().map(|name| Linear::from_weights(&weights.at(name))).collect::<Result<_>>()?;
     let Some((last, first)) = layers.split_last() else {
-        let encode = |model: &Bert, texts: Texts| model.forward((texts.ids, texts.real));
+        let encode = |model: &Bert, texts: Texts| model.forward(texts.ids, texts.real, None);
         return sentence.add(builder, (files, options), (&model, &weights, model.sizes()), encode);
     };
 
     let classify = |model: &Bert, texts: Texts| {
-        let x = model.forward_pair(texts.ids, texts.real, texts.later);
+        let x = model.forward(texts.ids, texts.real, texts.later);
         last.forward(first.iter().fold(x, |x, layer| between(layer.forward(x.at("s", 0)))))
             .rename("d", "class")
     };
     let [vocabulary, positions] = model.sizes();
     let shapes = (options, encoder::longest(files, options, positions)?);
     let programs = encoder::programs(&model, shapes, ("logits", head == Head::Text), classify)?;
+    unused::refuse(&weights, &programs)?;
     let mut settings = encoder::labels(&json, last.weight.dim("out"))?;
     if head == Head::Tokens {
         settings["scores"] = "softmax".into();

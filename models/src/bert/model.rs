@@ -9,7 +9,7 @@ use crate::blocks::{Heads, Layers, Mlp, MultiHead, RelativeBias, look_up};
 /// An encoder of the BERT family, with transformers' weight names.
 #[derive(Debug, Module)]
 #[module(config = Config)]
-pub struct Bert {
+pub(super) struct Bert {
     embeddings: Embeddings,
     #[module(rename = config.names.layers, len = config.layers)]
     layers: Vec<Layer>,
@@ -45,12 +45,8 @@ struct Layer {
 
 impl Bert {
     /// The features `d` of each of `ids`, which lie along `s`. `real` is false at padding.
-    pub fn forward(&self, (ids, real): (Tensor, Tensor)) -> Tensor {
-        self.forward_pair(ids, real, None)
-    }
-
     /// `second` is true at the tokens of a pair's second text.
-    pub(super) fn forward_pair(&self, ids: Tensor, real: Tensor, second: Option<Tensor>) -> Tensor {
+    pub(super) fn forward(&self, ids: Tensor, real: Tensor, second: Option<Tensor>) -> Tensor {
         let (len, visible) = (ids.dim("s"), real.rename("s", "k"));
         let mask = self.bias.as_ref().map_or(visible, |bias| {
             let bias = bias.forward(Tensor::arange(("q", len), DType::I32), len, true);

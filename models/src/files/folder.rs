@@ -15,6 +15,20 @@ use super::{Json, tokenizer};
 /// It is an asset of its own.
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 
+/// Files that make the weights beside them mean something else: each one's name, what it is, and the way out.
+const ALTERING: [[&str; 3]; 2] = [
+    [
+        "adapter_config.json",
+        "a PEFT adapter",
+        "merge it into the weights with peft's `merge_and_unload`, and save those in a folder of their own",
+    ],
+    [
+        "hf_quant_config.json",
+        "ModelOpt's quantization",
+        "compile the model that it was made from, with --quantize if it is to be small",
+    ],
+];
+
 /// The files of one model, in a folder or on the hub.
 ///
 /// When an artifact is compiled again, it stands in for them: it has the small files that were read
@@ -59,6 +73,22 @@ impl Folder {
     /// Its `config.json`.
     pub fn config(&self) -> Result<Json> {
         self.required("config.json")
+    }
+
+    /// Refuses a file that would make transformers load another model than the config and the weights describe.
+    pub(crate) fn refuse_altering_files(&self) -> Result<()> {
+        let Place::Files(files) = &self.place else { return Ok(()) };
+        for [name, what, help] in ALTERING {
+            if files.has(name)? {
+                return Err(Error::Invalid(format!(
+                    "{} has {what} ({name}), which zmlc does not implement\n  help: {help}",
+                    self.origin()
+                )));
+            }
+        }
+        let config = self.config()?;
+        config.expect("transformers_weights", "model.safetensors")?;
+        config.forbid("configuration_files")
     }
 
     /// The object in a JSON file, which is empty if there is no such file.

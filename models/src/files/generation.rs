@@ -1,4 +1,4 @@
-//! `generation_config.json`: whatever in it changes greedy output is applied or refused.
+//! `generation_config.json`: whatever in it changes the text is applied or refused.
 
 use serde_json::Value;
 use zmlc_compiler::{Error, Result};
@@ -24,10 +24,6 @@ const REFUSED: [(&str, f64); 13] = [
     ("max_time", f64::NAN),
 ];
 
-/// Likewise for what changes only sampling.
-const UNUSED: [(&str, f64); 4] =
-    [("typical_p", 1.0), ("epsilon_cutoff", 0.0), ("eta_cutoff", 0.0), ("top_h", f64::NAN)];
-
 /// The file, or the model's config if there is none, without the keys that are to be ignored.
 pub(crate) fn read(files: &Folder, options: &ModelOptions) -> Result<Json> {
     let has_own = files.text("generation_config.json")?.is_some();
@@ -41,9 +37,6 @@ pub(crate) fn read(files: &Folder, options: &ModelOptions) -> Result<Json> {
         }
     }
     refuse(&json, &REFUSED)?;
-    for (key, _) in UNUSED.iter().filter(|it| is_on(&json, it)) {
-        tracing::warn!("{} sets `{key}`, which sampling does not apply", json.origin);
-    }
     Ok(json)
 }
 
@@ -69,6 +62,12 @@ pub(crate) fn defaults(json: &Json) -> Result<GenerateDefaults> {
     // Some folders turn it off with -1, and others sampling with a share of 0.
     defaults.top_k = json.find::<i64>("top_k")?.map(|count| count.max(0) as usize);
     defaults.top_p = defaults.top_p.map(|share| share.clamp(f64::MIN_POSITIVE, 1.0));
+    (defaults.top_h, defaults.typical_p) = (json.find("top_h")?, json.find("typical_p")?);
+    (defaults.epsilon_cutoff, defaults.eta_cutoff) =
+        (json.find("epsilon_cutoff")?, json.find("eta_cutoff")?);
+    if defaults.top_h.is_some_and(|share| share <= 0.0 || share > 1.0) {
+        return Err(json.unsupported("top_h", "shares above 0, up to 1"));
+    }
     defaults.repetition_penalty = json.find("repetition_penalty")?;
     if defaults.repetition_penalty.is_some_and(|factor| !(1e-6..=1e6).contains(&factor)) {
         return Err(json.unsupported("repetition_penalty", "factors from 1e-6 to 1e6"));

@@ -35,6 +35,8 @@ impl From<Python> for Value {
         match value {
             Python::Integer(number) => number.into(),
             Python::Float(number) if number.is_nan() => "NaN".into(),
+            // Some programs write every number with a point. It still reads as a float.
+            Python::Float(number) if number as i64 as f64 == number => (number as i64).into(),
             Python::Float(number) => number.clamp(f64::MIN, f64::MAX).into(),
             Python::List(items) => items.into_iter().collect(),
             Python::Object(fields) => fields.into_iter().collect(),

@@ -1,10 +1,12 @@
 //! Reading what lies beside a model's weights, as transformers does.
 
+pub(crate) mod byte_level;
 mod folder;
 pub(crate) mod generation;
 mod json;
 mod text;
 mod tokenizer;
+pub(crate) mod unused;
 
 pub use folder::Folder;
 pub(crate) use folder::TOKENIZER;

@@ -5,18 +5,24 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use zmlc_compiler::{Error, Result};
 
-use super::{Folder, Json, TOKENIZER};
+use super::{Folder, Json, TOKENIZER, byte_level};
 
 const ROLES: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
 const TEXT_END: &str = "<|endoftext|>";
 
 /// The class that transformers would use, such as `bert`.
 fn class(files: &Folder, config: &Json) -> Result<String> {
+    let family = files.json("config.json")?.or("model_type", String::new())?;
     let name = match config.find::<String>("tokenizer_class")? {
         Some(name) => name.to_lowercase(),
-        None => files.json("config.json")?.or("model_type", String::new())?.replace('-', ""),
+        None if family.starts_with("qwen3") => "qwen2".into(),
+        None => family.replace('-', ""),
     };
-    Ok(name.trim_end_matches("fast").trim_end_matches("tokenizer").into())
+    Ok(match name.trim_end_matches("fast").trim_end_matches("tokenizer") {
+        // Models that were distilled into Qwen2 name this class by mistake.
+        "llama" if family == "qwen2" => family,
+        name => name.into(),
+    })
 }
 
 /// By names such as `bos_token`.
@@ -65,6 +71,7 @@ fn content(token: &Value) -> &str {
 pub(super) fn read(files: &Folder) -> Result<Value> {
     let (config, special) = (files.json("tokenizer_config.json")?, special_tokens(files)?);
     let class = class(files, &config)?;
+    config.forbid("fast_tokenizer_files")?;
     let mut tokenizer = match object(files, TOKENIZER)? {
         Some(fields) if fields.get("model").is_some_and(Value::is_object) => Value::Object(fields),
         Some(_) => return Err(Error::Invalid(format!("{} has no `model`", files.path(TOKENIZER)))),
@@ -82,6 +89,15 @@ pub(super) fn read(files: &Folder) -> Result<Value> {
         ("roberta" | "gpt2", _, "ByteLevel") => {
             tokenizer["pre_tokenizer"]["add_prefix_space"] =
                 config.or("add_prefix_space", false)?.into();
+        }
+        ("qwen2", ..) => {
+            let (mut steps, _) = byte_level::steps("qwen2").unwrap_or_default();
+            steps["pre_tokenizer"]["pretokenizers"][1]["add_prefix_space"] =
+                config.or("add_prefix_space", false)?.into();
+            for step in ["normalizer", "pre_tokenizer", "decoder"] {
+                tokenizer[step] = steps[step].take();
+            }
+            tokenizer["model"]["ignore_merges"] = false.into();
         }
         ("t5" | "xlmroberta", _, "Metaspace") => {
             let words = [json!({ "type": "WhitespaceSplit" }), tokenizer["pre_tokenizer"].take()];
@@ -134,7 +150,7 @@ fn from_vocabulary(
                 },
             })
         }
-        "roberta" | "gpt2" | "whisper" => {
+        "roberta" | "gpt2" | "whisper" | "qwen2" => {
             let vocab = object(files, "vocab.json")?.ok_or_else(missing)?;
             let merges =
                 files.large_text("merges.txt")?.ok_or_else(|| files.lacks("merges.txt"))?;

@@ -20,10 +20,10 @@ pub(super) enum Config {
 }
 
 impl Config {
-    /// `context` is the one that was asked for.
-    pub fn new(header: &Header, origin: &str, context: Option<usize>) -> Result<Config> {
+    pub fn new(header: &Header, origin: &str) -> Result<Config> {
         let json = &Json { origin: origin.to_owned(), fields: header.metadata.clone() };
         let family: String = json.get("general.architecture")?;
+        json.expect("general.type", "model")?;
         if !ARCHITECTURES.contains(&family.as_str()) {
             let refusal = json.unsupported("general.architecture", &ARCHITECTURES.join(", "));
             return Err(Error::Invalid(format!("{refusal}\n  {}", crate::registry::ONNX_ROUTE)));
@@ -55,7 +55,7 @@ impl Config {
 
         let width = json.size(&key("embedding_length"), None)?;
         let head_dim = json.size(&key("attention.key_length"), Some(width / heads))?;
-        let (rope, max_context) = rope(json, &family, header, context)?;
+        let (rope, max_context) = rope(json, &family, header)?;
         // The converter reorders Llama's rows so that each rotary pair is adjacent, and leaves the others'.
         let layout = if family == "llama" { RopeLayout::Interleaved } else { RopeLayout::Halves };
         let window = json.find(&key("attention.sliding_window"))?.filter(|&window| window > 0);
@@ -73,6 +73,7 @@ impl Config {
             activation: Tensor::silu,
             // The converter has added Gemma's 1.
             norm_offset: 0.0,
+            rereads: family == "phi3",
             routing: (
                 json.or(&key("expert_used_count"), 0)?,
                 json.or(&key("expert_weights_norm"), true)?,
@@ -116,12 +117,7 @@ impl Config {
 }
 
 /// Also gives the longest context.
-fn rope(
-    json: &Json,
-    family: &str,
-    header: &Header,
-    context: Option<usize>,
-) -> Result<(Rope, usize)> {
+fn rope(json: &Json, family: &str, header: &Header) -> Result<(Rope, usize)> {
     let key = |name: &str| format!("{family}.rope.{name}");
     json.expect(&key("scaling.yarn_ext_factor"), 1)?;
     json.forbid(&key("scaling.yarn_log_multiplier"))?;
@@ -153,11 +149,8 @@ fn rope(
         origin: json.origin.clone(),
         fields: parameters.as_object().cloned().unwrap_or_default(),
     };
-    let (rope, longest) = llama::rope::read(
-        &parameters,
-        json.size(&format!("{family}.context_length"), None)?,
-        context,
-    )?;
+    let (rope, longest) =
+        llama::rope::read(&parameters, json.size(&format!("{family}.context_length"), None)?)?;
     // Llama 3's scaling comes as one factor for each frequency.
     Ok(match header.rope_factors.get("") {
         Some(each) => (

@@ -53,7 +53,7 @@ impl Header {
         options: &ModelOptions,
     ) -> Result<()> {
         not_for(&options.shapes.ignored.first(), "ignoring a setting", "a GGUF file")?;
-        match Config::new(&self, origin, options.shapes.context)? {
+        match Config::new(&self, origin)? {
             Config::Llama(config) => llama::add_parts(builder, config, weights, text, options),
             Config::Gemma(config) => gemma::add_parts(builder, config, weights, text, options),
             Config::Gpt2(config) => gpt2::add_parts(builder, config, weights, text, options),
@@ -79,7 +79,7 @@ pub(crate) fn add(
         tied: !weights.contains("output.weight"),
     };
     // Another architecture is a better cause to name than its tokenizer.
-    Config::new(&header, &json.origin, None)?;
+    Config::new(&header, &json.origin)?;
     let (family, mut unknown) = (json.get::<String>("general.architecture")?, None);
     let renamed = weights.renamed(|name| {
         let is_used = !ROPE_FACTORS.iter().any(|it| it.0 == name);

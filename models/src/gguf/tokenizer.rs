@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde_json::{Value, json};
 use zmlc_compiler::Result;
 
-use crate::Json;
+use crate::{Json, files::byte_level};
 
 const NORMAL: u32 = 1;
 const UNKNOWN: u32 = 2;
@@ -50,47 +50,16 @@ pub(super) fn build(json: &Json, tokens: &[String]) -> Result<Value> {
 
 /// Also tells whether this family starts a text with BOS. The file names its way of splitting words, and does not hold it.
 fn byte_level(json: &Json) -> Result<(Value, bool)> {
-    let bytes = |use_regex: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex });
-    let (ending, lead) = (r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?");
-    let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
-    let (any_case, by_case) = (
-        format!(r"{ending}|{lead}\p{{L}}+"),
-        format!("{lead}{upper}*{lower}+{ending}?|{lead}{upper}+{lower}*{ending}?"),
-    );
-    let words = |letters: &str, digits: &str, slash: &str| {
-        let pattern = format!(
-            r"{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        );
-        vec![
-            json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false }),
-            bytes(false),
-        ]
-    };
     let is_gpt2 = json.or("general.architecture", String::new())? == "gpt2";
     let family = if is_gpt2 {
         json.or("tokenizer.ggml.pre", "gpt-2".to_owned())?
     } else {
         json.get("tokenizer.ggml.pre")?
     };
-    let (steps, llama3) = match family.as_str() {
-        "gpt-2" => (vec![bytes(true)], false),
-        "smollm" => {
-            (vec![json!({ "type": "Digits", "individual_digits": true }), bytes(true)], false)
-        }
-        "llama-bpe" | "llama3" | "llama-v3" => (words(&any_case, r"\p{N}{1,3}", ""), true),
-        "gpt-4o" => (words(&by_case, r"\p{N}{1,3}", "/"), false),
-        "qwen2" | "deepseek-r1-qwen" => (words(&any_case, r"\p{N}", ""), false),
-        _ => {
-            return Err(json
-                .unsupported("tokenizer.ggml.pre", "gpt-2, gpt-4o, smollm, llama-bpe and qwen2"));
-        }
-    };
-    let tokenizer = json!({
-        "normalizer": family.contains("qwen").then(|| json!({ "type": "NFC" })),
-        "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
-        "decoder": bytes(true),
-        "model": { "merges": json.get::<Vec<String>>("tokenizer.ggml.merges")?, "ignore_merges": llama3 },
-    });
+    let unknown =
+        || json.unsupported("tokenizer.ggml.pre", "gpt-2, gpt-4o, smollm, llama-bpe and qwen2");
+    let (mut tokenizer, llama3) = byte_level::steps(&family).ok_or_else(unknown)?;
+    tokenizer["model"] = json!({ "merges": json.get::<Vec<String>>("tokenizer.ggml.merges")?, "ignore_merges": llama3 });
     Ok((tokenizer, llama3))
 }
 

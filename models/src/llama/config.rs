@@ -1,12 +1,11 @@
 use zmlc_compiler::{Result, nn::Rope, prelude::Tensor};
 
 use super::rope;
-use crate::{Folder, Json, blocks::activation};
+use crate::{Json, blocks::activation};
 
 /// What the weights of a Llama-family model do not say.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Config {
+pub(crate) struct Config {
     /// The number of query heads.
     pub heads: usize,
     /// The number of key and value heads.
@@ -23,21 +22,17 @@ pub struct Config {
     pub tied: bool,
     /// The longest context that the model was trained for.
     pub max_context: usize,
-    pub(crate) activation: fn(Tensor) -> Tensor,
+    pub activation: fn(Tensor) -> Tensor,
     /// What the norms add to their weights.
-    pub(crate) norm_offset: f64,
+    pub norm_offset: f64,
+    /// Whether a text is read again when it outgrows a LongRoPE's original context, as transformers does for Phi-3 alone.
+    pub rereads: bool,
     /// In a mixture of experts, how many a token chooses, and whether their weights are scaled to add up to 1.
-    pub(crate) routing: (usize, bool),
+    pub routing: (usize, bool),
 }
 
 impl Config {
-    /// Reads the `config.json` of a model folder or of `hf://org/name`.
-    pub fn open(source: impl AsRef<std::path::Path>) -> Result<Config> {
-        Config::new(&Folder::open(source)?.config()?, None)
-    }
-
-    /// `context` is the one that was asked for.
-    pub(super) fn new(json: &Json, context: Option<usize>) -> Result<Config> {
+    pub(super) fn new(json: &Json) -> Result<Config> {
         json.expect_architecture(&["ForCausalLM"])?;
         json.expect("rope_interleaved", false)?;
         let family: String = json.get("model_type")?;
@@ -55,7 +50,7 @@ impl Config {
 
         let rotation = rope::parameters(json, base)?;
         let longest = json.size("max_position_embeddings", Some(longest))?;
-        let (mut rope, max_context) = rope::read(&rotation, longest, context)?;
+        let (mut rope, max_context) = rope::read(&rotation, longest)?;
         let key = "partial_rotary_factor";
         if family == "phi3" {
             rope = rope.partial((head_dim as f64 * rotation.or(key, json.or(key, 1.0)?)?) as usize);
@@ -75,6 +70,7 @@ impl Config {
             max_context,
             activation: activation(json, "hidden_act", "silu")?,
             norm_offset: 0.0,
+            rereads: family == "phi3",
             routing: match family.as_str() {
                 "mixtral" => (chosen?, true),
                 "qwen3_moe" => (chosen?, json.or("norm_topk_prob", false)?),

@@ -80,15 +80,16 @@ pub(crate) fn stacked(weights: Weights) -> Result<Weights> {
         let (layer, rest) = name.split_once(".experts.")?;
         rest.starts_with(|first: char| first.is_ascii_digit()).then_some(layer)
     }
-    let mut stacks = Vec::new();
+    let (mut stacks, mut taken) = (Vec::new(), BTreeSet::new());
     for layer in BTreeSet::from_iter(weights.iter().filter_map(|(name, _)| layer_of(name))) {
         let count = weights.shape(&format!("{layer}.gate.weight"))?.dim(0)?;
         for part in LAYERS {
-            let of =
-                |expert: usize| weights.lazy(&format!("{layer}.experts.{expert}.{part}.weight"));
+            let name = |expert: usize| format!("{layer}.experts.{expert}.{part}.weight");
+            let of = |expert: usize| weights.lazy(&name(expert));
             let others = (1..count).map(of).collect::<Result<Vec<_>, _>>()?;
             stacks.push((format!("{layer}.experts.{part}"), of(0)?.stack(&others)?));
+            taken.extend((0..count).map(name));
         }
     }
-    Ok(weights.renamed(|name| layer_of(name).is_none().then(|| name.into()))?.with(stacks))
+    Ok(weights.renamed(|name| (!taken.contains(name)).then(|| name.into()))?.with(stacks))
 }

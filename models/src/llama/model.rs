@@ -6,12 +6,12 @@ use zmlc_compiler::{
 };
 
 use super::{Config, experts::FeedForward, parallel};
-use crate::{Decoder, blocks::look_up};
+use crate::{Decoder, blocks::look_up, cache::Rows};
 
 /// A decoder of the Llama family, with transformers' weight names.
 #[derive(Debug, Module)]
 #[module(config = Config)]
-pub struct Llama {
+pub(crate) struct Llama {
     #[module(rename = "model.embed_tokens")]
     embedding: Embedding,
     #[module(rename = "model.layers", len = config.windows.len())]
@@ -57,19 +57,10 @@ pub(crate) struct Norm {
 }
 
 impl Llama {
-    /// Describes the cache of every layer for `context` positions, as an input of [`forward`](Self::forward).
-    pub fn cache(&self, context: usize) -> Vec<KvCache> {
-        let shape = shape![h = self.config.kv_heads, s = context, hd = self.config.head_dim; f32];
-        vec![KvCache::placeholder(shape); self.layers.len()]
-    }
-
-    /// Reads `ids`, along `s`, from position `start`. Gives the logits after the first `len` of
-    /// them, the rest being padding, and the updated cache.
-    pub fn forward(
-        &self,
-        (ids, start, len, caches): (Tensor, Tensor, Tensor, Vec<KvCache>),
-    ) -> (Tensor, Vec<KvCache>) {
-        Decoder::forward(self, ids, &Step::single(ids.dim("s"), start, len), caches)
+    /// All that its attention takes.
+    pub fn rows(&self) -> Vec<Rows> {
+        let of = |it: &Layer| it.self_attn.rows(&it.input_layernorm, &self.config.rope);
+        self.layers.iter().flat_map(of).collect()
     }
 }
 
@@ -130,7 +121,7 @@ impl SelfAttention {
             linear.forward(x).split_axis("d", [("h", heads), ("hd", head_dim)])
         };
         let rotate = |x, norm: &Option<Norm>| {
-            rope.apply(norm.as_ref().map_or(x, |norm| norm.forward(x)), step.positions())
+            rope.apply_in(norm.as_ref().map_or(x, |norm| norm.forward(x)), step)
         };
 
         let queries = rotate(project(&self.q_proj, heads), &self.q_norm);
@@ -139,9 +130,27 @@ impl SelfAttention {
             step.attend(attention, [queries, keys, project(&self.v_proj, kv_heads)], cache);
         (self.o_proj.forward(mixed.merge(["h", "hd"], "d")), cache)
     }
+
+    /// Its queries, keys and values, given the norm before it.
+    pub fn rows(&self, input: &Norm, rope: &Rope) -> [Rows; 3] {
+        let rotated = |linear, norm: &Option<Norm>| {
+            norm.as_ref()
+                .map_or_else(|| input.rows().through(linear), Norm::rows)
+                .times(rope.largest_growth())
+        };
+        [
+            rotated(&self.q_proj, &self.q_norm),
+            rotated(&self.k_proj, &self.k_norm),
+            input.rows().through(&self.v_proj),
+        ]
+    }
 }
 
 impl Norm {
+    fn rows(&self) -> Rows {
+        Rows::of_rms_norm(&self.plain, self.offset)
+    }
+
     pub fn forward(&self, x: Tensor) -> Tensor {
         let mut norm = self.plain.clone();
         if self.offset != 0.0 {

@@ -23,17 +23,13 @@ pub(crate) fn parameters(json: &Json, default_base: f64) -> Result<Json> {
     Ok(rope)
 }
 
-/// For a model whose config states `max_context`, compiled for `context` if that was given. Also gives the longest context that it allows.
-pub(crate) fn read(
-    json: &Json,
-    max_context: usize,
-    context: Option<usize>,
-) -> Result<(Rope, usize)> {
+/// For a model whose config states `max_context`. Also gives the longest context that it allows.
+pub(crate) fn read(json: &Json, max_context: usize) -> Result<(Rope, usize)> {
     let key = if json.value("rope_type").is_some() { "rope_type" } else { "type" };
     let kind = json.or(key, "default".to_owned())?;
     let original_context = json.size("original_max_position_embeddings", Some(max_context))?;
     let factor = json.or("factor", max_context as f64 / original_context as f64)?;
-    let (mut gain, mut longest) = (1.0, max_context);
+    let (mut rope, mut gain, mut longest) = (Rope::new(json.get("rope_theta")?), 1.0, max_context);
     let scaling = match kind.as_str() {
         // Dynamic scaling starts past the longest context.
         "default" | "dynamic" => RopeScaling::None,
@@ -64,19 +60,8 @@ pub(crate) fn read(
         "longrope" | "su" | "yarn" => {
             let usual = (1.0 + factor.max(1.0).ln() / (original_context as f64).ln()).sqrt();
             gain = json.or("attention_factor", usual)?;
-            let is_long = context.is_some_and(|context| context > original_context);
-            if is_long {
-                tracing::warn!(
-                    "with this context the long rotary factors apply from the start, and in transformers only to texts of more than {original_context} tokens\n  help: for its results on shorter ones, use --context {original_context}"
-                );
-            } else {
-                longest = longest.min(original_context);
-            }
-            RopeScaling::PerFrequency(json.get(if is_long {
-                "long_factor"
-            } else {
-                "short_factor"
-            })?)
+            rope = rope.long(original_context, RopeScaling::PerFrequency(json.get("long_factor")?));
+            RopeScaling::PerFrequency(json.get("short_factor")?)
         }
         _ => {
             return Err(
@@ -84,5 +69,5 @@ pub(crate) fn read(
             );
         }
     };
-    Ok((Rope::new(json.get("rope_theta")?).scaling(scaling).gain(gain), longest))
+    Ok((rope.scaling(scaling).gain(gain), longest))
 }

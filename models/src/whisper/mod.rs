@@ -20,7 +20,7 @@ use self::{
 use crate::{
     Folder, Json, ModelOptions,
     blocks::{activation, tie},
-    files::{TOKENIZER, generation},
+    files::{TOKENIZER, generation, unused},
     options::{context_within, not_for},
 };
 
@@ -79,7 +79,7 @@ pub(crate) fn add(
         (encoder.positions.dim("s"), decoder.embed_positions.weight.dim("vocab"));
     let (context, dtype) = (
         context_within(options.shapes.context, positions, positions)?,
-        options.cache_dtype_for(&weights)?,
+        options.cache_dtype_for(&weights, &decoder.rows(&encoder))?,
     );
 
     let (frames, scalar) = (2 * heard, |dtype| Shape::scalar(dtype));
@@ -111,6 +111,7 @@ pub(crate) fn add(
     );
     let step =
         trace(&decoder, step, (shape![s = 1; i32], scalar(DType::I32), memory, donated(caches)))?;
+    unused::refuse(&weights, [&encode, &step])?;
     builder
         .entry("spectrogram", &spectrogram)
         .entry("encode", &encode.with_input_names(["log_mel", "peak", "frames"])?)

@@ -4,7 +4,10 @@ use zmlc_compiler::{
     prelude::*,
 };
 
-use crate::blocks::{Activation, Heads, Layers, Mlp, MultiHead, look_up};
+use crate::{
+    blocks::{Activation, Heads, Layers, Mlp, MultiHead, look_up},
+    cache::Rows,
+};
 
 const PROJECTIONS: [&str; 4] = ["q_proj", "k_proj", "v_proj", "out_proj"];
 
@@ -82,6 +85,20 @@ impl Encoder {
 }
 
 impl Decoder {
+    /// All that its attention takes.
+    pub fn rows(&self, encoder: &Encoder) -> Vec<Rows> {
+        let of = |layer: &DecoderLayer| {
+            let [own, asking, heard] = [
+                &layer.own.self_attn_layer_norm,
+                &layer.encoder_attn_layer_norm,
+                &encoder.layer_norm,
+            ]
+            .map(Rows::of_layer_norm);
+            [layer.own.self_attn.rows(&own, &own), layer.encoder_attn.rows(&asking, &heard)]
+        };
+        self.layers.iter().flat_map(of).flatten().collect()
+    }
+
     /// The features of one token at position `start`.
     pub fn forward(
         &self,

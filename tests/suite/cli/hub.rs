@@ -132,3 +132,63 @@ fn a_repository_of_gguf_files_gives_its_only_one_or_lists_them() {
     compile(&hub(&["README.md", "a.gguf"]), "one").succeeds();
     assert!(sandbox.read("m.zmlc") == named);
 }
+
+#[test]
+fn the_cache_stands_in_for_a_hub_that_denies_access() {
+    let sandbox = Sandbox::new();
+    let content =
+        |path: &str| std::fs::read(repository("tests/fixtures/families/gpt2").join(path)).unwrap();
+    let files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
+        .map(|name| (name, content(name)));
+    let compile = |endpoint: &str, source: &str| {
+        let mut command = sandbox
+            .zmlc(&format!("compile hf://org/{source} -o m.zmlc --target portable --batches 1"));
+        command
+            .env("HF_ENDPOINT", endpoint)
+            .env("HF_HOME", sandbox.path("hf"))
+            .env("no_proxy", "*");
+        for name in [
+            "HF_HUB_CACHE",
+            "HF_HUB_OFFLINE",
+            "HF_TOKEN",
+            "HF_TOKEN_PATH",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+        ] {
+            command.env_remove(name);
+        }
+        command
+    };
+    let (hub, cache) = (serve(files.to_vec()), sandbox.path("hf/hub/models--org--gated"));
+    compile(&hub, "gated")
+        .env("HF_TOKEN", "secret")
+        .env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        .fails(&["HTTP 401", "unset HF_HUB_DISABLE_IMPLICIT_TOKEN"]);
+    compile(&hub, "gated")
+        .env("HF_TOKEN", "secret")
+        .env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0")
+        .succeeds();
+    let allowed = sandbox.read("m.zmlc");
+    let is_the_same = || {
+        compile(&hub, "gated").succeeds();
+        sandbox.read("m.zmlc") == allowed
+    };
+    assert!(is_the_same());
+    std::fs::remove_file(cache.join(".no_exist/c0/adapter_config.json")).unwrap();
+    compile(&hub, "gated").env("HF_HUB_OFFLINE", "1").succeeds();
+    // As a download of the whole repository leaves it, without a list of its files and then with one.
+    std::fs::remove_dir_all(cache.join(".no_exist")).unwrap();
+    assert!(is_the_same());
+    let listed = serde_json::Value::from_iter(files.iter().map(|file| (file.0, 0)));
+    std::fs::create_dir(cache.join("trees")).unwrap();
+    std::fs::write(cache.join("trees/c0.json"), serde_json::json!({ "files": listed }).to_string())
+        .unwrap();
+    compile(&hub, "gated").env("HF_HUB_OFFLINE", "1").succeeds();
+    for name in ["model.safetensors", "generation_config.json"] {
+        std::fs::remove_file(cache.join("snapshots/c0").join(name)).unwrap();
+        compile(&hub, "gated").fails(&["not in the cache", "HTTP 401", "HF_TOKEN"]);
+    }
+
+    let adapted = serve([&files[..], &[("adapter_config.json", b"{}".to_vec())]].concat());
+    compile(&adapted, "adapted").fails(&["PEFT adapter"]);
+    compile(&adapted, "adapted").env("HF_HUB_OFFLINE", "1").fails(&["PEFT adapter"]);
+}

@@ -5,7 +5,9 @@ mod encoders;
 mod engine;
 mod faithful;
 pub mod families;
+mod lengths;
 mod media;
+mod overflow;
 mod own_decoder;
 mod text;
 

@@ -22,6 +22,8 @@ pub(super) struct Batched {
     row: usize,
     /// What a call costs beside its tokens, in tokens.
     overhead: usize,
+    /// Whether the entry has the input `long`.
+    takes_long: bool,
     pages: Pages,
     cache: Option<Value>,
 }
@@ -59,6 +61,7 @@ impl Batched {
             buckets: all.iter().enumerate().map(bucket).collect::<Result<_>>()?,
             row,
             overhead: if model.platform().kind() == PlatformKind::Cpu { 6 } else { 256 },
+            takes_long: generator.settings().original_context.is_some(),
             pages: Pages::new(cells / page, page),
             cache: None,
         };
@@ -74,10 +77,11 @@ impl Batched {
     /// Runs the next tokens of each table, and gives a row of logits for each.
     fn call(&mut self, bucket: usize, parts: &[(&Table, &[u32])]) -> Result<Value> {
         let Bucket { tokens, sequences, ref executable } = self.buckets[bucket];
-        let (mut starts, mut counts) = (vec![0; sequences], vec![0; sequences]);
+        let [mut starts, mut counts, mut long] = [(); 3].map(|()| vec![0; sequences]);
         let (mut ids, mut pages) = (Vec::with_capacity(tokens), vec![0; sequences * self.row]);
         for (index, (table, next)) in parts.iter().enumerate() {
             (starts[index], counts[index]) = (table.filled as i32, next.len() as i32);
+            long[index] = i32::from(table.scope.long);
             ids.extend(next.iter().map(|&id| id as i32));
             let row = pages[index * self.row..].iter_mut();
             row.zip(&table.pages).for_each(|(slot, &page)| *slot = page as i32);
@@ -89,6 +93,7 @@ impl Batched {
             Array::new(shape![sequences; i32], &counts)?,
             Array::new(shape![sequences, self.row; i32], &pages)?,
             self.cache.take().map_or_else(|| executable.resident_zeros("cache"), Ok)?,
+            self.takes_long.then(|| Array::new(shape![sequences; i32], &long)).transpose()?,
         );
         let [logits, cache] = executable.call(inputs)?.unpack()?;
         self.cache = Some(cache);

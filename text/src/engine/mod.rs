@@ -96,6 +96,8 @@ pub struct Engine(Arc<Shared>, Scope);
 #[derive(Clone, Default, PartialEq)]
 struct Scope {
     salts: Arc<[String]>,
+    /// LongRoPE gives the tokens of a long text other keys.
+    long: bool,
 }
 
 struct Shared {
@@ -156,7 +158,7 @@ impl Engine {
     /// Salts add up: one that is given to a salted engine divides that engine's share further.
     pub fn with_cache_salt(&self, salt: impl Into<String>) -> Engine {
         let salts = self.1.salts.iter().cloned().chain([salt.into()]).collect();
-        Engine(self.0.clone(), Scope { salts })
+        Engine(self.0.clone(), Scope { salts, long: false })
     }
 
     /// The model that it runs.

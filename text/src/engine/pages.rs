@@ -29,7 +29,7 @@ pub(super) struct Table {
     pub pages: Vec<usize>,
     /// The tokens that they hold.
     pub filled: usize,
-    scope: Scope,
+    pub scope: Scope,
 }
 
 pub(super) struct Pages {

@@ -39,7 +39,7 @@ pub(super) trait Runner: Send + 'static {
     /// Frees a seat. What it has read stays in the cache until the room is needed.
     fn release(&mut self, seat: Self::Seat, ids: &[u32]);
 
-    /// Forgets everything, after a failed step whose seats have all been dropped.
+    /// Forgets everything, once no seat is in use.
     fn reset(&mut self);
 }
 
@@ -55,11 +55,14 @@ pub(super) struct Request {
     pub scope: Scope,
     outlet: Outlet,
     is_new: bool,
+    /// Its scores were not finite, which another's keys and values may have caused. It is to get its next ones alone.
+    is_suspect: bool,
 }
 
 impl Request {
     pub fn new(continuation: Continuation, scope: Scope, outlet: Outlet) -> Request {
-        Request { continuation, scope, outlet, is_new: true }
+        let scope = Scope { long: continuation.is_long_after(0), ..scope };
+        Request { continuation, scope, outlet, is_new: true, is_suspect: false }
     }
 }
 
@@ -93,6 +96,7 @@ impl<R: Runner> Scheduler<R> {
             let outcome = guarded(|| {
                 self.drop_abandoned();
                 self.pause_stalled();
+                self.isolate_suspect();
                 self.make_room();
                 self.admit();
                 self.wake();
@@ -124,14 +128,33 @@ impl<R: Runner> Scheduler<R> {
         }
     }
 
+    /// Attention may give hidden cells a weight of 0, so a NaN in any cell can reach every sequence. A suspect
+    /// therefore runs alone in an empty cache, and the others wait.
+    fn isolate_suspect(&mut self) {
+        let is_due = |request: &Request| request.is_suspect && !request.outlet.is_stalled();
+        if !self.is_isolating()
+            && let Some(at) = self.waiting.iter().position(is_due)
+        {
+            let others = self.running.len();
+            (0..others).rev().for_each(|index| self.requeue(index));
+            self.runner.reset();
+            self.start(others + at);
+        }
+    }
+
+    fn is_isolating(&self) -> bool {
+        self.running.first().is_some_and(|(request, _)| request.is_suspect)
+    }
+
     fn requeue(&mut self, index: usize) {
-        let request = self.unseat(index, true);
+        let mut request = self.unseat(index, true);
+        request.scope.long = request.continuation.is_long_after(0);
         request.outlet.wake();
         self.waiting.push_front(request);
     }
 
     fn next_waiting(&self) -> Option<usize> {
-        self.waiting.iter().position(|request| !request.outlet.is_stalled())
+        self.waiting.iter().position(|request| !request.is_suspect && !request.outlet.is_stalled())
     }
 
     /// The caller decides what becomes of the request, and says whether it `waits`.
@@ -144,11 +167,13 @@ impl<R: Runner> Scheduler<R> {
         request
     }
 
-    /// Where the cache is full, the youngest go back to waiting.
+    /// Where the cache is full, the youngest go back to waiting. So does one that has become long, to be read again.
     fn make_room(&mut self) {
         let mut index = 0;
         while let Some((request, seat)) = self.running.get_mut(index) {
-            if self.runner.grow(seat, request.continuation.ids.len()) {
+            if request.scope.long != request.continuation.is_long_after(0) {
+                self.requeue(index);
+            } else if self.runner.grow(seat, request.continuation.ids.len()) {
                 index += 1;
             } else {
                 self.requeue(self.running.len() - 1);
@@ -162,20 +187,28 @@ impl<R: Runner> Scheduler<R> {
         let unread =
             |(request, seat): &(Request, R::Seat)| request.continuation.ids.len() - R::filled(seat);
         while self.running.len() < self.parallel
+            && !self.is_isolating()
             && self.running.iter().map(|it| unread(it) - 1).sum::<usize>() < self.runner.chunk()
             && let Some(next) = self.next_waiting()
-            && let Some(seat) = self.runner.admit(&self.waiting[next], self.running.len())
-            && let Some(mut request) = self.waiting.remove(next)
-        {
-            let mut stats = self.stats.lock();
-            (stats.waiting, stats.running) = (stats.waiting - 1, stats.running + 1);
-            if std::mem::take(&mut request.is_new) {
-                stats.prompt_tokens += request.continuation.prompt_len as u64;
-                stats.cached_tokens += R::filled(&seat) as u64;
-                request.outlet.cached(R::filled(&seat));
-            }
-            self.running.push((request, seat));
+            && self.start(next)
+        {}
+    }
+
+    /// Moves a waiting request to the running ones, if the cache has room for it.
+    fn start(&mut self, index: usize) -> bool {
+        let Some(seat) = self.runner.admit(&self.waiting[index], self.running.len()) else {
+            return false;
+        };
+        let Some(mut request) = self.waiting.remove(index) else { return false };
+        let mut stats = self.stats.lock();
+        (stats.waiting, stats.running) = (stats.waiting - 1, stats.running + 1);
+        if std::mem::take(&mut request.is_new) {
+            stats.prompt_tokens += request.continuation.prompt_len as u64;
+            stats.cached_tokens += R::filled(&seat) as u64;
+            request.outlet.cached(R::filled(&seat));
         }
+        self.running.push((request, seat));
+        true
     }
 
     /// All together, so that a thread which serves them wakes once. No first token waits, and nothing waits for a prompt.
@@ -206,6 +239,7 @@ impl<R: Runner> Scheduler<R> {
             for (&(index, _), piece) in logits.rows.iter().zip(self.choose(&logits)?) {
                 match piece {
                     Ok(piece) => {
+                        self.running[index].0.is_suspect = false;
                         let finish = self.running[index].0.continuation.finish;
                         ended.extend(finish.map(|finish| (index, Ok(finish))));
                         pieces.push((index, piece));
@@ -219,7 +253,15 @@ impl<R: Runner> Scheduler<R> {
         pieces.into_iter().for_each(|(index, piece)| self.running[index].0.outlet.piece(piece));
         ended.sort_by_key(|it| it.0);
         for (index, outcome) in ended.into_iter().rev() {
+            let is_spoiled = matches!(outcome, Err(Error::NotFinite));
+            if is_spoiled && !std::mem::replace(&mut self.running[index].0.is_suspect, true) {
+                self.requeue(index);
+                continue;
+            }
             self.unseat(index, false).outlet.end(outcome);
+            if is_spoiled {
+                self.runner.reset();
+            }
         }
         Ok(())
     }

@@ -59,7 +59,7 @@ impl Runner for Unbatched {
         let reused = index.and_then(|index| self.idle.remove(index));
         let len = reused.as_ref().map_or(0, known);
         let mut state = reused.map(|(slot, _)| slot.state).unwrap_or_default();
-        state.len = len;
+        (state.len, state.long) = (len, scope.long);
         Some(Slot { state, scope: scope.clone(), prompt_len: continuation.prompt_len })
     }
 

@@ -1,7 +1,10 @@
+mod cutoffs;
+
 use std::{collections::HashMap, fmt};
 
+use self::cutoffs::{Cutoffs, TOP_H_CANDIDATES, keep_top_h, reaching, total};
 use crate::{
-    Constraint, Error, GenerateOptions, Result,
+    Constraint, Error, GenerateDefaults, GenerateOptions, Result,
     chooser::{Draw, GREEDY, MOST_CANDIDATES},
 };
 
@@ -10,6 +13,7 @@ use crate::{
 /// Of the [options](GenerateOptions), it leaves out those that concern text: when to stop, and what to report.
 pub struct Sampler {
     options: GenerateOptions,
+    cutoffs: Cutoffs,
     random: fastrand::Rng,
     /// For each token of the prompt or the continuation, how often it was generated. Empty without penalties.
     seen: HashMap<u32, u32>,
@@ -23,10 +27,16 @@ impl Sampler {
         let counted = prompt.iter().filter(|_| options.repetition.is_some());
         Ok(Sampler {
             options: options.clone(),
+            cutoffs: Cutoffs::default(),
             random: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             seen: counted.map(|&id| (id, 0)).collect(),
             constraint: options.constraint.as_ref().map(Constraint::apart),
         })
+    }
+
+    /// Also applies a model's `top_h`, `typical_p`, `epsilon_cutoff` and `eta_cutoff`, for which there are no options.
+    pub fn with_cutoffs(self, defaults: &GenerateDefaults) -> Sampler {
+        Sampler { cutoffs: Cutoffs::of(defaults), ..self }
     }
 
     /// Chooses the next token, given a score for each of the vocabulary, and remembers it.
@@ -56,7 +66,7 @@ impl Sampler {
     pub(crate) fn can_delegate(&self, vocabulary: usize) -> bool {
         let GenerateOptions { repetition, frequency, presence, ref bias, top_k, .. } = self.options;
         let is_few = (1..vocabulary.min(MOST_CANDIDATES + 1)).contains(&top_k.unwrap_or(0));
-        (self.options.heat() == 0.0 || is_few)
+        (self.options.heat() == 0.0 || is_few && self.cutoffs == Cutoffs::default())
             && (repetition, frequency, presence) == (None, 0.0, 0.0)
             && bias.is_empty()
             && self.constraint.is_none()
@@ -102,17 +112,23 @@ impl Sampler {
         if temperature == 0.0 {
             return best as u32;
         }
-        let cut = (1..scores.len()).contains(&top_k);
-        let ids = if cut { ranked(scores, top_k) } else { (0..scores.len() as u32).collect() };
+        let cut = (1..scores.len()).contains(&top_k).then_some(top_k);
+        let ids = match self.cutoffs.top_h.map(|_| TOP_H_CANDIDATES).or(cut) {
+            Some(count) => ranked(scores, count),
+            None => (0..scores.len() as u32).collect(),
+        };
         // Relative to the best.
         let weigh = |id: u32| {
             let below = f64::from(scores[id as usize] - scores[best]) / temperature;
             (id, f64::from((below as f32).exp()))
         };
         let mut weights: Vec<(u32, f64)> = ids.into_iter().map(weigh).collect();
-        let sum = |weights: &[(u32, f64)]| weights.iter().map(|it| it.1).sum::<f64>();
+        if let Some(share) = self.cutoffs.top_h {
+            keep_top_h(&mut weights, share);
+            weights.truncate(cut.unwrap_or(usize::MAX));
+        }
         if let Some(share) = top_p.filter(|&share| share < 1.0) {
-            let total = sum(&weights);
+            let total = total(&weights);
             // Tokens below this cannot fill the rest together, and need not be sorted.
             let least = ((1.0 - share) * total / weights.len() as f64).min(1.0);
             weights.retain(|it| it.1 >= least);
@@ -120,7 +136,8 @@ impl Sampler {
             weights.truncate(reaching(&weights, share * total) + 1);
         }
         weights.retain(|it| it.1 >= min_p && it.1 > 0.0);
-        weights[reaching(&weights, self.random.f64() * sum(&weights))].0
+        self.cutoffs.apply(&mut weights);
+        weights[reaching(&weights, self.random.f64() * total(&weights))].0
     }
 }
 
@@ -151,15 +168,6 @@ impl LogProbs {
         let top = ranked(logits, top).into_iter().map(|id| (id, of(id))).collect();
         LogProbs { id, log_prob: of(id), top }
     }
-}
-
-/// The place at which the weights first add up to `amount`, or else the last.
-fn reaching(weights: &[(u32, f64)], mut amount: f64) -> usize {
-    let reaches = |&(_, weight): &(u32, f64)| {
-        amount -= weight;
-        amount <= 0.0
-    };
-    weights.iter().position(reaches).unwrap_or(weights.len() - 1)
 }
 
 /// Better first; of equals, the lower id.
