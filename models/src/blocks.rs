@@ -30,7 +30,7 @@ pub(crate) fn named_activation(name: &str) -> Option<Activation> {
 
 /// The rows of a table, as `f32`.
 pub(crate) fn look_up(table: &Embedding, ids: Tensor) -> Tensor {
-    table.forward(ids).convert(DType::F32)
+    table.forward_nonnegative(ids).convert(DType::F32)
 }
 
 /// The names of the queries', keys', values' and output's layers, and the number of heads.

@@ -11,7 +11,7 @@ use super::Engine;
 use crate::{Error, Finish, Piece, Result};
 
 /// A caller has stopped reading once it has left more than this many pieces for longer than `PATIENCE`.
-const BACKLOG: usize = 32;
+const BACKLOG: usize = 8;
 const PATIENCE: Duration = Duration::from_millis(500);
 
 enum Event {
