@@ -1,6 +1,9 @@
 //! A model's file, and the files of external data beside it.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use zmlc_runtime::{
     Bytes,
@@ -21,6 +24,12 @@ use crate::{
 
 /// The most that protobuf allows in one message.
 const MAX_BYTES: usize = i32::MAX as usize;
+
+/// The most links in a row, as Linux has it.
+const MAX_LINKS: usize = 40;
+
+/// What `huggingface_hub` puts in the store that a cache's repositories share.
+const SHARED_STORE_MARKER: &str = ".huggingface-shared-blobs";
 
 /// The content of a file.
 #[derive(Clone)]
@@ -75,13 +84,8 @@ impl Folder {
             fault!("its data file `{name}` is missing\n  help: keep that file beside the model, under that name")
         })?;
         if let Folder::Local(_, model) = self {
-            // In the hub's cache both files are links into one other folder.
-            let real = |path: &Path| path.canonicalize().ok();
-            let homes =
-                [real(file::folder_of(model)), real(model).map(|it| file::folder_of(&it).into())];
             ensure!(
-                real(&path)
-                    .is_some_and(|path| homes.iter().flatten().any(|home| path.starts_with(home))),
+                belongs_to(&path, model).unwrap_or(false),
                 "its data file `{name}` is a link that leaves the model's folder"
             );
         }
@@ -92,6 +96,38 @@ impl Folder {
         );
         Ok(content)
     }
+}
+
+/// Whether links leave `data` in the model's folder, beside the file that the model links to, or among the files of its repository.
+///
+/// In the hub's cache, a snapshot's files are links into the repository's `blobs`. Those may be links again, into a store that
+/// all repositories share, where neighbours have nothing to do with each other.
+fn belongs_to(data: &Path, model: &Path) -> io::Result<bool> {
+    let (of_data, of_model) = (folders_on_the_way(data)?, folders_on_the_way(model)?);
+    let ([.., real], [own, ..], [.., linked]) = (&of_data[..], &of_model[..], &of_model[..]) else {
+        return Ok(false);
+    };
+    let store = real.parent().filter(|store| store.join(SHARED_STORE_MARKER).is_file());
+    let Some(store) = store.filter(|_| !real.starts_with(own)) else {
+        return Ok(real.starts_with(own) || real.starts_with(linked));
+    };
+    let is_repositorys =
+        |folder: &PathBuf| folder.ends_with("blobs") && folder.ancestors().nth(2) == store.parent();
+    Ok(of_model.iter().any(|folder| is_repositorys(folder) && of_data.contains(folder)))
+}
+
+/// The real folder of a file that exists, and of each file that it leads to as a link.
+fn folders_on_the_way(path: &Path) -> io::Result<Vec<PathBuf>> {
+    let (mut path, mut folders) = (path.to_owned(), Vec::new());
+    while folders.len() < MAX_LINKS {
+        let folder = file::folder_of(&path).canonicalize()?;
+        folders.push(folder.clone());
+        if !path.is_symlink() {
+            return Ok(folders);
+        }
+        path = folder.join(path.read_link()?);
+    }
+    Err(io::Error::other("too many links"))
 }
 
 /// Whether the content starts as every writer starts a model: with a small IR version, then another field.

@@ -101,6 +101,45 @@ fn external_data_is_read_from_the_models_folder_alone() {
     assert_eq!(open(&sandbox, "model/cached.onnx").unwrap().weights().len(), 1);
 }
 
+/// As `huggingface_hub` 2.9 lays it out: a snapshot links to its repository's blobs, and large ones of those to a shared store.
+#[test]
+fn external_data_comes_from_the_shared_store_only_through_its_own_repository() {
+    let (sandbox, snapshot) = (Sandbox::new(), "hub/models--a--b/snapshots/1/onnx");
+    let link = |path: &str, target: &str| {
+        fs::create_dir_all(sandbox.path(path).parent().unwrap()).unwrap();
+        symlink(target, sandbox.path(path)).unwrap();
+    };
+    let data = ramp(shape![4, 3; f32]);
+    for folder in ["hub/blobs/aa", "hub/blobs/bb"] {
+        fs::create_dir_all(sandbox.path(folder)).unwrap();
+    }
+    sandbox.write("hub/blobs/.huggingface-shared-blobs", "1\n");
+    for file in ["hub/blobs/bb/bb01", "hub/blobs/aa/aa02", "secret"] {
+        sandbox.write(file, data.bytes());
+    }
+    link("hub/models--a--b/blobs/large", "../../blobs/aa/aa01");
+    link("hub/models--a--b/blobs/data", "../../blobs/bb/bb01");
+    link("hub/models--a--b/blobs/escape", "../../../secret");
+    link("hub/models--c--d/blobs/data", "../../blobs/aa/aa02");
+    for name in ["large", "small", "data", "escape"] {
+        link(&format!("{snapshot}/{name}"), &format!("../../../blobs/{name}"));
+    }
+    link(&format!("{snapshot}/theirs"), "../../../../models--c--d/blobs/data");
+    link(&format!("{snapshot}/neighbour"), "../../../../blobs/aa/aa02");
+
+    for (name, file) in [("large", "hub/blobs/aa/aa01"), ("small", "hub/models--a--b/blobs/small")]
+    {
+        let with = |location: &str| {
+            sandbox.write(file, layer(external("onnx::w", &[4, 3], location, 0)));
+            open(&sandbox, &format!("{snapshot}/{name}"))
+        };
+        assert_eq!(with("data").unwrap().weights().read("onnx::w").unwrap().bytes(), data.bytes());
+        for location in ["escape", "theirs", "neighbour"] {
+            assert_error(with(location), "a link that leaves the model's folder");
+        }
+    }
+}
+
 #[test]
 fn external_data_may_pass_four_gigabytes_and_is_not_read() {
     let (sandbox, rows) = (Sandbox::new(), 1 << 28);
