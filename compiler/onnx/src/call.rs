@@ -16,6 +16,8 @@ pub(crate) struct Call<'s, 'm> {
     pub node: &'m Node,
     pub inputs: Vec<Value>,
     pub attributes: Vec<(&'m str, &'m Attribute)>,
+    /// How many of the first inputs are given as f32, if they are narrower floats.
+    pub widened: usize,
 }
 
 impl<'m> Call<'_, 'm> {
@@ -42,7 +44,9 @@ impl<'m> Call<'_, 'm> {
     }
 
     pub fn input(&self, index: usize) -> Result<Tensor> {
-        self.value(index).tensor().map_err(|fault| Key::from(index).blame(fault))
+        let value = self.value(index);
+        let tensor = if index < self.widened { value.wide_tensor() } else { value.tensor() };
+        tensor.map_err(|fault| Key::from(index).blame(fault))
     }
 
     pub fn optional(&self, index: usize) -> Result<Option<Tensor>> {
@@ -70,7 +74,7 @@ impl<'m> Call<'_, 'm> {
 
     /// An input's value, if it is the same on every call.
     pub fn constant(&self, index: usize) -> Option<Array> {
-        match self.value(index) {
+        match self.value(index).declared() {
             Value::Known(array) => Some(array.clone()),
             Value::Traced(tensor) => match tensor.weight_name() {
                 Some(name) => self.scope.walk.arrays.borrow().weights.get(name).cloned(),

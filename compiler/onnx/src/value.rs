@@ -3,9 +3,12 @@
 use std::rc::Rc;
 
 use zmlc_compiler::Tensor;
-use zmlc_runtime::{Array, Shape};
+use zmlc_runtime::{Array, DType, Shape};
 
-use crate::fault::{Fault, Result, fault};
+use crate::{
+    fault::{Fault, Result, fault},
+    ops::is_narrow,
+};
 
 /// Results of up to this many elements are evaluated as soon as they follow from constants.
 const FOLDED: usize = 64;
@@ -15,6 +18,8 @@ pub(crate) enum Value {
     /// A small array. It becomes a constant wherever it is used, inside loops too.
     Known(Array),
     Traced(Tensor),
+    /// Floats of 16 bits, and the f32 that they were rounded from, with which arithmetic goes on.
+    Carried(Rc<[Value; 2]>),
     /// Its length is known now.
     Sequence(Rc<[Value]>),
     /// An input that was left out, or an empty optional. A full one is its element.
@@ -27,8 +32,27 @@ impl Value {
         known.map_or(Value::Traced(tensor), Value::Known)
     }
 
+    /// What `wide` gives for a value whose type in the model is `dtype`.
+    pub fn carried(wide: Tensor, dtype: DType) -> Value {
+        match wide.dtype() == dtype {
+            true => Value::folded(wide),
+            false => Value::Carried([wide.convert(dtype), wide].map(Value::folded).into()),
+        }
+    }
+
+    /// In the type that the model gives it.
+    pub fn declared(&self) -> &Value {
+        if let Value::Carried(both) = self { &both[0] } else { self }
+    }
+
+    /// As f32, if it is a narrower float.
+    pub fn wide_tensor(&self) -> Result<Tensor> {
+        let x = if let Value::Carried(both) = self { &both[1] } else { self }.tensor()?;
+        Ok(if is_narrow(x.dtype()) { x.convert(DType::F32) } else { x })
+    }
+
     pub fn tensor(&self) -> Result<Tensor> {
-        match self {
+        match self.declared() {
             Value::Known(array) => Ok(constant(array)),
             Value::Traced(tensor) => Ok(*tensor),
             other => Err(other.not_a_tensor()),
@@ -36,7 +60,7 @@ impl Value {
     }
 
     pub fn shape(&self) -> Result<&Shape> {
-        match self {
+        match self.declared() {
             Value::Known(array) => Ok(array.shape()),
             Value::Traced(tensor) => Ok(tensor.shape()),
             other => Err(other.not_a_tensor()),

@@ -188,7 +188,13 @@ impl<'s, 'm> Scope<'s, 'm> {
             Some(function) => self.inline(function, attributes.collect(), inputs)?,
             None => ops::find(domain(&node.domain), &node.operator)
                 .ok_or_else(|| fault!("its operator is not supported"))?
-                .apply(&Call { scope: self, node, inputs, attributes: attributes.collect() })?,
+                .apply(Call {
+                    scope: self,
+                    node,
+                    inputs,
+                    attributes: attributes.collect(),
+                    widened: 0,
+                })?,
         };
         if let Some(index) =
             (values.len()..node.outputs.len()).find(|&at| !node.outputs[at].is_empty())
@@ -196,7 +202,7 @@ impl<'s, 'm> Scope<'s, 'm> {
             refuse!("its output {index} is not supported");
         }
         for (name, value) in node.outputs.iter().zip(&values).filter(|(name, _)| !name.is_empty()) {
-            if let Value::Traced(tensor) = value {
+            if let Value::Traced(tensor) = value.declared() {
                 tensor.tap(name);
             }
         }

@@ -55,8 +55,14 @@ pub(super) fn find(reader: &Reader<'_>, node: &Node) -> Option<Replacement> {
     })
 }
 
-/// In bf16, with sums in f32. `across` is the matrix's axis that is summed.
+/// In the matrix's 16 bits, with sums in f32. `across` is the matrix's axis that is summed.
 fn narrow(tokens: Tensor, matrix: Tensor, across: usize) -> Tensor {
     let dot = Dot::new().contract(1, across).accumulate(DType::F32);
-    tokens.convert(DType::BF16).dot_general(matrix.convert(DType::BF16), dot)
+    if matrix.dtype() == DType::BF16 {
+        return tokens.convert(DType::BF16).dot_general(matrix, dot);
+    }
+    // A power of two for each token brings its largest value to between 1 and 2, so that none overflows.
+    let exponents = tokens.abs().max(1).unsqueeze(1).bitcast(DType::U32) & 0x7f80_0000;
+    let scales = exponents.bitcast(DType::F32).clamp(2f64.powi(-126), 2f64.powi(126));
+    (tokens * scales.recip()).convert(DType::F16).dot_general(matrix, dot) * scales
 }

@@ -44,7 +44,10 @@ fn resample(x: Tensor, axis: Axis<'_>, count: usize, mode: Interpolation) -> Res
     ensure!(size > 0, "axis {} is empty", label(x.shape, axis));
     let (taps, weight, align_corners): (_, fn(f64) -> f64, _) = match mode {
         Interpolation::Nearest => {
-            return x.reordered(axis, count, (0..count).map(|i| (i * size / count) as i64));
+            // In f32, as PyTorch has it, whose rounding decides the positions that are whole.
+            let step = size as f32 / count as f32;
+            let source = |i: usize| ((i as f32 * step) as i64).min(size as i64 - 1);
+            return x.reordered(axis, count, (0..count).map(source));
         }
         Interpolation::Bilinear { align_corners } => {
             (0..=1, |distance| 1.0 - distance.abs(), align_corners)

@@ -3,8 +3,11 @@
 use zmlc_compiler::Tensor;
 use zmlc_runtime::DType;
 
-use super::{Operator, one, sizes::wide};
-use crate::fault::ensure;
+use super::{Operator, is_narrow, one, sizes::wide};
+use crate::{
+    call::Call,
+    fault::{Result, ensure},
+};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("BitCast", "to", |n| {
@@ -15,13 +18,15 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(x.bitcast(bits).convert(to))
     }),
     // `round_mode` is only for FLOAT8E8M0.
-    one("Cast", "to saturate round_mode", |n| {
-        Ok(cast(n.input(0)?, n.need("to")?, n.or("saturate", true)?))
-    }),
-    one("CastLike", "saturate round_mode", |n| {
-        Ok(cast(n.input(0)?, n.shape(1)?.dtype(), n.or("saturate", true)?))
-    }),
+    one("Cast", "to saturate round_mode", |n| converted(n, n.need("to")?)),
+    one("CastLike", "saturate round_mode", |n| converted(n, n.shape(1)?.dtype())),
 ];
+
+/// A cast to the type that the input has already does not round what is carried in f32.
+fn converted(n: &Call<'_, '_>, to: DType) -> Result<Tensor> {
+    let (x, saturates) = (n.input(0)?, n.or("saturate", true)?);
+    Ok(if n.shape(0)?.dtype() == to && is_narrow(to) { x } else { cast(x, to, saturates) })
+}
 
 /// `saturates` makes what is too large for an 8-bit float its largest value.
 pub(super) fn cast(x: Tensor, to: DType, saturates: bool) -> Tensor {

@@ -29,11 +29,13 @@ mod signal;
 mod sizes;
 mod slice;
 mod sliding;
+mod width;
 
 use std::{collections::HashMap, sync::LazyLock};
 
 use zmlc_compiler::Tensor;
 
+pub(crate) use self::width::is_narrow;
 use crate::{call::Call, fault::Result, value::Value};
 
 pub(crate) const NEWEST_OPSET: i64 = 29;
@@ -125,11 +127,11 @@ impl Operator {
         attribute.starts_with('_') || self.attributes.split(' ').any(|known| known == attribute)
     }
 
-    pub fn apply(&self, call: &Call<'_, '_>) -> Result<Vec<Value>> {
+    pub fn apply(&self, call: Call<'_, '_>) -> Result<Vec<Value>> {
         match self.translate {
-            Translate::One(f) => Ok(vec![Value::folded(f(call)?)]),
-            Translate::Many(f) => Ok(f(call)?.into_iter().map(Value::folded).collect()),
-            Translate::Values(f) => f(call),
+            Translate::One(f) => width::translate(call, |call| Ok(vec![f(call)?])),
+            Translate::Many(f) => width::translate(call, f),
+            Translate::Values(f) => f(&call),
         }
     }
 }

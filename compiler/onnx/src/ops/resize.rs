@@ -1,4 +1,6 @@
 //! Resampling axes to other sizes. The positions and weights are computed while importing.
+//!
+//! Scales and positions are f32, step by step as in ONNX Runtime, since their rounding decides which of two samples is the nearer.
 
 use zmlc_compiler::Tensor;
 use zmlc_runtime::DType;
@@ -26,70 +28,76 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// The most taps that are added one by one. More are a sum over an axis.
 const UNROLLED: usize = 4;
 
+/// How far the rounding of positions can leave a result below the integer that it stands for.
+const SHORTFALL: f64 = 1e-4;
+
 /// How one axis changes.
 struct Change {
     axis: usize,
     from: usize,
     to: usize,
-    /// As a fraction, so that a ratio of sizes stays exact.
-    scale: [f64; 2],
+    scale: f32,
+    /// Its reciprocal, rounded once.
+    step: f32,
     /// The part of the input that `tf_crop_and_resize` takes, as shares of it.
-    region: [f64; 2],
+    region: [f32; 2],
 }
 
 impl Change {
-    fn scale(&self) -> f64 {
-        self.scale[0] / self.scale[1]
+    fn last(&self) -> f32 {
+        self.from as f32 - 1.0
     }
 
-    fn unscaled(&self, position: f64) -> f64 {
-        position * self.scale[1] / self.scale[0]
-    }
-
-    /// The output's length before it is rounded.
-    fn length(&self) -> f64 {
-        self.from as f64 * self.scale[0] / self.scale[1]
-    }
-
-    fn last(&self) -> f64 {
-        self.from as f64 - 1.0
+    /// Where the output's position lies, if its first is at 0 and its last at `share` of the input's last.
+    fn between_corners(&self, at: f32, share: f32) -> f32 {
+        at * share * self.last() / (self.to as f32 - 1.0)
     }
 }
 
 /// From an output's position to the input's.
-type Transform = fn(&Change, f64) -> f64;
+type Transform = fn(&Change, f32) -> f32;
 
-const HALF_PIXEL: Transform = |change, at| change.unscaled(at + 0.5) - 0.5;
-const ASYMMETRIC: Transform = |change, at| change.unscaled(at);
+const HALF_PIXEL: Transform = |change, at| (at + 0.5) / change.scale - 0.5;
+const ASYMMETRIC: Transform = |change, at| at / change.scale;
+/// PyTorch multiplies by a step, so a whole position may fall on the other side.
+const PYTORCHS_ASYMMETRIC: Transform = |change, at| at * change.step;
 const CROP: &str = "tf_crop_and_resize";
 const TRANSFORMS: [(&str, Transform); 7] = [
     ("half_pixel", HALF_PIXEL),
-    ("half_pixel_symmetric", |change, at| {
-        change.from as f64 / 2.0 * (1.0 - change.to as f64 / change.length())
-            + HALF_PIXEL(change, at)
+    ("half_pixel_symmetric", |&Change { from, to, scale, .. }, at| {
+        let offset = from as f32 / 2.0 * (1.0 - to as f32 / (scale * from as f32));
+        (f64::from(offset) + (f64::from(at) + 0.5) / f64::from(scale) - 0.5) as f32
     }),
     ("pytorch_half_pixel", |change, at| if change.to > 1 { HALF_PIXEL(change, at) } else { 0.0 }),
-    ("tf_half_pixel_for_nn", |change, at| change.unscaled(at + 0.5)),
-    ("align_corners", |change, at| {
-        if change.to > 1 { at * change.last() / (change.length() - 1.0) } else { 0.0 }
-    }),
+    ("tf_half_pixel_for_nn", |change, at| ASYMMETRIC(change, at + 0.5)),
+    (
+        "align_corners",
+        |change, at| if change.to > 1 { change.between_corners(at, 1.0) } else { 0.0 },
+    ),
     ("asymmetric", ASYMMETRIC),
-    (CROP, |change, at| {
-        let ([start, end], last) = (change.region, change.last());
-        start * last
-            + (end - start)
-                * if change.to > 1 { at * last / (change.length() - 1.0) } else { last / 2.0 }
+    (CROP, |change, at| match (change.region, change.to > 1) {
+        ([start, end], true) => start * change.last() + change.between_corners(at, end - start),
+        ([start, end], false) => 0.5 * (start + end) * change.last(),
     }),
 ];
 
-type Rounding = fn(f64) -> f64;
+type Rounding = fn(f32) -> f32;
 
 const ROUNDINGS: [(&str, Rounding); 4] = [
-    ("round_prefer_floor", |at| (at - 0.5).ceil()),
-    ("round_prefer_ceil", |at| (at + 0.5).floor()),
-    ("floor", f64::floor),
-    ("ceil", f64::ceil),
+    ("round_prefer_floor", |at| if is_tie(at) { at.floor() } else { at.round() }),
+    ("round_prefer_ceil", |at| if is_tie(at) { at.ceil() } else { at.round() }),
+    ("floor", f32::floor),
+    ("ceil", f32::ceil),
 ];
+
+fn is_tie(position: f32) -> bool {
+    (position - position.floor() - 0.5).abs() <= 1e-6
+}
+
+/// Whether PyTorch's answer is wanted where ONNX Runtime has another. `zmlc.compile` marks a module's nodes so.
+fn is_pytorchs(n: &Call<'_, '_>) -> Result<bool> {
+    Ok(n.get("_source")? == Some("pytorch"))
+}
 
 fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
     let given = |index| n.shape(index).is_ok_and(|shape| !shape.is_empty());
@@ -112,48 +120,59 @@ fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
         if crops && given(1) { n.need(1)? } else { [vec![0.0; count], vec![1.0; count]].concat() };
     ensure!(region.len() == 2 * count, "`roi` must have {} values", 2 * count);
 
-    let scale =
-        |index: usize| [values[index], if has_sizes { x.dim(axes[index]) as f64 } else { 1.0 }];
-    let by_ratio = |a: &[f64; 2], b: &[f64; 2]| (a[0] / a[1]).total_cmp(&(b[0] / b[1]));
-    let (least, most) =
-        ((0..count).map(scale).min_by(by_ratio), (0..count).map(scale).max_by(by_ratio));
+    let scale = |index: usize| match (has_sizes, x.dim(axes[index])) {
+        (true, 0) => 1.0,
+        (true, from) => values[index] as f32 / from as f32,
+        (false, _) => values[index] as f32,
+    };
+    let [least, most] = [f32::min, f32::max].map(|pick| (0..count).map(scale).reduce(pick));
     let policies = [("stretch", None), ("not_larger", least), ("not_smaller", most)];
     let common = n.choice("keep_aspect_ratio_policy", &policies)?.filter(|_| has_sizes);
     let change = |(index, &axis): (usize, &usize)| {
-        let (region, scale) =
-            ([region[index], region[count + index]], common.unwrap_or(scale(index)));
-        let change = Change { axis, from: x.dim(axis), to: 0, scale, region };
-        // Scales are f32, and runtimes round their product as one: 10 times 0.7 is 7.
-        let to =
-            if has_sizes { change.length().round() } else { f64::from(change.length() as f32) };
-        Change { to: to as usize, ..change }
+        let (from, scale) = (x.dim(axis), common.unwrap_or(scale(index)));
+        let to = match (has_sizes, common) {
+            (true, None) => values[index] as usize,
+            (true, Some(_)) => (scale * from as f32).round() as usize,
+            // The product is an f32 too: 10 times 0.7 is 7.
+            (false, _) => (scale * from as f32) as usize,
+        };
+        let region = [index, count + index].map(|at| region[at] as f32);
+        let step = if has_sizes { from as f32 / to as f32 } else { scale.recip() };
+        Change { axis, from, to, scale, step, region }
     };
-    let changes = axes.iter().enumerate().map(change);
-    Ok(changes
-        .filter(|it| {
-            it.from != it.to || it.from > 0 && (it.scale() != 1.0 || it.region != [0.0, 1.0])
-        })
-        .collect())
+    let mut changes = Vec::from_iter(axes.iter().enumerate().map(change));
+    // A scale too near 1 to change its axis's size changes nothing, in PyTorch. ONNX Runtime still
+    // applies it if another size changes, unless it antialiases.
+    let has_new_size = changes.iter().any(|it| it.from != it.to);
+    let applies_all = has_new_size && !n.flag("antialias")? && !is_pytorchs(n)?;
+    changes.retain(|it| {
+        it.from != it.to
+            || it.from > 0 && (applies_all && it.scale != 1.0 || it.region != [0.0, 1.0])
+    });
+    Ok(changes)
 }
 
 fn resize(n: &Call<'_, '_>) -> Result<Tensor> {
     let (x, is_old) = (n.input(0)?, n.version() < 11);
     let radius =
         n.choice("mode", &[("nearest", 0), ("linear", 1), ("bilinear", 1), ("cubic", 2)])?;
-    let transform =
-        if is_old { ASYMMETRIC } else { n.choice("coordinate_transformation_mode", &TRANSFORMS)? };
+    let transform = match n.get("coordinate_transformation_mode")? {
+        _ if is_old => ASYMMETRIC,
+        Some("asymmetric") if is_pytorchs(n)? => PYTORCHS_ASYMMETRIC,
+        _ => n.choice("coordinate_transformation_mode", &TRANSFORMS)?,
+    };
     let crops = n.get("coordinate_transformation_mode")? == Some(CROP);
     let mut y = if radius == 0 { x } else { wide(x) };
     for change in changes(n, x, crops)? {
         check_table(change.to)?;
         ensure!(change.from > 0, "axis {} of {x} is empty", change.axis);
-        let sources: Vec<f64> = (0..change.to).map(|at| transform(&change, at as f64)).collect();
+        let sources: Vec<f32> = (0..change.to).map(|at| transform(&change, at as f32)).collect();
         y = match (radius, is_old) {
             (0, true) => nearest(
                 y,
                 &change,
                 &sources,
-                if change.scale() < 1.0 { f64::ceil } else { f64::floor },
+                if change.scale < 1.0 { f32::ceil } else { f32::floor },
             )?,
             (0, false) => nearest(y, &change, &sources, n.choice("nearest_mode", &ROUNDINGS)?)?,
             _ => interpolate(n, y, &change, &sources, radius)?,
@@ -165,13 +184,19 @@ fn resize(n: &Call<'_, '_>) -> Result<Tensor> {
             y = along(is_inside, change.axis, x.rank()).select(y, outside);
         }
     }
-    Ok(if radius > 0 && x.dtype().is_integer() { y.round() } else { y }.convert(x.dtype()))
+    Ok(match radius {
+        _ if !x.dtype().is_integer() => y,
+        0 => y,
+        // ONNX Runtime drops the fraction of these. A whole number must not fall short of itself.
+        1 if !n.flag("antialias")? => y + y.sign() * SHORTFALL,
+        _ => y.round(),
+    }
+    .convert(x.dtype()))
 }
 
-/// Positions are taken as f32, like the scales, so that a tie stays one.
-fn nearest(x: Tensor, change: &Change, sources: &[f64], round: Rounding) -> Result<Tensor> {
+fn nearest(x: Tensor, change: &Change, sources: &[f32], round: Rounding) -> Result<Tensor> {
     let (source, copies) = (
-        |at: usize| round(f64::from(sources[at] as f32)).clamp(0.0, change.last()) as usize,
+        |at: usize| round(sources[at]).clamp(0.0, change.last()) as usize,
         change.to / change.from,
     );
     Ok(
@@ -199,24 +224,27 @@ fn interpolate(
     n: &Call<'_, '_>,
     x: Tensor,
     change: &Change,
-    sources: &[f64],
+    sources: &[f32],
     radius: i32,
 ) -> Result<Tensor> {
     let (a, excludes, &Change { axis, to, .. }) =
         (n.or("cubic_coeff_a", -0.75)?, n.flag("exclude_outside")?, change);
-    let narrowing = if n.flag("antialias")? && to > 0 { change.scale().min(1.0) } else { 1.0 };
+    let (sources, last) =
+        (Vec::from_iter(sources.iter().copied().map(f64::from)), f64::from(change.last()));
+    let narrowing =
+        if n.flag("antialias")? && to > 0 { f64::from(change.scale).min(1.0) } else { 1.0 };
     let half = (f64::from(radius) / narrowing).ceil();
     let taps = (2.0 * half) as usize;
     check_table(product(&[to, taps]))?;
     let position = |at: usize, tap: usize| sources[at].floor() + 1.0 - half + tap as f64;
     let raw = |at: usize, tap: usize| match (position(at, tap) - sources[at]).abs() * narrowing {
-        _ if excludes && !(0.0..=change.last()).contains(&position(at, tap)) => 0.0,
+        _ if excludes && !(0.0..=last).contains(&position(at, tap)) => 0.0,
         distance if radius == 1 => (1.0 - distance).max(0.0),
         distance => cubic(distance, a),
     };
     let totals: Vec<f64> = (0..to).map(|at| (0..taps).map(|tap| raw(at, tap)).sum()).collect();
     let weight = |at: usize, tap| if totals[at] == 0.0 { 0.0 } else { raw(at, tap) / totals[at] };
-    let source = |at, tap| position(at, tap).clamp(0.0, change.last()) as usize;
+    let source = |at, tap| position(at, tap).clamp(0.0, last) as usize;
     if taps > UNROLLED {
         let sources =
             table(to * taps, DType::I32, |at| source(at / taps, at % taps))?.reshape([to, taps]);

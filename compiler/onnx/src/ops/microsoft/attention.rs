@@ -8,11 +8,11 @@ use crate::{
     fault::{Result, ensure, refuse},
     ops::{
         Operator,
-        attention::{Scoring, appended, merge_heads, rotary, split_heads, within},
+        attention::{Scoring, appended, behind, merge_heads, rotary, split_heads, within},
         integer::{multiply, rescaled},
         many, one,
         quantize::{Scaling, plain},
-        sizes::{biased, divided, regrouped, single, sizes},
+        sizes::{biased, divided, positions, regrouped, single, sizes},
         slice::parts,
     },
 };
@@ -99,7 +99,8 @@ fn self_attention(
         ))
     };
     let (queries, keys, values) = (split_heads(projected[0], heads)?, cached(1)?, cached(2)?);
-    let y = merge_heads(scoring(n, [queries, keys], mask, bias)?.attend([queries, keys, values])?);
+    let scoring = scoring(n, [queries, keys], past.map_or(0, |past| past.dim(3)), mask, bias)?;
+    let y = merge_heads(scoring.attend([queries, keys, values])?);
     Ok([y].into_iter().chain(n.wants(1).then(|| Tensor::stack([keys, values], 0, "_"))).collect())
 }
 
@@ -126,13 +127,16 @@ fn multi_head(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
     }
     let (queries, keys, values) =
         (all[0], appended(n.optional(6)?, all[1]), appended(n.optional(7)?, all[2]));
-    let scoring = scoring(n, [queries, keys], n.optional(4)?, n.optional(5)?)?;
+    let past = n.optional(6)?.map_or(0, |past| past.dim(2));
+    let scoring = scoring(n, [queries, keys], past, n.optional(4)?, n.optional(5)?)?;
     Ok(vec![merge_heads(scoring.attend([queries, keys, values])?), keys, values])
 }
 
+/// `past` counts the keys that come from a cache.
 fn scoring(
     n: &Call<'_, '_>,
     [queries, keys]: [Tensor; 2],
+    past: usize,
     mask: Option<Tensor>,
     bias: Option<Tensor>,
 ) -> Result<Scoring> {
@@ -148,11 +152,19 @@ fn scoring(
         _ => refuse!("a mask of {mask} is not supported"),
     });
     let mask = visible.transpose()?.map(|visible| visible.select(Tensor::new(0f32), hidden));
-    let start = Tensor::scalar(keys.dim(2) as i64 - queries.dim(2) as i64, DType::I64);
+    let mut masks = Vec::from_iter(mask.into_iter().chain(bias));
+    let mut start = n.flag("unidirectional")?.then(|| Tensor::scalar(past, DType::I64));
+    // The first query stands at the first new key. But ONNX Runtime, which defines these operators,
+    // hides nothing from the last query, even if more keys follow its own.
+    let count = queries.dim(2);
+    if let Some(start) = start.take_if(|_| keys.dim(2) > past + count) {
+        let is_last = positions(count, 2, 4, DType::I64).eq(count as i64 - 1);
+        masks.push(behind(queries, keys, start).ge(0) | is_last);
+    }
     Ok(Scoring {
         scale: n.get("scale")?.filter(|&scale: &f64| scale != 0.0),
         softcap: 0.0,
-        masks: mask.into_iter().chain(bias).collect(),
-        start: n.flag("unidirectional")?.then_some(start),
+        masks,
+        start,
     })
 }
