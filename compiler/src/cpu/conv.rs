@@ -11,7 +11,7 @@ use crate::{
         rewrite::{Patch, Rewrite},
     },
     ir::{Binary, Block, Conv, Node, Op, Precision, Unary, ValueId},
-    passes::{Builder, permuted},
+    passes::{Builder, is_moderate, permuted},
 };
 
 /// The kernels take no longer reach along one axis.
@@ -19,6 +19,9 @@ pub(super) const LONGEST: usize = 1 << 31;
 
 /// An input with up to this many channels is read in whatever layout it has.
 const FEW_CHANNELS: usize = 4;
+
+/// Adding more than this rounds a result visibly, which a model may do on purpose.
+const LARGEST_OFFSET: f64 = 4096.0;
 
 /// Whether a kernel can compute it, in the right layout.
 pub(super) fn suits(analysis: &Analysis<'_>, node: &Node) -> bool {
@@ -141,7 +144,8 @@ impl Tail {
             _ => false,
         };
         let is_bare = self.activation.is_none() && self.residual.is_none();
-        match per_channel(analysis, other, channels).filter(|_| is_affine && is_bare) {
+        let folds = |&vector: &ValueId| is_affine && is_bare && may_fold(analysis, user, vector);
+        match per_channel(analysis, other, channels).filter(folds) {
             // A factor that changes would have the filter packed on every call.
             Some(vector)
                 if !is_factor(function) || !has_fixed_filter || analysis.is_fixed(vector) =>
@@ -189,6 +193,20 @@ impl Tail {
 
 fn is_factor(function: Binary) -> bool {
     matches!(function, Binary::Multiply | Binary::Divide)
+}
+
+/// Whether `user`, which applies `vector`, gives much the same when it is merged into the filter and the bias.
+fn may_fold(analysis: &Analysis<'_>, user: &Node, vector: ValueId) -> bool {
+    if !matches!(user.op, Op::Binary(function) if is_factor(function)) {
+        return analysis.may_all_be(vector, |offset| offset.abs() <= LARGEST_OFFSET);
+    }
+    // A sum of integers over 9 must be whole where it should be. A quantizer's steps are not met exactly.
+    let result = user.results[0];
+    let quantizes = user.op == Op::Binary(Binary::Divide)
+        && analysis.may_all_be(vector, |step| step < 1.0)
+        && analysis.only_user(result).is_some_and(|it| it.1.op == Op::Unary(Unary::Round));
+    let shows = analysis.shape(vector).len() == 1 && !quantizes && analysis.is_rounded(result);
+    !shows && analysis.may_all_be(vector, |factor| factor == 0.0 || is_moderate(factor))
 }
 
 fn reciprocal(build: &mut Builder<'_>, vector: ValueId) -> ValueId {

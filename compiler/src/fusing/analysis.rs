@@ -1,12 +1,17 @@
 //! Reading a block at the level of its composites.
 
+use std::collections::VecDeque;
+
 use zmlc_runtime::Shape;
 
 use super::fixed::Scope;
 use crate::{
-    ir::{Block, Graph, Node, Op, ValueId},
+    ir::{Binary, Block, Composite, Graph, Node, Op, Unary, ValueId},
     passes::liveness,
 };
+
+/// The most ops after a value that are searched for one that rounds it.
+const NEARBY: usize = 12;
 
 /// A block in which each composite counts as one op, without its decomposition.
 pub(crate) struct Analysis<'a> {
@@ -108,6 +113,33 @@ impl<'a> Analysis<'a> {
 
     pub fn maker(&self, value: ValueId) -> Option<&'a Node> {
         Some(&self.block.nodes[(*self.makers.get(value)?)?])
+    }
+
+    /// Whether `test` holds for each of its elements, as far as they are known now.
+    pub fn may_all_be(&self, value: ValueId, test: fn(f64) -> bool) -> bool {
+        match self.maker(self.view(value, true).base).map(|node| &node.op) {
+            Some(Op::Constant(array)) => array.scalars().all(|it| test(it.to_f64())),
+            _ => true,
+        }
+    }
+
+    /// Whether one of the next few elementwise ops makes a whole number of it, so that its last bit can show.
+    pub fn is_rounded(&self, value: ValueId) -> bool {
+        let mut pending = VecDeque::from_iter(self.users[value].iter().take(NEARBY));
+        for _ in 0..NEARBY {
+            let Some(&index) = pending.pop_front() else { break };
+            let node = &self.block.nodes[index];
+            match node.op {
+                Op::Unary(Unary::Floor | Unary::Ceil | Unary::Round | Unary::RoundAway)
+                | Op::Binary(Binary::Remainder) => return true,
+                Op::Convert if self.shape(node.results[0]).dtype().is_integer() => return true,
+                Op::Reshape | Op::Transpose { .. } | Op::Composite(Composite::Activation(_)) => {}
+                _ if node.op.is_elementwise() => {}
+                _ => continue,
+            }
+            pending.extend(self.users[node.results[0]].iter().take(NEARBY));
+        }
+        false
     }
 
     /// The node that makes `value`, if it is `op`.

@@ -4,6 +4,8 @@
 
 mod build;
 mod canonicalize;
+mod erf;
+mod fence;
 mod inline;
 mod isolate;
 mod outline;
@@ -17,11 +19,12 @@ mod verify;
 pub(crate) use self::{
     build::{Builder, inverse, permuted},
     canonicalize::{canonicalize, origins},
+    fence::Contraction,
     inline::{append, inline},
     isolate::isolate,
     outline::outline,
     prune::{liveness, prune},
-    recognize::{collapse_erf, recognize},
+    recognize::{collapse_erf, is_moderate, recognize},
     sort::sort,
     verify::verify,
 };
@@ -42,6 +45,13 @@ pub(crate) fn run(mut graph: Graph, pipeline: &[Pass]) -> Result<Graph> {
     }
     check("the last pass", || verify::verify_writes(&graph.main, true))?;
     Ok(graph)
+}
+
+/// The graph in a spelling whose float arithmetic XLA computes as it is written. No pass may follow, since none would know that spelling.
+pub(crate) fn as_written(mut graph: Graph, contraction: Contraction) -> Result<Graph> {
+    graph.blocks_mut().for_each(|block| each_block(block, erf::saturate));
+    fence::fence(&mut graph, contraction);
+    check("fencing", || verify::verify_values(&graph)).map(|()| graph)
 }
 
 /// In a debug build, checks the graph that `step` left.

@@ -14,7 +14,7 @@ use crate::{
     emit::{Lowered, lower},
     gpu,
     ir::Graph,
-    passes,
+    passes::{self, Contraction, as_written},
     stablehlo::{self, Import},
 };
 
@@ -62,7 +62,9 @@ impl WithKernels {
 
 impl Traced {
     fn with_kernels(&self, signature: &Signature) -> Result<Option<WithKernels>> {
-        let emit = |(graph, version)| WithKernels::new(graph, version, signature);
+        let emit = |(graph, version)| {
+            WithKernels::new(as_written(graph, Contraction::Forbidden)?, version, signature)
+        };
         kept(&self.with_kernels, || cpu::lower(&self.graph)?.map(emit).transpose()).cloned()
     }
 }
@@ -161,7 +163,8 @@ impl Program {
                 self.sourced(&Lowered { located: code.clone(), plain: code.clone() })
             }
             Body::Traced(traced) => self.sourced(kept(&traced.portable, || {
-                lower(passes::verified(&traced.graph, "tracing")?, &self.signature)
+                let graph = passes::verified(&traced.graph, "tracing")?.clone();
+                lower(&as_written(graph, Contraction::Forbidden)?, &self.signature)
             })?),
         })
     }
@@ -191,7 +194,8 @@ impl Program {
             PTX_FORM => (&traced.with_ptx, gpu::cuda::lower),
             _ => (&traced.for_gpus, gpu::lower),
         };
-        let emit = |graph| lower(&graph, &self.signature);
+        // Decoding blocks is bound by its arithmetic, and counts on contraction.
+        let emit = |graph| lower(&as_written(graph, Contraction::Allowed)?, &self.signature);
         let form = kept(cell, || pass(&traced.graph)?.map(emit).transpose())?;
         Ok(form.as_ref().map(|form| self.sourced(form)))
     }

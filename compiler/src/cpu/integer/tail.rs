@@ -10,7 +10,7 @@ use super::{
 use crate::{
     fusing::analysis::{Analysis, inputs},
     ir::{Binary, Node, Op, ValueId},
-    passes::Builder,
+    passes::{Builder, is_moderate},
 };
 
 /// The most ops in a [`Quantized`].
@@ -100,7 +100,12 @@ impl Tail {
             (Binary::Add, Some(vector), false) if self.offsets.is_none() => {
                 self.offsets = Some(vector)
             }
-            (Binary::Multiply, Some(vector), true) if is_bare => self.scales.push(vector),
+            (Binary::Multiply, Some(vector), true)
+                if is_bare
+                    && (self.scales.is_empty() || analysis.may_all_be(vector, is_moderate)) =>
+            {
+                self.scales.push(vector)
+            }
             (Binary::Add, Some(vector), true) if is_bare => self.bias = Some(vector),
             (Binary::Add, _, true) if self.residual.is_none() => self.residual = Some(other),
             _ => return None,

@@ -11,7 +11,10 @@ use std::{
 use zmlc_kernel_abi::Activation;
 use zmlc_runtime::DType;
 
-use super::reader::{Reader, is_near};
+use super::{
+    is_moderate,
+    reader::{Reader, is_near},
+};
 use crate::{
     ir::{Binary, Compare, Composite, Node, Op, Unary, ValueId},
     passes::Builder,
@@ -181,7 +184,7 @@ impl Form {
 
     fn times(self, other: Form) -> Option<Form> {
         let (form, by) = if other.call.is_none() { (self, other) } else { (other, self) };
-        let is_plain = |it: Form| it.number().is_none_or(f64::is_normal);
+        let is_plain = |it: Form| it.number().is_none_or(is_moderate);
         let by = by.polynomial().filter(|_| is_plain(form) && is_plain(by))?;
         Some(Form {
             free: multiplied(form.free, by)?,
@@ -218,7 +221,7 @@ impl Form {
     /// The input where it is positive, and else `negative`, which must be a multiple of it.
     fn leaky(self, negative: Form) -> Option<Form> {
         let [0.0, slope, 0.0, 0.0] = negative.polynomial()? else { return None };
-        (self == Form::of(X) && slope.is_normal()).then(|| Form::call(Function::Leaky(slope), X))
+        (self == Form::of(X) && is_moderate(slope)).then(|| Form::call(Function::Leaky(slope), X))
     }
 
     fn activation(self) -> Option<Activation> {

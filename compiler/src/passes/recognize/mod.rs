@@ -16,8 +16,8 @@ mod softmax;
 
 use zmlc_runtime::Shape;
 
-pub(crate) use self::erf::collapse_erf;
 use self::reader::Reader;
+pub(crate) use self::{erf::collapse_erf, numbers::is_moderate};
 use super::{Builder, liveness};
 use crate::ir::{Block, Node, Op, ValueId};
 

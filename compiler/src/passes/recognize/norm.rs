@@ -7,6 +7,7 @@ use zmlc_runtime::{Array, DType, shape};
 
 use super::{
     access::{Access, Mode},
+    is_moderate,
     reader::{REDUCED, Reader, is_near},
 };
 use crate::{
@@ -239,7 +240,7 @@ impl<'a> Norm<'a> {
         let reader = self.reader;
         let is_input = |x: Option<Access>| x.is_some_and(|x| reader.same(&x, &self.input));
         if let Some(number) = reader.number(access.value) {
-            return number.is_finite().then(|| Product::number(number));
+            return (number == 0.0 || is_moderate(number)).then(|| Product::number(number));
         } else if *access == self.root {
             return Some(Product::part(3, self.power));
         } else if reader.same(access, &self.input) {

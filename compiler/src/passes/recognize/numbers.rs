@@ -4,6 +4,11 @@ use zmlc_runtime::{Array, DType, Shape};
 
 use crate::ir::{Binary, Block, Compare, Node, Op, Unary};
 
+/// Whether a factor may be merged with others or moved past a sum. Beyond this, that could decide whether ordinary values overflow.
+pub(crate) fn is_moderate(factor: f64) -> bool {
+    (1e-10..=1e10).contains(&factor.abs())
+}
+
 /// For each value, that number. True is 1.
 pub(super) fn numbers(block: &Block) -> Vec<Option<f64>> {
     let mut numbers = vec![None; block.types.len()];

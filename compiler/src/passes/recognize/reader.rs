@@ -6,7 +6,7 @@ use zmlc_runtime::{Array, DType};
 
 use super::{
     access::{Access, Mode, coalesced, dense_strides},
-    numbers::numbers,
+    numbers::{is_moderate, numbers},
 };
 use crate::{
     ir::{Binary, Block, Node, Op, ValueId},
@@ -183,7 +183,7 @@ impl<'a> Reader<'a> {
             let [a, b] = self.binary(access, Binary::Divide)?;
             Some((a, self.number(b.value)?.recip()))
         };
-        self.with_number(access, Binary::Multiply).or_else(divided).filter(|it| it.1.is_normal())
+        self.with_number(access, Binary::Multiply).or_else(divided).filter(|it| is_moderate(it.1))
     }
 
     /// Likewise behind any number of such ops, or none.
