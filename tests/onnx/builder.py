@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper, parser
 
 CASES: dict[str, tuple[onnx.ModelProto, dict[str, np.ndarray]]] = {}
@@ -29,6 +30,15 @@ def weight(*shape: int) -> Stored:
 
 def fixed(values: object, dtype: type = np.int64) -> Stored:
     return Stored(np.array(values, dtype))
+
+
+def session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    """It runs the nodes as they are written."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def add(name: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> None:

@@ -1,10 +1,12 @@
 """Writes the ONNX cases that tests/suite/onnx/cases.rs runs.
 
 Usage: cases.py standard|newest|runtime FOLDER
+       cases.py random FOLDER FIRST_SEED END_SEED
 
 `standard` is the node tests of the last onnx package that shipped them. `newest` is those that the
 current one generates for later opsets. `runtime` is small models of our own, with ONNX Runtime's
-results. Each line of FOLDER/cases.jsonl is one case.
+results, and `random` is a drawn graph for each seed, likewise.
+Each line of FOLDER/cases.jsonl is one case.
 """
 
 import json
@@ -17,10 +19,10 @@ import microsoft
 import models
 import numpy as np
 import onnx
-import onnxruntime
-from builder import CASES
+from builder import CASES, session
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from random_nodes import drawn
 
 # `make` unpacks that older package here.
 NODE_TESTS = Path(sys.prefix) / "older/onnx/backend/test/data/node"
@@ -35,6 +37,8 @@ DTYPES = {
     **{f"uint{bits}": f"u{bits}" for bits in (4, 8, 16, 32, 64)},
 }
 PLAIN_TYPES = {*range(1, 14), TensorProto.BFLOAT16} - {TensorProto.STRING}
+# PyTorch and ONNX Runtime agree with each other on these, and not with the stored results.
+OVERRULED = {f"test_resize_downsample_scales_{it}_align_corners" for it in ("linear", "cubic")}
 NOT_PLAIN = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "ImageDecoder", "Bernoulli"}
 
 
@@ -43,6 +47,11 @@ def encoded(name: str, array: np.ndarray) -> dict | None:
     dtype = DTYPES.get(array.dtype.name)
     data = array.tobytes().hex()
     return dtype and {"name": name, "dtype": dtype, "sizes": array.shape, "data": data}
+
+
+def results(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list:
+    outputs = zip(model.graph.output, session(model).run(None, inputs), strict=True)
+    return [encoded(output.name, array) for output, array in outputs]
 
 
 def is_plain(name: str, model: onnx.ModelProto) -> bool:
@@ -68,6 +77,13 @@ def standard(_: Path) -> Iterator[dict]:
             for at, it in enumerate(values)
         ]
 
+    def of_runtime(model: onnx.ModelProto, folder: Path) -> list:
+        inputs = {
+            it.name: numpy_helper.to_array(onnx.load_tensor(folder / f"input_{at}.pb"))
+            for at, it in enumerate(model.graph.input)
+        }
+        return results(model, inputs)
+
     for folder in sorted(NODE_TESTS.iterdir()):
         model, data = onnx.load(folder / "model.onnx"), folder / "test_data_set_0"
         yield {
@@ -76,7 +92,9 @@ def standard(_: Path) -> Iterator[dict]:
             "required": is_plain(folder.name, model),
             "absolute": 1e-5,
             "inputs": stored(data, "input", model.graph.input),
-            "outputs": stored(data, "output", model.graph.output),
+            "outputs": of_runtime(model, data)
+            if folder.name in OVERRULED
+            else stored(data, "output", model.graph.output),
         }
 
 
@@ -114,12 +132,7 @@ def own_models() -> dict[str, tuple[onnx.ModelProto, dict[str, np.ndarray]]]:
 
 
 def runtime(folder: Path) -> Iterator[dict]:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
     for name, (model, inputs) in own_models().items():
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-        outputs = zip(session.get_outputs(), session.run(None, inputs), strict=True)
         onnx.save(model, folder / f"{name}.onnx")
         yield {
             "name": name,
@@ -127,13 +140,29 @@ def runtime(folder: Path) -> Iterator[dict]:
             "required": True,
             "absolute": 1e-4,
             "inputs": [encoded(*item) for item in inputs.items()],
-            "outputs": [encoded(output.name, array) for output, array in outputs],
+            "outputs": results(model, inputs),
+        }
+
+
+def random(folder: Path, first: str, end: str) -> Iterator[dict]:
+    np.seterr(all="ignore")
+    for seed in range(int(first), int(end)):
+        model, inputs, outputs = drawn(seed)
+        onnx.save(model, folder / f"{seed}.onnx")
+        yield {
+            "name": f"seed {seed}",
+            "model": str(folder / f"{seed}.onnx"),
+            "required": True,
+            "absolute": 0,
+            "without_kernels": seed % 4 == 3,
+            "inputs": [encoded(*item) for item in inputs.items()],
+            "outputs": [encoded(name, array) for name, array, _ in outputs],
+            "leeway": [encoded(name, leeway) for name, _, leeway in outputs],
         }
 
 
 if __name__ == "__main__":
-    write, folder = (
-        {it.__name__: it for it in (standard, newest, runtime)}[sys.argv[1]],
-        Path(sys.argv[2]),
-    )
-    (folder / "cases.jsonl").write_text("".join(json.dumps(it) + "\n" for it in write(folder)))
+    sets = {it.__name__: it for it in (standard, newest, runtime, random)}
+    folder = Path(sys.argv[2])
+    with (folder / "cases.jsonl").open("w") as lines:
+        lines.writelines(json.dumps(it) + "\n" for it in sets[sys.argv[1]](folder, *sys.argv[3:]))

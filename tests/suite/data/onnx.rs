@@ -15,10 +15,11 @@ struct Case {
     tolerance: f64,
 }
 
-fn check(name: &str) {
-    let (sandbox, file) = (Sandbox::new(), |file: &str| data(&format!("onnx/{name}/{file}")));
+/// The exports have inputs for two sizes, and the other models for one.
+fn check(folder: &str, flags: &str) {
+    let (sandbox, file) = (Sandbox::new(), |file: &str| data(&format!("{folder}/{file}")));
     let case: Case = serde_json::from_slice(&std::fs::read(file("case.json")).unwrap()).unwrap();
-    let mut compile = sandbox.zmlc("compile -o model.zmlc");
+    let mut compile = sandbox.zmlc(&format!("compile -o model.zmlc {flags}"));
     for (name, sizes) in &case.dims {
         compile.arg(format!("--dim={name}={},{}", sizes[0], sizes[1]));
     }
@@ -29,27 +30,41 @@ fn check(name: &str) {
         .load(cpu())
         .entry_point("main")
         .unwrap();
-    for size in 0..2 {
+    for size in 0..if folder.starts_with("onnx/") { 2 } else { 1 } {
         let [inputs, expected] = ["input", "expected"]
             .map(|kind| Weights::open(file(&format!("{kind}{size}.safetensors"))).unwrap());
         let arrays = inputs.iter().map(|(name, _)| (name, inputs.read(name).unwrap()));
-        let got = entry
-            .call(zmlc::Arg::named(arrays))
-            .unwrap()
-            .get("output")
-            .unwrap()
-            .to_array()
-            .unwrap();
-        let expected = expected.read("output").unwrap();
-        assert_eq!(got.shape(), expected.shape());
-        let largest = expected.scalars().map(|value| value.to_f64().abs()).fold(0.0, f64::max);
-        for (at, (a, b)) in got.scalars().zip(expected.scalars()).enumerate() {
-            assert!(
-                (a.to_f64() - b.to_f64()).abs() <= case.tolerance * largest,
-                "value {at} of size {size} is {a}, not {b}"
-            );
+        let results = entry.call(zmlc::Arg::named(arrays)).unwrap();
+        for (name, _) in expected.iter() {
+            let (got, expected) =
+                (results.get(name).unwrap().to_array().unwrap(), expected.read(name).unwrap());
+            assert_eq!(got.shape(), expected.shape());
+            let largest = expected.scalars().map(|value| value.to_f64().abs()).fold(0.0, f64::max);
+            for (at, (a, b)) in got.scalars().zip(expected.scalars()).enumerate() {
+                assert!(
+                    (a.to_f64() - b.to_f64()).abs() <= case.tolerance * largest,
+                    "{folder}: value {at} of `{name}` at size {size} is {a}, not {b}"
+                );
+            }
         }
     }
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA"]
+fn models_that_are_easily_got_wrong_are_right() {
+    let names =
+        "div_by_constant f16_gemm_alpha f16_spelled_norm merged_constants resize_align_corners";
+    for name in names.split(' ') {
+        check(&format!("reports/wrong/{name}"), "");
+        check(&format!("reports/wrong/{name}"), "--no-kernels");
+    }
+}
+
+#[test]
+#[ignore = "needs the onnxruntime package"]
+fn a_few_random_graphs_agree_with_onnx_runtime() {
+    crate::onnx::cases::check_random_graphs("ZMLC_TEST_PYTHON", 0..32);
 }
 
 macro_rules! models {
@@ -57,7 +72,7 @@ macro_rules! models {
         #[test]
         #[ignore = "needs ZMLC_TEST_DATA"]
         fn $name() {
-            check(stringify!($name));
+            check(concat!("onnx/", stringify!($name)), "");
         }
     )*};
 }

@@ -1,11 +1,11 @@
 //! The cases that tests/onnx/cases.py writes. They are ignored unless `ZMLC_TEST_ONNX_PYTHON` can
 //! name a Python that has its packages. `ZMLC_TEST_ONLY` keeps those whose names contain it.
 
-use std::{collections::BTreeMap, process::Command, sync::Mutex, thread};
+use std::{collections::BTreeMap, ops::Range, process::Command, sync::Mutex, thread};
 
 use serde::Deserialize;
 use zmlc::{
-    Dims,
+    CompileOptions, Dims,
     onnx::{ImportOptions, Model},
     prelude::*,
     runtime::custom::Tolerance,
@@ -23,6 +23,11 @@ struct Case {
     /// `None` for what is no array of zmlc's.
     inputs: Vec<Option<Stored>>,
     outputs: Vec<Option<Stored>>,
+    /// If it is there, how far each element of each output may be off. An infinite one may be anything.
+    #[serde(default)]
+    leeway: Vec<Stored>,
+    #[serde(default)]
+    without_kernels: bool,
 }
 
 #[derive(Deserialize)]
@@ -83,7 +88,8 @@ fn run(case: &Case) -> Outcome {
         Ok(imported) => imported,
         Err(message) => return Outcome::Refused(message),
     };
-    let program = &imported.programs()[0];
+    let options = CompileOptions::default().kernels(!case.without_kernels);
+    let program = imported.programs()[0].clone().with_options(options);
     let call = || -> zmlc::Result<Vec<Array>> {
         let given =
             |name: &str| case.inputs.iter().flatten().find(|it| it.name == name).unwrap().array();
@@ -98,14 +104,20 @@ fn run(case: &Case) -> Outcome {
         Ok(results) => results,
         Err(error) => return Outcome::Wrong(error.to_string()),
     };
-    let tolerance = Tolerance { absolute: case.absolute, relative: 1e-3 };
     for (got, stored) in results.iter().zip(case.outputs.iter().flatten()) {
         let (expected, name) = (stored.array(), &stored.name);
         if got.shape() != expected.shape() {
             return Outcome::Wrong(format!("{name} is {}, not {}", got.shape(), expected.shape()));
         }
+        let leeway = case.leeway.iter().find(|it| it.name == *name);
+        let leeway = leeway.map(|it| it.array().to_vec::<f64>().unwrap());
+        let accepts = |at: usize, a, b| match leeway.as_ref().map(|leeway| leeway[at]) {
+            Some(f64::INFINITY) => true,
+            Some(absolute) => Tolerance { absolute, relative: 0.0 }.accepts(a, b),
+            None => Tolerance { absolute: case.absolute, relative: 1e-3 }.accepts(a, b),
+        };
         let mut pairs = got.scalars().zip(expected.scalars()).enumerate();
-        if let Some((at, (a, b))) = pairs.find(|&(_, (a, b))| !tolerance.accepts(a, b)) {
+        if let Some((at, (a, b))) = pairs.find(|&(at, (a, b))| !accepts(at, a, b)) {
             return Outcome::Wrong(format!("{name}[{at}] is {a}, not {b}"));
         }
     }
@@ -115,13 +127,24 @@ fn run(case: &Case) -> Outcome {
 /// Runs a set of cases, of which none may be wrong. Gives how many there are, how many of them are
 /// required, and how many of those pass.
 fn check(set: &str) -> [usize; 3] {
-    let python = std::env::var("ZMLC_TEST_ONNX_PYTHON").expect("run this through `make test-onnx`");
+    check_with("ZMLC_TEST_ONNX_PYTHON", set, &[])
+}
+
+/// Draws a graph for each seed, and holds it to ONNX Runtime's results.
+pub fn check_random_graphs(python_variable: &str, seeds: Range<usize>) {
+    let [all, _, passed] = check_with(python_variable, "random", &[seeds.start, seeds.end]);
+    assert_eq!([all, passed], [seeds.len(); 2]);
+}
+
+fn check_with(python_variable: &str, set: &str, arguments: &[usize]) -> [usize; 3] {
+    let python = std::env::var(python_variable).expect("run this through `make`");
     let (sandbox, only) = (Sandbox::new(), std::env::var("ZMLC_TEST_ONLY").unwrap_or_default());
     Command::new(python)
         .arg("-B")
         .arg(repository("tests/onnx/cases.py"))
         .arg(set)
         .arg(sandbox.path(""))
+        .args(arguments.iter().map(usize::to_string))
         .succeeds();
     let cases = sandbox.read("cases.jsonl");
     let cases =
@@ -191,4 +214,13 @@ fn the_newest_opsets_tests_pass_or_are_refused_by_name() {
 fn our_own_models_agree_with_onnx_runtime() {
     let [all, _, passed] = check("runtime");
     assert!(all > 100 && passed == all, "{passed} of {all}");
+}
+
+/// `ZMLC_TEST_SEEDS=100..200` takes others.
+#[test]
+#[ignore = "needs the onnxruntime package"]
+fn thousands_of_random_graphs_agree_with_onnx_runtime() {
+    let seeds = std::env::var("ZMLC_TEST_SEEDS").unwrap_or("0..3000".into());
+    let (first, end) = seeds.split_once("..").expect("the seeds are a range");
+    check_random_graphs("ZMLC_TEST_ONNX_PYTHON", first.parse().unwrap()..end.parse().unwrap());
 }

@@ -1,8 +1,9 @@
 //! Importing ONNX.
 
-mod cases;
+pub mod cases;
 mod files;
 mod importing;
+mod numbers;
 mod refusals;
 mod writer;
 

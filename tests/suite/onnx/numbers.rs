@@ -90,7 +90,10 @@ fn a_gelu_far_below_zero_is_zero() {
 
 #[test]
 fn a_shared_function_gets_each_fence_once() {
-    let forward = |x: Tensor| (0..9).fold(x, |x, _| ().call(|(), x: Tensor| x * x + x, x));
+    let forward = |x: Tensor| {
+        let layer = zmlc::nn::Linear::new(Tensor::new([[1f32]]), None);
+        (0..9).fold(x, |x, _| layer.call(|_, x: Tensor| x * x + x, x))
+    };
     let text = trace_fn(forward, shape![2; f32]).unwrap().stablehlo().unwrap();
     assert_eq!(text.matches("stablehlo.subtract").count(), 1, "{text}");
 }
