@@ -144,6 +144,8 @@ fn a_call_fails_where_onnx_runtime_would() {
     let cases = [
         (vec![node("y = Gather x i")], [-4, 3], [0, 4], outside(4)),
         (vec![node("y = Gather x i").with("_nonnegative", mark)], [0, 3], [0, -1], outside(-1)),
+        (vec![node("y = Div ten i")], [-3, 2], [1, 0], "divided by zero".into()),
+        (vec![node("y = Mod ten i")], [-3, 2], [0, 1], "divided by zero".into()),
         (vec![node("y = GatherElements x i")], [-1, 0], [-5, 0], outside(-5)),
         (vec![node("m = Reshape x wide"), node("y = GatherND m i")], [-1, 3], [1, 0], outside(1)),
         (vec![node("y = ScatterElements x i u")], [-1, 0], [9, 0], outside(9)),

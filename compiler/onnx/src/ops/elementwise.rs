@@ -1,10 +1,12 @@
 //! Arithmetic, logic and comparisons.
 
 use zmlc_compiler::Tensor;
-use zmlc_runtime::DType;
+use zmlc_runtime::{DType, internal::Rule};
 
 use super::{
-    Operator, one,
+    Operator,
+    index::checked,
+    one,
     sizes::{in_floats, single, wide},
     values,
 };
@@ -55,7 +57,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     binary!("BitwiseAnd", |a, b| a & b),
     binary!("BitwiseOr", |a, b| a | b),
     binary!("BitwiseXor", |a, b| a ^ b),
-    binary!("Div", |a, b| a / b),
     binary!("Equal", |a, b| a.eq(b)),
     binary!("Greater", |a, b| a.gt(b)),
     binary!("GreaterOrEqual", |a, b| a.ge(b)),
@@ -74,6 +75,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         })
     }),
     one("Clip", "min max", clip),
+    one("Div", "", |n| Ok(n.input(0)? / divisor(n)?)),
     values("Identity", "", |n| Ok(vec![n.value(0).clone()])),
     one("IsInf", "detect_negative detect_positive", |n| {
         let x = wide(n.input(0)?);
@@ -107,8 +109,14 @@ fn clip(n: &Call<'_, '_>) -> Result<Tensor> {
     })
 }
 
+/// The second input. An integer 0 in it fails the call.
+fn divisor(n: &Call<'_, '_>) -> Result<Tensor> {
+    let divisor = n.input(1)?;
+    Ok(if divisor.dtype().is_integer() { checked(n, divisor, Rule::Divisor) } else { divisor })
+}
+
 fn modulo(n: &Call<'_, '_>) -> Result<Tensor> {
-    let [a, b] = n.first()?;
+    let (a, b) = (n.input(0)?, divisor(n)?);
     Ok(match n.flag("fmod")? {
         true => a % b,
         false if a.dtype().is_float() => {

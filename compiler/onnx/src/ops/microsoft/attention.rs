@@ -60,7 +60,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             );
             // One position is that of the first token.
             let from_first = || (single(ids) + Tensor::arange(x.dim(-2), ids.dtype())).unsqueeze(0);
-            let ids = if ids.rank() < 2 { from_first() } else { ids };
+            let ids = if ids.rank() < 2 { from_first() } else { ids }.check_index(cos.dim(0));
             let heads = Some(n.or("num_heads", 0)?)
                 .filter(|&heads| heads > 0)
                 .unwrap_or(x.dim(-1) / 2 / cos.dim(-1).max(1));
