@@ -287,7 +287,8 @@ impl Generator {
 
     /// Queues a call for a token that is on the device, and perhaps not chosen yet. Gives its logits.
     pub(crate) fn launch(&self, state: &mut State, id: &Value) -> Result<Value> {
-        let step = self.for_one_token()?;
+        // Checking the token would wait for it, and the entry `sample` chooses only those of the vocabulary.
+        let step = self.for_one_token()?.unchecked();
         let cache = state.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
         let [logits, cache] = step
             .launch((id, state.len as i32, 1, cache, self.long_input(state)))?
