@@ -4,6 +4,7 @@ mod arg_names;
 mod bench;
 mod bundle;
 mod cache;
+mod check;
 mod compile;
 mod completions;
 mod console;
@@ -44,6 +45,7 @@ Examples:
 
 Environment:
   ZMLC_HOME               where plugins and the compile cache live
+  ZMLC_SNAPSHOT_LIMIT     the most room for the copies of artifacts that processes share, such as 20GB
   ZMLC_PLATFORM           cpu, cuda, rocm or tpu, instead of auto-selection
   ZMLC_<PLATFORM>_PLUGIN  the path of another build of a plugin
   ZMLC_THREADS            the number of CPU threads
@@ -55,6 +57,7 @@ Environment:
 enum Command {
     Compile(compile::Args),
     Run(run::Args),
+    Check(check::Args),
     Bench(bench::Args),
     Generate(tasks::generate::Args),
     Chat(tasks::chat::Args),
@@ -95,6 +98,7 @@ pub fn main() -> ExitCode {
     parse_and_run(|Cli { command }| match command {
         Command::Compile(args) => compile::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::Check(args) => check::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Generate(args) => tasks::generate::run(&args),
         Command::Chat(args) => tasks::chat::run(&args),

@@ -1,12 +1,12 @@
 //! `zmlc run`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use zmlc_runtime::{
-    Arg, Array, Artifact, LoadOptions, PlatformOptions, Scalar, Weights, artifact::Entry,
-    shapes::Escaped,
+    Arg, Array, Artifact, LoadOptions, LoadedEntry, PlatformOptions, Scalar, Signature, Weights,
+    artifact::Entry, shapes::Escaped,
 };
 
 use super::{
@@ -56,20 +56,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let entry = pick_entry(&artifact, args.entry.as_deref())?;
     let (signature, inputs) = inputs::read(entry, args.input.as_deref())?;
 
-    let mut options = LoadOptions::default().strict(args.strict);
-    match &args.weights {
-        Some(path) => options = options.weights(&Weights::open(path)?),
-        None if artifact.weights().len() == 0 && signature.weights().next().is_some() => {
-            bail!("{} stores no weights\n  help: add --weights FILE", args.file.display());
-        }
-        None => {}
-    }
-    let loaded = artifact.load_with(&platform_for(&artifact)?, options);
-    let names = signature.inputs().map(|input| &input.name);
-    let results = loaded.entry_point(entry.name())?.call(Arg::named(names.zip(inputs)))?;
-    let download = |name: &str| Ok((name.to_owned(), results.get(name)?.to_array()?));
-    let outputs: Vec<(String, Array)> =
-        signature.outputs().iter().map(|output| download(&output.name)).collect::<Result<_>>()?;
+    let options = load_options(&artifact, &args.file, signature, args.weights.as_deref())?;
+    let loaded = artifact.load_with(&platform_for(&artifact)?, options.strict(args.strict));
+    let outputs = call(&loaded.entry_point(entry.name())?, signature, &inputs)?;
     if let Some(path) = &args.output {
         Weights::from_arrays(outputs.clone()).save(path)?;
     }
@@ -83,6 +72,33 @@ pub(super) fn run(args: &Args) -> Result<()> {
         say!("{}: {} ={separator}{array:#}", Escaped(name), array.shape())?;
     }
     Ok(())
+}
+
+/// With the file of `--weights`, which an artifact that stores none needs.
+pub(super) fn load_options(
+    artifact: &Artifact,
+    file: &Path,
+    signature: &Signature,
+    weights: Option<&Path>,
+) -> Result<LoadOptions> {
+    match weights {
+        Some(path) => Ok(LoadOptions::default().weights(&Weights::open(path)?)),
+        None if artifact.weights().len() == 0 && signature.weights().next().is_some() => {
+            bail!("{} stores no weights\n  help: add --weights FILE", file.display())
+        }
+        None => Ok(LoadOptions::default()),
+    }
+}
+
+/// Inputs and outputs are in the order of `signature`.
+pub(super) fn call(
+    entry: &LoadedEntry,
+    signature: &Signature,
+    inputs: &[Array],
+) -> Result<Vec<(String, Array)>> {
+    let results = entry.call(Arg::named(signature.inputs().map(|it| &it.name).zip(inputs)))?;
+    let download = |name: &str| Ok((name.to_owned(), results.get(name)?.to_array()?));
+    signature.outputs().iter().map(|output| download(&output.name)).collect()
 }
 
 /// The selected platform. If that is the CPU, it has as many devices as the artifact is sharded over.

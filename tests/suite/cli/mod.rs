@@ -1,10 +1,12 @@
 //! The `zmlc` program.
 
 mod buckets;
+mod check;
 mod compile;
 mod help;
 pub mod hub;
 mod inspect;
+mod overwriting;
 mod plugin;
 mod run;
 

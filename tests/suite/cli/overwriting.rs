@@ -55,7 +55,7 @@ fn bound_weights_keep_their_values_and_later_reads_fail() {
     assert!(file::is_mapped(array.bytes()) && array.bytes().as_ptr().addr().is_multiple_of(64));
     let artifact = Artifact::builder().entry("f", &program()).platform(cpu()).build().unwrap();
     let load = || artifact.load_with(cpu(), LoadOptions::default().weights(&opened)).entry("f");
-    let unbound = artifact.load(cpu()).entry("f").unwrap();
+    let unbound = program().compile(cpu()).unwrap();
     let params = [cpu().upload(&opened).unwrap(), unbound.upload_weights(&opened).unwrap()];
     let [a, b] = params.map(|it| unbound.bind(&it).unwrap());
     let running = [a, b, load().unwrap()];
