@@ -6,7 +6,7 @@ use crate::PlatformKind;
 const PIP: &str = "pip download --no-deps --python-version 3.11";
 
 /// Why a plugin could not be found, installed or loaded.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
@@ -63,6 +63,13 @@ pub enum Error {
     #[error("cannot {action} {}: {cause}", .path.display())]
     #[non_exhaustive]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
+}
+
+/// The message, since this is what a `main` that returns the error prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl Error {

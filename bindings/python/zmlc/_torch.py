@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,12 @@ from numpy.typing import NDArray
 from ._arrays import dtype_named
 from ._errors import CompileError
 from ._export import Arrays, Axes, DynamicShapes, Examples, Export, Sizes, explained, require
+
+# These refuse a negative index, which ONNX counts from the end.
+_NONNEGATIVE = re.compile(
+    r"target=torch\.ops\.aten\."
+    r"(embedding|embedding_bag|index_select|gather|scatter|scatter_add|scatter_reduce)\."
+)
 
 
 @contextlib.contextmanager
@@ -116,10 +123,14 @@ def _mend(model: Any, axes: dict[str, Axes], names: Sequence[str], results: int)
         for value, name in zip(graph.outputs, names, strict=False):
             value.name = name
         NameFixPass()(model)
-    # Where PyTorch and ONNX Runtime round a position apart, the importer then follows PyTorch.
+    # Where PyTorch and ONNX Runtime disagree, these marks have the importer follow PyTorch.
     for node in graph.all_nodes():
         if node.op_type == "Resize":
             node.attributes.add(onnx_ir.AttrString("_source", "pytorch"))
+        is_indexing = node.op_type in ("Gather", "GatherElements", "ScatterElements")
+        origin = node.metadata_props.get("pkg.torch.onnx.fx_node", "")
+        if is_indexing and _NONNEGATIVE.search(origin):
+            node.attributes.add(onnx_ir.AttrInt64("_nonnegative", 1))
 
 
 def _plain_copy(tensor: Any) -> Any:  # noqa: ANN401

@@ -171,3 +171,15 @@ def test_nearest_resizing_breaks_ties_as_pytorch_does(tmp_path):
     x = torch.arange(14.0).view(1, 1, 14)
     model = zmlc.load(zmlc.compile(module, tmp_path / "m.zmlc", example_inputs=x))
     assert model(x)["result0"].ravel().tolist() == [0, 3, 7, 10]
+
+
+def test_an_index_fails_a_call_where_pytorch_refuses_it(tmp_path):
+    def look_up(module, a, b):
+        return torch.nn.functional.embedding(a, module.table) + module.table[b]
+
+    module, ids = Wrapped(look_up, table=torch.arange(4.0).view(4, 1)), torch.tensor([1])
+    model = zmlc.load(zmlc.compile(module, tmp_path / "m.zmlc", example_inputs=(ids, ids)))
+    assert model([2], [-1])["result0"] == [[5]]
+    for wrong in -1, 4, -1_000_000:
+        with pytest.raises(zmlc.Error, match="is outside a table of size 4"):
+            model([wrong], [0])
