@@ -14,8 +14,8 @@ const USUAL: usize = 8;
 const SPARSEST: usize = 256;
 /// The bytes of a prompt that are read whatever the vocabulary, since unknown letters may make no tokens.
 const UNKNOWN: usize = 64 << 10;
-/// The letters of a run of white space that are always kept.
-const RUN: usize = 16;
+/// The bytes at each end of a run of white space that are always kept, since a token may lie there.
+const RUN: usize = 32;
 
 /// How few tokens a tokenizer can make of a text.
 pub(crate) struct Sparseness {
@@ -31,7 +31,7 @@ impl Sparseness {
         let plain = tokenizer.encode_bare("a b").ok();
         let is_blank = |letter: &char| {
             let runs = [letter.to_string(), format!("{letter} ")];
-            plain.is_some() && runs.iter().all(|run| tokens(&run.repeat(4 * RUN)) == plain)
+            plain.is_some() && runs.iter().all(|run| tokens(&run.repeat(3 * RUN)) == plain)
         };
         Sparseness {
             longest: ids.filter_map(|id| Some(tokenizer.bytes_of(id)?.len())).max().unwrap_or(1),
@@ -59,24 +59,28 @@ impl<'a> Squeezed<'a> {
         if blanks.is_empty() {
             return Squeezed::unchanged(text, most);
         }
-        let (mut kept, mut gaps, mut run) = (String::new(), Vec::new(), Vec::new());
-        let mut is_whole = true;
+        let is_blank = |letter: char| letter.is_whitespace() && blanks.contains(&letter);
+        let (mut kept, mut gaps, mut is_whole) = (String::new(), Vec::new(), true);
+        let (mut run, mut kinds) = (0..0, Vec::new());
         for (at, letter) in text.char_indices() {
-            // One of each kind stays, since a normalizer may drop some kinds and divide words at others.
-            if run.len() >= RUN && run.contains(&letter) {
-                gaps.pop_if(|gap: &mut (usize, usize)| gap.0 == kept.len());
-                gaps.push((kept.len(), at + letter.len_utf8() - kept.len()));
-                continue;
-            } else if kept.len() + letter.len_utf8() > most {
+            if at >= run.end && is_blank(letter) {
+                run = at..text.len() - text[at..].trim_start_matches(is_blank).len();
+                kinds.clear();
+            }
+            if at >= run.start + RUN && at + RUN < run.end {
+                // One of each kind stays, since a normalizer may drop some kinds and divide words at others.
+                if kinds.contains(&letter) {
+                    gaps.pop_if(|gap: &mut (usize, usize)| gap.0 == kept.len());
+                    gaps.push((kept.len(), at + letter.len_utf8() - kept.len()));
+                    continue;
+                }
+                kinds.push(letter);
+            }
+            if kept.len() + letter.len_utf8() > most {
                 is_whole = false;
                 break;
             }
             kept.push(letter);
-            if letter.is_whitespace() && blanks.contains(&letter) {
-                run.push(letter);
-            } else {
-                run.clear();
-            }
         }
         Squeezed { text: kept.into(), gaps, is_whole }
     }

@@ -42,7 +42,10 @@ pub(crate) struct Vocabulary {
 
 fn failed(error: impl fmt::Display) -> Error {
     // Later lines show the matcher's insides.
-    Error::Schema(error.to_string().lines().next().unwrap_or_default().to_owned())
+    Error::Schema(match error.to_string().lines().next().unwrap_or_default() {
+        "NoExtensionBias" => "no text fits it".into(),
+        reason => reason.into(),
+    })
 }
 
 impl Vocabulary {

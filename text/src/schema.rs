@@ -15,6 +15,9 @@ const MOST_PARTS: usize = 500_000;
 /// The bytes of a string that count as a part.
 const PART: usize = 256;
 
+/// The parts that a byte of a regular expression counts as.
+const PATTERN: usize = 4;
+
 /// The keywords whose values are schemas, or lists of them, for a value's items or properties.
 const INNER: [&str; 4] = ["items", "prefixItems", "additionalItems", "additionalProperties"];
 /// Those with such a schema under each key.
@@ -141,17 +144,30 @@ impl<'a> Walk<'a> {
                 }
                 (key, Value::Array(all)) if INNER.contains(&key) => inner.extend(all),
                 (key, _) if INNER.contains(&key) => inner.push(value),
-                ("required" | "pattern", _) => own.parts += constant(value)?,
+                ("required", _) => own.parts += constant(value)?,
+                ("pattern", Value::String(pattern)) => {
+                    own.parts += pattern.len() / PART;
+                    self.spend(pattern.len() * PATTERN)?;
+                }
                 _ => {}
             }
         }
         // A pattern's schema is merged with that of each property that it matches.
-        let has_patterns = fields.contains_key("patternProperties") && own.names > 0;
+        let patterns = fields.get("patternProperties").and_then(Value::as_object);
+        let has_patterns = patterns.is_some() && own.names > 0;
+        // Each is also compared with every other, and with every name.
+        let bytes: usize = patterns.into_iter().flat_map(Map::keys).map(|it| it.len() + 1).sum();
+        self.spend(bytes * (PATTERN + patterns.map_or(0, Map::len) + own.names / 16))?;
         for schema in inner {
             let size = self.measure(schema, level, is_merged || has_patterns)?;
             (own.depth, own.parts) =
                 (own.depth.max(size.depth), own.parts.saturating_add(size.parts));
         }
+        // The schema is compiled once for each type that it lists.
+        let types = items(fields.get("type"));
+        let repeats =
+            ["array", "object", "string"].map(|name| types.iter().filter(|it| *it == name).count());
+        own.parts = own.parts.saturating_mul(repeats.into_iter().fold(1, usize::max));
         let size = applied.into_iter().fold(own, Size::and);
         if merges || own.names > 0 {
             // An object's grammar takes a time that grows with the square of its properties, and a size too if they are counted.
