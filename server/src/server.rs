@@ -23,7 +23,7 @@ use zmlc_runtime::LoadedArtifact;
 use crate::{Error, Result, ServerOptions, app::App, models::Pending, routes};
 
 /// The bytes that a connection may hold for a client which has no room for them.
-const UNSENT: u32 = 16 << 10;
+const UNSENT: u32 = 2 << 10;
 
 /// A bound address, and the models that are to be served there.
 pub struct Server {
