@@ -190,6 +190,9 @@ fn no_schema_overflows_the_stack_or_fills_the_memory() {
             json!({ "properties": wide(3000), "minProperties": 1, "additionalProperties": false }),
             "too large",
         ),
+        (json!({ "patternProperties": wide(1500) }), "too large"),
+        (json!({ "type": vec!["string"; 40_000], "pattern": "a".repeat(50_000) }), "too large"),
+        (json!({ "$ref": "#" }), "no text fits it"),
         (json!({ "const": 9_007_199_254_740_993u64 }), "too many digits"),
         (
             json!({ "type": "string", "pattern": "(".repeat(5000) + &")".repeat(5000) }),
