@@ -6,7 +6,7 @@ use zmlc_runtime::shapes::Escaped;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can keep a server from starting.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
@@ -18,6 +18,13 @@ pub enum Error {
     Model { id: String, reason: String },
     #[error("{0}")]
     Option(&'static str),
+}
+
+/// The message, since this is what a `main` that returns the error prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl Error {

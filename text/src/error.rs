@@ -2,7 +2,7 @@
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong while generating or embedding.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
@@ -46,6 +46,13 @@ pub enum Error {
     QueueFull { limit: usize },
     #[error("the engine failed: {0}")]
     Engine(String),
+}
+
+/// The message, since this is what a `main` that returns the error prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl From<zmlc_runtime::shapes::Error> for Error {
