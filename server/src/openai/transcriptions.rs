@@ -132,7 +132,7 @@ pub(crate) async fn transcribe(
     let (_place, turn) = (model.places.admit()?, model.transcriber.clone().lock_owned().await);
     let model = model.clone();
     let transcript = blocking_for(move |client| {
-        let audio = Audio::decode(&file, turn.sample_rate())
+        let audio = Audio::decode_while(&file, turn.sample_rate(), &|| client.is_waiting())
             .map_err(|it| Failure::from(it).param("file"))?;
         let mut work = turn.start(&audio, &options)?;
         let before_step = || {
