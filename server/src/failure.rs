@@ -97,7 +97,9 @@ impl From<zmlc_runtime::Error> for Failure {
     fn from(error: zmlc_runtime::Error) -> Failure {
         use zmlc_runtime::Error::*;
         match error {
-            Arguments { .. } | WrongShape { .. } | Shape(_) => Failure::invalid(error),
+            Arguments { .. } | WrongShape { .. } | Shape(_) | Check { .. } => {
+                Failure::invalid(error)
+            }
             _ => Failure::internal(error),
         }
     }

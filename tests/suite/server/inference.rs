@@ -44,6 +44,29 @@ fn requests_are_joined_only_where_that_changes_nothing() {
 }
 
 #[test]
+fn an_index_past_its_table_fails_only_its_own_request() {
+    let look_up = |ids: Tensor| Tensor::new([10, 20, 30, 40]).take(0, ids.check_index(4));
+    let bucket = |n: usize| trace_fn(look_up, shape![n = n; i32])?.with_input_names(["ids"]);
+    let (sandbox, buckets) = (Sandbox::new(), [1, 8].map(|n| bucket(n).unwrap()));
+    let mut builder = Artifact::builder();
+    builder
+        .buckets("main", &buckets)
+        .batch("n")
+        .platform(cpu())
+        .write(sandbox.path("m.zmlc"))
+        .unwrap();
+    let served = Served::new(&sandbox, "m.zmlc");
+    together(12, |id| {
+        let ids = json!({ "name": "ids", "datatype": "INT32", "shape": [1], "data": [id % 5] });
+        let answer = served.client.post("/v2/models/m/infer", &json!({ "inputs": [ids] }));
+        match id % 5 {
+            4 => drop(answer.fails(400, "outside a table of size 4")),
+            id => assert_eq!(answer.json()["outputs"][0]["data"][0], 10 * (id + 1)),
+        }
+    });
+}
+
+#[test]
 fn models_describe_themselves_and_bad_tensors_are_named() {
     let sandbox = with_files();
     let served = Served::new(&sandbox, "rows.zmlc bert.zmlc");
