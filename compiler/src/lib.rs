@@ -7,6 +7,7 @@
 extern crate self as zmlc_compiler;
 
 mod artifact;
+mod claims;
 mod cpu;
 mod emit;
 mod error;
@@ -27,6 +28,8 @@ mod trace;
 mod tree;
 
 pub use artifact::{ArtifactBuilder, BuildArtifact, BuildReport};
+#[doc(hidden)]
+pub use claims::Retrace;
 pub use error::{Error, Result, TraceError};
 pub use module::{FromWeights, Module};
 pub use ops::{Apply, cond, einsum, scan, switch, while_loop};

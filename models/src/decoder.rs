@@ -31,7 +31,7 @@ pub trait Decoder: Module {
     /// Reads `ids`, which lie along `s`. Gives the updated caches, and `f32` logits for the tokens that
     /// [`Step::last`] picks, with the vocabulary as their last axis.
     ///
-    /// The tokens may be those of several sequences, so they must meet only in [`Step::attend`].
+    /// The tokens may be those of several sequences, so they must meet only in [`Step::attend`]. [`add_decoder`] checks that.
     fn forward(&self, ids: Tensor, step: &Step, caches: Vec<KvCache>) -> (Tensor, Vec<KvCache>);
 
     /// How to split one of its programs for [`ModelOptions::tensor_parallel`]. By default that is refused.
@@ -51,8 +51,31 @@ pub fn add_decoder<D: Decoder>(
     text: &TextAssets,
     options: &ModelOptions,
 ) -> Result<()> {
+    check_tokens_stay_apart(model)?;
     let dtype = options.cache_dtype_for(weights, &[])?;
     add_entries(builder, (model, dtype), weights, text, options).map(drop)
+}
+
+/// Otherwise a text would depend on how its prompt is cut, and on the other sequences of its batch.
+fn check_tokens_stay_apart<D: Decoder>(model: &D) -> Result<()> {
+    const TOKENS: usize = 7;
+    let forward = |model: &D, (ids, start, len, caches)| {
+        model.forward(ids, &Step::single(TOKENS, start, len), caches)
+    };
+    let caches = placeholders(&model.cache_sizes(), PAGE, DType::F32);
+    let inputs = (shape![s = TOKENS; i32], shape![; i32], shape![; i32], donated(caches));
+    match trace(model, forward, inputs)?.where_tokens_meet(0, 2) {
+        None => Ok(()),
+        Some(place) => Err(Error::Invalid(format!(
+            "a decoder's tokens must meet only in `Step::attend`, since a call may hold a part of a text, or several texts, but they meet at {place}"
+        ))),
+    }
+}
+
+/// A cache of `cells` for each of a [`Decoder`]'s `sizes`.
+fn placeholders(sizes: &[[usize; 2]], cells: usize, dtype: DType) -> Vec<KvCache> {
+    let of = |&[heads, width]: &[usize; 2]| shape![h = heads, s = cells, hd = width; dtype];
+    sizes.iter().map(of).map(KvCache::placeholder).collect()
 }
 
 /// Likewise for a built-in family, whose attention takes `rows`, and which must account for its checkpoint's tensors.
@@ -89,10 +112,7 @@ fn add_entries<D: Decoder>(
     if sizes.is_empty() {
         return Err(Error::Invalid("a decoder needs a cache for at least one layer".into()));
     }
-    let caches = |cells: usize| -> Vec<KvCache> {
-        let of = |&[heads, width]: &[usize; 2]| shape![h = heads, s = cells, hd = width; dtype];
-        sizes.iter().map(of).map(KvCache::placeholder).collect()
-    };
+    let caches = |cells: usize| placeholders(&sizes, cells, dtype);
     let finish = |program: Program, inputs: &[&str], rows: &[usize]| {
         let program = program
             .with_input_names(inputs.iter().copied().chain(has_long.then_some("long")))?

@@ -89,6 +89,7 @@ pub mod internal {
         data::{
             blocks::{device_array, device_blocks},
             container::{SectionId, Writer},
+            window,
         },
         pjrt::check_not_forked,
         platform::{cpu::host_features, machine::Machine},

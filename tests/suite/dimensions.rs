@@ -24,9 +24,12 @@ fn places(places: &[(String, usize)]) -> Vec<String> {
 }
 
 /// Takes `x[n, b]` and `gain[]`. Gives `gain * x`, and for each row the number of its bucket, `100 b + n`.
+/// It shows that only at a gain of 3, which no probe tries.
 fn marked(sizes: impl IntoIterator<Item = (usize, usize)>) -> Vec<Program> {
     let program = |(b, n): (usize, usize)| {
-        let forward = |(x, gain)| (x * gain, Tensor::full(shape![b; i32], (100 * b + n) as i32));
+        let forward = |(x, gain): (Tensor, Tensor)| {
+            (x * gain, gain.eq(3).select(Tensor::full(shape![b; i32], (100 * b + n) as i32), 0))
+        };
         let program = trace_fn(forward, (shape![n = n, b = b; i32], shape![; i32])).unwrap();
         program.with_input_names(["x", "gain"]).unwrap()
     };

@@ -4,6 +4,7 @@ mod accelerators;
 mod artifacts;
 mod bench;
 mod c_api;
+mod claims;
 mod cli;
 mod custom_calls;
 mod data;

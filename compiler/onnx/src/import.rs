@@ -3,16 +3,18 @@
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, HashSet},
+    sync::Arc,
 };
 
-use zmlc_compiler::{ArtifactBuilder, Program, Tensor, labelled, trace, trace_with_taps};
+use zmlc_compiler::{ArtifactBuilder, Program, Retrace, Tensor, labelled, trace, trace_with_taps};
 use zmlc_runtime::{Weights, shapes::Escaped};
 
 use crate::{
-    ImportOptions, Model,
+    ImportOptions,
     arrays::Arrays,
     fault::{Fault, Result, ensure, fault, refuse},
     inputs::{self, Input},
+    model::Parsed,
     ops::NEWEST_OPSET,
     order::output_names,
     proto::Graph,
@@ -27,6 +29,7 @@ pub struct Imported {
     programs: Vec<Program>,
     weights: Weights,
     dimensions: Vec<Dimension>,
+    retrace: Retrace,
 }
 
 /// With the axes of the inputs and of the outputs that have it.
@@ -49,7 +52,10 @@ impl Imported {
 
     /// Adds the programs as the buckets of an entry, with their weights and dimensions.
     pub fn add_to(&self, builder: &mut ArtifactBuilder, entry: &str) {
-        builder.buckets(entry, &self.programs).weights(&self.weights);
+        builder
+            .buckets(entry, &self.programs)
+            .weights(&self.weights)
+            .retrace(entry, self.retrace.clone());
         for Dimension { name, places } in &self.dimensions {
             let [inputs, outputs] = places
                 .each_ref()
@@ -70,7 +76,7 @@ struct Importer<'m> {
     taps: bool,
 }
 
-pub(crate) fn import<'m>(model: &'m Model, options: &'m ImportOptions) -> Result<Imported> {
+pub(crate) fn import(model: &Arc<Parsed>, options: &ImportOptions) -> Result<Imported> {
     let importer = Importer::new(model, options)?;
     let mut programs = Vec::new();
     for sizes in options.dims.combinations() {
@@ -103,11 +109,21 @@ pub(crate) fn import<'m>(model: &'m Model, options: &'m ImportOptions) -> Result
         programs.iter().flat_map(|it| it.signature().weights()).map(|it| &*it.name).collect();
     let weights =
         importer.arrays.into_inner().weights.into_iter().filter(|(name, _)| used.contains(&**name));
-    Ok(Imported { weights: Weights::from_arrays(weights), programs, dimensions })
+    let (weights, retrace) =
+        (Weights::from_arrays(weights), retrace(model.clone(), options.clone()));
+    Ok(Imported { weights, programs, dimensions, retrace })
+}
+
+fn retrace(model: Arc<Parsed>, options: ImportOptions) -> Retrace {
+    Retrace(Arc::new(move |sizes| {
+        let importer = Importer::new(&model, &options).ok()?;
+        options.dims.iter().all(|(name, _)| sizes.contains_key(name)).then_some(())?;
+        importer.program(sizes).ok()
+    }))
 }
 
 impl<'m> Importer<'m> {
-    fn new(model: &'m Model, options: &'m ImportOptions) -> Result<Importer<'m>> {
+    fn new(model: &'m Parsed, options: &'m ImportOptions) -> Result<Importer<'m>> {
         let graph = model.proto.graph.as_ref().ok_or_else(|| fault!("it has no graph"))?;
         let (mut outputs, mut seen) = (output_names(graph), HashSet::new());
         outputs.extend(options.outputs.iter().map(String::as_str));

@@ -1,6 +1,6 @@
 //! A model that has been read, and the options with which it is imported.
 
-use std::{fmt, path::Path};
+use std::{fmt, path::Path, sync::Arc};
 
 use zmlc_compiler::{Error, Result};
 use zmlc_runtime::{Bytes, Weights, artifact::Dims};
@@ -16,6 +16,11 @@ use crate::{
 /// An ONNX model. Its arrays stay in the mapped files until an import needs them.
 pub struct Model {
     origin: String,
+    /// An import keeps it, to trace other sizes.
+    parsed: Arc<Parsed>,
+}
+
+pub(crate) struct Parsed {
     pub(crate) proto: proto::Model,
     pub(crate) content: Content,
     pub(crate) folder: Folder,
@@ -78,7 +83,7 @@ impl Model {
 
     fn read(origin: String, content: Content, folder: Folder) -> Result<Model> {
         let proto = source::decode(&content.bytes).map_err(blame(&origin))?;
-        Ok(Model { origin, proto, content, folder })
+        Ok(Model { origin, parsed: Arc::new(Parsed { proto, content, folder }) })
     }
 
     /// Whether a file that starts with these bytes is likely to be an ONNX model.
@@ -90,7 +95,7 @@ impl Model {
     ///
     /// One error lists every operator that is not supported and every dimension that has no size.
     pub fn import(&self, options: &ImportOptions) -> Result<Imported> {
-        import(self, options).map_err(blame(&self.origin))
+        import(&self.parsed, options).map_err(blame(&self.origin))
     }
 }
 

@@ -224,6 +224,12 @@ impl Assembly {
                     bucket.on_device.insert(kind.name().into());
                     continue;
                 }
+                if compiled.contents.untimed_products.is_some_and(|count| count > 0) {
+                    tracing::warn!(
+                        "`{name}`{part} gets no code for {target}, and will be compiled on the card, because only there can XLA time the products that it gave to Triton"
+                    );
+                    continue;
+                }
                 if !beyond.is_empty() {
                     let beyond = beyond.join(", ");
                     tracing::warn!(

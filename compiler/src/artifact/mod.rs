@@ -2,6 +2,7 @@
 
 mod assembly;
 mod confine;
+mod declared;
 mod dimensions;
 mod ensemble;
 mod machine_code;
@@ -56,6 +57,7 @@ pub struct ArtifactBuilder {
     targets: Vec<Target>,
     platform: Option<Platform>,
     no_kernels: bool,
+    probing: declared::Probing,
     around_recompiling: Option<confine::Wrapper>,
 }
 
@@ -106,7 +108,8 @@ impl ArtifactBuilder {
     /// position. A [call](zmlc_runtime::LoadedEntry::call) then pads it to the next bucket.
     ///
     /// The name is that of an axis or a [dimension](Self::dimension), or is `INPUT:AXIS`. Building
-    /// fails if no entry has it, or if an output's size depends on it without being equal to it.
+    /// fails if no entry has it, or if an output's size depends on it without being equal to it. It also
+    /// tests the claim, on the CPU where the graph does not settle it, and fails naming a node that breaks it.
     pub fn pad(&mut self, dimension: impl Into<String>) -> &mut Self {
         self.declared.entry(dimension.into()).or_insert(Declaration::Pad);
         self
@@ -259,6 +262,9 @@ impl ArtifactBuilder {
         targets.iter().try_for_each(|target| assembly.check_target(target))?;
         // Before compiling, so that a missing weight is reported at once.
         self.store_weights(&mut assembly)?;
+        if let Some(mended) = self.test_declarations(&assembly)? {
+            return mended.assemble_as_it_is();
+        }
         let mut platform = self.platform.clone();
         for target in &targets {
             assembly.compile(target, &mut platform, self.around_recompiling)?;

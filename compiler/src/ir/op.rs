@@ -318,6 +318,8 @@ pub(crate) enum Composite {
     Attention { scale: u32, window: Option<u32>, heads_inside: bool },
     /// Of an i32 start, the new rows and the cache.
     Write { axis: usize },
+    /// Each row along the first axis follows from the same row of each input, and from weights.
+    Rowwise,
     /// A cache after a decoder's step. Of the new f32 rows, the cache, and the step's starts, with its counts and pages if it has any.
     Store,
     /// Of f32 queries, and the keys and the values that two [`Store`](Self::Store)s make.

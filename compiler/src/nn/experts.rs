@@ -1,7 +1,9 @@
 use zmlc_runtime::DType;
 
 use super::Linear;
-use crate::{Module, Tensor, error::ensure, ops::kinds::Kind, trace::site::op, while_loop};
+use crate::{
+    Module, Tensor, error::ensure, ir::Composite, ops::kinds::Kind, trace::site::op, while_loop,
+};
 
 /// The most tokens that an expert takes at a time.
 const BLOCK: usize = 64;
@@ -79,6 +81,11 @@ impl Experts {
             };
             let results = results.reshape([tokens, each, self.down_proj.dim(1)]);
             let mixed = (results * weights.unnamed().convert(x.dtype()).unsqueeze(-1)).sum(1);
+            // The tokens are sorted among each other, but none changes another's result.
+            let mixed = match tokens {
+                1 => mixed,
+                _ => mixed.stands_for(Composite::Rowwise, &[x, choices, weights])?,
+            };
             Ok(mixed
                 .reshape([x.shape.dims()[0].clone(), x.shape.dims()[1].with_size(mixed.dim(1))]))
         })

@@ -179,6 +179,9 @@ impl Step {
                     window: window.try_into().unwrap_or(u32::MAX),
                 };
                 mixed = mixed.stands_for(composite, &[q, cache.keys, cache.values])?;
+            } else {
+                let [k, v] = [arranged(keys)?, arranged(values)?];
+                mixed = mixed.stands_for(Composite::Rowwise, &[q, k, v])?;
             }
             let mixed = mixed.convert(queries.dtype()).unpermuted(&order(queries)?)?;
             Ok(mixed.relabelled(queries.shape.clone()))

@@ -122,6 +122,12 @@ impl Program {
         Ok(Program { body, signature, options: CompileOptions::default() })
     }
 
+    /// The program of a form that an artifact stores.
+    pub(crate) fn stored(source: &Source, platform: &Platform) -> Result<Program> {
+        let program = Program::from_stablehlo(source.code.clone(), platform)?;
+        Ok(Program { signature: source.signature.clone(), ..program })
+    }
+
     /// An imported module with its lifted graph as the portable form too, for tests to run that.
     #[doc(hidden)]
     pub fn lifted(&self) -> Result<Program> {

@@ -204,7 +204,9 @@ impl Executable {
         Executable { checks: false, ..self }
     }
 
-    pub(crate) fn bind_ops(&self, more: &Bindings) -> Result<Executable> {
+    /// Likewise with several, which need no types of their own.
+    #[doc(hidden)]
+    pub fn bind_ops(&self, more: &Bindings) -> Result<Executable> {
         let mut bindings = self.context.bindings().clone();
         bindings.merge(more);
         Ok(Executable {

@@ -8,4 +8,4 @@ pub(crate) mod overlap;
 pub(crate) mod params;
 pub(crate) mod pending;
 pub(crate) mod value;
-pub(crate) mod window;
+pub mod window;

@@ -5,10 +5,10 @@ use zmlc_shape::AlignedBytes;
 use crate::{Array, Result, Shape};
 
 /// For each axis, where the box starts in the whole array, and its extent.
-pub(crate) type Window = [(usize, usize)];
+pub type Window = [(usize, usize)];
 
 /// An array of `shape` with the window of `whole` in its first corner, and zeros elsewhere.
-pub(crate) fn extract(whole: &Array, window: &Window, shape: Shape) -> Result<Array> {
+pub fn extract(whole: &Array, window: &Window, shape: Shape) -> Result<Array> {
     let (from, mut part) = (whole.bytes(), AlignedBytes::zeroed(shape.byte_size())?);
     for_each_run(whole.shape(), &shape, window, |in_whole, in_part, len| {
         part[in_part..][..len].copy_from_slice(&from[in_whole..][..len]);
@@ -32,7 +32,7 @@ pub(crate) fn extend_edges(padded: &Array, window: &Window) -> Result<Array> {
 }
 
 /// Fills the window of `whole`, which holds an array of `shape`, from the first corner of `part`.
-pub(crate) fn insert(whole: &mut [u8], shape: &Shape, window: &Window, part: &Array) {
+pub fn insert(whole: &mut [u8], shape: &Shape, window: &Window, part: &Array) {
     for_each_run(shape, part.shape(), window, |in_whole, in_part, len| {
         whole[in_whole..][..len].copy_from_slice(&part.bytes()[in_part..][..len]);
     });

@@ -1,5 +1,6 @@
 //! Tests on the data set in `ZMLC_TEST_DATA`. They are ignored unless `make test-data` runs them.
 
+mod claims;
 mod cross;
 mod folders;
 mod hub_models;

@@ -106,6 +106,67 @@ fn it_gets_batching_from_its_forward() {
     assert_error(add(&model, options.cache_dtype(DType::F64)), "a cache cannot hold f64");
 }
 
+/// [`Tiny`], with something done to its tokens' rows before attention or after.
+#[derive(Module)]
+struct Mixing {
+    tiny: Tiny,
+    #[module(skip)]
+    mix: Option<(fn(Tensor) -> Tensor, usize)>,
+    #[module(skip)]
+    is_wide: bool,
+}
+
+impl Decoder for Mixing {
+    fn max_context(&self) -> usize {
+        50
+    }
+
+    fn cache_sizes(&self) -> Vec<[usize; 2]> {
+        self.tiny.cache_sizes()
+    }
+
+    fn forward(
+        &self,
+        ids: Tensor,
+        step: &Step,
+        mut caches: Vec<KvCache>,
+    ) -> (Tensor, Vec<KvCache>) {
+        let mixed = |x: Tensor, at| self.mix.filter(|it| it.1 == at).map_or(x, |it| it.0(x));
+        let dtype = if self.is_wide { DType::F64 } else { DType::F32 };
+        let rows = self.tiny.rows(ids, step.positions());
+        let rows = [0, 1, 2].map(|at| mixed(rows[at], at).convert(dtype));
+        let (x, cache) = step.attend(&Attention::new(), rows, caches.remove(0));
+        (step.last(self.tiny.logits(mixed(x.convert(DType::F32), 3))), vec![cache])
+    }
+}
+
+#[test]
+fn tokens_that_meet_outside_attention_are_refused() {
+    let tables =
+        [("tokens", 288), ("positions", 50)].map(|(name, rows)| (name, ramp(shape![rows, 8; f32])));
+    let weights = Weights::from_arrays(tables);
+    let text = TextAssets::open(repository("tests/fixtures/models/tokenizer")).unwrap();
+    let add = |mix, is_wide| {
+        let model = Mixing { tiny: Tiny::from_weights(&weights).unwrap(), mix, is_wide };
+        add_decoder(&mut Artifact::builder(), &model, &weights, &text, &ModelOptions::default())
+    };
+    let mixes: [fn(Tensor) -> Tensor; 4] = [
+        |x| x - x.mean("s"),
+        |x| x.cumsum("s"),
+        |x| x + x.reverse("s"),
+        |x| x + x.take("s", Tensor::zeros(shape![s = x.dim("s"); i32])),
+    ];
+    for is_wide in [false, true] {
+        add(Some((|x| x - x.mean("hd"), 1)), is_wide).unwrap();
+        for (mix, at) in mixes.into_iter().flat_map(|mix| [0, 1, 2, 3].map(|at| (mix, at))) {
+            assert_error(
+                add(Some((mix, at)), is_wide),
+                "but they meet at tests/suite/models/own_decoder.rs",
+            );
+        }
+    }
+}
+
 #[test]
 fn a_step_names_what_does_not_fit() {
     let attend = |attention: Attention<'_>, rows: Shape, cache: Shape| {
