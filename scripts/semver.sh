@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Fails if a crate's public API breaks that of the last release, or of another commit.
+# Fails if the Rust API no longer has what the manual of the last release, or of another commit, shows.
 # Usage: scripts/semver.sh [COMMIT]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-release=${1:-e28d7274b12ac73310beed2f5ba3fa9854944b8e}
+release=${1:-e0fafecd9653e2ba6c4fb19799a4f0a0e47411ec}
 # It must know the JSON that the compiler's rustdoc writes.
 tool_version=0.51.0
 # zmlc-derive has only macros, which the tool does not read.
@@ -46,20 +46,31 @@ describe() (
 )
 
 baseline=$work/$commit-$(rustc --version | cut -d' ' -f2)
-if [ ! -d "$baseline" ]; then
-    git archive --prefix=release/ "$commit" | tar --extract --directory "$scratch"
-    describe "$scratch/release" "$baseline"
-fi
+git archive --prefix=release/ "$commit" | tar --extract --directory "$scratch"
+[ -d "$baseline" ] || describe "$scratch/release" "$baseline"
+python3 scripts/shown_api.py "$scratch/release" "$baseline" "$scratch/shown"
 describe . "$work/current"
 
 broken=()
 for crate in "${crates[@]}"; do
-    before=$baseline/${crate//-/_}.json now=$work/current/${crate//-/_}.json
+    before=$scratch/shown/${crate//-/_}.json now=$work/current/${crate//-/_}.json
     echo "== $crate" >&2
     # Whatever the version numbers say, nothing may break.
     "$tool" semver-checks --release-type minor --baseline-rustdoc "$before" --current-rustdoc "$now" &&
         python3 scripts/reexports.py "$before" "$now" || broken+=("$crate")
 done
+# The tool does not see a changed type, but the compiler does.
+echo "== the manual's snippets" >&2
+cargo build --locked --workspace --lib
+libraries=${CARGO_TARGET_DIR:-target}/debug
+externs=()
+for crate in "${public[@]//-/_}"; do
+    externs+=(--extern "$crate=$libraries/lib$crate.rlib")
+done
+externs+=(--extern "serde=$(cargo build --quiet --locked --workspace --lib --message-format json | grep -o '/[^"]*/libserde-[^"]*\.rlib' | head -n 1)")
+rustc --edition 2024 --crate-type lib --emit metadata --allow warnings --out-dir "$scratch" \
+    -L "$libraries/deps" "${externs[@]}" "$scratch/shown/snippets.rs" || broken+=(snippets)
+
 if [ ${#broken[@]} -gt 0 ]; then
     echo "error: the check against $release failed for ${broken[*]}" >&2
     exit 1
