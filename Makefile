@@ -7,7 +7,7 @@ PEER := --manifest-path bench/llama/Cargo.toml
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 PYTEST := 9.2.0
 
-.PHONY: setup demo test test-all semver test-data test-models test-onnx test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device test-device-small test-c test-python test-frameworks test-ray test-arm wheel dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-models test-onnx test-cuda test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device test-device-small test-c test-python test-frameworks test-ray test-arm wheel dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -34,6 +34,7 @@ test-all:
 	$(MAKE) semver
 	$(MAKE) test-models
 	$(MAKE) test-onnx
+	$(MAKE) test-cuda
 	$(MAKE) test-stablehlo
 	$(MAKE) test-graphs
 	$(MAKE) test-load
@@ -43,7 +44,7 @@ test-all:
 	$(MAKE) test-arm
 	$(MAKE) test-install
 
-# The public API against the last release's.
+# The Rust API against what the last release's manual shows.
 semver:
 	scripts/system-packages.sh
 	scripts/semver.sh
@@ -68,10 +69,16 @@ test-models: setup $(TARGET)/venv/torch
 	ZMLC_TEST_TORCH_PYTHON=$(abspath $(TARGET))/venv/torch/bin/python ZMLC_TEST_MODEL=$(ONLY) \
 		cargo test --locked --workspace --test suite -- --ignored --nocapture models::families::
 
-# The standard's node tests, and small models against ONNX Runtime.
+# The standard's node tests, and small and random models against ONNX Runtime.
 test-onnx: setup $(TARGET)/venv/onnx/older
 	ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
 		cargo test --locked --workspace --test suite -- --ignored --nocapture onnx::cases::
+
+# The programs of the op tests and of the standard's node tests, compiled for an H100 too.
+test-cuda: setup $(TARGET)/venv/onnx/older
+	$(TARGET)/debug/zmlc plugin install cuda --compile-only
+	ZMLC_TEST_TARGET=cuda:h100 ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
+		cargo test --locked --workspace --test suite -- --include-ignored ops:: onnx::cases::the_standards
 
 # Those of the tests on the data that need the TPU plugin. This fails if it cannot be installed.
 test-tpu: setup
@@ -182,7 +189,7 @@ lint: $(TARGET)/venv/lint
 	scripts/bindings.sh --check
 	$</bin/ruff format --check .
 	$</bin/ruff check .
-	$</bin/mypy bench bindings/python/zmlc bindings/python/examples scripts/pack_wheel.py
+	$</bin/mypy bench bindings/python/zmlc bindings/python/examples scripts/pack_wheel.py scripts/shown_api.py
 
 # ONLY="decode prefill" measures some of the groups in bench/run.py; ROUNDS=3 takes fewer samples.
 # LEVELS=best or LEVELS="best avx2" measures some of the levels in bench/driver/levels.py.

@@ -76,10 +76,15 @@ obstacle() {
 # Ends a command, and all that it started, when the time is up.
 in_time() { timeout --kill-after=3 $((limit > SECONDS ? limit - SECONDS : 1)) "$@"; }
 
-# A filter that matches no test is a failure.
+# Each test has a process of its own, so that an abort hides no other. A filter that matches no test is a failure.
 suite() {
-    in_time "$here/bin/suite" --include-ignored "$@" | tee "$work/$check.suite"
-    ((PIPESTATUS[0] == 0)) && grep -q '^test result: ok\. [1-9]' "$work/$check.suite"
+    local tests=$work/$check.tests one
+    one='out=$("$0" --include-ignored --exact "$1" 2>&1) && echo "passed: $1" || { printf "%s\nFAILED: %s\n" "$out" "$1"; exit 1; }'
+    "$here/bin/suite" --include-ignored --list "$@" | sed -n 's/: test$//p' >"$tests"
+    [[ -s $tests ]] || return
+    in_time xargs --arg-file "$tests" --max-args 1 --max-procs $(($(nproc) < 4 ? $(nproc) : 4)) sh -c "$one" "$here/bin/suite" |
+        tee "$work/$check.suite"
+    ((PIPESTATUS[0] == 0)) || { grep '^FAILED: ' "$work/$check.suite"; false; }
 }
 
 perform() {

@@ -59,6 +59,14 @@ pub fn cpu() -> &'static Platform {
     &CPU
 }
 
+/// For [`cpu`]. If `ZMLC_TEST_TARGET` names a target, such as `cuda:h100`, it must compile for that too.
+pub fn compiled(program: &Program) -> zmlc::Result<Executable> {
+    if let Ok(target) = std::env::var("ZMLC_TEST_TARGET") {
+        Artifact::builder().entry("f", program).target(target)?.build()?;
+    }
+    program.compile(cpu())
+}
+
 pub fn vector<T: Element>(values: &[T]) -> Array {
     Array::new(shape![values.len(); T::DTYPE], values).unwrap()
 }

@@ -5,13 +5,14 @@
 mod attention;
 mod blocks;
 pub(crate) mod cuda;
+mod division;
 mod products;
 
 use zmlc_runtime::Shape;
 
 use crate::{
     Result, Tensor,
-    ir::{Block, Composite, Graph, Node, Op, ValueId},
+    ir::{Block, Composite, Graph, Node, Op, Unary, ValueId},
     passes::{self, append, prune},
     trace::graph_of,
 };
@@ -53,12 +54,14 @@ pub(crate) fn lower(graph: &Graph) -> Result<Option<Graph>> {
     Ok(is_changed.then_some(graph))
 }
 
-/// Whether it has a decoder's step, blocks, or a conversion that could be of a narrow matrix. This spares other graphs a copy.
+/// Whether it has a decoder's step, blocks, a rounding, or a conversion that could be of a narrow matrix. This spares other graphs a copy.
 fn may_change(graph: &Graph) -> bool {
     let matters = |node: &Node| {
         matches!(
             node.op,
-            Op::Convert | Op::Composite(Composite::Step { .. } | Composite::Decode(_))
+            Op::Convert
+                | Op::Unary(Unary::Floor | Unary::Ceil)
+                | Op::Composite(Composite::Step { .. } | Composite::Decode(_))
         )
     };
     graph.functions.iter().map(|it| &it.body).chain([&graph.main]).any(|block| block.any(&matters))
@@ -71,7 +74,11 @@ fn rewrite(block: &mut Block) -> Result<bool> {
         is_changed |= rewrite(body)?;
     }
     let reader = Reader { block, makers: block.makers() };
-    let find = |node| products::find(&reader, node).or_else(|| attention::find(&reader, node));
+    let find = |node| {
+        products::find(&reader, node)
+            .or_else(|| attention::find(&reader, node))
+            .or_else(|| division::find(&reader, node))
+    };
     let replacements: Vec<_> = block.nodes.iter().map(find).collect();
     if replacements.iter().all(Option::is_none) {
         return Ok(is_changed);

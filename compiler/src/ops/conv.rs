@@ -6,6 +6,7 @@ use super::{
     Axes, Precision,
     axes::{label, others, pick},
     dot::accumulator,
+    integer_conv,
     kinds::same_dtype,
 };
 use crate::{
@@ -313,8 +314,11 @@ impl Tensor {
                 groups,
                 precision: options.precision.recorded(),
             };
-            let output = emit(Op::Conv(conv), &[input, kernel])
-                .result(Shape::new(dtype, [vec![images], dims].concat()))?;
+            let shape = Shape::new(dtype, [vec![images], dims].concat());
+            let output = match dtype.is_integer() {
+                true => integer_conv::convolve(input, kernel, &conv, &shape),
+                false => emit(Op::Conv(conv), &[input, kernel]).result(shape)?,
+            };
             output.reshaped(result)?.unpermuted(&order)
         })
     }

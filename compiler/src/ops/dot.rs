@@ -154,7 +154,10 @@ impl Tensor {
                 summed: [left_sum, right_sum].map(Vec::from),
                 precision: dot.precision.recorded(),
             };
-            let operands = [self.decoded(), right.decoded()];
+            // cuBLAS sums in f64 only what is given to it in f64.
+            let widened =
+                |it: Tensor| if dtype.real() == DType::F64 { it.convert(dtype) } else { it };
+            let operands = [self.decoded(), right.decoded()].map(widened);
             emit(Op::Dot(numbers), &operands).result(Shape::new(dtype, dims.concat()))
         })
     }

@@ -47,6 +47,7 @@ mod dot;
 mod einsum;
 mod fft;
 mod gather;
+mod integer_conv;
 mod join;
 pub(crate) mod kinds;
 mod layout;

@@ -216,6 +216,12 @@ impl Tensor {
     ) -> Result<Tensor, Fault> {
         let (axis, [_, value]) = (self.shape.axis(axis)?, typed([self.into(), value])?);
         ensure!(value.rank() == 0, "the padding must be a single value, not {value}");
+        // On a GPU, XLA aborts when it has to cut packed elements off.
+        if self.is_packed() {
+            let [wide, value] = [self, value].map(|it| it.convert(DType::I8));
+            let padded = wide.padded(axis.into(), [before, after, between], value.into())?;
+            return Ok(Tensor::barrier(padded).convert(self.dtype()));
+        }
         let size = self.dim(axis) as i128;
         let padded = usize::try_from(before + size + after + between * (size - 1).max(0));
         let padded = padded.map_err(|_| {

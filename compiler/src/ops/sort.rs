@@ -29,15 +29,22 @@ fn sort_by<T: Tree>(
     ensure!(!operands.is_empty(), "there is nothing to sort");
     broadcast_together(&mut operands)?;
     let axis = operands[0].shape.axis(axis)?;
+    // XLA cannot sort packed elements on a GPU.
+    let own = Vec::from_iter(operands.iter().map(|operand| operand.dtype()));
+    operands.iter_mut().filter(|it| it.is_packed()).for_each(|it| *it = it.convert(DType::I8));
+    let restored =
+        |parts: Vec<Tensor>| parts.into_iter().zip(&own).map(|(it, &own)| it.convert(own));
     // XLA interleaves the two sides: a0, b0, a1, b1, ...
     let dtypes = operands.iter().flat_map(|operand| [operand.dtype(); 2]);
     let (comparator, _) = scalar_region(dtypes, Some(&[DType::Bool]), |pairs| {
-        let side = |first| rebuild(inputs, pairs.iter().copied().skip(first).step_by(2));
+        let side = |first| {
+            rebuild(inputs, restored(pairs.iter().copied().skip(first).step_by(2).collect()))
+        };
         vec![precedes(side(0), side(1))]
     })?;
     let sorted =
         emit(Op::Sort { axis }, &operands).region(comparator).results(shapes(&operands))?;
-    Ok(rebuild(inputs, sorted))
+    Ok(rebuild(inputs, restored(sorted)))
 }
 
 fn less(a: Tensor, b: Tensor) -> Tensor {

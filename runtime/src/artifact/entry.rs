@@ -159,11 +159,38 @@ impl<'a> Bucket<'a> {
                         has: format!("the {} platform", host.platform),
                     };
                 }
+                Ok(()) if self.may_hold_untimed_products(form) => {
+                    miss = Mismatch {
+                        needs:
+                            "compiling: an older zmlc gave its products code that was never timed"
+                                .into(),
+                        has: format!("the {} platform", host.platform),
+                    };
+                }
                 Ok(()) => return Ok(form),
                 Err(mismatch) => miss = mismatch,
             }
         }
         Err(miss)
+    }
+
+    /// A GPU's code in which they were not counted is judged by the form that it was made from.
+    fn may_hold_untimed_products(self, code: &NativeRecord) -> bool {
+        let gpus = [PlatformKind::Cuda, PlatformKind::Rocm];
+        let Some(kind) = gpus.into_iter().find(|it| it.name() == code.needs.platform) else {
+            return false;
+        };
+        let multiplies = || {
+            let mut names = forms_for(kind, &code.needs.device).into_iter();
+            let lowered = names.find_map(|name| self.record().lowered_as(name));
+            let form = lowered.map_or(self.record().portable, |it| it.section);
+            // Bytecode holds the names of its ops as text too.
+            self.entry.artifact.section(form).ok().is_none_or(|form| {
+                let text = String::from_utf8_lossy(&form);
+                ["dot_general", ".dot ", ".dot\"", "convolution"].iter().any(|op| text.contains(op))
+            })
+        };
+        code.contents.untimed_products.map_or_else(multiplies, |count| count > 0)
     }
 
     /// The StableHLO to compile when there is no native code.

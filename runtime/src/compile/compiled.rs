@@ -29,6 +29,10 @@ pub struct Contents {
     /// XLA's estimate for one call, if an accelerator's plugin gives one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_accessed: Option<u64>,
+    /// The products of a GPU's code that XLA wrote itself, with tiles that it could not time. They are
+    /// slow, and wrong in int8. The first releases did not count them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub untimed_products: Option<usize>,
 }
 
 impl Contents {

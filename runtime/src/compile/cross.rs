@@ -80,8 +80,9 @@ pub fn cross_compile(target: &Target, source: &Source) -> Result<Compiled> {
         )));
     }
     let ids: Vec<i64> = described.iter().take(devices).map(|device| device.id).collect();
-    let program =
-        topology.compile(&source.code, &source.options.encode(plugin, kind, None, &ids))?;
+    let is_gpu = kind != PlatformKind::Tpu;
+    let options = if is_gpu { source.options.without_a_gpu() } else { source.options.clone() };
+    let program = topology.compile(&source.code, &options.encode(plugin, kind, None, &ids))?;
     let memory = program.memory_needs()?;
     check_fit(target, memory)?;
     let needs = match kind {
@@ -90,7 +91,7 @@ pub fn cross_compile(target: &Target, source: &Source) -> Result<Compiled> {
         // Read as a running machine is, so that like is compared with like.
         _ => Machine { devices, ..Machine::of_accelerator(kind, plugin.id()?, &described) },
     };
-    let (mut contents, debug_options) = hlo::contents(&program)?;
+    let (mut contents, debug_options) = hlo::contents(&program, is_gpu)?;
     contents.bytes_accessed = program.bytes_accessed();
     Ok(Compiled { code: program.serialize()?, needs, memory, contents, debug_options })
 }

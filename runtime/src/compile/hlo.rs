@@ -48,14 +48,20 @@ struct Module {
 struct Computation {
     #[prost(message, repeated, tag = "2")]
     instructions: Vec<Instruction>,
+    #[prost(int64, tag = "5")]
+    id: i64,
 }
 
 #[derive(Message)]
 struct Instruction {
     #[prost(string, tag = "2")]
     opcode: String,
+    #[prost(string, tag = "11")]
+    fusion_kind: String,
     #[prost(string, tag = "28")]
     custom_call_target: String,
+    #[prost(int64, repeated, tag = "38")]
+    called: Vec<i64>,
 }
 
 #[derive(Message)]
@@ -124,10 +130,11 @@ fn decode<T: Message + Default>(bytes: &[u8]) -> Result<T> {
 }
 
 /// Also gives the `DebugOptions` message that it was compiled with.
-pub(crate) fn contents(program: &RawProgram) -> Result<(Contents, Vec<u8>)> {
+pub(crate) fn contents(program: &RawProgram, is_gpu: bool) -> Result<(Contents, Vec<u8>)> {
     const COLLECTIVES: [&str; 5] =
         ["all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"];
     let (ModuleWithConfig { module, config }, mut contents) = (read(program)?, Contents::default());
+    contents.untimed_products = is_gpu.then(|| triton_products(&module.computations));
     for op in module.computations.into_iter().flat_map(|it| it.instructions) {
         let opcode = op.opcode.trim_end_matches("-start");
         if COLLECTIVES.contains(&opcode) {
@@ -137,6 +144,15 @@ pub(crate) fn contents(program: &RawProgram) -> Result<(Contents, Vec<u8>)> {
         }
     }
     Ok((contents, config.debug_options))
+}
+
+/// Triton's kernels are the fusions of a custom kind.
+fn triton_products(computations: &[Computation]) -> usize {
+    let ops = computations.iter().flat_map(|it| &it.instructions);
+    let fused: BTreeSet<i64> =
+        ops.filter(|op| op.fusion_kind == "kCustom").flat_map(|op| op.called.clone()).collect();
+    let inner = computations.iter().filter(|it| fused.contains(&it.id));
+    inner.flat_map(|it| &it.instructions).filter(|op| op.opcode.ends_with("dot")).count()
 }
 
 /// Names the parameters `arg0`, ... and the outputs `result0`, ...

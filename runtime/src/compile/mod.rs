@@ -55,7 +55,7 @@ pub fn compile_native(platform: &Platform, source: &Source, target: &Target) -> 
     })?;
     let executable = compile_announcing(platform, source, target.level(), || {})?;
     let (raw, memory) = (&executable.program.raw, executable.memory_needs()?);
-    let (contents, debug_options) = hlo::contents(&raw.program)?;
+    let (contents, debug_options) = hlo::contents(&raw.program, false)?;
     Ok(Compiled { code: raw.serialize()?, needs, memory, contents, debug_options })
 }
 

@@ -66,6 +66,21 @@ impl CompileOptions {
         self
     }
 
+    /// With the defaults for a GPU that is not there, on which XLA can time nothing.
+    pub(crate) fn without_a_gpu(&self) -> CompileOptions {
+        let mut options = self.clone();
+        let defaults = [
+            // Products go to the vendor's library. Triton's untimed ones are slow, and wrong in int8.
+            ("xla_gpu_enable_triton_gemm", XlaFlag::Bool(false)),
+            // Otherwise the weights of products that share an input are joined at every call.
+            ("xla_gpu_dot_merger_threshold_mb", XlaFlag::Int(0)),
+        ];
+        for (name, value) in defaults {
+            options.xla_flags.entry(name.into()).or_insert(value);
+        }
+        options
+    }
+
     /// `level` limits CPU code to an x86-64 level. A sharded program is for the `devices` with these ids.
     pub(crate) fn encode(
         &self,
@@ -180,8 +195,7 @@ fn defaults(plugin: &Plugin, platform: PlatformKind) -> CompileOptions {
             .xla_flag("xla_cpu_copy_insertion_use_region_analysis", true),
         PlatformKind::Cuda => {
             // Otherwise a `ptxas` on `PATH` comes before the one that was installed with the plugin.
-            let tools = plugin.path().ancestors().nth(3).map(|root| root.join("nvidia/cu13"));
-            let tools = tools.filter(|folder| folder.join("bin/ptxas").is_file());
+            let tools = plugin.cuda_toolkit();
             let tools = tools.as_deref().and_then(Path::to_str).into_iter();
             tools.fold(CompileOptions::default(), |it, folder| {
                 it.xla_flag("xla_gpu_cuda_data_dir", folder)

@@ -35,6 +35,19 @@ fn portable(builder: &mut zmlc::ArtifactBuilder) -> Artifact {
 }
 
 #[test]
+fn a_rounded_quotient_is_exact() {
+    let x = vector(&Vec::from_iter((0..500).map(|at| at as f32 * 47.0)));
+    let program = trace_fn(|x: Tensor| (x / 47).floor(), x.shape().clone()).unwrap();
+    let artifact = portable(Artifact::builder().entry("f", &program));
+    let bucket = artifact.entry("f").unwrap().buckets().next().unwrap();
+    let text = bucket.lowered_stablehlo(PlatformKind::Rocm).unwrap().unwrap();
+    let text = String::from_utf8_lossy(&text);
+    assert!(text.lines().any(|it| it.contains("stablehlo.divide") && it.contains("xf64>")));
+    let got = as_on_a_gpu(&artifact, cpu()).entry("f").unwrap().call(&x).unwrap();
+    assert_eq!(got.to_vec::<f32>().unwrap(), Vec::from_iter((0..500).map(|at| at as f32)));
+}
+
+#[test]
 fn every_block_format_multiplies_as_its_decoded_values_do() {
     let (sandbox, rows) = (Sandbox::new(), 19);
     let weights = blocks::gguf(&sandbox, [rows, 512]);

@@ -11,7 +11,7 @@ use zmlc::{
     runtime::custom::Tolerance,
 };
 
-use crate::support::{Expect, Sandbox, cpu, repository};
+use crate::support::{Expect, Sandbox, compiled, cpu, repository};
 
 #[derive(Deserialize)]
 struct Case {
@@ -95,8 +95,7 @@ fn run(case: &Case) -> Outcome {
             |name: &str| case.inputs.iter().flatten().find(|it| it.name == name).unwrap().array();
         let inputs: Vec<Array> =
             program.signature().inputs().map(|input| given(&input.name)).collect();
-        let results =
-            program.compile(cpu())?.bind(&cpu().upload(imported.weights())?)?.call(inputs)?;
+        let results = compiled(&program)?.bind(&cpu().upload(imported.weights())?)?.call(inputs)?;
         let result = |expected: &Stored| Ok(results.get(&expected.name)?.to_array()?);
         case.outputs.iter().map(|expected| result(expected.as_ref().unwrap())).collect()
     };

@@ -72,7 +72,7 @@ fn scan_runs_a_module_of_stacked_layers() {
     let program =
         trace(&Layers::from_weights(&weights).unwrap(), forward, shape![d = 2; i32]).unwrap();
     assert_eq!(program.stablehlo().unwrap().matches("dot_general").count(), 1);
-    let run = program.compile(cpu()).unwrap().bind(&cpu().upload(&weights).unwrap()).unwrap();
+    let run = compiled(&program).unwrap().bind(&cpu().upload(&weights).unwrap()).unwrap();
     // [1, 10] -> [11, 10] -> [22, 30] -> [30, 22]
     assert_eq!(
         run.call(crate::support::vector(&[1, 10])).unwrap().to_vec::<i32>().unwrap(),

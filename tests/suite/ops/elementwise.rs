@@ -244,7 +244,7 @@ fn random_draws_have_their_distributions_and_follow_the_seed() {
             "_",
         )
     };
-    let draw = trace_fn(draw, shape![; u32]).unwrap().compile(cpu()).unwrap();
+    let draw = compiled(&trace_fn(draw, shape![; u32]).unwrap()).unwrap();
     let [first, same, other] =
         [1u32, 1, 2].map(|seed| draw.call(seed).unwrap().to_vec::<f32>().unwrap());
     assert!(first == same && first != other);

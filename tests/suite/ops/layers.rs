@@ -204,8 +204,7 @@ fn decoding_through_a_donated_cache_equals_causal_attention_and_never_copies_it(
         let cache = KvCache::placeholder(shape![h = 2, s = CONTEXT, hd = 4; dtype]);
         let step =
             trace_fn(step, (shape![s = 1, h = 2, hd = 4; f32], shape![; i32], donated(cache)))
-                .unwrap()
-                .compile(cpu())
+                .and_then(|program| compiled(&program))
                 .unwrap();
         let needs = step.memory_needs().unwrap();
         assert!(

@@ -14,7 +14,7 @@ use std::cell::Cell;
 
 use zmlc::{ops::Axis, prelude::*, runtime::Scalar};
 
-use crate::support::{cpu, product_error};
+use crate::support::{compiled, cpu, product_error};
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 
@@ -207,7 +207,7 @@ fn check<const N: usize>(
         results
     };
     let program = trace_fn(traced, shapes).unwrap_or_else(|error| panic!("{error}"));
-    let results = program.compile(cpu()).unwrap().call(inputs.map(Nd::array)).unwrap();
+    let results = compiled(&program).unwrap().call(inputs.map(Nd::array)).unwrap();
     assert!(!expectations.is_empty());
     let multiplies = || {
         ["dot_general", "convolution"].iter().any(|op| program.stablehlo().unwrap().contains(op))

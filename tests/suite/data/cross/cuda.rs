@@ -166,3 +166,65 @@ fn code_is_for_a_real_cards_capability_and_from_the_plugins_own_ptxas() {
     assert!(!sandbox.path("used").exists());
     assert!(sandbox.command("ls", "dump").succeeds().out.contains("sm_12.0a"));
 }
+
+fn byte_product() -> Program {
+    let forward = |(a, b): (Tensor, Tensor)| a.matmul_integer(b, [None, None]);
+    trace_fn(forward, (shape![64, 256; i8], shape![256, 256; i8])).unwrap()
+}
+
+#[test]
+#[ignore = "needs the vendors' plugins"]
+fn products_go_to_cublas_or_are_left_to_the_card() {
+    let sandbox = Sandbox::new();
+    let verify =
+        |file: &str| offline(&sandbox, &format!("verify {file} --strict --target cuda:h100"));
+    for program in [product(), byte_product()] {
+        compile(&sandbox, &program, "cuda:h100").succeeds();
+        assert!(uses_the_vendors_products(&native(&sandbox, "m.zmlc", "cuda:h100")[0]));
+        verify("m.zmlc").succeeds();
+
+        let triton = zmlc::CompileOptions::default().xla_flag("xla_gpu_enable_triton_gemm", true);
+        let printed = compile(&sandbox, &program.with_options(triton), "cuda:h100").succeeds();
+        assert!(printed.err.contains("that it gave to Triton"), "{}", printed.err);
+        verify("m.zmlc").fails(&[]);
+    }
+}
+
+/// The file is never written again: see the README beside it.
+#[test]
+#[ignore = "needs the vendors' plugins"]
+fn stored_code_with_untimed_products_is_passed_over() {
+    let sandbox = Sandbox::new();
+    std::fs::copy(repository("tests/fixtures/frozen/triton.zmlc"), sandbox.path("old.zmlc"))
+        .unwrap();
+    let verify =
+        |file: &str| offline(&sandbox, &format!("verify {file} --strict --target cuda:h100"));
+    assert!(verify("old.zmlc").fails(&[]).out.contains("code that was never timed"));
+    offline(&sandbox, "compile old.zmlc -o copy.zmlc --target portable").succeeds();
+    verify("copy.zmlc").fails(&[]);
+    offline(&sandbox, "compile old.zmlc -o new.zmlc --target cuda:h100").succeeds();
+    verify("new.zmlc").succeeds();
+}
+
+#[test]
+#[ignore = "needs the vendors' plugins"]
+fn what_xla_refuses_on_a_gpu_is_written_another_way() {
+    let sandbox = Sandbox::new();
+    let forward = |(packed, image): (Tensor, Tensor)| {
+        let filter = image.slice(2, ..2).unsqueeze(0);
+        (
+            packed.pad(1, 1, -2, 0),
+            packed.sort(1),
+            image.conv(filter, &zmlc::ops::Convolution::new()),
+        )
+    };
+    let wide =
+        |x: Tensor| x.dot_general(x, zmlc::ops::Dot::new().contract(1, 0).accumulate(DType::F64));
+    for program in [
+        trace_fn(forward, (shape![3, 5; i4], shape![2, 4, 5; i32])),
+        trace_fn(wide, shape![32, 32; f32]),
+    ] {
+        compile(&sandbox, &program.unwrap(), "cuda:h100").succeeds();
+        offline(&sandbox, "verify m.zmlc --strict --target cuda:h100").succeeds();
+    }
+}

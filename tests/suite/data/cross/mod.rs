@@ -68,6 +68,11 @@ fn calls_zmlc(code: &Json) -> bool {
     code["custom_calls"].as_object().unwrap().keys().any(|target| target.starts_with("zmlc."))
 }
 
+/// ROCm's library goes by cuBLAS's name too.
+fn uses_the_vendors_products(code: &Json) -> bool {
+    code["custom_calls"].as_object().unwrap().keys().any(|target| target.starts_with("__cublas"))
+}
+
 /// Only the CPU's code calls kernels, and each target's holds at least the weights.
 fn check_targets(sandbox: &Sandbox, targets: Targets, weight_bytes: u64) {
     for &(target, device) in targets.0 {
@@ -322,7 +327,7 @@ fn a_custom_op_compiles_where_it_has_a_body() {
 #[ignore = "needs the vendors' plugins"]
 fn rocm_names_its_missing_libraries_and_compiles_with_stand_ins() {
     let (sandbox, plugin) = (Sandbox::new(), plugin(PlatformKind::Rocm));
-    write_portable(&sandbox, &trace_fn(|x| x.tanh() + 1, shape![8; f32]).unwrap());
+    write_portable(&sandbox, &trace_fn(|x| x.matmul(x).tanh(), shape![64, 64; bf16]).unwrap());
     let zmlc = |args: &str| {
         let mut command = sandbox.zmlc(args);
         command.env("ZMLC_ROCM_PLUGIN", &plugin).env("LD_LIBRARY_PATH", sandbox.path(""));
@@ -352,4 +357,5 @@ fn rocm_names_its_missing_libraries_and_compiles_with_stand_ins() {
     zmlc(compile).succeeds();
     zmlc("verify m.zmlc --strict --target rocm:gfx942").succeeds();
     assert_eq!(native(&sandbox, "m.zmlc", "rocm:gfx90a")[0]["device"], "gfx90a");
+    assert!(uses_the_vendors_products(&native(&sandbox, "m.zmlc", "rocm:gfx942")[0]));
 }
