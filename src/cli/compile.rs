@@ -333,7 +333,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         Source::Model => add_model(&mut builder, source, &args.model_options())?,
         Source::Again => {
             add_model(&mut builder, source, &args.model_options())?;
-            let old = Artifact::open(source)?;
+            let old = Artifact::browse(source)?;
             let mut buckets = old.entries().flat_map(|entry| entry.buckets());
             if old.device_count() == 1
                 && buckets.all(|it| matches!(it.lowered_stablehlo(PlatformKind::Cpu), Ok(None)))
@@ -346,7 +346,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
                 return flags.write_for(&targets, &mut builder);
             }
         }
-        Source::Artifact => _ = builder.include(&Artifact::open(source)?),
+        Source::Artifact => _ = builder.include(&Artifact::browse(source)?),
         Source::Onnx => {
             let options = onnx::ImportOptions::default().dims(flags.dims()?);
             let options = flags.fixed()?.iter().fold(options, onnx::ImportOptions::fix);

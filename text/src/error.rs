@@ -30,7 +30,9 @@ pub enum Error {
     #[error("{name} is {value}, but must be {expected}")]
     #[non_exhaustive]
     Option { name: &'static str, value: f64, expected: &'static str },
-    #[error("the model's scores are not finite, so its weights may be damaged")]
+    #[error(
+        "the model's scores are not finite, so its weights may be damaged, or its values too large for a 16-bit cache"
+    )]
     NotFinite,
     #[error(
         "the prompt of {bytes} bytes has more tokens than the context, which holds {context}\n  help: shorten it, or compile the model with a larger --context"
