@@ -1,5 +1,7 @@
 //! `zmlc bench`.
 
+use std::sync::LazyLock;
+
 use serde_json::json;
 use zmlc::{
     custom::{CustomOp, In, OpError, Out},
@@ -27,7 +29,9 @@ impl CustomOp for Absent {
 }
 
 fn scale(len: usize) -> (Weights, Program) {
-    let weights = Weights::from_arrays([("gain", Array::scalar(3f32))]);
+    static WEIGHTS: LazyLock<Weights> =
+        LazyLock::new(|| Weights::from_arrays([("gain", Array::scalar(3f32))]));
+    let weights = WEIGHTS.clone();
     let model = Scale::from_weights(&weights).unwrap();
     (weights, trace(&model, |model, x| x * model.gain, shape![len; f32]).unwrap())
 }

@@ -77,15 +77,12 @@ fn a_depthwise_filter_skips_its_padding() {
 }
 
 #[test]
-fn an_infinite_scale_is_folded_into_terms_of_both_signs() {
+fn an_infinite_constant_is_not_folded_into_a_filter() {
     let filter = weight(Array::new(shape![1, 2, 1; f32], &[3f32, -1.0]).unwrap());
     let [xla, kernels] = both(filter, values(shape![1, 2, 2; f32], None), |x, w| {
         x.conv(w, &Convolution::new()) * f64::INFINITY
     });
-    assert!(
-        xla == [f32::INFINITY; 2] && kernels.iter().all(|it| it.is_nan()),
-        "{xla:?} {kernels:?}"
-    );
+    assert_eq!([xla, kernels], [[f32::INFINITY; 2]; 2]);
 }
 
 #[test]

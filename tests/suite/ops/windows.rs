@@ -120,6 +120,8 @@ fn convolutions() {
             options = options.transposed(per_axis(extra));
         }
         check([&x, &kernel], |[t, kernel]| {
+            // Its names would choose the input's channels.
+            let kernel = kernel.unnamed();
             let channels_last = t
                 .move_axis("b", -1)
                 .conv(kernel, &options.clone().axes("b", &NAMES[2..2 + spatial]));
