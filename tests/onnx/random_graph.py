@@ -74,6 +74,12 @@ def rounded(array: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(narrow), coarse, held(narrow))
 
 
+def further(run: np.ndarray, first: np.ndarray, error: np.ndarray) -> np.ndarray:
+    """Where a run is off already, the error adds to that, since the two could cancel by chance."""
+    error = np.where(run == first, error, np.copysign(error, run - first))
+    return np.where(np.isfinite(run), run + error, run).astype(run.dtype)
+
+
 def described(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(array.dtype)
     return helper.make_tensor_value_info(name, element, array.shape)
@@ -116,7 +122,7 @@ class Graph:
         shape = (RUNS // 2, *runs[0].shape)
         drawn = self.random.uniform(0.5, 1, shape) * self.random.choice([-ERROR, ERROR], shape)
         return runs[:1] + [
-            np.where(np.isfinite(it), it + error * (np.abs(it) + floor), it).astype(it.dtype)
+            further(it, runs[0], error * (np.abs(it) + floor))
             for it, error in zip(runs[1:], [*drawn, *-drawn], strict=True)
         ]
 
@@ -154,6 +160,11 @@ class Graph:
             results = [alone.run(None, feed) for feed in feeds]
         except (*ORT_ERRORS, RuntimeError) as error:
             raise Unsuitable from error
+        # What cancels in every run, as `a / 7 / a` does, still rounds by the last bit of `a`.
+        if operator in ("Add", "Sub", "Mul", "Div") and not all(it.is_exact for it in given):
+            is_off = sum(it.spread() for it in given) > 0
+            for run in results[1:]:
+                run[0] = further(run[0], results[0][0], np.where(is_off, np.spacing(run[0]), 0))
         is_half = operator != "Cast" and any(it.dtype == np.float16 for it in given)
         made = [
             self.value(name, list(runs), floor, is_half)
@@ -197,7 +208,7 @@ class Graph:
             # ONNX Runtime does round f16 between some nodes, which may overflow or cross a step.
             gap = np.abs(own.astype(np.float64) - result)
             agrees = (own == result) | (gap <= leeway / 2) | (own != own) & (result != result)
-            outputs.append((value.name, result, np.where(agrees, np.nan_to_num(leeway), np.inf)))
+            outputs.append((value.name, result, np.where(agrees, np.nan_to_num(leeway, posinf=np.inf), np.inf)))
         return model, inputs, outputs
 
 

@@ -538,7 +538,10 @@ def image(g: Draw, x: Value) -> None:
     x = g.floats(x, 4)
     match g.pick("LRN DepthToSpace SpaceToDepth RoiAlign"):
         case "LRN":
-            g.add("LRN", x, floor=0, size=g.pick([1, 3, 5]), alpha=g.pick([1e-4, 0.5]))
+            alpha = g.pick([1e-4, 0.5])
+            # ONNX Runtime keeps a running sum of the squares, in which small ones are lost.
+            require(alpha * largest(x, x) <= 20)
+            g.add("LRN", x, floor=0, size=g.pick([1, 3, 5]), alpha=alpha)
         case "DepthToSpace":
             x = g.add("Tile", x, g.ints([1, 4, 1, 1]))
             g.add("DepthToSpace", x, blocksize=2, mode=g.pick("DCR CRD"))

@@ -125,7 +125,7 @@ def _mend(model: Any, axes: dict[str, Axes], names: Sequence[str], results: int)
         NameFixPass()(model)
     # Where PyTorch and ONNX Runtime disagree, these marks have the importer follow PyTorch.
     for node in graph.all_nodes():
-        if node.op_type == "Resize":
+        if node.op_type in ("Clip", "Resize"):
             node.attributes.add(onnx_ir.AttrString("_source", "pytorch"))
         is_indexing = node.op_type in ("Gather", "GatherElements", "ScatterElements")
         origin = node.metadata_props.get("pkg.torch.onnx.fx_node", "")

@@ -26,6 +26,11 @@ impl<'m> Call<'_, 'm> {
         self.scope.version
     }
 
+    /// Whether PyTorch's answer is wanted where ONNX Runtime has another. `zmlc.compile` marks a module's nodes so.
+    pub fn is_pytorchs(&self) -> Result<bool> {
+        Ok(self.get("_source")? == Some("pytorch"))
+    }
+
     pub fn value(&self, index: usize) -> &Value {
         self.inputs.get(index).unwrap_or(&Value::Nothing)
     }

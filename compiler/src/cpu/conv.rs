@@ -206,7 +206,11 @@ fn may_fold(analysis: &Analysis<'_>, user: &Node, vector: ValueId) -> bool {
         && analysis.may_all_be(vector, |step| step < 1.0)
         && analysis.only_user(result).is_some_and(|it| it.1.op == Op::Unary(Unary::Round));
     let shows = analysis.shape(vector).len() == 1 && !quantizes && analysis.is_rounded(result);
-    !shows && analysis.may_all_be(vector, |factor| factor == 0.0 || is_moderate(factor))
+    let is_harmless: fn(f64) -> bool = match user.op {
+        Op::Binary(Binary::Multiply) => |factor| factor == 0.0 || is_moderate(factor),
+        _ => is_moderate,
+    };
+    !shows && analysis.may_all_be(vector, is_harmless)
 }
 
 fn reciprocal(build: &mut Builder<'_>, vector: ValueId) -> ValueId {

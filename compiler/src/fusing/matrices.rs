@@ -175,11 +175,10 @@ impl Product {
             encoding.map_or(view.dtype == DType::F32, |it| it == Encoding::Dense(Float::F32));
         let mut marked = arranged;
         if may_pack && tokens > FEW && is_wide && analysis.is_fixed(matrix.value) {
-            let (base, [down, across]) = match matrix.axes.clone().map(|axes| view.stride(axes)) {
-                [Some(down), Some(across)] => (view.base, [down, across]),
-                _ => (arranged, [depth, 1]),
+            let stored = match matrix.axes.clone().map(|axes| view.stride(axes)) {
+                [Some(down), Some(across)] => (view.base, float(view.dtype)?, [down, across, 0, 0]),
+                _ => (arranged, Float::F32, [depth, 1, 0, 0]),
             };
-            let stored = (base, Float::F32, [down, across, 0, 0]);
             let packed = patch.packed(Filter::matrix([rows, depth]), stored, None);
             marked = patch.build().apply(
                 Op::Composite(Composite::Packed),

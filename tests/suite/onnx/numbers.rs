@@ -117,6 +117,18 @@ fn a_convolution_takes_over_only_harmless_constants() {
     assert_eq!(traced(image(&pairs), |x| (summed(x) / 47).floor()), rows);
     assert_close(&traced(image(&[1e-30, 2e-30]), |x| summed(x) * 1e22 * 1e22), &[3e14], 1e8);
     assert_eq!(traced(image(&[1.0, 0.7]), |x| summed(x) + 12582912 - 12582912), [2.0]);
+    assert_eq!(traced(image(&[2.0, -1.0]), |x| summed(x) / 0), [f32::INFINITY]);
+}
+
+#[test]
+fn a_clip_without_a_bound_gives_finite_numbers() {
+    let clipped = |clip: Message| {
+        let graph = graph(&[value("x", FLOAT, "2")], &[], &[clip], "y");
+        imported(&model_of(graph, 21), &[vector(&[f32::NEG_INFINITY, f32::INFINITY])])
+    };
+    assert_eq!(clipped(node("y = Clip x")), [f32::MIN, f32::MAX]);
+    let exported = node("y = Clip x").with("_source", message().bytes(4, "pytorch"));
+    assert_eq!(clipped(exported), [f32::NEG_INFINITY, f32::INFINITY]);
 }
 
 const FLOAT16: i64 = 10;

@@ -97,11 +97,19 @@ fn fold(n: &Call<'_, '_>, combine: fn(Tensor, Tensor) -> Tensor) -> Result<Tenso
 
 fn clip(n: &Call<'_, '_>) -> Result<Tensor> {
     let x = n.input(0)?;
-    let bound = |name, index| -> Result<Option<Tensor>> {
-        let given = n.get::<f64>(name)?.map(|value| Tensor::scalar(value, x.dtype()));
-        Ok(given.or(n.optional(index)?.map(single)))
+    // A bound that is left out is the largest finite number, though not in PyTorch.
+    let largest = match x.dtype() {
+        _ if n.is_pytorchs()? => None,
+        DType::F32 => Some(f32::MAX.into()),
+        DType::F64 => Some(f64::MAX),
+        _ => None,
     };
-    Ok(match (bound("min", 1)?, bound("max", 2)?) {
+    let bound = |name, index, sign: f64| -> Result<Option<Tensor>> {
+        let number = |value: f64| Tensor::scalar(value, x.dtype());
+        let given = n.get::<f64>(name)?.map(number).or(n.optional(index)?.map(single));
+        Ok(given.or_else(|| largest.map(|it| number(sign * it))))
+    };
+    Ok(match (bound("min", 1, -1.0)?, bound("max", 2, 1.0)?) {
         (Some(low), Some(high)) => x.clamp(low, high),
         (Some(low), None) => x.maximum(low),
         (None, Some(high)) => x.minimum(high),

@@ -25,8 +25,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Upsample", "mode scales", resize),
 ];
 
-/// The most taps that are added one by one. More are a sum over an axis.
-const UNROLLED: usize = 4;
+/// The most taps that are added one by one. More are a sum over an axis, since XLA makes one loop of
+/// the taps of all axes, which can take minutes to compile.
+const UNROLLED: usize = 2;
 
 /// How far the rounding of positions can leave a result below the integer that it stands for.
 const SHORTFALL: f64 = 1e-4;
@@ -94,11 +95,6 @@ fn is_tie(position: f32) -> bool {
     (position - position.floor() - 0.5).abs() <= 1e-6
 }
 
-/// Whether PyTorch's answer is wanted where ONNX Runtime has another. `zmlc.compile` marks a module's nodes so.
-fn is_pytorchs(n: &Call<'_, '_>) -> Result<bool> {
-    Ok(n.get("_source")? == Some("pytorch"))
-}
-
 fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
     let given = |index| n.shape(index).is_ok_and(|shape| !shape.is_empty());
     let has_sizes = given(3);
@@ -144,7 +140,7 @@ fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
     // A scale too near 1 to change its axis's size changes nothing, in PyTorch. ONNX Runtime still
     // applies it if another size changes, unless it antialiases.
     let has_new_size = changes.iter().any(|it| it.from != it.to);
-    let applies_all = has_new_size && !n.flag("antialias")? && !is_pytorchs(n)?;
+    let applies_all = has_new_size && !n.flag("antialias")? && !n.is_pytorchs()?;
     changes.retain(|it| {
         it.from != it.to
             || it.from > 0 && (applies_all && it.scale != 1.0 || it.region != [0.0, 1.0])
@@ -158,7 +154,7 @@ fn resize(n: &Call<'_, '_>) -> Result<Tensor> {
         n.choice("mode", &[("nearest", 0), ("linear", 1), ("bilinear", 1), ("cubic", 2)])?;
     let transform = match n.get("coordinate_transformation_mode")? {
         _ if is_old => ASYMMETRIC,
-        Some("asymmetric") if is_pytorchs(n)? => PYTORCHS_ASYMMETRIC,
+        Some("asymmetric") if n.is_pytorchs()? => PYTORCHS_ASYMMETRIC,
         _ => n.choice("coordinate_transformation_mode", &TRANSFORMS)?,
     };
     let crops = n.get("coordinate_transformation_mode")? == Some(CROP);

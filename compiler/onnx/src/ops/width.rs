@@ -47,6 +47,7 @@ fn widened(n: &Call<'_, '_>) -> usize {
         "Attention" if n.has(4) => 0,
         "MultiHeadAttention" if n.has(6) => 0,
         "MatMulNBits" => 1,
+        "ScatterElements" | "ScatterND" if n.or("reduction", "none").ok() != Some("none") => ALL,
         name if MOVING.split(' ').any(|it| it == name) => {
             let is_wide =
                 narrow.clone().any(is_carried) && narrow.all(|it| !matches!(it, Value::Traced(_)));
