@@ -180,7 +180,7 @@ impl Tensor {
     #[track_caller]
     pub fn argmax<'a>(self, axis: impl Into<Axis<'a>>) -> Tensor {
         op("argmax", &[self], || {
-            self.position_of(axis.into(), extremes(self.dtype()).0, |a, b| a.gt(b))
+            self.position_of(axis.into(), extremes(self.dtype()).0, |a, b| a.maximum(b))
         })
     }
 
@@ -189,7 +189,7 @@ impl Tensor {
     #[track_caller]
     pub fn argmin<'a>(self, axis: impl Into<Axis<'a>>) -> Tensor {
         op("argmin", &[self], || {
-            self.position_of(axis.into(), extremes(self.dtype()).1, |a, b| a.lt(b))
+            self.position_of(axis.into(), extremes(self.dtype()).1, |a, b| a.minimum(b))
         })
     }
 
@@ -197,25 +197,25 @@ impl Tensor {
         self,
         axis: Axis<'_>,
         worst: Scalar,
-        beats: fn(Tensor, Tensor) -> Tensor,
+        better: fn(Tensor, Tensor) -> Tensor,
     ) -> Result<Tensor, Fault> {
         Kind::Ordered.check(self.dtype())?;
         let axis = self.shape.axis(axis)?;
         ensure!(self.dim(axis) > 0, "axis {} is empty", label(self.shape, axis));
         let initial = (Tensor::scalar(worst, self.dtype()), Tensor::scalar(i32::MAX, DType::I32));
+        let (mut values, mut positions) = (self, self.positions(axis)?);
+        // A NaN becomes the best number, and wins ties by the sign of its position.
+        if self.dtype().is_float() {
+            values = self.is_nan().select(-initial.0, self);
+            positions = self.is_nan().select(positions | i32::MIN, positions);
+        }
+        // Each result reads its own kind once. Otherwise LLVM's time can double with each element that it unrolls.
         let (_, position) =
-            reduce(&(self, self.positions(axis)?), &initial, &axis.into(), |(a, i), (b, j)| {
-                let (better, tied) = match a.dtype().is_float() {
-                    true => (
-                        beats(a, b) | (a.is_nan() & !b.is_nan()),
-                        a.eq(b) | (a.is_nan() & b.is_nan()),
-                    ),
-                    false => (beats(a, b), a.eq(b)),
-                };
-                let first = better | (tied & i.lt(j));
-                (first.select(a, b), first.select(i, j))
+            reduce(&(values, positions), &initial, &axis.into(), |(a, i), (b, j)| {
+                let best = better(a, b);
+                (best, a.eq(best).select(i, i32::MAX).minimum(b.eq(best).select(j, i32::MAX)))
             })?;
-        Ok(position)
+        Ok(position & i32::MAX)
     }
 
     /// Each element's `i32` position along `axis`.

@@ -25,9 +25,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Upsample", "mode scales", resize),
 ];
 
-/// The most taps that are added one by one. More are a sum over an axis, since XLA makes one loop of
-/// the taps of all axes, which can take minutes to compile.
-const UNROLLED: usize = 2;
+/// The most taps that are added one by one. More are a sum over an axis.
+const UNROLLED: usize = 4;
 
 /// How far the rounding of positions can leave a result below the integer that it stands for.
 const SHORTFALL: f64 = 1e-4;
