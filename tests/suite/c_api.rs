@@ -73,7 +73,8 @@ fn the_examples_build_with_cmake_and_give_rusts_results() {
     let printed = chat("llama.zmlc hat 9").succeeds();
     assert_eq!(printed.out, answer.collect::<Result<String, _>>().unwrap() + "\n");
     assert_eq!(printed.err, "finished: max_tokens\n");
-    assert!(!chat("m.zmlc hat").fails(&["not a text generator"]).err.contains("Sanitizer"));
+    let refused = chat("m.zmlc hat").fails(&["custom op `example.scale` is not bound"]);
+    assert!(!refused.err.contains("Sanitizer"));
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn a_batch_whose_rows_meet_is_refused_by_the_node() {
         |x| x.cumsum("n"),
         |x| x.unnamed().matmul(x.unnamed().swap_axes(0, 1)).matmul(x.unnamed()),
         // No probe would take this branch.
-        |x| cond(x.max(..).gt(1e6), || x * 0, || x),
+        |x| cond(x.max(..).gt(1e6), || -x, || x),
     ];
     for layer in combined {
         assert_blamed(over(&[1, 4], |x| culprit(|| layer(x.tanh())).sin()).batch("n"), "combined");

@@ -106,12 +106,14 @@ fn it_gets_batching_from_its_forward() {
     assert_error(add(&model, options.cache_dtype(DType::F64)), "a cache cannot hold f64");
 }
 
+type Mix = fn(Tensor) -> Tensor;
+
 /// [`Tiny`], with something done to its tokens' rows before attention or after.
 #[derive(Module)]
 struct Mixing {
     tiny: Tiny,
     #[module(skip)]
-    mix: Option<(fn(Tensor) -> Tensor, usize)>,
+    mix: Option<(Mix, usize)>,
     #[module(skip)]
     is_wide: bool,
 }
@@ -150,7 +152,7 @@ fn tokens_that_meet_outside_attention_are_refused() {
         let model = Mixing { tiny: Tiny::from_weights(&weights).unwrap(), mix, is_wide };
         add_decoder(&mut Artifact::builder(), &model, &weights, &text, &ModelOptions::default())
     };
-    let mixes: [fn(Tensor) -> Tensor; 4] = [
+    let mixes: [Mix; 4] = [
         |x| x - x.mean("s"),
         |x| x.cumsum("s"),
         |x| x + x.reverse("s"),

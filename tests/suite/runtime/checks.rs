@@ -44,7 +44,8 @@ fn an_input_is_checked_on_the_host_and_the_program_stays_as_it_was() {
             let (ids, cause) =
                 (vector(&[0, id]), format!("the index {id} in input `ids` {OUTSIDE}"));
             assert_error(run.call(&ids), "Embedding at tests/suite/runtime/checks.rs:");
-            assert_error(run.call(&cpu().upload(&ids).unwrap()), &cause);
+            let lent = &cpu().upload(&ids).unwrap();
+            assert_error(run.call(lent), &cause);
             assert_error(run.launch(&ids), &cause);
         }
         assert_eq!(floats(run.call(vector(&[3i64, -4]))), [6.0, 7.0, 0.0, 1.0]);
