@@ -31,14 +31,16 @@ class Page:
 
 
 def names(code: str) -> set[str]:
-    return set(re.findall(r"\w+", code)) | set(re.findall(r"\b(?=(\w+::\w+))", code))
+    patterns = r"\w+", r"\w+::", r"::\w+", r"\b(?=(\w+::\w+))"
+    return {name for pattern in patterns for name in re.findall(pattern, code)}
 
 
 def read(file: Path) -> Page:
     text = file.read_text("utf-8")
-    snippets = [code for kind, code in BLOCK.findall(text) if kind.startswith("rust")]
+    blocks = [(kind, code) for kind, code in BLOCK.findall(text) if kind.startswith("rust")]
+    snippets = [code for kind, code in blocks if "ignore" not in kind]
     mentioned = names(" ".join(re.findall(r"`([^`]+)`", BLOCK.sub("", text))))
-    return Page(snippets, mentioned, mentioned | names(" ".join(snippets)))
+    return Page(snippets, mentioned, mentioned | names(" ".join(code for _, code in blocks)))
 
 
 def members(index: dict[str, Item], owner: Item) -> Iterator[Item]:
@@ -51,24 +53,23 @@ def members(index: dict[str, Item], owner: Item) -> Iterator[Item]:
     return (index[str(item)] for item in [*fields, *inner.get("variants", []), *methods])
 
 
-def narrow(index: dict[str, Item], module: Item, pages: list[Page]) -> bool:
-    """Hides what no page shows, and says whether anything of the module is left."""
-    is_left = False
+def narrow(index: dict[str, Item], module: Item, pages: list[Page]) -> None:
+    """Hides what no page shows."""
     for item in (index[str(child)] for child in module["inner"]["module"]["items"]):
         use = item["inner"].get("use", {})
         name = use.get("name", item["name"])
         own_pages = [page for page in pages if name in page.shown]
         is_shown = bool(own_pages) or use.get("is_glob", False)
         if "module" in item["inner"]:
-            is_shown |= narrow(index, item, pages)
+            # A module shows only in a path, since its name may be an ordinary word too.
+            is_shown = any({f"{name}::", f"::{name}"} & page.shown for page in pages)
+            narrow(index, item, pages)
         for member in members(index, item):
             path = f"{name}::{member['name']}"
             if not any(member["name"] in it.mentioned or path in it.shown for it in own_pages):
                 hide(member)
         if not is_shown:
             hide(item)
-        is_left |= is_shown
-    return is_left
 
 
 def hide(item: Item) -> None:

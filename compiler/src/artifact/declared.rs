@@ -26,6 +26,10 @@ pub(super) struct Probing {
     is_done: bool,
 }
 
+// The builder only holds these, so a panic cannot leave them half changed.
+impl std::panic::UnwindSafe for Probing {}
+impl std::panic::RefUnwindSafe for Probing {}
+
 impl ArtifactBuilder {
     /// Binds a custom op for the probes that test [`pad`](Self::pad) and [`batch`](Self::batch). It is
     /// needed if a declared dimension passes through the op, and is not stored.
