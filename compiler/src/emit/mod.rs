@@ -43,6 +43,22 @@ pub(crate) struct Lowered {
 }
 
 pub(crate) fn lower(graph: &Graph, signature: &Signature) -> Result<Lowered> {
+    let located =
+        OperationPrintingFlags::new().print_generic_operation_form().enable_debug_info(true, false);
+    let [located, plain] = print(graph, signature, [located, OperationPrintingFlags::new()])?;
+    Ok(Lowered { located: located.into(), plain: plain.into() })
+}
+
+/// What [`Lowered::plain`] holds.
+pub(crate) fn plain_text(graph: &Graph, signature: &Signature) -> Result<String> {
+    print(graph, signature, [OperationPrintingFlags::new()]).map(|[text]| text)
+}
+
+fn print<const N: usize>(
+    graph: &Graph,
+    signature: &Signature,
+    ways: [OperationPrintingFlags; N],
+) -> Result<[String; N]> {
     let context = Context::new_with_threading(false);
     context.set_allow_unregistered_dialects(true);
     DialectHandle::func().load_dialect(&context);
@@ -68,17 +84,11 @@ pub(crate) fn lower(graph: &Graph, signature: &Signature) -> Result<Lowered> {
             &[private],
         )?);
     }
-    let print = |flags| {
-        module.as_operation().to_string_with_flags(flags).map(Bytes::from).map_err(mlir_error)
-    };
-    Ok(Lowered {
-        located: print(
-            OperationPrintingFlags::new()
-                .print_generic_operation_form()
-                .enable_debug_info(true, false),
-        )?,
-        plain: print(OperationPrintingFlags::new())?,
-    })
+    let mut texts = [const { String::new() }; N];
+    for (text, flags) in texts.iter_mut().zip(ways) {
+        *text = module.as_operation().to_string_with_flags(flags).map_err(mlir_error)?;
+    }
+    Ok(texts)
 }
 
 fn mlir_error(error: melior::Error) -> Error {

@@ -5,7 +5,9 @@
 //! No flag turns off just those. So each operand that such a rule would look into gets a fence: 0 is subtracted from it, which
 //! changes no value, and XLA cannot know that it is 0. Unlike a barrier on the operand itself, that still fuses.
 
-use zmlc_runtime::{Array, DType, shape};
+use std::collections::HashMap;
+
+use zmlc_runtime::{Array, DType, Shape, shape};
 
 use super::Builder;
 use crate::ir::{Binary, Block, Function, Graph, Node, Op, Unary, ValueId};
@@ -68,6 +70,7 @@ impl Fencer<'_> {
     /// A function is visited at each call, and keeps the fences that any of them needs.
     fn block(&mut self, block: &mut Block, given: &[Facts]) -> Vec<Facts> {
         let (mut facts, mut zero) = (vec![Facts::default(); block.types.len()], None);
+        let mut zeros = HashMap::new();
         let parameters = block.arguments.iter().chain(&block.captures);
         parameters.zip(given).for_each(|(&id, &known)| facts[id] = known);
         for mut node in std::mem::take(&mut block.nodes) {
@@ -78,7 +81,7 @@ impl Fencer<'_> {
                     let Block { types, nodes, .. } = block;
                     let mut build = Builder { types, nodes, location: node.location };
                     let zero = *zero.get_or_insert_with(|| hidden_zero(&mut build));
-                    node.operands[at] = fenced(&mut build, node.operands[at], zero);
+                    node.operands[at] = fenced(&mut build, node.operands[at], zero, &mut zeros);
                     operands[at] =
                         Facts { is_broadcast: operands[at].is_broadcast, ..Facts::default() };
                 }
@@ -214,9 +217,19 @@ fn hidden_zero(build: &mut Builder<'_>) -> ValueId {
     build.reshaped(zero, &[])
 }
 
-fn fenced(build: &mut Builder<'_>, value: ValueId, zero: ValueId) -> ValueId {
-    let (dtype, sizes) = (build.types[value].dtype(), build.sizes(value));
-    let zero = build.converted(zero, dtype);
-    let zeros = build.broadcast(zero, &sizes);
-    build.apply(Op::Binary(Binary::Subtract), &[value, zeros], &sizes)
+/// `zeros` has those that were made from `zero` so far, by their shape.
+fn fenced(
+    build: &mut Builder<'_>,
+    value: ValueId,
+    zero: ValueId,
+    zeros: &mut HashMap<&'static Shape, ValueId>,
+) -> ValueId {
+    let shape = build.types[value];
+    let zeros = *zeros.entry(shape).or_insert_with(|| {
+        let zero = build.converted(zero, shape.dtype());
+        build.broadcast(zero, &build.sizes(value))
+    });
+    build.types.push(shape);
+    build.define(build.types.len() - 1, Op::Binary(Binary::Subtract), &[value, zeros]);
+    build.types.len() - 1
 }

@@ -11,7 +11,7 @@ use zmlc_runtime::{
 use super::{Program, checks};
 use crate::{
     Error, Result, cpu,
-    emit::{Lowered, lower},
+    emit::{Lowered, lower, plain_text},
     gpu,
     ir::Graph,
     passes::{self, Contraction, as_written},
@@ -61,6 +61,11 @@ impl WithKernels {
 }
 
 impl Traced {
+    /// The portable form's graph.
+    fn as_written(&self) -> Result<Graph> {
+        as_written(passes::verified(&self.graph, "tracing")?.clone(), Contraction::Forbidden)
+    }
+
     fn with_kernels(&self, signature: &Signature) -> Result<Option<WithKernels>> {
         let emit = |(graph, version)| {
             WithKernels::new(as_written(graph, Contraction::Forbidden)?, version, signature)
@@ -138,12 +143,15 @@ impl Program {
 
     /// The portable module as text, without source locations. An import from bytecode has no text.
     pub fn stablehlo(&self) -> Result<String> {
-        let essence = self.source()?.essence;
-        match stablehlo::is_bytecode(&essence) {
+        let essence = match &self.body {
+            Body::Traced(traced) => return plain_text(&traced.as_written()?, &self.signature),
+            Body::Imported(imported) => &imported.import.code,
+        };
+        match stablehlo::is_bytecode(essence) {
             true => Err(Error::Invalid(
                 "the program was imported as bytecode, which zmlc cannot print".into(),
             )),
-            false => Ok(String::from_utf8_lossy(&essence).into_owned()),
+            false => Ok(String::from_utf8_lossy(essence).into_owned()),
         }
     }
 
@@ -168,10 +176,8 @@ impl Program {
                 let code = &imported.import.code;
                 self.sourced(&Lowered { located: code.clone(), plain: code.clone() })
             }
-            Body::Traced(traced) => self.sourced(kept(&traced.portable, || {
-                let graph = passes::verified(&traced.graph, "tracing")?.clone();
-                lower(&as_written(graph, Contraction::Forbidden)?, &self.signature)
-            })?),
+            Body::Traced(traced) => self
+                .sourced(kept(&traced.portable, || lower(&traced.as_written()?, &self.signature))?),
         })
     }
 
