@@ -208,7 +208,9 @@ class Graph:
             # ONNX Runtime does round f16 between some nodes, which may overflow or cross a step.
             gap = np.abs(own.astype(np.float64) - result)
             agrees = (own == result) | (gap <= leeway / 2) | (own != own) & (result != result)
-            outputs.append((value.name, result, np.where(agrees, np.nan_to_num(leeway, posinf=np.inf), np.inf)))
+            outputs.append(
+                (value.name, result, np.where(agrees, np.nan_to_num(leeway, posinf=np.inf), np.inf))
+            )
         return model, inputs, outputs
 
 
