@@ -4,6 +4,8 @@ use std::{marker::PhantomData, mem::MaybeUninit};
 
 use crate::{Misfit, fits};
 
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Room for floats, of which each task writes its own part.
 pub struct Out<'a> {
     start: *mut f32,
@@ -37,6 +39,9 @@ impl<'a> Out<'a> {
     pub fn uninit(bytes: &'a mut [MaybeUninit<u8>]) -> Result<Out<'a>, Misfit> {
         let start = bytes.as_mut_ptr().cast::<f32>();
         fits(start.is_aligned() && bytes.len().is_multiple_of(4), "alignment")?;
+        if bytes.len() >= 2 * HUGE_PAGE {
+            ask_for_huge_pages(bytes);
+        }
         Ok(Out::at(start, bytes.len() / 4))
     }
 
@@ -104,6 +109,22 @@ impl<'a> Out<'a> {
         // SAFETY: the room is ours for `'a`, and this crate writes only numbers.
         unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) }
     }
+}
+
+/// XLA allocates its temporaries anew for each call, and large ones come as untouched pages. A fault for each 4 KiB
+/// of them can take longer than the kernel. A system that refuses the advice has only those.
+#[cold]
+fn ask_for_huge_pages(bytes: &mut [MaybeUninit<u8>]) {
+    let skipped = bytes.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+    let pages = &mut bytes[skipped..];
+    // SAFETY: the memory is ours, and this advice changes none of its contents.
+    unsafe {
+        libc::madvise(
+            pages.as_mut_ptr().cast(),
+            pages.len() / HUGE_PAGE * HUGE_PAGE,
+            libc::MADV_HUGEPAGE,
+        )
+    };
 }
 
 /// Where a float can be stored: scratch memory or an output.

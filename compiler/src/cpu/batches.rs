@@ -12,7 +12,7 @@ use crate::{
     intern,
     ir::{Binary, Block, Compare, Node, Op, Region, ValueId},
     ops::axes::resized,
-    passes::{Builder, prune},
+    passes::Builder,
 };
 
 /// A batch of more bytes than this is worth splitting.
@@ -37,12 +37,6 @@ pub(super) fn split(block: &mut Block) {
     if !block.nodes.iter().any(|node| is_layer(node) && is_large(node)) {
         return;
     }
-    // Nothing reads the marks from here on.
-    for node in block.nodes.iter_mut().filter(|node| node.composite().is_some()) {
-        node.op = Op::Reshape;
-        node.operands.drain(..node.operands.len() - 1);
-    }
-    prune(block);
     let mut uses = vec![0; block.types.len()];
     let reads = block.nodes.iter().flat_map(Node::reads).chain(block.results.iter().copied());
     reads.for_each(|id| uses[id] += 1);
@@ -91,7 +85,7 @@ fn parted(block: &Block, node: &Node) -> Option<(usize, Vec<bool>)> {
     *first.first_mut()? = true;
     let batched = match &node.op {
         op if op.is_elementwise() => all,
-        Op::Reshape | Op::Concat { axis: 1.. } => all,
+        Op::Reshape | Op::Composite(_) | Op::Concat { axis: 1.. } => all,
         Op::Transpose { order } if order[0] == 0 => all,
         Op::Broadcast { places } if places.first() == Some(&0) => all,
         Op::Broadcast { places } if !places.contains(&0) => vec![false],

@@ -40,6 +40,7 @@ pub(super) fn is_bounded(slide: &Slide) -> bool {
         && stride.min(spread) == 1
 }
 
+/// Those of its last two spatial axes.
 fn slides(analysis: &Analysis<'_>, node: &Node) -> Option<[Slide; 2]> {
     let Op::Conv(conv) = &node.op else { return None };
     let [input, filter, output] =
@@ -56,6 +57,7 @@ fn slides(analysis: &Analysis<'_>, node: &Node) -> Option<[Slide; 2]> {
     let slides = match conv.strides.len() {
         1 => [Slide::pointwise(1), slide(0)],
         2 => [slide(0), slide(1)],
+        3 if is_bounded(&slide(0)) => [slide(1), slide(2)],
         _ => return None,
     };
     slides.iter().all(is_bounded).then_some(slides)
@@ -68,7 +70,7 @@ pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
     // Of two that are added, the later takes the sum.
     for (index, node) in analysis.live().rev() {
         let Op::Conv(conv) = &node.op else { continue };
-        let is_laid_out = |axes: &[usize]| axes[0] == 0 && axes[1] == axes.len() - 1;
+        let is_laid_out = |axes: &[usize]| axes.len() <= 4 && axes[..2] == [0, axes.len() - 1];
         if suits(analysis, node) && is_laid_out(&conv.output) && conv.output[2..].is_sorted() {
             found.push((node, conv, Tail::after(analysis, index, &mut taken)));
             choices.push(choice(analysis, node, conv)?);

@@ -7,7 +7,7 @@
 use super::{conv, pool};
 use crate::{
     fusing::analysis::Analysis,
-    ir::{Block, Composite, Conv, Node, Op, ValueId},
+    ir::{Addressing, Block, Composite, Conv, Node, Op, ValueId},
     passes::{Builder, inverse, permuted},
 };
 
@@ -38,7 +38,8 @@ pub(super) fn lay_out(analysis: &Analysis<'_>) -> Option<Block> {
     for node in std::mem::take(&mut block.nodes) {
         let Block { types, nodes, .. } = &mut block;
         let mut build = Builder { types, nodes, location: node.location };
-        let order = node.operands.iter().find_map(|&id| Some(&moved[id].as_ref()?.order[..]));
+        let arrays = if let Op::Gather(_) = node.op { &node.operands[..1] } else { &node.operands };
+        let order = arrays.iter().find_map(|&id| Some(&moved[id].as_ref()?.order[..]));
         let form = demanded(analysis, &node, order).or_else(|| carried(analysis, &node, order?));
         let Some(Form { op, arrays, taken, given }) = form else {
             build.nodes.push(node);
@@ -137,6 +138,18 @@ fn carried(analysis: &Analysis<'_>, node: &Node, order: &[usize]) -> Option<Form
         },
         Op::Reverse { axes } => Op::Reverse { axes: permuted(&places, axes) },
         Op::ReduceWindow(windows) => Op::ReduceWindow(permuted(windows, order)),
+        Op::Gather(it) if it.batch[0].is_empty() && it.collapsed.len() < order.len() => {
+            let leading = analysis.shape(node.operands[1]).rank() - 1;
+            let kept = order.iter().filter(|axis| !it.collapsed.contains(axis));
+            let moved =
+                |axis: &usize| leading + axis - it.collapsed.iter().filter(|it| *it < axis).count();
+            given = (0..leading).chain(kept.map(moved)).collect();
+            let mut collapsed = permuted(&places, &it.collapsed);
+            collapsed.sort_unstable();
+            let (addressed, extents) =
+                (permuted(&places, &it.addressed), permuted(&it.extents, order));
+            Op::Gather(Box::new(Addressing { addressed, collapsed, extents, ..(**it).clone() }))
+        }
         Op::Reduce { axes } => {
             given.retain(|axis| !axes.contains(axis));
             given

@@ -10,11 +10,13 @@ mod dot;
 mod integer;
 mod join;
 mod layout;
+mod map;
 mod method;
 mod pool;
 mod product;
 mod select;
 mod strips;
+mod volumes;
 
 use zmlc_kernel_abi::Plan;
 
@@ -24,14 +26,16 @@ use crate::{
     ir::{Block, Graph, Op},
     passes::{
         self, Pass, canonicalize, collapse_erf, each_block, inline, isolate, outline, prune,
-        recognize,
+        recognize, unmark,
     },
 };
 
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
     ("simplify", simplify),
+    ("separate pooling", |graph| rewrite_blocks(graph, volumes::separate_pooling)),
     ("lay out", |graph| rewrite_blocks(graph, layout::lay_out)),
+    ("flatten convolutions", |graph| rewrite_blocks(graph, volumes::flatten_convolutions)),
     ("simplify", simplify),
     ("collapse erf", |graph| each_block(&mut graph.main, collapse_erf)),
     ("recognize", |graph| rewrite_blocks(graph, |it| recognize(it.block, |id| it.is_fixed(id)))),
@@ -43,9 +47,11 @@ const PIPELINE: &[Pass] = &[
     ("simplify", simplify),
     ("select composites", |graph| rewrite_blocks(graph, select::select)),
     ("select dots", |graph| rewrite_blocks(graph, dot::select)),
+    ("unmark", |graph| each_block(&mut graph.main, unmark)),
     ("split batches", |graph| each_block(&mut graph.main, batches::split)),
     ("chain convolutions", |graph| rewrite_blocks(graph, strips::chain)),
     ("derive weights", derive::derive),
+    ("select maps", map::select),
     ("join weights", join::join),
     ("isolate", isolate),
     ("outline", outline),

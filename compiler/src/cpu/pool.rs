@@ -1,4 +1,4 @@
-//! Pooling: the greatest value or the sum of windows, or of whole images.
+//! Pooling: the greatest value or the sum of windows.
 
 use zmlc_kernel_abi::{Call, PoolLayout, Pooling, Slide};
 use zmlc_runtime::DType;
@@ -40,7 +40,7 @@ fn pooling(analysis: &Analysis<'_>, node: &Node) -> Option<Pooling> {
     }
 }
 
-/// The pooling that `node` is, and the one or two axes that its windows move along.
+/// The pooling that `node` is, and the one to three axes that its windows move along.
 pub(super) fn windows(analysis: &Analysis<'_>, node: &Node) -> Option<(Pooling, Vec<usize>)> {
     let Op::ReduceWindow(windows) = &node.op else { return None };
     let is_still =
@@ -50,45 +50,23 @@ pub(super) fn windows(analysis: &Analysis<'_>, node: &Node) -> Option<(Pooling, 
         let padded = padding[0].max(padding[1]).unsigned_abs() as usize;
         spread == 1 && (size <= SHORT || padded <= size.saturating_mul(dilation) / 2)
     };
-    ((1..=2).contains(&pooled.len()) && windows.iter().all(suits))
+    ((1..=3).contains(&pooled.len()) && windows.iter().all(suits))
         .then_some((pooling(analysis, node)?, pooled))
 }
 
 fn layout(analysis: &Analysis<'_>, node: &Node) -> Option<PoolLayout> {
-    let (pooling, pooled) = match &node.op {
-        Op::Reduce { axes } => {
-            // XLA fuses any other operand into the reduction.
-            let is_kernels = matches!(analysis.maker(node.operands[0])?.op, Op::Kernel(_));
-            (pooling(analysis, node).filter(|_| is_kernels)?, axes.clone())
-        }
-        _ => windows(analysis, node)?,
+    let ((pooling, pooled), Op::ReduceWindow(windows)) = (windows(analysis, node)?, &node.op)
+    else {
+        return None;
     };
     let [input, output] = [node.operands[0], node.results[0]].map(|id| analysis.sizes(id));
     let (first, last) = (*pooled.iter().min()?, *pooled.iter().max()?);
     (last - first + 1 == pooled.len() && pooled.len() <= 2).then_some(())?;
-    let slide = |axis: usize| match &node.op {
-        Op::ReduceWindow(windows) => {
-            let WindowAxis { size: taps, stride, padding: [pad, _], dilation, spread } =
-                windows[axis];
-            Slide {
-                inputs: input[axis],
-                outputs: output[axis],
-                taps,
-                stride,
-                dilation,
-                spread,
-                pad,
-            }
-        }
-        _ => Slide { outputs: 1, taps: input[axis], ..Slide::pointwise(input[axis]) },
+    let slide = |axis: usize| {
+        let WindowAxis { size: taps, stride, padding: [pad, _], dilation, spread } = windows[axis];
+        Slide { inputs: input[axis], outputs: output[axis], taps, stride, dilation, spread, pad }
     };
     let slides = [if first < last { slide(first) } else { Slide::pointwise(1) }, slide(last)];
     let [images, channels] = [&input[..first], &input[last + 1..]].map(|it| it.iter().product());
-    let is_worthwhile = channels >= SHORT || matches!(node.op, Op::ReduceWindow(_));
-    (is_worthwhile && slides.iter().all(conv::is_bounded)).then_some(PoolLayout {
-        images,
-        slides,
-        channels,
-        pooling,
-    })
+    slides.iter().all(conv::is_bounded).then_some(PoolLayout { images, slides, channels, pooling })
 }

@@ -182,6 +182,12 @@ pub(crate) struct WindowAxis {
     pub spread: usize,
 }
 
+impl WindowAxis {
+    /// Along an axis that the window does not reach across.
+    pub const STILL: WindowAxis =
+        WindowAxis { size: 1, stride: 1, padding: [0; 2], dilation: 1, spread: 1 };
+}
+
 /// Which slices of an array some indices stand for. The last axis of the indices holds a slice's
 /// coordinates. The slices have the other axes of the indices, then those that they keep of the array.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

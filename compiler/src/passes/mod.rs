@@ -14,6 +14,7 @@ mod recognize;
 mod sort;
 #[cfg(test)]
 pub(crate) mod testing;
+mod unmark;
 mod verify;
 
 pub(crate) use self::{
@@ -26,6 +27,7 @@ pub(crate) use self::{
     prune::{liveness, prune},
     recognize::{collapse_erf, is_moderate, recognize},
     sort::sort,
+    unmark::unmark,
     verify::verify,
 };
 use crate::{

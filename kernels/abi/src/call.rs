@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Activation, AttentionLayout, BlockCall, Byte, ConvCall, DotLayout, Encoding, Float,
-    IntegerCall, IntegerMatrices, PackCall, PoolLayout, RopeLayout, StepLayout, WriteLayout,
+    IntegerCall, IntegerMatrices, MapCall, PackCall, PoolLayout, RopeLayout, StepLayout,
+    WriteLayout,
 };
 
 /// The most outputs of one [`Call::Project`].
@@ -68,6 +69,8 @@ pub enum Call {
     Step(Box<StepCall>),
     /// Since version 5. A step whose scaled scores become `cap * tanh(score / cap)`.
     CappedStep(Box<StepCall>, f32),
+    /// Since version 6.
+    Map(Box<MapCall>),
 }
 
 /// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
@@ -191,6 +194,7 @@ impl Description {
             | Call::Convs(_) => 3,
             Call::Step(_) => 4,
             Call::CappedStep(..) => 5,
+            Call::Map(_) => 6,
         };
         let parts = if self.parts.is_empty() { 1 } else { 2 };
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)

@@ -15,6 +15,7 @@ mod call;
 mod golden;
 mod integer;
 mod layout;
+mod map;
 mod names;
 mod plan;
 mod window;
@@ -22,8 +23,9 @@ mod window;
 pub use call::*;
 pub use integer::*;
 pub use layout::*;
+pub use map::*;
 pub use plan::*;
 pub use window::*;
 
 /// The newest version. A runtime serves this one and every earlier one; 0 stands for no kernels.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;

@@ -71,12 +71,32 @@ impl fmt::Display for Call {
                 write!(f, "pack {byte}{sizes:?}")
             }
             Call::Integer(call) => call.fmt(f),
+            Call::Map(call) => call.fmt(f),
             Call::Range => f.write_str("min and max"),
             Call::Widen(byte) => write!(f, "widen {byte}"),
             Call::Blocks(BlockCall { sizes, bits, block, .. }) => {
                 write!(f, "matmul u{bits}{sizes:?} in blocks of {block}")
             }
         }
+    }
+}
+
+impl fmt::Display for MapCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(largest) = self.nests.iter().max_by_key(|it| it.turns()) else { return Ok(()) };
+        let ops = largest.code.iter().filter(|it| !it.operands().is_empty()).count();
+        let kind = match self.fold {
+            Some(Fold::Sum) => "sum",
+            Some(Fold::Max) => "max",
+            Some(Fold::Min) => "min",
+            None if ops == 0 => "copy",
+            None => "map",
+        };
+        write!(f, "{kind} {:?}", largest.sizes)?;
+        if ops > 0 {
+            write!(f, ", {ops} op{}", if ops > 1 { "s" } else { "" })?;
+        }
+        if self.nests.len() > 1 { write!(f, ", 1 of {} parts", self.nests.len()) } else { Ok(()) }
     }
 }
 

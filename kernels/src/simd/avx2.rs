@@ -65,6 +65,7 @@ impl Simd for Avx2 {
         fn sub(a: F, b: F) -> F { _mm256_sub_ps(a, b) }
         fn mul(a: F, b: F) -> F { _mm256_mul_ps(a, b) }
         fn div(a: F, b: F) -> F { _mm256_div_ps(a, b) }
+        fn sqrt(a: F) -> F { _mm256_sqrt_ps(a) }
         fn fma(a: F, b: F, c: F) -> F { _mm256_fmadd_ps(a, b, c) }
         fn max(a: F, b: F) -> F { _mm256_max_ps(a, b) }
         fn min(a: F, b: F) -> F { _mm256_min_ps(a, b) }

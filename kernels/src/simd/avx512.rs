@@ -90,6 +90,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn sub(a: F, b: F) -> F { _mm512_sub_ps(a, b) }
         fn mul(a: F, b: F) -> F { _mm512_mul_ps(a, b) }
         fn div(a: F, b: F) -> F { _mm512_div_ps(a, b) }
+        fn sqrt(a: F) -> F { _mm512_sqrt_ps(a) }
         fn fma(a: F, b: F, c: F) -> F { _mm512_fmadd_ps(a, b, c) }
         fn max(a: F, b: F) -> F { _mm512_max_ps(a, b) }
         fn min(a: F, b: F) -> F { _mm512_min_ps(a, b) }

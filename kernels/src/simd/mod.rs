@@ -194,6 +194,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn sub(self, a: Self::F, b: Self::F) -> Self::F;
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sqrt(self, a: Self::F) -> Self::F;
     /// `a * b + c`.
     fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// Gives `b` if either is NaN.
@@ -370,20 +371,37 @@ pub(crate) trait Simd: Copy + Send + Sync {
         }
         assert!((rows - 1) * from_stride + columns <= from.len());
         assert!((columns - 1) * to_stride + rows <= to.len());
-        let (whole_rows, whole_columns) = (rows / 8 * 8, columns / 8 * 8);
-        for column in (0..whole_columns).step_by(8) {
-            for row in (0..whole_rows).step_by(8) {
-                // SAFETY: the square lies within the bounds that were just checked.
-                unsafe {
-                    let from = from.as_ptr().add(row * from_stride + column);
-                    let to = to.as_mut_ptr().add(column * to_stride + row);
-                    self.transpose8(from, from_stride, to.cast(), to_stride);
+        let (from, to) = ((from.as_ptr(), from_stride), (to.as_mut_ptr().cast(), to_stride));
+        // SAFETY: both lie within the bounds that were just checked.
+        unsafe { self.transpose_at(from, to, [rows, columns]) }
+    }
+
+    /// # Safety
+    /// Both sides need those values, at their strides.
+    #[inline(always)]
+    unsafe fn transpose_at(
+        self,
+        (from, from_stride): (*const f32, usize),
+        (to, to_stride): (*mut f32, usize),
+        [rows, columns]: [usize; 2],
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let places = |row: usize, column: usize| {
+                (from.add(row * from_stride + column), to.add(column * to_stride + row))
+            };
+            if rows.min(columns) < 8 {
+                for row in 0..rows {
+                    (0..columns).map(|it| places(row, it)).for_each(|(from, to)| *to = *from);
                 }
+                return;
             }
-        }
-        for row in if whole_columns == columns { whole_rows } else { 0 }..rows {
-            for column in if row < whole_rows { whole_columns } else { 0 }..columns {
-                to[column * to_stride + row] = T::of(from[row * from_stride + column]);
+            // The last square of a side moves back, and writes some values again.
+            for column in (0..columns).step_by(8) {
+                for row in (0..rows).step_by(8) {
+                    let (from, to) = places(row.min(rows - 8), column.min(columns - 8));
+                    self.transpose8(from, from_stride, to, to_stride);
+                }
             }
         }
     }

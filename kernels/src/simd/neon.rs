@@ -144,6 +144,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn sub(a: F, b: F) -> F { both!(|a, b| vsubq_f32(a, b)) }
         fn mul(a: F, b: F) -> F { both!(|a, b| vmulq_f32(a, b)) }
         fn div(a: F, b: F) -> F { both!(|a, b| vdivq_f32(a, b)) }
+        fn sqrt(a: F) -> F { both!(|a| vsqrtq_f32(a)) }
         fn fma(a: F, b: F, c: F) -> F { both!(|a, b, c| vfmaq_f32(c, a, b)) }
         // Neither of the processor's two maxima gives its second operand for NaN.
         fn max(a: F, b: F) -> F { both!(|a, b| vbslq_f32(vcgtq_f32(a, b), a, b)) }

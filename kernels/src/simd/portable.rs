@@ -50,6 +50,7 @@ impl Simd for Portable {
         sub(a, b) = a - b;
         mul(a, b) = a * b;
         div(a, b) = a / b;
+        sqrt(a) = a.sqrt();
         fma(a, b, c) = a * b + c;
         max(a, b) = if a > b { a } else { b };
         min(a, b) = if a < b { a } else { b };

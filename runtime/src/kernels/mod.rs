@@ -15,8 +15,8 @@ use zmlc_kernel_abi::{
     ZeroPoints,
 };
 use zmlc_kernels::{
-    Attention, Blocks, Branch, Causal, Cpu, Floats, Isa, Mask, Misfit, Out, RopeLayout, Sequences,
-    Stage,
+    Attention, Blocks, Branch, Causal, Cpu, Elements, Floats, Isa, Mask, Misfit, Out, RopeLayout,
+    Sequences, Stage,
 };
 
 use self::operands::{Operands, cast, floats, updated};
@@ -133,6 +133,10 @@ impl Kernels {
                 cpu.pack_integers(matrices, given.bytes()?, floats(out)?)
             }
             (Call::Integer(call), outputs) => integer::multiply(cpu, call, given, outputs),
+            (Call::Map(call), [out]) => {
+                let operands = call.operands.iter().map(|&it| Elements::new(it, given.bytes()?));
+                cpu.map(call, &operands.collect::<Result<Vec<_>, _>>()?, floats(out)?)
+            }
             (Call::Range, outputs @ [_, _]) => {
                 for (out, value) in outputs.iter_mut().zip(cpu.range(given.slice()?)) {
                     floats(out)?.zeroed().fill(value);

@@ -1,0 +1,230 @@
+//! Writing the loops that compute one value from those that lie in memory.
+
+use std::collections::HashMap;
+
+use zmlc_kernel_abi::{Access, Instruction, MapCall, Nest};
+
+use super::{
+    forms::{Form, Formula, element},
+    index::{self, Change, Domain, Followed, combine, confine, coordinates, still, strides},
+    order::arranged,
+};
+use crate::{
+    fusing::{analysis::Analysis, rewrite::OPERANDS},
+    ir::{Op, ValueId},
+};
+
+/// The most nests in a call, instructions in a nest, and ops that are looked through in a row.
+const MOST_NESTS: usize = 192;
+const MOST_INSTRUCTIONS: usize = 64;
+const DEEPEST: usize = 160;
+/// Starting a nest takes about as long as this many turns.
+const NEST_TURNS: usize = 256;
+
+/// Why a nest cannot be written as it is: the value that is in the way, and what would help.
+type Obstacle = (ValueId, Option<Change>);
+
+pub(super) struct Writer<'a> {
+    pub analysis: &'a Analysis<'a>,
+    pub forms: &'a [Option<Form>],
+    /// For each value, whether it is read from memory.
+    pub stored: &'a [bool],
+    pub root: ValueId,
+}
+
+/// The code of one nest so far.
+struct Code<'a> {
+    loops: &'a [usize],
+    operands: &'a mut Vec<ValueId>,
+    instructions: Vec<Instruction>,
+    known: HashMap<(ValueId, Access), u8>,
+}
+
+impl Writer<'_> {
+    /// The call and its operands. The error is a value that must be in memory first, or the root if it has no call.
+    pub fn call(&self) -> Result<(MapCall, Vec<ValueId>), ValueId> {
+        let (fold, looped) = match (&self.forms[self.root], self.analysis.maker(self.root)) {
+            (Some(Form::Folded(fold, _)), Some(node)) => (Some(*fold), node.operands[0]),
+            _ => (None, self.root),
+        };
+        let len = self.analysis.shape(looped).len();
+        let (mut pending, mut nests, mut operands) = (vec![Domain::whole(len)], vec![], vec![]);
+        while let Some(domain) = pending.pop() {
+            let has_room = nests.len() + pending.len() < MOST_NESTS.min(len / NEST_TURNS);
+            let before = operands.len();
+            match self.nest(looped, &domain, &mut operands) {
+                Ok(nest) => nests.push(arranged(nest, fold.is_some())),
+                Err((_, Some(change))) if has_room || matches!(change, Change::Split { .. }) => {
+                    operands.truncate(before);
+                    pending.extend(domain.changed(change));
+                }
+                Err((value, _)) => return Err(value),
+            }
+        }
+        let elements = operands.iter().map(|&id| element(self.analysis.shape(id).dtype()));
+        let elements = elements.collect::<Option<_>>().ok_or(self.root)?;
+        Ok((MapCall { operands: elements, fold, nests }, operands))
+    }
+
+    fn nest(
+        &self,
+        looped: ValueId,
+        Domain { loops, position }: &Domain,
+        operands: &mut Vec<ValueId>,
+    ) -> Result<Nest, Obstacle> {
+        let mut out = position.clone();
+        if let Some(Form::Folded(_, axes)) = &self.forms[self.root] {
+            let all = coordinates(position, loops, &self.analysis.sizes(looped));
+            let all = all.map_err(|change| (self.root, change))?;
+            let kept = all.iter().enumerate().filter(|it| !axes.contains(&it.0)).map(|it| it.1);
+            out = combine(0, loops, kept.zip(strides(&self.analysis.sizes(self.root))));
+        }
+        let mut code = Code { loops, operands, instructions: Vec::new(), known: HashMap::new() };
+        self.value(&mut code, looped, position.clone(), 0)?;
+        Ok(Nest { sizes: loops.clone(), out, code: code.instructions })
+    }
+
+    /// The instruction that gives `value` at this position.
+    fn value(
+        &self,
+        code: &mut Code<'_>,
+        value: ValueId,
+        position: Access,
+        depth: usize,
+    ) -> Result<u8, Obstacle> {
+        let key = (value, position);
+        if let Some(&known) = code.known.get(&key) {
+            return Ok(known);
+        }
+        let form = self.forms[value].as_ref().filter(|_| !self.stored[value] || value == self.root);
+        let is_full = depth >= DEEPEST || code.instructions.len() >= MOST_INSTRUCTIONS;
+        let made = match form {
+            None => self.read(code, value, key.1.clone())?,
+            Some(_) if is_full => return Err((value, None)),
+            Some(Form::Computed(formula)) => self.formula(code, formula, &key.1, depth + 1)?,
+            Some(form) => {
+                let found = self.source(value, form, &key.1, code.loops);
+                let (source, position) = found.map_err(|change| (value, change))?;
+                self.value(code, source, position, depth + 1)?
+            }
+        };
+        code.known.insert(key, made);
+        Ok(made)
+    }
+
+    fn read(&self, code: &mut Code<'_>, value: ValueId, position: Access) -> Result<u8, Obstacle> {
+        if let Some(Op::Constant(array)) = self.analysis.maker(value).map(|node| &node.op)
+            && let (1, Some(number)) = (array.shape().len(), array.scalars().next())
+        {
+            return self.push(code, Instruction::Number((number.to_f64() as f32).to_bits()));
+        }
+        let known = code.operands.iter().position(|&id| id == value);
+        let at = known.unwrap_or(code.operands.len());
+        code.operands.extend(known.is_none().then_some(value));
+        match at < OPERANDS {
+            true => self.push(code, Instruction::Read(at as u8, position)),
+            false => Err((self.root, None)),
+        }
+    }
+
+    fn push(&self, code: &mut Code<'_>, instruction: Instruction) -> Result<u8, Obstacle> {
+        code.instructions.push(instruction);
+        u8::try_from(code.instructions.len() - 1).map_err(|_| (self.root, None))
+    }
+
+    fn formula(
+        &self,
+        code: &mut Code<'_>,
+        formula: &Formula,
+        position: &Access,
+        depth: usize,
+    ) -> Result<u8, Obstacle> {
+        let mut part = |formula: &Formula| self.formula(code, formula, position, depth);
+        let instruction = match formula {
+            &Formula::Value(value) => {
+                // Past half of what a nest can hold, a chain is cut, so that the ops above it still fit.
+                let is_deep = depth > MOST_INSTRUCTIONS && self.is_computed(value);
+                return match is_deep {
+                    true => Err((value, None)),
+                    false => self.value(code, value, position.clone(), depth),
+                };
+            }
+            Formula::Number(number) => Instruction::Number(number.to_bits()),
+            Formula::Unary(function, x) => Instruction::Unary(*function, part(x)?),
+            Formula::Binary(function, pair) => {
+                Instruction::Binary(*function, [part(&pair[0])?, part(&pair[1])?])
+            }
+            Formula::Select(three) => {
+                let [a, b, c] = three.map(Formula::Value);
+                Instruction::Select([part(&a)?, part(&b)?, part(&c)?])
+            }
+        };
+        self.push(code, instruction)
+    }
+
+    fn is_computed(&self, value: ValueId) -> bool {
+        !self.stored[value] && matches!(self.forms[value], Some(Form::Computed(_)))
+    }
+
+    /// The operand that a view takes these elements from, and their position there.
+    fn source(
+        &self,
+        value: ValueId,
+        form: &Form,
+        position: &Access,
+        loops: &[usize],
+    ) -> Followed<(ValueId, Access)> {
+        let operands = &self.analysis.maker(value).ok_or(None)?.operands;
+        let along = || coordinates(position, loops, &self.analysis.sizes(value));
+        let within = |operand: ValueId, all: &[Access]| {
+            (operand, combine(0, loops, all.iter().zip(strides(&self.analysis.sizes(operand)))))
+        };
+        Ok(match form {
+            Form::Same => (operands[0], position.clone()),
+            Form::Strided(start, steps) if steps.iter().all(|&it| it == 0) => {
+                (operands[0], still(*start, loops))
+            }
+            Form::Strided(start, steps) => {
+                (operands[0], combine(*start, loops, along()?.iter().zip(steps.iter().copied())))
+            }
+            Form::Listed(starts, kept) => {
+                let sizes =
+                    Vec::from_iter([starts.len()].into_iter().chain(kept.iter().map(|it| it.0)));
+                let mut all = coordinates(position, loops, &sizes)?;
+                all[0] = index::look_up(&all[0], loops, starts)?;
+                let steps = [1].into_iter().chain(kept.iter().map(|it| it.1));
+                (operands[0], combine(0, loops, all.iter().zip(steps)))
+            }
+            &Form::Concat(axis) => {
+                let (mut all, mut rest) = (along()?, operands.iter());
+                loop {
+                    let operand = *rest.next().ok_or(None)?;
+                    let size = self.analysis.sizes(operand)[axis] as i64;
+                    if all[axis].start < size {
+                        confine(&all[axis], loops, [0, size])?;
+                        break within(operand, &all);
+                    }
+                    all[axis].start -= size;
+                }
+            }
+            Form::Padded(low) => {
+                let (mut all, sizes) = (along()?, self.analysis.sizes(operands[0]));
+                for ((coordinate, low), size) in all.iter_mut().zip(low).zip(sizes) {
+                    coordinate.start -= low;
+                    let (first, end) = (0, size as i64);
+                    let part = match coordinate.start {
+                        ..0 => [i64::MIN, first],
+                        start if start >= end => [end, i64::MAX],
+                        _ => [first, end],
+                    };
+                    confine(coordinate, loops, part)?;
+                    if part != [first, end] {
+                        return Ok((operands[1], still(0, loops)));
+                    }
+                }
+                within(operands[0], &all)
+            }
+            Form::Computed(_) | Form::Folded(..) => return Err(None),
+        })
+    }
+}

@@ -1,0 +1,180 @@
+//! Running a nest's instructions on one tile after another.
+
+use std::ops::Range;
+
+use zmlc_kernel_abi::{Access, Fold, Instruction, Walk};
+
+use super::{
+    Elements,
+    arithmetic::{self, Rows},
+    moves::{self, Window},
+    tiling::{TILE, Tile, Tiling},
+};
+use crate::{
+    Floats, Out,
+    scratch::Scratch,
+    simd::{Simd, WIDEST},
+};
+
+/// From one register to the next. Were it a power of two, they would share the sets of the cache.
+const REGISTER: usize = TILE + WIDEST;
+
+pub(super) struct Machine<'a> {
+    tiling: &'a Tiling<'a>,
+    operands: &'a [Elements<'a>],
+    /// One for each instruction, and one for a fold's running results.
+    registers: &'a mut [f32],
+    /// For each instruction, where its value lies.
+    values: Vec<Rows>,
+    /// For each, what its register was last filled from. A value that is the same for many tiles is filled once.
+    held: Vec<Option<(i64, [usize; 2], [usize; 2])>>,
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(
+        tiling: &'a Tiling<'a>,
+        operands: &'a [Elements<'a>],
+        scratch: &'a mut Scratch,
+    ) -> Machine<'a> {
+        let count = tiling.nest.code.len();
+        let (values, held) = (vec![Rows::NOWHERE; count], vec![None; count]);
+        Machine { tiling, operands, registers: scratch.slice((count + 1) * REGISTER), values, held }
+    }
+
+    /// # Safety
+    /// The nest must have been checked against the operands and `out`, where nothing else may use these units' elements.
+    pub unsafe fn map<S: Simd>(&mut self, s: S, units: Range<usize>, out: &Out<'_>) {
+        let (access, mut tile) = (&self.tiling.nest.out, self.tiling.tile(units.start));
+        for _ in units {
+            let window = Window::new(access, &tile, tile.sides);
+            let direct = window.rows(out.start());
+            // SAFETY: the caller's promise.
+            unsafe {
+                let value = self.evaluate(s, &tile, direct);
+                if direct != Some(value) {
+                    moves::store(s, value, &window, out.start());
+                }
+            }
+            self.tiling.advance(&mut tile);
+        }
+    }
+
+    /// The results go where the nest says, or with `slots` to a slot for each unit, counted from there.
+    ///
+    /// # Safety
+    /// As for [`map`](Self::map), and `out` must have any such slots.
+    pub unsafe fn fold<S: Simd>(
+        &mut self,
+        s: S,
+        fold: Fold,
+        units: Range<usize>,
+        (out, slots): (&Out<'_>, Option<usize>),
+    ) {
+        let (tiling, totals) = (self.tiling, self.register(self.values.len()));
+        let (access, mut tile) = (&tiling.nest.out, tiling.tile(tiling.tiles(units.start).start));
+        for unit in units {
+            let results = tiling.results(&tile);
+            let full =
+                [0, 1].map(|it| if tiling.folds[it] { tiling.sides[it] } else { results[it] });
+            let window = Window::new(access, &tile, results);
+            // SAFETY: the caller's promise, and a register holds any tile.
+            unsafe {
+                arithmetic::fill(s, arithmetic::identity(fold), totals, full);
+                for _ in tiling.tiles(unit) {
+                    let value = self.evaluate(s, &tile, None);
+                    arithmetic::accumulate(s, fold, value, totals, tile.sides);
+                    tiling.advance(&mut tile);
+                }
+                arithmetic::collapse(s, fold, totals, full, tiling.folds);
+                match slots {
+                    None => moves::store(s, totals, &window, out.start()),
+                    Some(first) => {
+                        let start = out.start().add(first + unit * tiling.slot());
+                        let slot = Rows { start, stride: results[1] as isize };
+                        arithmetic::copy(s, totals, slot, results);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn register(&mut self, index: usize) -> Rows {
+        assert!((index + 1) * REGISTER <= self.registers.len());
+        let start = self.registers.as_mut_ptr().wrapping_add(index * REGISTER);
+        Rows { start, stride: self.tiling.sides[1].next_multiple_of(WIDEST) as isize }
+    }
+
+    /// Gives where the tile's value lies, which is `direct` if it had to be computed.
+    ///
+    /// # Safety
+    /// The nest must have been checked, and `direct` must have room for the tile.
+    #[inline(always)]
+    unsafe fn evaluate<S: Simd>(&mut self, s: S, tile: &Tile, direct: Option<Rows>) -> Rows {
+        let (code, sides) = (&self.tiling.nest.code, tile.sides);
+        for (at, instruction) in code.iter().enumerate() {
+            let direct = direct.filter(|_| at + 1 == code.len());
+            let to = direct.unwrap_or_else(|| self.register(at));
+            let value = |index: u8| self.values[usize::from(index)];
+            // SAFETY: the caller's promise. Earlier values cover the tile, and a register holds any.
+            self.values[at] = unsafe {
+                match *instruction {
+                    Instruction::Read(operand, ref access) => {
+                        self.read(s, (at, operand, access), tile, direct)
+                    }
+                    Instruction::Number(bits) => {
+                        let row = Rows { stride: 0, ..self.register(at) };
+                        if self.held[at].replace(Default::default()).is_none() {
+                            let sides = [1, self.tiling.sides[1]];
+                            arithmetic::fill(s, f32::from_bits(bits), row, sides);
+                        }
+                        row
+                    }
+                    Instruction::Unary(function, x) => {
+                        arithmetic::unary(s, function, value(x), to, sides)
+                    }
+                    Instruction::Binary(function, pair) => {
+                        arithmetic::binary(s, function, pair.map(value), to, sides)
+                    }
+                    Instruction::Select(three) => {
+                        arithmetic::select(s, three.map(value), to, sides)
+                    }
+                }
+            };
+        }
+        self.values[code.len() - 1]
+    }
+
+    /// Rows of f32 are used where they lie. Anything else is copied into such rows.
+    ///
+    /// # Safety
+    /// As for [`evaluate`](Self::evaluate).
+    #[inline(always)]
+    unsafe fn read<S: Simd>(
+        &mut self,
+        s: S,
+        (at, operand, access): (usize, u8, &Access),
+        tile: &Tile,
+        direct: Option<Rows>,
+    ) -> Rows {
+        let (elements, mut window) =
+            (self.operands[usize::from(operand)], Window::new(access, tile, tile.sides));
+        if let Elements::Floats(Floats::F32(floats)) = elements
+            && let Some(rows) = window.rows(floats.as_ptr().cast_mut())
+        {
+            return rows;
+        }
+        let mut to = self.register(at);
+        if *window.walks[0] == Walk::STILL {
+            (window.corner[0], window.sides[0], to.stride) = (0, 1, 0);
+        } else if let Some(direct) = direct {
+            (to, self.held[at]) = (direct, None);
+        }
+        let source = (window.outer, window.corner, window.sides);
+        if self.held[at].replace(source) != Some(source) {
+            // SAFETY: the caller's promise, and a register holds any tile.
+            unsafe { moves::load(s, elements, &window, to) };
+        }
+        to
+    }
+}

@@ -1,0 +1,144 @@
+//! Running any chain of views, elementwise ops and a last reduction in one pass over memory.
+//!
+//! A nest is cut into tiles that fit the first-level cache. Each instruction is one tight loop over a tile, so
+//! choosing the next costs little, and only the reads and the last result touch the arrays.
+
+mod arithmetic;
+mod machine;
+mod moves;
+mod tiling;
+
+use zmlc_kernel_abi::{Access, Byte, Element, Fold, Instruction, MapCall, Nest, Walk};
+
+use self::{machine::Machine, tiling::Tiling};
+use crate::{
+    Cpu, Floats, Misfit, Out, fits,
+    scratch::{Scratch, Use},
+    simd::{Simd, dispatch_floats},
+};
+
+/// The elements of one operand of a map.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Elements<'a> {
+    Floats(Floats<'a>),
+    Unsigned(&'a [u8]),
+    Signed(&'a [i8]),
+    Bools(&'a [u8]),
+}
+
+impl<'a> Elements<'a> {
+    /// Views bytes, which must be aligned for the type.
+    pub fn new(element: Element, bytes: &'a [u8]) -> Result<Elements<'a>, Misfit> {
+        Ok(match element {
+            Element::Float(float) => Elements::Floats(Floats::new(float, bytes)?),
+            Element::Byte(Byte::U8) => Elements::Unsigned(bytes),
+            Element::Byte(Byte::I8) => Elements::Signed(bytemuck::cast_slice(bytes)),
+            Element::Bool => Elements::Bools(bytes),
+        })
+    }
+
+    fn len(self) -> usize {
+        match self {
+            Elements::Floats(floats) => floats.len(),
+            Elements::Unsigned(bytes) | Elements::Bools(bytes) => bytes.len(),
+            Elements::Signed(bytes) => bytes.len(),
+        }
+    }
+}
+
+impl Cpu {
+    /// Every access is checked against its array. That no two turns write one element, unless they are folded, is
+    /// the compiler's promise: a description is part of a program, and is trusted as its machine code is.
+    pub fn map<'a>(
+        &self,
+        call: &MapCall,
+        operands: &[Elements<'_>],
+        out: impl Into<Out<'a>>,
+    ) -> Result<(), Misfit> {
+        let out = out.into();
+        call.nests.iter().try_for_each(|nest| check(nest, operands, out.len()))?;
+        let turns = call.nests.iter().map(Nest::turns).fold(0, usize::saturating_add);
+        fits(turns == out.len() || call.fold.is_some() && turns > 0, "output")?;
+        dispatch_floats!(self.level, |s| run(s, self, call, operands, out));
+        Ok(())
+    }
+}
+
+fn check(nest: &Nest, operands: &[Elements<'_>], out: usize) -> Result<(), Misfit> {
+    let Nest { sizes, code, .. } = nest;
+    fits(sizes.len() >= 2 && (1..1 << 60).contains(&nest.turns()) && !code.is_empty(), "layout")?;
+    let is_within = |access: &Access, len: usize| {
+        let has_turns = |(walk, &turns): (&Walk, _)| match walk {
+            Walk::Table(offsets) => offsets.len() == turns,
+            Walk::Stride(_) => true,
+        };
+        let [first, last] = access.span(sizes);
+        access.walks.len() == sizes.len()
+            && access.walks.iter().zip(sizes).all(has_turns)
+            && first >= 0
+            && last < len as i64
+    };
+    fits(is_within(&nest.out, out), "output")?;
+    code.iter().enumerate().try_for_each(|(at, instruction)| match instruction {
+        Instruction::Read(operand, access) => {
+            let operand = operands.get(usize::from(*operand));
+            fits(operand.is_some_and(|it| is_within(access, it.len())), "input")
+        }
+        _ => fits(instruction.operands().iter().all(|&it| usize::from(it) < at), "code"),
+    })
+}
+
+fn run<S: Simd>(s: S, cpu: &Cpu, call: &MapCall, operands: &[Elements<'_>], out: Out<'_>) {
+    let tilings = Vec::from_iter(call.nests.iter().map(|it| Tiling::new(it, call.fold.is_some())));
+    // Where several units have a share in one result, they leave it in a slot of their own.
+    let shared = call.fold.filter(|_| !matches!(&tilings[..], [it] if it.owns(out.len())));
+    // Each nest's first task and first slot.
+    let (mut firsts, mut end) = (Vec::new(), [0; 2]);
+    for tiling in &tilings {
+        firsts.push(end);
+        end = [end[0] + tiling.tasks(), end[1] + tiling.units() * tiling.slot()];
+    }
+    let mut scratch = Scratch::take(Use::Job);
+    let slots: &mut [f32] = scratch.slice(if shared.is_some() { end[1] } else { 0 });
+    let room = Out::from(&mut *slots);
+    let work = call.nests.iter().map(|it| it.turns().saturating_mul(8 * it.code.len()));
+    cpu.pool.for_each(end[0], work.fold(0, usize::saturating_add), |task| {
+        let at = firsts.partition_point(|first| first[0] <= task) - 1;
+        let (tiling, mut scratch) = (&tilings[at], Scratch::take(Use::Task));
+        let (mut machine, units) =
+            (Machine::new(tiling, operands, &mut scratch), tiling.task(task - firsts[at][0]));
+        // SAFETY: the nest was checked, and no other task has these units.
+        unsafe {
+            match call.fold {
+                None => machine.map(s, units, &out),
+                Some(fold) if shared.is_none() => machine.fold(s, fold, units, (&out, None)),
+                Some(fold) => machine.fold(s, fold, units, (&room, Some(firsts[at][1]))),
+            }
+        }
+    });
+    if let Some(fold) = shared {
+        gather(fold, &tilings, slots, out.zeroed());
+    }
+}
+
+/// Folds the units' slots into the output, in an order that does not depend on the threads.
+fn gather(fold: Fold, tilings: &[Tiling<'_>], mut slots: &[f32], out: &mut [f32]) {
+    out.fill(arithmetic::identity(fold));
+    for tiling in tilings {
+        let (access, mut tile) = (&tiling.nest.out, tiling.tile(0));
+        let [.., down, across] = &access.walks[..] else { continue };
+        for unit in 0..tiling.units() {
+            tiling.seek(&mut tile, tiling.tiles(unit).start);
+            let ([rows, columns], outer) = (tiling.results(&tile), tile.outer(access));
+            let [top, left] = tile.corner();
+            for (row, values) in slots.chunks(columns).take(rows).enumerate() {
+                for (column, &value) in values.iter().enumerate() {
+                    let at = (outer + down.at(top + row) + across.at(left + column)) as usize;
+                    out[at] = arithmetic::fold_two(fold, out[at], value);
+                }
+            }
+            slots = &slots[tiling.slot()..];
+        }
+    }
+}
