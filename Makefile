@@ -6,6 +6,8 @@ PEER := --manifest-path bench/llama/Cargo.toml
 # A crate of its own, which compiles its model as it is built.
 EMBEDDED := --manifest-path examples/embedded/Cargo.toml
 PYTEST := 9.2.0
+# It is installed without its dependencies, which leaves out its package for usage reports.
+OPENVINO := 2026.5.1
 
 .PHONY: setup demo test test-all semver test-data test-models test-onnx test-cuda test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device test-device-small test-c test-python test-frameworks test-ray test-arm wheel dist test-install lint bench bindings
 
@@ -192,9 +194,11 @@ lint: $(TARGET)/venv/lint
 	$</bin/mypy bench bindings/python/zmlc bindings/python/examples scripts/pack_wheel.py scripts/shown_api.py
 
 # ONLY="decode prefill" measures some of the groups in bench/run.py; ROUNDS=3 takes fewer samples.
+# ZOO="swin lstm" measures some of the models in bench/zoo/catalog.py.
 # LEVELS=best or LEVELS="best avx2" measures some of the levels in bench/driver/levels.py.
 bench: $(TARGET)/venv/bench $(TARGET)/venv/torch
 	scripts/system-packages.sh cmake espeak-ng
+	$</bin/pip install --quiet --no-deps openvino==$(OPENVINO)
 	$(BUILD) --release
 	RUSTFLAGS="-C target-cpu=native" cargo build --locked --release $(PEER) --target-dir $(TARGET)/peer
 ifneq ($(findstring avx2,$(or $(LEVELS),avx2)),)

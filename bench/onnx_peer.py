@@ -3,9 +3,11 @@
 Usage: onnx_peer.py MODEL.onnx THREADS [INPUTS]
 
 With INPUTS it only gives one result, and the time from opening the model to having it.
+The variable BATCH fixes the dimension `batch`.
 """
 
 import json
+import os
 import sys
 import time
 
@@ -21,6 +23,8 @@ def main() -> None:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = int(threads)
+    if batch := os.environ.get("BATCH"):
+        options.add_free_dimension_override_by_name("batch", int(batch))
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     if once:
         result = session.run(None, load_file(once[0]))[0]

@@ -28,6 +28,7 @@ from driver import (
     serving,
     speech,
     whisper,
+    zoo,
 )
 from driver.sides import Bench
 
@@ -55,6 +56,7 @@ GROUPS = {
     "onnx-minilm": imported.minilm,
     "onnx-start": imported.start,
     "onnx-compile": imported.compiling,
+    "zoo": zoo.zoo,
     "bindings": bindings.bindings,
     "add": add.add,
     "quality": language.quality,

@@ -20,7 +20,7 @@ pub use zmlc_onnx as onnx;
 pub use zmlc_runtime::{
     Arg, Array, Artifact, Buffer, CompileOptions, DType, Device, Executable, LoadOptions,
     LoadedArtifact, LoadedEntry, MemoryStats, Mesh, Params, Platform, PlatformKind,
-    PlatformOptions, Profiler, Shape, Target, Value, include_artifact, shape,
+    PlatformOptions, ProductType, Profiler, Shape, Target, Value, include_artifact, shape,
 };
 #[cfg(feature = "server")]
 pub use zmlc_server as server;

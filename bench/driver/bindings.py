@@ -1,5 +1,6 @@
 """What calling from Python or from C adds."""
 
+import functools
 import pathlib
 import shutil
 import sys
@@ -12,11 +13,18 @@ from safetensors.numpy import save_file
 from driver import resnet
 from driver.network import Network
 from driver.report import Check, Result, Row
-from driver.sides import BENCH, Bench, Server, Side, require_equal, run
+from driver.sides import BENCH, Bench, Server, Side, Word, require_equal, run
 
 SCRIPTS = BENCH.parent / "scripts"
-PYTHON = (sys.executable, BENCH / "python_side.py")
 CALLS = 100_000
+
+
+@functools.cache
+def with_module(bench: Bench) -> tuple[Word, ...]:
+    """The command of zmlc's side in Python, but for its arguments."""
+    wheel = run(sys.executable, SCRIPTS / "pack_wheel.py", bench.release, "wheel", "--quick")
+    shutil.unpack_archive(wheel.decode().strip(), "wheel", "zip")
+    return "env", "PYTHONPATH=wheel", sys.executable, BENCH / "python_side.py"
 
 
 def adding_one(bench: Bench, floats: int) -> pathlib.Path:
@@ -39,14 +47,12 @@ def middle_round(bench: Bench, ours: Side, theirs: Side) -> tuple[float, float]:
 
 
 def bindings(bench: Bench) -> Iterator[Result]:
-    wheel = run(sys.executable, SCRIPTS / "pack_wheel.py", bench.release, "wheel", "--quick")
-    shutil.unpack_archive(wheel.decode().strip(), "wheel", "zip")
     run(SCRIPTS / "c-library.sh", bench.release, "c")
     run("cc", "-O2", "-Ic/include", BENCH / "c_side.c", "c/lib/libzmlc.a", "-lm", "-o", "c/side")
 
     tiny, work = adding_one(bench, 4), "Call from Python that adds 1 to 4 floats"
     with (
-        Server(*PYTHON, f"{tiny}.zmlc", PYTHONPATH="wheel") as zmlc,
+        Server(*with_module(bench), f"{tiny}.zmlc") as zmlc,
         Server(sys.executable, BENCH / "onnx_peer.py", f"{tiny}.onnx", bench.threads) as peer,
     ):
         require_equal(work, *(it.case("result", f"{tiny}.safetensors") for it in (zmlc, peer)))
@@ -60,7 +66,7 @@ def bindings(bench: Bench) -> Iterator[Result]:
         "resnet50-1", weights, resnet.forward, "pixel_values", (1, 3, 224, 224)
     ).inputs()
     with (
-        Server(*PYTHON, artifact, PYTHONPATH="wheel") as zmlc,
+        Server(*with_module(bench), artifact) as zmlc,
         Server(bench.ours, "network", artifact) as rust,
     ):
         require_equal(work, zmlc.case("result", inputs), rust.case("result", inputs))
@@ -69,7 +75,7 @@ def bindings(bench: Bench) -> Iterator[Result]:
 
     # The larger input is lent to the plugin, and the smaller is copied.
     artifacts = [f"{it}.zmlc" for it in (tiny, adding_one(bench, 4096))]
-    for host, command in {"Python": ("env", "PYTHONPATH=wheel", *PYTHON), "C": ("c/side",)}.items():
+    for host, command in {"Python": with_module(bench), "C": ("c/side",)}.items():
         growth = max(int(run(*command, artifact, CALLS)) for artifact in artifacts)
         work = f"Growth in memory over {CALLS:,} calls from {host}"
         yield Check(work, growth / 1e6, 8 * CALLS / 1e6, "a leak of 8 bytes in each call", "MB")

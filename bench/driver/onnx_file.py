@@ -85,16 +85,27 @@ class Graph:
         partial.replace(path)
 
 
-def operations(path: pathlib.Path) -> int:
+def operations(path: pathlib.Path, batch: int = 1) -> int:
     """Two for each multiply-add of the products and convolutions in a file that has all shapes."""
     graph = onnx.load(path, load_external_data=False).graph
+
+    def size(dim: onnx.TensorShapeProto.Dimension) -> int:
+        factors = dim.dim_param.split("*")
+        return dim.dim_value or math.prod(int(it) if it.isdigit() else batch for it in factors)
+
     shapes = {constant.name: list(constant.dims) for constant in graph.initializer}
     for value in (*graph.input, *graph.value_info, *graph.output):
-        shapes[value.name] = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        shapes[value.name] = [size(dim) for dim in value.type.tensor_type.shape.dim]
     total = 0
     for node in graph.node:
         if node.op_type in ("Conv", "Gemm", "MatMul"):
             left, right = (shapes[name] for name in node.input[:2])
             terms = math.prod(right[1:]) if node.op_type == "Conv" else left[-1]
             total += 2 * terms * math.prod(shapes[node.output[0]])
+        elif node.op_type == "ConvTranspose":
+            left, right = (shapes[name] for name in node.input[:2])
+            total += 2 * math.prod(left) * math.prod(right[1:])
+        elif node.op_type in ("GRU", "LSTM"):
+            steps, *matrices = (shapes[name] for name in node.input[:3])
+            total += 2 * math.prod(steps[:2]) * sum(map(math.prod, matrices))
     return total

@@ -120,13 +120,108 @@ class Check:
         return [self.work, value, limit + ("" if self.met else " (missed)"), self.basis]
 
 
-Result = Row | Share | Check
+def against(ratio: float, goal: float) -> str:
+    return f"{ratio:.2f}x" + ("" if ratio >= goal else " (missed)")
+
+
+@dataclass
+class Model:
+    """One of the zoo in f32. It must be as fast from Python as the faster peer, in no more memory."""
+
+    work: str
+    aside: bool
+    seconds: float
+    command: float
+    server: float
+    onnx: float
+    openvino: float
+    peak: Peak
+    memory: int
+    # ONNX Runtime's, and the plugin's own.
+    memory_limit: int
+
+    @property
+    def ratio(self) -> float:
+        return min(self.onnx, self.openvino) / self.seconds
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= 1 and self.memory <= self.memory_limit
+
+    def cells(self) -> list[str]:
+        times = self.seconds, self.command, self.server, self.onnx, self.openvino
+        memory = f"{self.memory / 1e6:.0f} of {self.memory_limit / 1e6:.0f} MB"
+        return [
+            self.work + (", set aside" if self.aside else ""),
+            *(figure(seconds, "call") for seconds in times),
+            against(self.ratio, 1),
+            f"{self.peak.operations / self.seconds / self.peak.operations_per_second:.0%}",
+            memory + ("" if self.memory <= self.memory_limit else " (missed)"),
+        ]
+
+
+@dataclass
+class Narrow:
+    """One of the zoo in bf16, beside OpenVINO as it comes, with each one's distance from f32."""
+
+    work: str
+    seconds: float
+    openvino: float
+    # In f32.
+    onnx: float
+    error: float
+    openvino_error: float
+
+    @property
+    def ratio(self) -> float:
+        return self.openvino / self.seconds
+
+    @property
+    def met(self) -> bool:
+        """Where OpenVINO keeps to f32, it sets no limit."""
+        return self.error <= self.openvino_error or self.openvino_error < 1e-4
+
+    def cells(self) -> list[str]:
+        return [
+            self.work,
+            *(figure(seconds, "call") for seconds in (self.seconds, self.openvino)),
+            f"{self.ratio:.2f}x",
+            f"{self.error:.2%}" + ("" if self.met else " (missed)"),
+            f"{self.openvino_error:.2%}",
+        ]
+
+
+@dataclass
+class Mean:
+    """The geometric mean of some speed ratios, and the least of them."""
+
+    work: str
+    peer: str
+    ratio: float
+    worst: float
+    goal: float
+    aim: float
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.goal
+
+    def cells(self) -> list[str]:
+        figures = (f"{it:.3g}x" for it in (self.worst, self.goal, self.aim))
+        return [self.work, self.peer, against(self.ratio, self.goal), *figures]
+
+
+Result = Row | Share | Check | Model | Narrow | Mean
 Kind = TypeVar("Kind", Row, Share, Check)
 
 HEADERS: dict[type[Result], str] = {
     Row: "Work | zmlc | Share of peak | Peer | Its figure | Speed ratio | Goal | Aim",
     Share: "Decode | Weights | Read bandwidth | Limit | zmlc's share | llama.cpp's | Goal | Aim",
     Check: "Check | zmlc | At most | Which is",
+    Model: "Model, in f32 | From Python | The command | The server | ONNX Runtime | OpenVINO"
+    " | Speed ratio | Share of peak | Peak memory",
+    Narrow: "Model, in bf16 | zmlc | OpenVINO | Speed ratio | zmlc's error | OpenVINO's",
+    Mean: "The zoo | Peer | Geometric mean | Worst | Goal | Aim",
 }
 
 
@@ -148,7 +243,7 @@ def machine(bench: Bench) -> dict[str, Any]:
     cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo, re.MULTILINE))
     versions = json.loads(run(bench.peer, "versions"))
     system_info = versions.pop("system_info")
-    versions |= {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime")}
+    versions |= {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime", "openvino")}
     return {
         # A virtual machine's model name often leaves out the generation.
         "cpu": f"{cpu['model name']} (family {cpu['cpu family']}, model {cpu['model']})",
@@ -182,6 +277,11 @@ class Section:
             "rows": [asdict(r) | {"ratio": r.ratio, "share": r.share, "met": r.met} for r in rows],
             "decode_limits": [asdict(s) | {"share": s.share, "met": s.met} for s in shares],
             "checks": [asdict(check) | {"met": check.met} for check in checks],
+            "zoo": [
+                asdict(it) | {"ratio": it.ratio, "met": it.met}
+                for it in self.results
+                if isinstance(it, Model | Narrow | Mean)
+            ],
         }
 
     def text(self, cpu: str) -> str:

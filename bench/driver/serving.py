@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import pathlib
 import re
 import subprocess
 import sys
@@ -29,9 +30,9 @@ class Completion:
 
 
 @contextlib.contextmanager
-def serving(bench: Bench) -> Iterator[int]:
+def serving(bench: Bench, artifact: pathlib.Path) -> Iterator[int]:
     """The port of a warm server."""
-    command = (bench.zmlc, "serve", smollm2_artifact(bench, "Q4_0"), "--port", 0)
+    command = (bench.zmlc, "serve", artifact, "--port", 0)
     process = start(*command, stderr=subprocess.PIPE)
     try:
         assert process.stderr
@@ -132,7 +133,7 @@ def second_turn(bench: Bench, port: int) -> Row:
 
 
 def serve(bench: Bench) -> Iterator[Result]:
-    with serving(bench) as port:
+    with serving(bench, smollm2_artifact(bench, "Q4_0")) as port:
         yield many_clients(bench, port, 8)
         yield many_clients(bench, port, 16)
         yield one_client(bench, port)

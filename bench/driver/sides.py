@@ -86,13 +86,18 @@ def run(*command: Word) -> bytes:
     return finish(start(*command))
 
 
+def high_water(process: subprocess.Popen[bytes]) -> int:
+    """The most bytes that it has had resident, or 0 if it is ending."""
+    status = pathlib.Path(f"/proc/{process.pid}/status").read_text()
+    return sum(1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status))
+
+
 def peak_resident(*command: Word) -> tuple[int, bytes]:
     """The most bytes that a command has resident, and its output, which must fit in a pipe."""
     process, peaks = start(*command), []
     # The peak that `wait4` reports would start from this process's own.
     while process.poll() is None:
-        status = pathlib.Path(f"/proc/{process.pid}/status").read_text()
-        peaks += [1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status)]
+        peaks.append(high_water(process))
         time.sleep(0.002)
     output = finish(process)
     return max(peaks), output
@@ -162,13 +167,16 @@ def require_equal(work: str, ours: Side, theirs: Side) -> None:
         sys.exit(f"{work}: the results differ\n  zmlc: {left!r:.200}\n  peer: {right!r:.200}")
 
 
-def require_close(work: str, got: ArrayLike, expected: ArrayLike, tolerance: float) -> None:
-    """The distance between two vectors must be within `tolerance` of the expected length."""
-    # A float that is not finite arrives as null, which becomes NaN here and fails the comparison.
+def distance(got: ArrayLike, expected: ArrayLike) -> float:
+    """Between two vectors, as a share of the expected length."""
+    # A float that is not finite arrives as null, which becomes NaN here and fails any comparison.
     left, right = np.asarray(got, np.float64), np.asarray(expected, np.float64)
-    distance = np.linalg.norm(left - right) / np.linalg.norm(right)
-    if not distance <= tolerance:
+    return float(np.linalg.norm(left - right) / np.linalg.norm(right))
+
+
+def require_close(work: str, got: ArrayLike, expected: ArrayLike, tolerance: float) -> None:
+    if not (gap := distance(got, expected)) <= tolerance:
         sys.exit(
-            f"{work}: the results differ by {distance:.3g} of their length, more than {tolerance}"
-            f"\n  got:      {left[:6]}\n  expected: {right[:6]}"
+            f"{work}: the results differ by {gap:.3g} of their length, more than {tolerance}"
+            f"\n  got:      {np.asarray(got)[:6]}\n  expected: {np.asarray(expected)[:6]}"
         )

@@ -20,7 +20,7 @@ pub(crate) fn blocks(encoding: Encoding) -> Quantization {
         Encoding::Q4K => Quantization::Q4K,
         Encoding::Q5K => Quantization::Q5K,
         Encoding::Q6K => Quantization::Q6K,
-        Encoding::Dense(_) | Encoding::Packed(_) => unreachable!("floats have no blocks"),
+        _ => unreachable!("floats have no blocks"),
     }
 }
 
@@ -43,6 +43,7 @@ pub struct Matrix<'a> {
 pub(crate) enum Values<'a> {
     Dense(Floats<'a>),
     Packed(&'a [f32]),
+    PackedBF16(&'a [f32]),
     Interleaved { bytes: &'a [u8], encoding: Encoding },
 }
 
@@ -50,9 +51,9 @@ impl<'a> Matrix<'a> {
     /// The bytes in a matrix of this many rows and columns.
     #[inline]
     pub fn size(encoding: Encoding, [rows, columns]: [usize; 2]) -> usize {
-        match encoding {
-            Encoding::Dense(float) => volume([rows, columns, float.size()]),
-            Encoding::Packed(_) => volume([Filter::matrix([rows, columns]).packed_len(), 4]),
+        match (encoding, encoding.packing()) {
+            (Encoding::Dense(float), _) => volume([rows, columns, float.size()]),
+            (_, Some(method)) => volume([Filter::matrix([rows, columns], method).packed_len(), 4]),
             _ => volume([rows.div_ceil(GROUP), group_size(encoding, columns)]),
         }
     }
@@ -62,10 +63,13 @@ impl<'a> Matrix<'a> {
     pub fn new(encoding: Encoding, sizes: [usize; 2], bytes: &'a [u8]) -> Result<Self, Misfit> {
         let [rows, columns] = sizes;
         fits(!bytes.is_empty() && bytes.len() == Self::size(encoding, sizes), "matrix")?;
+        let packed = || bytemuck::try_cast_slice(bytes).map_err(|_| Misfit("alignment"));
         let values = match encoding {
             Encoding::Dense(float) => Values::Dense(Floats::new(float, bytes)?),
-            Encoding::Packed(_) => {
-                Values::Packed(bytemuck::try_cast_slice(bytes).map_err(|_| Misfit("alignment"))?)
+            Encoding::Packed(_) => Values::Packed(packed()?),
+            Encoding::PackedBF16 => {
+                fits(columns.is_multiple_of(2), "matrix")?;
+                Values::PackedBF16(packed()?)
             }
             _ => {
                 let aligned = bytes.as_ptr().cast::<half::f16>().is_aligned();

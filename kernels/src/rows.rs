@@ -18,7 +18,7 @@ impl Cpu {
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
         let (&Matrix { rows, columns, values }, out) = (table, out.into().slots());
-        fits(!matches!(values, Values::Packed(_)), "matrix")?;
+        fits(!matches!(values, Values::Packed(_) | Values::PackedBF16(_)), "matrix")?;
         fits(out.len() == volume([ids.len(), columns]), "output")?;
         self.pool.for_chunks(out, columns, 8 * out.len(), |index, out| {
             let id = i64::from(ids[index]);
@@ -31,7 +31,7 @@ impl Cpu {
                         floats.widen(s, row * columns, out)
                     ))
                 }
-                Values::Packed(_) => {}
+                Values::Packed(_) | Values::PackedBF16(_) => {}
                 Values::Interleaved { bytes, encoding } => {
                     let (size, mut scratch) =
                         (group_size(encoding, columns), Scratch::take(Use::Task));

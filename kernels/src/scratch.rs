@@ -13,10 +13,11 @@ struct Line([u8; 64]);
 pub(crate) enum Use {
     Job,
     Task,
+    Panel,
 }
 
 thread_local! {
-    static KEPT: [Cell<Vec<Line>>; 2] = const { [Cell::new(Vec::new()), Cell::new(Vec::new())] };
+    static KEPT: [Cell<Vec<Line>>; 3] = const { [const { Cell::new(Vec::new()) }; 3] };
 }
 
 /// Aligned memory with stale contents, which goes back to the thread when dropped.

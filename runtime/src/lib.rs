@@ -34,7 +34,7 @@ pub use call::{
 };
 pub use compile::{
     cache::{CacheUsage, CompileCache},
-    options::{CompileOptions, XlaFlag},
+    options::{CompileOptions, ProductType, XlaFlag},
 };
 pub use data::{
     blocks::runs_as_blocks, buffer::Buffer, params::Params, pending::Pending, value::Value,

@@ -94,6 +94,9 @@ pub(super) struct Flags {
     /// A safetensors or .npz file whose arrays replace the inputs of those names with constants
     #[arg(long, value_name = "INPUTS", value_parser = stdin::or_path())]
     pub fix: Option<PathBuf>,
+    /// What products and convolutions multiply on the CPU: f32 (the default), or bf16, which is faster and less exact
+    #[arg(long, value_name = "TYPE", conflicts_with = "no_kernels")]
+    pub precision: Option<zmlc_runtime::ProductType>,
     /// Leave the CPU to XLA alone: slower, but activations are never rounded to 8 bits
     #[arg(long)]
     pub no_kernels: bool,
@@ -104,6 +107,9 @@ impl Flags {
     pub fn builder(&self) -> Result<ArtifactBuilder> {
         let (output, mut builder) = (self.output.display(), ArtifactBuilder::default());
         builder.kernels(!self.no_kernels).around_recompiling(remarks::hide);
+        if let Some(precision) = self.precision {
+            builder.precision(precision);
+        }
         for target in &self.targets {
             builder.target(target)?;
         }
@@ -290,6 +296,7 @@ impl Args {
             ("--quantize", self.flags.quantize.is_some(), model || package),
             ("--context", self.flags.context.is_some(), model || package),
             ("--no-kernels", self.flags.no_kernels, kind != Source::Artifact),
+            ("--precision", self.flags.precision.is_some(), kind != Source::Artifact),
             ("--dim", !self.flags.dims.is_empty(), package || onnx),
             ("--tap", !self.taps.is_empty(), onnx),
             ("--fix", self.flags.fix.is_some(), package || stablehlo || onnx),
@@ -334,7 +341,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
         Source::Again => {
             add_model(&mut builder, source, &args.model_options())?;
             let old = Artifact::browse(source)?;
-            let mut buckets = old.entries().flat_map(|entry| entry.buckets());
+            let mut buckets = old.entries().flat_map(|entry| entry.buckets()).peekable();
+            let precision = flags.precision.or(buckets.peek().map(|it| it.precision()));
+            builder.precision(precision.unwrap_or_default());
             if old.device_count() == 1
                 && buckets.all(|it| matches!(it.lowered_stablehlo(PlatformKind::Cpu), Ok(None)))
             {

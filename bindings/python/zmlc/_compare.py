@@ -37,12 +37,13 @@ _NARROW = {
 
 
 def compare(
-    artifact: Path, export: Export, sizes: Sizes, fix: str | os.PathLike[str] | None, source: str
+    artifact: Path, export: Export, sizes: Sizes, fix: str | os.PathLike[str] | None, source: str, in_bf16: bool
 ) -> None:
     """Raises if it differs from `source` on the examples or on other values, at any size tried."""
     fixed = {} if fix is None else _native.read_arrays(fix)
     fixed = {name: it for name, it in fixed.items() if name in export.examples}
     dtypes = export.dtypes | {it.dtype.name for it in export.examples.values()}
+    dtypes |= {"bfloat16"} if in_bf16 else set()
     narrow = (it for name, it in _NARROW.items() if any(each.startswith(name) for each in dtypes))
     precision, tried, compared = next(narrow, _F32), points(export, sizes), 0
     # Other values come first, in case the source learns something from its first input.

@@ -41,6 +41,7 @@ def compile(
     pad: Names = None,
     batch: Names = None,
     fix: PathLike | None = None,
+    precision: str | None = None,
     no_kernels: bool = False,
     arg_names: PathLike | None = None,
     tap: Names = None,
@@ -71,6 +72,7 @@ def compile(
         "quantize": quantize,
         "context": context,
         "fix": fix,
+        "precision": precision,
         "arg-names": arg_names,
         "tap": tap,
         "lengths": None if lengths is None else _commas(lengths),
@@ -100,7 +102,8 @@ def compile(
             else _jax.export(source, params, *given)
         ) as export:
             _run(export.files, draft, export.sizes, [*export.flags, *flags], output)
-            compare(draft, export, sizes, fix, "the module" if is_torch else "the function")
+            name = "the module" if is_torch else "the function"
+            compare(draft, export, sizes, fix, name, precision == "bf16")
     return Path(output)
 
 

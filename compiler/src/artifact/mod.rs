@@ -13,7 +13,7 @@ use std::{
 };
 
 use zmlc_runtime::{
-    Array, Artifact, Bytes, Parameter, Platform, Shape, Target, Weights,
+    Array, Artifact, Bytes, Parameter, Platform, ProductType, Shape, Target, Weights,
     artifact::{Declaration, Dimension},
     internal::{self, Manifest, WeightFiles, WeightRecord, Writer},
     shapes::{Escaped, Quantization},
@@ -57,6 +57,7 @@ pub struct ArtifactBuilder {
     targets: Vec<Target>,
     platform: Option<Platform>,
     no_kernels: bool,
+    precision: Option<ProductType>,
     probing: declared::Probing,
     around_recompiling: Option<confine::Wrapper>,
 }
@@ -160,6 +161,13 @@ impl ArtifactBuilder {
         self
     }
 
+    /// Builds every entry as [`CompileOptions::precision`](zmlc_runtime::CompileOptions::precision)
+    /// would. An [included](Self::include) artifact stays as it was built.
+    pub fn precision(&mut self, precision: ProductType) -> &mut Self {
+        self.precision = Some(precision);
+        self
+    }
+
     /// Includes all that an existing artifact holds. Its native code for this builder's targets is compiled anew.
     pub fn include(&mut self, artifact: &Artifact) -> &mut Self {
         self.bases.push(artifact.clone());
@@ -243,7 +251,14 @@ impl ArtifactBuilder {
             assembly.copy(base, &targets)?;
         }
         for (name, programs) in &self.entries {
-            assembly.add_entry(name, programs, !self.no_kernels)?;
+            let own = |it: &Program| {
+                self.precision.map_or_else(|| it.clone(), |to| it.with_precision(to))
+            };
+            assembly.add_entry(
+                name,
+                &Vec::from_iter(programs.iter().map(own)),
+                !self.no_kernels,
+            )?;
         }
         for (name, content) in &self.assets {
             assembly.add_asset(name, content.clone());

@@ -1,16 +1,16 @@
 //! Convolutions, each fused with the scales, biases, residual and activation after it.
 
 use zmlc_kernel_abi::{Activation, Call, ConvCall, ConvLayout, Filter, Method, Residual, Slide};
-use zmlc_runtime::DType;
+use zmlc_runtime::{DType, ProductType};
 
 use super::method::{Choice, choose};
 use crate::{
     fusing::{
-        analysis::Analysis,
+        analysis::{Analysis, rewrite_blocks},
         operands::{View, float},
         rewrite::{Patch, Rewrite},
     },
-    ir::{Binary, Block, Conv, Node, Op, Precision, Unary, ValueId},
+    ir::{Binary, Block, Conv, Graph, Node, Op, Precision, Unary, ValueId},
     passes::{Builder, is_moderate, permuted},
 };
 
@@ -63,7 +63,12 @@ fn slides(analysis: &Analysis<'_>, node: &Node) -> Option<[Slide; 2]> {
     slides.iter().all(is_bounded).then_some(slides)
 }
 
-pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
+pub(super) fn select(graph: &mut Graph) {
+    let products = graph.products;
+    rewrite_blocks(graph, |analysis| select_in(analysis, products));
+}
+
+fn select_in(analysis: &Analysis<'_>, products: ProductType) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);
     let mut taken = vec![false; analysis.block.nodes.len()];
     let (mut found, mut choices) = (Vec::new(), Vec::new());
@@ -76,7 +81,7 @@ pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
             choices.push(choice(analysis, node, conv)?);
         }
     }
-    choose(&mut choices, analysis.weights);
+    choose(&mut choices, analysis.weights, products);
     for ((node, conv, tail), choice) in found.into_iter().zip(choices) {
         rewrite
             .patch(tail.end, node, |patch| convolve(analysis, patch, (node, conv), choice, &tail));

@@ -4,7 +4,7 @@
 //! that. An op that can work in any layout reads past the transpose and does the same, so the
 //! transposes that anything still needs are those at the edges of a network.
 
-use super::{conv, pool};
+use super::{conv, map::FEWEST_ELEMENTS, pool};
 use crate::{
     fusing::analysis::Analysis,
     ir::{Addressing, Block, Composite, Conv, Node, Op, ValueId},
@@ -29,10 +29,32 @@ struct Form {
 }
 
 pub(super) fn lay_out(analysis: &Analysis<'_>) -> Option<Block> {
-    let old = analysis.block;
-    if !old.nodes.iter().any(|node| matches!(node.op, Op::Conv(_) | Op::ReduceWindow(_))) {
-        return None;
+    let has_windows = |node: &Node| matches!(node.op, Op::Conv(_) | Op::ReduceWindow(_));
+    analysis.block.nodes.iter().any(has_windows).then(|| rewrite(analysis, None))
+}
+
+/// Moves large transposes on, up to where a kernel or the caller needs their order. What a map stores on the way then
+/// keeps the layout of its source.
+pub(super) fn sink_transposes(analysis: &Analysis<'_>) -> Option<Block> {
+    let block = analysis.block;
+    let mut is_fixed = Vec::from_iter(block.types.iter().map(|it| it.len() < FEWEST_ELEMENTS));
+    block.results.iter().for_each(|&id| is_fixed[id] = true);
+    for node in block.nodes.iter().rev() {
+        let is_memory = matches!(node.op, Op::Kernel(_)) || node.op.is_control_flow();
+        if is_memory || node.op == Op::Reshape && is_fixed[node.results[0]] {
+            node.reads().for_each(|id| is_fixed[id] = true);
+        }
     }
+    block
+        .nodes
+        .iter()
+        .any(|it| matches!(it.op, Op::Kernel(_)))
+        .then(|| rewrite(analysis, Some(&is_fixed)))
+}
+
+/// New layouts start at windows, or if it is given which values must stay as they are, at transposes.
+fn rewrite(analysis: &Analysis<'_>, is_fixed: Option<&[bool]>) -> Block {
+    let old = analysis.block;
     let mut block = old.clone();
     let mut moved: Vec<Option<Moved>> = vec![None; old.types.len()];
     for node in std::mem::take(&mut block.nodes) {
@@ -40,8 +62,16 @@ pub(super) fn lay_out(analysis: &Analysis<'_>) -> Option<Block> {
         let mut build = Builder { types, nodes, location: node.location };
         let arrays = if let Op::Gather(_) = node.op { &node.operands[..1] } else { &node.operands };
         let order = arrays.iter().find_map(|&id| Some(&moved[id].as_ref()?.order[..]));
-        let form = demanded(analysis, &node, order).or_else(|| carried(analysis, &node, order?));
-        let Some(Form { op, arrays, taken, given }) = form else {
+        let form = match (is_fixed, &node.op) {
+            (None, _) => demanded(analysis, &node, order),
+            (_, Op::Transpose { order: turned }) if order.is_none() => {
+                carried(analysis, &node, &Vec::from_iter(0..turned.len()))
+            }
+            _ => None,
+        };
+        let Some(Form { op, arrays, taken, given }) =
+            form.or_else(|| carried(analysis, &node, order?))
+        else {
             build.nodes.push(node);
             continue;
         };
@@ -60,10 +90,11 @@ pub(super) fn lay_out(analysis: &Analysis<'_>) -> Option<Block> {
         build.nodes.push(Node { op, operands, results: twins.clone(), ..node });
         for (result, twin) in results.into_iter().zip(twins) {
             build.define(result, Op::Transpose { order: inverse(&given) }, &[twin]);
-            moved[result] = (!given.is_sorted()).then(|| Moved { twin, order: given.clone() });
+            let may_move = !given.is_sorted() && is_fixed.is_none_or(|it| !it[result]);
+            moved[result] = may_move.then(|| Moved { twin, order: given.clone() });
         }
     }
-    Some(block)
+    block
 }
 
 /// The form that a kernel needs. `order` is the layout that an operand already has.

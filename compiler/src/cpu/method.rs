@@ -1,6 +1,9 @@
 //! Choosing how each convolution is computed. Winograd's methods trade memory for multiplications.
 
 use zmlc_kernel_abi::{Filter, Method, Slide};
+use zmlc_runtime::ProductType;
+
+use crate::fusing::matrices::SHORTEST;
 
 /// Winograd's methods need this many channels on each side to repay their transforms.
 const CHANNELS: usize = 32;
@@ -41,6 +44,7 @@ impl Choice {
         let (side, products, transforms) = match method {
             Method::Winograd2 => (2, 16.0, TRANSFORM * (inputs + outputs)),
             Method::Winograd4 => (4, 36.0, TRANSFORM * (inputs + outputs)),
+            Method::BF16 => (1, 9.0 / 2.0, 0.0),
             _ => (1, 9.0, 0.0),
         };
         let tiles = self.slides.iter().map(|it| it.outputs.div_ceil(side) as f64).product::<f64>();
@@ -54,7 +58,7 @@ impl Choice {
 }
 
 /// Sets the method of each, in a program with this many bytes of weights.
-pub(super) fn choose(choices: &mut [Choice], weights: usize) {
+pub(super) fn choose(choices: &mut [Choice], weights: usize, products: ProductType) {
     // Each step to a larger filter that saves time, with what it saves for each byte.
     let mut steps = Vec::new();
     for (index, choice) in choices.iter_mut().enumerate() {
@@ -62,7 +66,14 @@ pub(super) fn choose(choices: &mut [Choice], weights: usize) {
         if groups > 1 && [outputs, inputs] == [groups, 1] {
             choice.filter.method = Method::Depthwise;
         }
-        let (mut from, mut worth) = (Method::Direct, f64::INFINITY);
+        if products == ProductType::BF16
+            && choice.may_transform
+            && inputs >= SHORTEST
+            && inputs % 2 == 0
+        {
+            choice.filter.method = Method::BF16;
+        }
+        let (mut from, mut worth) = (choice.filter.method, f64::INFINITY);
         for to in [Method::Winograd2, Method::Winograd4] {
             if choice.suits_winograd() && choice.cost(to) < choice.cost(from) {
                 let bytes = choice.bytes(to) - choice.bytes(from);
@@ -93,7 +104,7 @@ fn filters_that_save_the_most_for_their_size_are_transformed_first() {
     let methods = |weights| {
         let mut layers =
             [layer(16, 56), layer(64, 1), layer(1024, 8), layer(512, 16), layer(64, 56)];
-        choose(&mut layers, weights);
+        choose(&mut layers, weights, ProductType::F32);
         layers.map(|layer| layer.filter.method)
     };
     use Method::*;

@@ -19,6 +19,7 @@ mod strips;
 mod volumes;
 
 use zmlc_kernel_abi::Plan;
+use zmlc_runtime::ProductType;
 
 use crate::{
     Result,
@@ -40,7 +41,7 @@ const PIPELINE: &[Pass] = &[
     ("collapse erf", |graph| each_block(&mut graph.main, collapse_erf)),
     ("recognize", |graph| rewrite_blocks(graph, |it| recognize(it.block, |id| it.is_fixed(id)))),
     ("simplify", simplify),
-    ("select convolutions", |graph| rewrite_blocks(graph, conv::select)),
+    ("select convolutions", conv::select),
     ("select pooling", |graph| rewrite_blocks(graph, pool::select)),
     ("select integers", |graph| rewrite_blocks(graph, integer::select)),
     ("find matrices", matrices::find),
@@ -51,6 +52,8 @@ const PIPELINE: &[Pass] = &[
     ("split batches", |graph| each_block(&mut graph.main, batches::split)),
     ("chain convolutions", |graph| rewrite_blocks(graph, strips::chain)),
     ("derive weights", derive::derive),
+    ("sink transposes", |graph| rewrite_blocks(graph, layout::sink_transposes)),
+    ("simplify", simplify),
     ("select maps", map::select),
     ("join weights", join::join),
     ("isolate", isolate),
@@ -63,8 +66,8 @@ fn simplify(graph: &mut Graph) {
 }
 
 /// The graph with kernels and the least version that serves it, or `None` if it has no use for any.
-pub(crate) fn lower(graph: &Graph) -> Result<Option<(Graph, u32)>> {
-    let graph = passes::run(graph.clone(), PIPELINE)?;
+pub(crate) fn lower(graph: &Graph, products: ProductType) -> Result<Option<(Graph, u32)>> {
+    let graph = passes::run(Graph { products, ..graph.clone() }, PIPELINE)?;
     let blocks = graph.functions.iter().map(|function| &function.body).chain([&graph.main]);
     let least = graph.plan.as_ref().map_or(0, Plan::version);
     let version = blocks.map(version).fold(least, u32::max);

@@ -1,8 +1,8 @@
 //! Finding the dots that multiply tokens by a matrix, and bringing them into the product kernels' form:
 //! the tokens first, and both summed over their last axis. A fixed matrix is packed where that pays.
 
-use zmlc_kernel_abi::{Encoding, Filter, Float, MatrixCall};
-use zmlc_runtime::DType;
+use zmlc_kernel_abi::{Encoding, Filter, Float, MatrixCall, Method};
+use zmlc_runtime::{DType, ProductType};
 
 use super::{
     analysis::{Analysis, rewrite_blocks},
@@ -25,13 +25,24 @@ const FEW: usize = 4;
 /// Weights of more bytes than this are read where they are mapped, since packing copies them.
 const LARGEST: usize = 1 << 30;
 
+/// Which matrices may be packed.
+#[derive(Clone, Copy, Default)]
+struct Packing {
+    /// Those of f32, as they are.
+    wide: bool,
+    /// Those of any floats, in bf16.
+    narrow: bool,
+    decodes: bool,
+}
+
 pub(crate) fn find(graph: &mut Graph) {
     // A decoder's one-token program reads the matrices as they are, so packing would hold them twice.
     let decodes = graph
         .main
         .any(&|node| matches!(node.op, Op::Composite(Composite::Write { .. } | Composite::Store)));
     let may_pack = !decodes && Scope::of_main(graph).weights <= LARGEST;
-    rewrite_blocks(graph, |analysis| mark(analysis, may_pack, |_| true));
+    let packing = Packing { wide: may_pack, narrow: graph.products == ProductType::BF16, decodes };
+    rewrite_blocks(graph, |analysis| mark(analysis, packing, |_| true));
 }
 
 /// Marks only the products in f32 and of default precision whose matrix already lies in rows, if `takes` it and that many tokens.
@@ -39,7 +50,7 @@ pub(crate) fn find_rows(
     analysis: &Analysis<'_>,
     takes: fn(&MatrixCall, usize) -> bool,
 ) -> Option<Block> {
-    mark(analysis, false, |Product { input, matrix, precision, result, .. }| {
+    mark(analysis, Packing::default(), |Product { input, matrix, precision, result, .. }| {
         let is_wide = |value| analysis.shape(value).dtype() == DType::F32;
         *precision == Precision::Default
             && [input.value, *result].into_iter().all(is_wide)
@@ -49,13 +60,13 @@ pub(crate) fn find_rows(
 
 fn mark(
     analysis: &Analysis<'_>,
-    may_pack: bool,
+    packing: Packing,
     wanted: impl Fn(&Product) -> bool,
 ) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);
     for (index, node) in analysis.live() {
         if let Some(product) = Product::of(analysis, node).filter(&wanted) {
-            rewrite.patch(index, node, |patch| product.rewrite(analysis, patch, may_pack));
+            rewrite.patch(index, node, |patch| product.rewrite(analysis, patch, packing));
         }
     }
     rewrite.finish()
@@ -151,7 +162,7 @@ impl Product {
         &self,
         analysis: &Analysis<'_>,
         patch: &mut Patch<'_>,
-        may_pack: bool,
+        packing: Packing,
     ) -> Option<()> {
         let Product { input, matrix, .. } = self;
         let ([tokens, depth], [rows, _]) = (input.counts(), matrix.counts());
@@ -174,14 +185,27 @@ impl Product {
         let is_wide =
             encoding.map_or(view.dtype == DType::F32, |it| it == Encoding::Dense(Float::F32));
         let mut marked = arranged;
-        if may_pack && tokens > FEW && is_wide && analysis.is_fixed(matrix.value) {
+        // Even a lone token gains by reading an f32 matrix in half its bytes.
+        let narrows = packing.narrow
+            && (tokens > FEW || is_wide && !packing.decodes)
+            && self.precision == Precision::Default
+            && depth % 2 == 0;
+        let method = match encoding {
+            Some(blocks) if blocks.is_quantized() => None,
+            _ if narrows => Some(Method::BF16),
+            _ => (packing.wide && tokens > FEW && is_wide).then_some(Method::Direct),
+        };
+        if let Some(method) = method.filter(|_| analysis.is_fixed(matrix.value)) {
             let stored = match matrix.axes.clone().map(|axes| view.stride(axes)) {
                 [Some(down), Some(across)] => (view.base, float(view.dtype)?, [down, across, 0, 0]),
-                _ => (arranged, Float::F32, [depth, 1, 0, 0]),
+                _ => (arranged, float(analysis.shape(matrix.value).dtype())?, [depth, 1, 0, 0]),
             };
-            let packed = patch.packed(Filter::matrix([rows, depth]), stored, None);
+            let packed = patch.packed(Filter::matrix([rows, depth], method), stored, None);
             marked = patch.build().apply(
-                Op::Composite(Composite::Packed),
+                Op::Composite(Composite::Packed(match method {
+                    Method::BF16 => Encoding::PackedBF16,
+                    _ => Encoding::Packed(Float::F32),
+                })),
                 &[packed, arranged],
                 &[rows, depth],
             );

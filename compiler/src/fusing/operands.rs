@@ -185,8 +185,9 @@ impl Analysis<'_> {
         let [rows, columns] = self.shape(value).sizes().collect::<Vec<_>>()[..] else {
             return None;
         };
-        if let Some((Composite::Packed, &[packed])) = self.maker(value).and_then(Node::composite) {
-            let encoding = Encoding::Packed(Float::F32);
+        if let Some((&Composite::Packed(encoding), &[packed])) =
+            self.maker(value).and_then(Node::composite)
+        {
             return Some((
                 MatrixCall { encoding, sizes: [rows, columns], layer: Some(0) },
                 vec![packed],

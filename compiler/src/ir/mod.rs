@@ -7,7 +7,7 @@ mod op;
 use std::{fmt, panic::Location};
 
 use zmlc_kernel_abi::Plan;
-use zmlc_runtime::Shape;
+use zmlc_runtime::{ProductType, Shape};
 
 pub(crate) use self::{elementwise::*, evaluate::evaluate, op::*};
 
@@ -40,6 +40,8 @@ pub(crate) struct Graph {
     pub functions: Vec<Function>,
     /// Where the arguments and captures of `main` come from, unless they are the signature's parameters.
     pub plan: Option<Plan>,
+    /// What the kernels may round the products of [default](Precision::Default) precision to.
+    pub products: ProductType,
     pub location: Place,
 }
 

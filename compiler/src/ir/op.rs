@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use zmlc_kernel_abi::{Activation, Description, RopeLayout, StepLayout};
+use zmlc_kernel_abi::{Activation, Description, Encoding, RopeLayout, StepLayout};
 use zmlc_runtime::{Array, DType, internal::Rule, shapes::Quantization};
 
 use super::{Binary, Compare, Unary};
@@ -310,7 +310,7 @@ pub(crate) enum Composite {
     /// The f32 matrix of some bytes of codes, the scales of their blocks and perhaps their zero points.
     Blocks { bits: u8 },
     /// A matrix, given what the pack kernel made of it.
-    Packed,
+    Packed(Encoding),
     /// Of an f32 input.
     Activation(Activation),
     /// The last axis of an f32 input, with a weight and perhaps a bias.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use zmlc_kernel_abi::Plan;
 use zmlc_runtime::{
-    Bytes, CompileOptions, Executable, Platform, PlatformKind, Role, Signature,
+    Bytes, CompileOptions, Executable, Platform, PlatformKind, ProductType, Role, Signature,
     internal::{self, PTX_FORM, Source},
 };
 
@@ -35,16 +35,19 @@ pub(super) struct Traced {
     /// With what carries the checks out, in the place of the marks.
     pub graph: Arc<Graph>,
     portable: OnceLock<Lowered>,
-    with_kernels: OnceLock<Option<WithKernels>>,
+    /// In f32, and in bf16.
+    with_kernels: [OnceLock<Option<WithKernels>>; 2],
     for_gpus: OnceLock<Option<Lowered>>,
     with_ptx: OnceLock<Option<Lowered>>,
 }
 
 pub(super) struct Imported {
     import: Import,
-    /// The latest form, with the roles that the parameters had: clones may differ in their weights.
-    with_kernels: Mutex<Option<(Vec<Role>, Option<WithKernels>)>>,
+    /// The latest form, with what it was made for: clones may differ in their weights and their precision.
+    with_kernels: Mutex<Option<(Purpose, Option<WithKernels>)>>,
 }
+
+type Purpose = (Vec<Role>, ProductType);
 
 #[derive(Clone)]
 struct WithKernels {
@@ -66,11 +69,18 @@ impl Traced {
         as_written(passes::verified(&self.graph, "tracing")?.clone(), Contraction::Forbidden)
     }
 
-    fn with_kernels(&self, signature: &Signature) -> Result<Option<WithKernels>> {
+    fn with_kernels(
+        &self,
+        signature: &Signature,
+        products: ProductType,
+    ) -> Result<Option<WithKernels>> {
         let emit = |(graph, version)| {
             WithKernels::new(as_written(graph, Contraction::Forbidden)?, version, signature)
         };
-        kept(&self.with_kernels, || cpu::lower(&self.graph)?.map(emit).transpose()).cloned()
+        kept(&self.with_kernels[usize::from(products == ProductType::BF16)], || {
+            cpu::lower(&self.graph, products)?.map(emit).transpose()
+        })
+        .cloned()
     }
 }
 
@@ -80,21 +90,21 @@ impl Imported {
     }
 
     /// It cannot fail, since XLA can always compile the module as it came.
-    fn with_kernels(&self, signature: &Signature) -> Option<WithKernels> {
+    fn with_kernels(&self, signature: &Signature, products: ProductType) -> Option<WithKernels> {
         let select = || {
             let graph = stablehlo::with_weights_last(self.graph()?, signature);
-            let Some((mut graph, version)) = cpu::lower(&graph)? else { return Ok(None) };
+            let Some((mut graph, version)) = cpu::lower(&graph, products)? else { return Ok(None) };
             stablehlo::restore_order(&mut graph, signature);
             WithKernels::new(graph, version, signature).map(Some)
         };
-        let roles: Vec<Role> = signature.parameters().iter().map(|it| it.role).collect();
+        let purpose = (signature.parameters().iter().map(|it| it.role).collect(), products);
         let mut latest = self.with_kernels.lock().unwrap_or_else(PoisonError::into_inner);
-        latest.take_if(|(known, _)| *known != roles);
+        latest.take_if(|(known, _)| *known != purpose);
         let notice = |cause: Error| {
             tracing::warn!("the imported module gets no CPU kernels: {cause}");
             None
         };
-        latest.get_or_insert_with(|| (roles, select().unwrap_or_else(notice))).1.clone()
+        latest.get_or_insert_with(|| (purpose, select().unwrap_or_else(notice))).1.clone()
     }
 }
 
@@ -187,8 +197,12 @@ impl Program {
             return Ok(None);
         }
         let form = match &self.body {
-            Body::Traced(traced) => traced.with_kernels(&self.signature)?,
-            Body::Imported(imported) => imported.with_kernels(&self.signature),
+            Body::Traced(traced) => {
+                traced.with_kernels(&self.signature, self.options.product_type())?
+            }
+            Body::Imported(imported) => {
+                imported.with_kernels(&self.signature, self.options.product_type())
+            }
         };
         Ok(form.map(|form| Source {
             kernels: form.version,

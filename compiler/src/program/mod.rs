@@ -138,6 +138,10 @@ impl Program {
         Program { options, ..self }
     }
 
+    pub(crate) fn with_precision(&self, precision: zmlc_runtime::ProductType) -> Program {
+        self.clone().with_options(self.options.clone().precision(precision))
+    }
+
     /// The full names of the tensors under the prefix of `weights` that the program does not take.
     pub fn unused_weights(&self, weights: &Weights) -> Vec<String> {
         module::unused(weights, self.weight_names())

@@ -60,7 +60,14 @@ pub(super) fn lift(hlo: Bytes) -> Result<Graph, Fault> {
     let lifter = Lifter { computations, depth: Cell::new(0), length: Cell::new(0) };
     let main = lifter.function(module.entry)?;
     let (aliases, location) = (aliases(&module, &main)?, Place::Label("main"));
-    let graph = Graph { main, aliases, functions: Vec::new(), plan: None, location };
+    let graph = Graph {
+        main,
+        aliases,
+        functions: Vec::new(),
+        plan: None,
+        products: Default::default(),
+        location,
+    };
     verify(&graph)?;
     Ok(graph)
 }

@@ -109,6 +109,7 @@ fn record<M: Tree, S: Spec, R: Tree>(
             aliases,
             functions: trace.functions,
             plan: None,
+            products: Default::default(),
             location: Place::Line(location),
         }
         .into(),

@@ -185,13 +185,17 @@ impl Description {
             }
             Call::LookUp(table) => table.version(),
             Call::Norm(_) | Call::Attention(_) | Call::Rope(_) | Call::Write(_) => 1,
-            Call::Dot(_) | Call::Pack(_) | Call::Conv(_) | Call::Pool(_) => 2,
+            Call::Dot(_) | Call::Pool(_) => 2,
+            Call::Pack(call) => call.filter.version(),
+            Call::Conv(call) => call.layout.filter.version(),
+            Call::Convs(calls) => {
+                calls.iter().map(|it| it.layout.filter.version()).fold(3, u32::max)
+            }
             Call::PackIntegers(_)
             | Call::Integer(_)
             | Call::Range
             | Call::Widen(_)
-            | Call::Blocks(_)
-            | Call::Convs(_) => 3,
+            | Call::Blocks(_) => 3,
             Call::Step(_) => 4,
             Call::CappedStep(..) => 5,
             Call::Map(_) => 6,
@@ -214,6 +218,7 @@ impl MatrixCall {
             Encoding::Dense(_) | Encoding::Q4 | Encoding::Q8 => 1,
             Encoding::Packed(_) => 2,
             Encoding::Q5 | Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 4,
+            Encoding::PackedBF16 => 6,
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Method;
+
 /// A float type that kernels read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
@@ -37,12 +39,23 @@ pub enum Encoding {
     Q5K,
     /// Q6_K blocks, likewise.
     Q6K,
+    /// Since version 6. What [`Call::Pack`](crate::Call::Pack) makes for [`Method::BF16`].
+    PackedBF16,
 }
 
 impl Encoding {
     /// Whether it is blocks, whose products round their input.
     pub const fn is_quantized(self) -> bool {
-        !matches!(self, Encoding::Dense(_) | Encoding::Packed(_))
+        !matches!(self, Encoding::Dense(_)) && self.packing().is_none()
+    }
+
+    /// The method that it is packed for, if it is.
+    pub const fn packing(self) -> Option<Method> {
+        match self {
+            Encoding::Packed(_) => Some(Method::Direct),
+            Encoding::PackedBF16 => Some(Method::BF16),
+            _ => None,
+        }
     }
 }
 

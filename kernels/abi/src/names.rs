@@ -146,6 +146,7 @@ impl fmt::Display for MatrixCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.encoding {
             Encoding::Dense(float) | Encoding::Packed(float) => float.fmt(f)?,
+            Encoding::PackedBF16 => f.write_str("in bf16 ")?,
             Encoding::Q4 => f.write_str("q4_0")?,
             Encoding::Q8 => f.write_str("q8_0")?,
             Encoding::Q5 => f.write_str("q5_0")?,
@@ -161,8 +162,14 @@ impl fmt::Display for ConvCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Filter { sizes, groups, method } = self.layout.filter;
         match method {
-            Method::Direct if groups > 1 => write!(f, "conv {sizes:?} in {groups} groups"),
-            Method::Direct => write!(f, "conv {sizes:?}"),
+            Method::Direct | Method::BF16 => {
+                write!(
+                    f,
+                    "conv {}{sizes:?}",
+                    if method == Method::BF16 { "in bf16 " } else { "" }
+                )?;
+                if groups > 1 { write!(f, " in {groups} groups") } else { Ok(()) }
+            }
             Method::Depthwise => write!(f, "depthwise conv {sizes:?}"),
             Method::Winograd2 | Method::Winograd4 => write!(f, "winograd conv {sizes:?}"),
         }?;

@@ -42,6 +42,8 @@ pub enum Method {
     Winograd2,
     /// F(4x4, 3x3), likewise.
     Winograd4,
+    /// Since version 6. As a matrix product in bf16 with sums in f32, for an even number of inputs to a group.
+    BF16,
 }
 
 /// The sizes of a filter, and the method that it is for.
@@ -57,8 +59,12 @@ pub struct Filter {
 
 impl Filter {
     /// A matrix with one row for each output.
-    pub const fn matrix([rows, columns]: [usize; 2]) -> Filter {
-        Filter { sizes: [rows, columns, 1, 1], groups: 1, method: Method::Direct }
+    pub const fn matrix([rows, columns]: [usize; 2], method: Method) -> Filter {
+        Filter { sizes: [rows, columns, 1, 1], groups: 1, method }
+    }
+
+    pub(crate) fn version(&self) -> u32 {
+        if self.method == Method::BF16 { 6 } else { 2 }
     }
 
     /// The f32 values in its packed form. Their order is each runtime's own, so they are never stored.
@@ -67,6 +73,7 @@ impl Filter {
         let padded = |count: usize| count.div_ceil(PACKED_CHANNELS).saturating_mul(PACKED_CHANNELS);
         let factors = match self.method {
             Method::Direct => [groups, padded(outputs / groups), inputs, down, across],
+            Method::BF16 => [groups, padded(outputs / groups), inputs / 2, down, across],
             Method::Depthwise => [1, padded(outputs), 1, down, across],
             Method::Winograd2 => [1, padded(outputs), inputs, 4, 4],
             Method::Winograd4 => [1, padded(outputs), inputs, 6, 6],
@@ -126,7 +133,7 @@ impl ConvLayout {
 
     /// Whether it can be computed for some rows of its result at a time.
     pub fn runs_in_strips(&self) -> bool {
-        matches!(self.filter.method, Method::Direct | Method::Depthwise)
+        matches!(self.filter.method, Method::Direct | Method::BF16 | Method::Depthwise)
             && self.slides[0].spread == 1
     }
 }

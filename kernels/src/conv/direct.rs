@@ -1,17 +1,22 @@
 //! A convolution as a product whose rows are windows.
 //!
 //! Windows are read where they lie. If some reach into the padding, or the channels do not lie
-//! innermost, each task first copies the patch of the input that it needs, with zeros around it.
+//! innermost or must be rounded, each task first copies the patch of the input that it needs, with zeros around it.
 
 use std::ops::Range;
 
-use zmlc_kernel_abi::{ConvLayout, Filter, Slide};
+use zmlc_kernel_abi::{ConvLayout, Filter, Method, Slide};
 
 use super::{Convolution, phase::Phase};
 use crate::{
     Cpu, Floats,
     gather::Strided,
-    panel::{self, BAND, Panels, Product, Terms, cuts, part, tile::Run},
+    panel::{
+        self, BAND, Panels, Product, Terms, cuts,
+        narrow::{Lines, pair_up},
+        part,
+        tile::Run,
+    },
     scratch::{Scratch, Use},
     simd::Simd,
     volume,
@@ -26,10 +31,10 @@ pub(super) fn convolve<S: Simd>(s: S, cpu: &Cpu, convolution: &Convolution<'_>) 
         layout = ConvLayout { images: 1, slides, strides: [0, 0, channels, 1], ..layout };
     }
     let convolution = &Convolution { layout: &layout, ..*convolution };
-    let [down, across] = layout.slides.each_ref().map(Phase::all);
+    let [down, across] = layout.slides.each_ref().map(Phase::without_padding);
     for down in &down {
         for across in &across {
-            Job::new::<S>(convolution, [down, across]).run(s, cpu);
+            Job::new(s, convolution, [down, across]).run(s, cpu);
         }
     }
 }
@@ -44,15 +49,18 @@ struct Job<'a> {
     parts: [usize; 3],
     /// Whether tasks copy their patch.
     staged: bool,
+    stored: Lines,
     /// Those of the input or of a patch, along the images, down and across.
     strides: [usize; 3],
     terms: Terms,
 }
 
 impl<'a> Job<'a> {
-    fn new<S: Simd>(convolution: &'a Convolution<'a>, phases: [&'a Phase; 2]) -> Job<'a> {
+    fn new<S: Simd>(s: S, convolution: &'a Convolution<'a>, phases: [&'a Phase; 2]) -> Job<'a> {
         let &ConvLayout { images, slides, filter, strides } = convolution.layout;
         let Filter { sizes: [outputs, inputs, _, taps_across], groups, .. } = filter;
+        let stored = Lines::new(s, filter.method == Method::BF16);
+        let inputs = stored.count(inputs);
         let ([down, across], channels) = (phases, inputs * groups);
         let sizes = [images, down.count, across.count];
         let read = |phase: &Phase| phase.advance.min(phase.taps.len());
@@ -68,7 +76,8 @@ impl<'a> Job<'a> {
             let reach = phases[axis].reach(&(0..phases[axis].count));
             reach.start >= 0 && reach.end <= slides[axis].inputs as isize
         };
-        let staged = !(inside(0) && inside(1) && (strides[3] == 1 || channels == 1));
+        let staged = stored == Lines::Paired
+            || !(inside(0) && inside(1) && (strides[3] == 1 || channels == 1));
         let strides = if staged {
             let span = |axis: usize| {
                 phases[axis].reach(&(0..sizes[axis + 1].div_ceil(parts[axis + 1]))).len()
@@ -85,7 +94,16 @@ impl<'a> Job<'a> {
                 len: inputs,
             })
         });
-        Job { convolution, phases, sizes, parts, staged, strides, terms: Terms::new::<S>(runs) }
+        Job {
+            convolution,
+            phases,
+            sizes,
+            parts,
+            staged,
+            stored,
+            strides,
+            terms: Terms::new::<S>(runs),
+        }
     }
 
     fn run<S: Simd>(&self, s: S, cpu: &Cpu) {
@@ -140,12 +158,13 @@ impl<'a> Job<'a> {
         }
 
         let (columns, size) = (outputs / groups, weights.len() / groups);
+        let (inputs, stored) = (self.stored.count(inputs), self.stored);
         let (each, lines) = (columns.div_ceil(S::PANEL), taps_down * taps_across * inputs);
         while !panels.is_empty() {
             let (group, first) = (panels.start / each, panels.start % each);
             let own = first..each.min(first + panels.len());
             panels.start += own.len();
-            let weights = Panels { values: &weights[group * size..], lines, columns };
+            let weights = Panels { values: &weights[group * size..], lines, columns, stored };
             let (input, column) = (&input[read * group * inputs..], group * columns);
             let product = Product { input, terms: &self.terms, weights, out, column, finish };
             // SAFETY: no other task has both these pixels and these panels.
@@ -176,6 +195,11 @@ impl<'a> Job<'a> {
                 line[end..].fill(0.0);
                 let first =
                     image * strides[0] + y as usize * strides[1] + real.start as usize * strides[2];
+                if self.stored == Lines::Paired {
+                    let values = &self.convolution.input[first..][..2 * (end - start)];
+                    pair_up(s, values, &mut line[start..end]);
+                    continue;
+                }
                 let values = Floats::F32(self.convolution.input);
                 let source = Strided { values, start: first, strides: [strides[2], strides[3]] };
                 match source.strides == [channels, 1] {

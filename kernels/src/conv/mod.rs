@@ -81,7 +81,7 @@ impl Stage<'_> {
         let &ConvLayout { images, slides, filter, .. } = layout;
         let convolution = Convolution { layout, input, weights, finish, out };
         dispatch_floats!(cpu.level, |s| match filter.method {
-            Method::Direct => direct::convolve(s, cpu, &convolution),
+            Method::Direct | Method::BF16 => direct::convolve(s, cpu, &convolution),
             Method::Depthwise => {
                 let (channels, combine) = (filter.sizes[0], Combine::Weigh(weights));
                 Channelwise { images, slides, channels, input, combine, finish, out }.run(s, cpu);
@@ -103,6 +103,7 @@ struct Convolution<'a> {
 pub(crate) fn check_filter(&Filter { sizes, groups, method }: &Filter) -> Result<(), Misfit> {
     let suits = match method {
         Method::Direct => true,
+        Method::BF16 => sizes[1].is_multiple_of(2),
         Method::Depthwise => sizes[..2] == [groups, 1],
         Method::Winograd2 | Method::Winograd4 => groups == 1 && sizes[2..] == [3, 3],
     };

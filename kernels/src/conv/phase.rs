@@ -38,6 +38,32 @@ impl Phase {
         phases
     }
 
+    /// Likewise, but where a dilated window is so wide that much of it lies in the padding, each phase
+    /// is a run of outputs for which the same taps do not.
+    pub fn without_padding(slide: &Slide) -> Vec<Phase> {
+        let (all, &Slide { inputs, outputs, taps, dilation, .. }) = (Phase::all(slide), slide);
+        let [whole] = &all[..] else { return all };
+        if dilation == 1 || 4 * (taps - 1) * dilation < inputs {
+            return all;
+        }
+        let mut runs: Vec<Phase> = Vec::new();
+        for output in 0..outputs {
+            let taps = whole.taps_within(output, inputs).map(|[tap, input]| (tap, input as isize));
+            match runs.last_mut() {
+                Some(run) if run.taps.iter().map(|it| it.0).eq(taps.clone().map(|it| it.0)) => {
+                    run.count += 1
+                }
+                _ => runs.push(Phase {
+                    outputs: [output, 1],
+                    count: 1,
+                    taps: taps.collect(),
+                    ..*whole
+                }),
+            }
+        }
+        runs
+    }
+
     /// The position of its output with this index.
     pub fn output(&self, index: usize) -> usize {
         self.outputs[0] + index * self.outputs[1]

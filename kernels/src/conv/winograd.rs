@@ -12,7 +12,7 @@ use super::Convolution;
 use crate::{
     Cpu, Out,
     finish::{self, Finish},
-    panel::{BAND, Panels, Product, Terms, part, rows_at, tile::Run},
+    panel::{BAND, Panels, Product, Terms, narrow::Lines, part, rows_at, tile::Run},
     scratch::{Scratch, Use},
     simd::{Simd, vectorized},
     volume,
@@ -177,7 +177,12 @@ impl<const M: usize, const N: usize> Tiles<'_, M, N> {
         }
         let mut room = [[0; 2]; BAND];
         let places = rows_at(&mut room, 0..tiles.len(), [pitch, S::PANEL]);
-        let all = Panels { values: self.0.weights, lines: N * N * inputs, columns: outputs };
+        let all = Panels {
+            values: self.0.weights,
+            lines: N * N * inputs,
+            columns: outputs,
+            stored: Lines::Wide,
+        };
         for index in panels {
             let (start, columns, _) = all.panel::<S>(index);
             let weights = Panels { values: &all.values[start..], columns: columns.len(), ..all };

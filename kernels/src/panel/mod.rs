@@ -3,6 +3,7 @@
 //! A panel is [`Simd::PANEL`] columns of a matrix, with a line of them for each term of the sum.
 //! Panels follow each other in memory, in the order in which they are read.
 
+pub(crate) mod narrow;
 mod pack;
 pub(crate) mod tile;
 
@@ -10,12 +11,16 @@ use std::ops::Range;
 
 use zmlc_kernel_abi::PACKED_CHANNELS;
 
-use self::tile::{Pass, Place, Run, Start};
+use self::{
+    narrow::Lines,
+    tile::{Pass, Place, Run, Start},
+};
 use crate::{
-    Out,
+    Floats, Out,
     finish::Finish,
     pool::Pool,
     prefetch,
+    scratch::{Scratch, Use},
     simd::{Simd, vectorized},
 };
 
@@ -36,6 +41,7 @@ pub(crate) struct Panels<'a> {
     pub values: &'a [f32],
     pub lines: usize,
     pub columns: usize,
+    pub stored: Lines,
 }
 
 impl Panels<'_> {
@@ -43,7 +49,12 @@ impl Panels<'_> {
     pub fn panel<S: Simd>(&self, index: usize) -> (usize, Range<usize>, usize) {
         let columns = index * S::PANEL..self.columns.min((index + 1) * S::PANEL);
         let stride = columns.len().next_multiple_of(PACKED_CHANNELS);
-        (columns.start * self.lines, columns, stride)
+        (self.room(columns.start * self.lines), columns, stride)
+    }
+
+    /// The floats that hold so many values of its lines.
+    fn room(&self, values: usize) -> usize {
+        if self.stored == Lines::Narrow { values / 2 } else { values }
     }
 }
 
@@ -111,7 +122,7 @@ impl Product<'_> {
         for index in panels {
             let (first, columns, stride) = weights.panel::<S>(index);
             let (panel, column) = (&weights.values[first..], self.column + columns.start);
-            prefetch::note(&panel[..weights.lines * stride]);
+            prefetch::note(&panel[..weights.room(weights.lines * stride)]);
             let mut bias = [0.0; 64];
             let mut start = self.finish.bias.map_or(Start::Zero, |all| {
                 vectorized!(s, all.widen(s, column, &mut bias[..columns.len()]));
@@ -122,9 +133,25 @@ impl Product<'_> {
                 let (runs, last) = (&terms.runs[begin..end], end == terms.runs.len());
                 let lines = runs.last().map_or(0..0, |run| runs[0].line..run.line + run.len);
                 // After the last panel, the first serves the next rows.
-                let next = Some(&panel[lines.end * stride..]).filter(|next| !next.is_empty());
+                let next = Some(&panel[weights.room(lines.end * stride)..])
+                    .filter(|next| !next.is_empty());
                 let next = next.unwrap_or(weights.values);
+                let (mut scratch, moved);
+                let (runs, panel) = match weights.stored {
+                    Lines::Narrow => {
+                        scratch = Scratch::take(Use::Panel);
+                        let (wide, narrow) =
+                            (scratch.slice(lines.len() * stride), bytemuck::cast_slice(panel));
+                        vectorized!(s, Floats::BF16(narrow).widen(s, lines.start * stride, wide));
+                        moved = Vec::from_iter(
+                            runs.iter().map(|&run| Run { line: run.line - lines.start, ..run }),
+                        );
+                        (&moved[..], &*wide)
+                    }
+                    _ => (runs, panel),
+                };
                 let pass = Pass {
+                    is_paired: weights.stored == Lines::Paired,
                     column,
                     start,
                     residual: residual.filter(|_| last),

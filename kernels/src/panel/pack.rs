@@ -2,7 +2,7 @@
 
 use zmlc_kernel_abi::{Filter, Method, PACKED_CHANNELS, PackCall};
 
-use super::Panels;
+use super::{Panels, narrow::Lines};
 use crate::{
     Cpu, Floats, Misfit, Out,
     conv::{check_filter, winograd},
@@ -48,16 +48,20 @@ impl Packing<'_> {
         }
         let (columns, size) = (outputs / groups, out.len() / groups);
         let lines = size / columns.next_multiple_of(PACKED_CHANNELS);
+        let panels = Panels { values: &[], lines, columns, stored: Lines::Wide };
         for (group, out) in out.chunks_mut(size).enumerate() {
             cpu.pool.for_chunks(out, lines * S::PANEL, 8 * size, |index, out| {
-                let (_, own, stride) = Panels { values: &[], lines, columns }.panel::<S>(index);
+                let (_, own, stride) = panels.panel::<S>(index);
                 let own = group * columns + own.start..group * columns + own.end;
                 if method == Method::Direct {
                     return self.taps(s, own, out, stride);
                 }
                 let mut taps = vec![0.0; down * across * inputs * stride];
                 self.taps(s, own, &mut taps, stride);
-                winograd::transform_filter(method, &taps, out);
+                match method {
+                    Method::BF16 => Lines::new(s, true).narrow(&taps, stride, out),
+                    _ => winograd::transform_filter(method, &taps, out),
+                }
             });
         }
     }

@@ -49,6 +49,8 @@ pub(crate) struct Pass<'a> {
     pub panel: &'a [f32],
     /// From one line to the next.
     pub stride: usize,
+    /// Whether each value of the input and of the panel is a pair of bf16.
+    pub is_paired: bool,
     /// At most [`Simd::PANEL`].
     pub columns: usize,
     pub out: &'a Out<'a>,
@@ -77,6 +79,7 @@ impl<'a> Pass<'a> {
             runs,
             panel,
             stride,
+            is_paired: false,
             columns,
             out,
             column: 0,
@@ -105,6 +108,7 @@ impl<'a> Pass<'a> {
             reach = reach.max(run.input + (run.len - 1) * self.step + 1);
             lines += run.len;
         }
+        assert!(!self.is_paired || s.multiplies_pairs());
         assert!((1..=S::PANEL).contains(&self.columns));
         assert!(self.residual.is_none_or(|residual| residual.len() == self.out.len()));
         assert!(!matches!(self.start, Start::Bias(bias) if bias.len() < self.columns));
@@ -138,10 +142,18 @@ impl<'a> Pass<'a> {
                     }
                 };
                 ($rows:literal, $vectors:literal) => {
+                    match S::ROOMY && self.is_paired {
+                        true => tiles!($rows, $vectors, true),
+                        false => tiles!($rows, $vectors, false),
+                    }
+                };
+                ($rows:literal, $vectors:literal, $paired:literal) => {
                     vectorized!(s, {
                         for rows in places.as_chunks::<$rows>().0 {
                             // SAFETY: the caller's promise, and all sizes were checked above.
-                            unsafe { self.tile::<S, $rows, $vectors>(s, rows, [fetch, share]) };
+                            unsafe {
+                                self.tile::<S, $rows, $vectors, $paired>(s, rows, [fetch, share])
+                            };
                             fetch += share * lines;
                             if let Some(then) = then {
                                 then(rows);
@@ -167,7 +179,7 @@ impl<'a> Pass<'a> {
     /// # Safety
     /// As for [`run`](Self::run), whose checks must have passed.
     #[inline(always)]
-    unsafe fn tile<S: Simd, const R: usize, const V: usize>(
+    unsafe fn tile<S: Simd, const R: usize, const V: usize, const PAIRED: bool>(
         &self,
         s: S,
         places: &[Place; R],
@@ -223,7 +235,10 @@ impl<'a> Pass<'a> {
                         for r in 0..R {
                             let x = s.splat(*rows[r].add(from));
                             for v in 0..V {
-                                sums[r][v] = s.fma(x, weights[v], sums[r][v]);
+                                sums[r][v] = match PAIRED {
+                                    true => s.fma_pairs(x, weights[v], sums[r][v]),
+                                    false => s.fma(x, weights[v], sums[r][v]),
+                                };
                             }
                         }
                         (from, line) = (from + step, line.wrapping_add(stride));

@@ -141,7 +141,7 @@ impl Cpu {
             fits(branch.out.len() == len, "output")?;
             fits(branch.residual.is_none_or(|residual| residual.len() == len), "residual")?;
         }
-        if let Values::Packed(_) = first.values {
+        if let Values::Packed(_) | Values::PackedBF16(_) = first.values {
             dispatch_floats!(self.level, |s| packed::project(
                 s,
                 self,

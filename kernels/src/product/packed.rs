@@ -7,13 +7,17 @@ use crate::{
     Cpu, Norm, Out,
     finish::Finish,
     matrix::Values,
-    panel::{self, BAND, Panels, Product, Terms, part, rows_at},
+    panel::{
+        self, BAND, Panels, Product, Terms,
+        narrow::{Lines, pair_up},
+        part, rows_at,
+    },
     scratch::{Scratch, Use},
     simd::{Simd, vectorized},
     volume,
 };
 
-/// The floats of input that are normalized at a time, which bounds the scratch memory.
+/// The floats of input that are normalized or rounded at a time, which bounds the scratch memory.
 const SLAB: usize = 1 << 20;
 
 /// The sizes must have been checked.
@@ -24,15 +28,41 @@ pub(super) fn project<S: Simd>(
     norm: Option<&Norm<'_>>,
     branches: &[Branch<'_>],
 ) {
+    let stored = branches[0].affine.panels(s).stored;
+    let (width, depth) = (depth, stored.count(depth));
     let terms = Terms::plain::<S>(depth);
     let slab = |input, first| Slab { input, first, depth, terms: &terms, branches };
-    let Some(norm) = norm else { return slab(input, 0).run(s, cpu) };
-    let (mut scratch, tokens) = (Scratch::take(Use::Job), SLAB.div_ceil(depth).max(BAND));
-    for (index, input) in input.chunks(tokens * depth).enumerate() {
-        let normalized = scratch.slice(input.len());
-        cpu.normalize_rows(norm, input, normalized);
-        Slab { input: normalized, ..slab(&[], index * tokens) }.run(s, cpu);
+    if norm.is_none() && stored != Lines::Paired {
+        return slab(input, 0).run(s, cpu);
     }
+    let (mut scratch, tokens) = (Scratch::take(Use::Job), SLAB.div_ceil(depth).max(BAND));
+    for (index, input) in input.chunks(tokens * width).enumerate() {
+        let prepared = scratch.slice(stored.count(input.len()));
+        match norm {
+            Some(norm) if stored != Lines::Paired => cpu.normalize_rows(norm, input, prepared),
+            _ => round(s, cpu, (input, width), norm, prepared),
+        }
+        Slab { input: prepared, ..slab(&[], index * tokens) }.run(s, cpu);
+    }
+}
+
+/// Makes pairs of rows of this width, after the norm.
+fn round<S: Simd>(
+    s: S,
+    cpu: &Cpu,
+    (input, width): (&[f32], usize),
+    norm: Option<&Norm<'_>>,
+    pairs: &mut [f32],
+) {
+    let chunk = 4096usize.next_multiple_of(width);
+    cpu.pool.for_chunks(pairs, chunk / 2, 4 * input.len(), |index, pairs| {
+        let rows = &input[index * chunk..][..2 * pairs.len()];
+        let Some(norm) = norm else { return pair_up(s, rows, pairs) };
+        let mut scratch = Scratch::take(Use::Task);
+        let normalized = scratch.slice(rows.len());
+        norm.apply(s, rows, normalized);
+        pair_up(s, normalized, pairs);
+    });
 }
 
 struct Slab<'a, 'b> {
@@ -69,7 +99,7 @@ impl Slab<'_, '_> {
         let places = &mut room[..places];
         places.iter_mut().for_each(|place| place[1] += self.first * rows);
         let (weights, after) =
-            (branch.affine.panels(), branch.residual.filter(|_| branch.factor.is_none()));
+            (branch.affine.panels(s), branch.residual.filter(|_| branch.factor.is_none()));
         let finish =
             Finish { bias: branch.affine.bias, before: None, activation: branch.activation, after };
         let product = Product { input, terms, weights, out: &branch.out, column: 0, finish };
@@ -79,7 +109,7 @@ impl Slab<'_, '_> {
 
         let (start, columns, _) = weights.panel::<S>(index);
         let weights =
-            Panels { values: &factor.panels().values[start..], columns: columns.len(), ..weights };
+            Panels { values: &factor.panels(s).values[start..], columns: columns.len(), ..weights };
         let mut scratch = Scratch::take(Use::Task);
         let factors = scratch.slice::<f32>(places.len() * S::PANEL);
         places.iter_mut().enumerate().for_each(|(row, place)| place[1] = row * S::PANEL);
@@ -107,10 +137,16 @@ impl Slab<'_, '_> {
 }
 
 impl<'a> Affine<'a> {
-    fn panels(&self) -> Panels<'a> {
-        let Values::Packed(values) = self.matrix.values else {
+    fn panels<S: Simd>(&self, s: S) -> Panels<'a> {
+        let (Values::Packed(values) | Values::PackedBF16(values)) = self.matrix.values else {
             unreachable!("all matrices of a call are of one kind")
         };
-        Panels { values, lines: self.matrix.columns, columns: self.matrix.rows }
+        let stored = Lines::new(s, matches!(self.matrix.values, Values::PackedBF16(_)));
+        Panels {
+            values,
+            lines: stored.count(self.matrix.columns),
+            columns: self.matrix.rows,
+            stored,
+        }
     }
 }

@@ -1,12 +1,13 @@
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use half::{bf16, f16};
 
 use super::{Rounded, Simd, avx2::Avx2, intrinsics, memory_intrinsics};
 use crate::Isa;
 
+/// With whether it has the instructions for bf16.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const VNNI: bool>(Avx2);
+pub(crate) struct Avx512<const VNNI: bool>(Avx2, bool);
 
 impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
@@ -15,7 +16,8 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
-        Avx2::detect().filter(|_| present).map(Avx512)
+        let has_bf16 = VNNI && is_x86_feature_detected!("avx512bf16");
+        Avx2::detect().filter(|_| present).map(|it| Avx512(it, has_bf16))
     }
 
     intrinsics! {
@@ -26,6 +28,29 @@ impl<const VNNI: bool> Avx512<VNNI> {
 type F = __m512;
 type I = __m512i;
 
+// These two are assembly, since their intrinsics would need another copy of every function around them.
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn round_to_pairs(a: F, b: F) -> F {
+    let pairs;
+    // SAFETY: the caller has the instruction, which touches only its operands.
+    unsafe {
+        asm!("vcvtne2ps2bf16 {}, {}, {}", lateout(zmm_reg) pairs, in(zmm_reg) b, in(zmm_reg) a, options(pure, nomem, nostack, preserves_flags))
+    };
+    pairs
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn fma_pairs(a: F, b: F, mut c: F) -> F {
+    // SAFETY: likewise.
+    unsafe {
+        asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
+    };
+    c
+}
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const ROOMY: bool = true;
@@ -34,7 +59,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type I = I;
 
     fn floats(self) -> Avx512<false> {
-        Avx512(self.0)
+        Avx512(self.0, self.1)
     }
 
     fn isa(self) -> Isa {
@@ -55,6 +80,24 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
         // SAFETY: `self` proves that the processor has these.
         unsafe { if VNNI { with_vnni(body) } else { enabled(body) } }
+    }
+
+    #[inline(always)]
+    fn multiplies_pairs(self) -> bool {
+        self.1
+    }
+
+    #[inline(always)]
+    fn round_to_pairs(self, a: F, b: F) -> F {
+        assert!(self.1);
+        // SAFETY: just checked.
+        unsafe { round_to_pairs(a, b) }
+    }
+
+    #[inline(always)]
+    unsafe fn fma_pairs(self, a: F, b: F, c: F) -> F {
+        // SAFETY: the caller's promise.
+        unsafe { fma_pairs(a, b, c) }
     }
 
     #[inline(always)]

@@ -256,6 +256,25 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn accumulate<const Q8: bool>(self, sums: Self::I, weights: Self::I, x: i32) -> Self::I;
     fn finish<const Q8: bool>(self, sums: Self::I, x: &Rounded) -> Self::F;
 
+    /// Whether it has the next two, for which each lane holds a pair of bf16.
+    #[inline(always)]
+    fn multiplies_pairs(self) -> bool {
+        false
+    }
+
+    /// The lanes of `a`, then those of `b`.
+    fn round_to_pairs(self, _a: Self::F, _b: Self::F) -> Self::F {
+        unreachable!("{:?} has no bf16", self.isa())
+    }
+
+    /// `c` plus both products of each pair.
+    ///
+    /// # Safety
+    /// It must [have that instruction](Self::multiplies_pairs).
+    unsafe fn fma_pairs(self, _a: Self::F, _b: Self::F, _c: Self::F) -> Self::F {
+        unreachable!("{:?} has no bf16", self.isa())
+    }
+
     /// Any address will do.
     #[inline(always)]
     fn prefetch<T>(self, _address: *const T) {}

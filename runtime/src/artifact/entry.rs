@@ -98,6 +98,11 @@ impl<'a> Bucket<'a> {
         &self.record().signature
     }
 
+    /// The [precision](crate::CompileOptions::precision) that it was compiled with.
+    pub fn precision(self) -> crate::ProductType {
+        self.record().options.product_type()
+    }
+
     /// Its portable form: StableHLO text, or bytecode if that is what it was built from.
     pub fn stablehlo(self) -> Result<Bytes> {
         self.entry.artifact.section(self.record().portable)

@@ -1,11 +1,11 @@
 //! XLA's compile options, and their encoding as a `CompileOptionsProto`.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, fmt, path::Path, str::FromStr};
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::{PlatformKind, plugins::Plugin};
+use crate::{Error, PlatformKind, plugins::Plugin};
 
 /// The value of an XLA flag. Converts from `bool`, `i64` and strings.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,11 +36,49 @@ impl From<&str> for XlaFlag {
     }
 }
 
+/// What products and convolutions multiply. Their sums are in f32 whichever it is.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ProductType {
+    /// The model's own numbers.
+    #[default]
+    F32,
+    /// The CPU's kernels round weights, and what is multiplied by them, to bf16 wherever that is faster.
+    BF16,
+}
+
+impl ProductType {
+    fn is_default(&self) -> bool {
+        *self == ProductType::default()
+    }
+}
+
+impl fmt::Display for ProductType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == ProductType::BF16 { "bf16" } else { "f32" })
+    }
+}
+
+impl FromStr for ProductType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<ProductType, Error> {
+        let known =
+            [ProductType::F32, ProductType::BF16].into_iter().find(|it| it.to_string() == name);
+        known.ok_or_else(|| {
+            Error::Unsupported(format!("there is no precision {name:?}; choose f32 or bf16"))
+        })
+    }
+}
+
 /// How XLA compiles a program. An artifact records these, and compiles with them again if it must.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CompileOptions {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     xla_flags: BTreeMap<String, XlaFlag>,
+    #[serde(default, skip_serializing_if = "ProductType::is_default")]
+    precision: ProductType,
     /// It acts while lowering, so an artifact need not record it.
     #[serde(skip)]
     no_kernels: bool,
@@ -53,6 +91,16 @@ impl CompileOptions {
     /// it runs as XLA compiles its portable form, which is slower and never rounds activations to 8 or 16 bits.
     pub fn kernels(self, enabled: bool) -> Self {
         Self { no_kernels: !enabled, ..self }
+    }
+
+    /// Trades exactness for speed. The default is [`ProductType::F32`].
+    pub fn precision(self, precision: ProductType) -> Self {
+        Self { precision, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn product_type(&self) -> ProductType {
+        self.precision
     }
 
     #[doc(hidden)]

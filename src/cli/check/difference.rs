@@ -3,7 +3,9 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use zmlc_runtime::{Array, Artifact, DType, PlatformKind, Scalar, Signature};
+use zmlc_runtime::{
+    Array, Artifact, DType, PlatformKind, ProductType, Scalar, Signature, artifact::Entry,
+};
 
 /// The coarsest numbers that a program computes with.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,7 +18,12 @@ pub(super) enum Precision {
 }
 
 impl Precision {
-    pub fn of(artifact: &Artifact, signature: &Signature, platform: PlatformKind) -> Precision {
+    pub fn of(
+        artifact: &Artifact,
+        entry: Entry<'_>,
+        signature: &Signature,
+        platform: PlatformKind,
+    ) -> Precision {
         let of = |dtype: DType| match dtype {
             DType::F16 => Self::F16,
             DType::BF16 => Self::BF16,
@@ -32,6 +39,9 @@ impl Precision {
         });
         let least = match platform {
             _ if is_quantized => Self::Quantized,
+            PlatformKind::Cpu if entry.buckets().any(|it| it.precision() == ProductType::BF16) => {
+                Self::BF16
+            }
             PlatformKind::Cpu => Self::F32,
             PlatformKind::Tpu => Self::BF16,
             _ => Self::F16,

@@ -78,7 +78,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
             (None, Some(plain), _) => probe(plain, signature)?,
             _ => unreachable!("--expect comes with inputs, and its absence with a plain form"),
         };
-        let precision = Precision::of(&artifact, signature, platform.kind());
+        let precision = Precision::of(&artifact, entry, signature, platform.kind());
         let tolerance = args.tolerance.unwrap_or(precision.tolerance());
         let shown = signature.inputs().zip(&inputs).filter(|it| it.0.role != Role::Donated);
         let shapes = Vec::from_iter(shown.map(|it| it.1.shape().to_string()));

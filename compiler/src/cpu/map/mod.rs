@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// XLA's own loop is faster for fewer elements than this, and it keeps so small a one on the calling thread.
-const FEWEST_ELEMENTS: usize = 2048;
+pub(super) const FEWEST_ELEMENTS: usize = 2048;
 
 /// What reading a stored value costs, in additions, and the most that a value may cost if each of its readers computes it again.
 const READ: usize = 2;

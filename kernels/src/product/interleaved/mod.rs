@@ -53,7 +53,7 @@ pub(crate) fn multiply<S: Integers>(
         Encoding::Q4K => unpacked::multiply::<S, format::Q4K>(s, operands, out),
         Encoding::Q5K => unpacked::multiply::<S, format::Q5K>(s, operands, out),
         Encoding::Q6K => unpacked::multiply::<S, format::Q6K>(s, operands, out),
-        Encoding::Dense(_) | Encoding::Packed(_) => unreachable!("floats are not interleaved"),
+        _ => unreachable!("floats are not interleaved"),
     }
 }
 
