@@ -252,6 +252,38 @@ fn version_5() {
 }
 
 #[test]
+fn version_6() {
+    use {BinaryInstruction::*, Instruction::*, UnaryInstruction as U};
+    let access = Access { start: 1, walks: vec![Walk::Stride(-2), Walk::Table(vec![0, 3])] };
+    let unary =
+        [U::Abs, U::Sqrt, U::Exp, U::Tanh, U::Floor, U::Round, U::Activation(Activation::Silu)];
+    let binary = [Add, Subtract, Multiply, Divide, Maximum, Minimum, Less, LessOrEqual, Equal];
+    let code = [Read(4, access.clone()), Number(5), Select([6, 7, 8])].into_iter();
+    let code =
+        code.chain(unary.map(|it| Unary(it, 9))).chain(binary.map(|it| Binary(it, [10, 11])));
+    let nest = Nest { sizes: vec![12, 2], out: access, code: code.collect() };
+    let operands = vec![Element::Float(Float::F16), Element::Byte(Byte::I8), Element::Bool];
+    let map = |fold, operands, nests| alone(Call::Map(MapCall { operands, fold, nests }.into()));
+    let filter = Filter::matrix([2, 4], Method::BF16);
+    let pack = PackCall { filter, float: Float::F32, strides: [4, 1, 0, 0], scaled: false };
+    let table = MatrixCall { encoding: Encoding::PackedBF16, sizes: [2, 4], layer: None };
+    pin(
+        6,
+        vec![
+            (
+                map(None, operands, vec![nest]),
+                "0301020100120300010101020001020c02020200030102000613000402020003010200060105040607080200090201090202090203090204090205090206010903000a0b03010a0b03020a0b03030a0b03040a0b03050a0b03060a0b03070a0b03080a0b",
+            ),
+            (map(Some(Fold::Sum), vec![], vec![]), "03010201001200010000"),
+            (map(Some(Fold::Max), vec![], vec![]), "03010201001200010100"),
+            (map(Some(Fold::Min), vec![], vec![]), "03010201001200010200"),
+            (alone(Call::Pack(pack.into())), "030102010007020401010104000401000000"),
+            (alone(Call::LookUp(table)), "03010201000408020400"),
+        ],
+    );
+}
+
+#[test]
 fn plans() {
     use {BinaryStep::*, Derivation::*, UnaryStep::*};
     let unary = [Convert, Negate, Abs, Sqrt, Rsqrt, Exp, Log, Tanh].map(Unary);

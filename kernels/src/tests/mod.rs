@@ -1,5 +1,6 @@
 //! Holds every instruction set to the portable path, and that to plain f64 arithmetic, on awkward sizes.
 
+mod maps;
 mod packed;
 mod steps;
 mod windows;
@@ -74,6 +75,11 @@ fn random(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
 }
 
+/// Values that products in bf16 take as they are.
+fn narrowed(values: Vec<f32>) -> Vec<f32> {
+    values.into_iter().map(|it| half::bf16::from_f32(it).into()).collect()
+}
+
 /// `len` values of up to about `size`, in a format that has no encoder.
 fn random_blocks(rng: &mut Rng, format: Quantization, len: usize, size: f32) -> Vec<u8> {
     let (places, largest): (&[usize], f32) = match format {
@@ -124,7 +130,9 @@ impl Stored {
             Encoding::Dense(Float::F32) => dense(DType::F32),
             Encoding::Dense(Float::F16) => dense(DType::F16),
             Encoding::Dense(Float::BF16) => dense(DType::BF16),
-            Encoding::Packed(_) => unreachable!("each processor packs for itself"),
+            Encoding::Packed(_) | Encoding::PackedBF16 => {
+                unreachable!("each processor packs for itself")
+            }
             _ => woven(matrix::blocks(encoding)),
         };
         let exact = exact.convert(DType::F32).unwrap().to_vec::<f32>().unwrap();

@@ -1,6 +1,6 @@
 //! Products with packed matrices, and of operands at any strides.
 
-use zmlc_kernel_abi::{DotLayout, Filter, PackCall};
+use zmlc_kernel_abi::{DotLayout, Filter, Method, PackCall};
 
 use super::*;
 
@@ -33,8 +33,8 @@ impl Stored {
         float
     }
 
-    fn packed(&self, cpu: &Cpu) -> Vec<f32> {
-        let (filter, strides) = (Filter::matrix(self.sizes), [self.sizes[1], 1, 0, 0]);
+    fn packed(&self, cpu: &Cpu, method: Method) -> Vec<f32> {
+        let (filter, strides) = (Filter::matrix(self.sizes, method), [self.sizes[1], 1, 0, 0]);
         let mut out = vec![f32::NAN; filter.packed_len()];
         let call = PackCall { filter, float: self.float(), strides, scaled: false };
         cpu.pack(&call, self.floats(), None, &mut out).unwrap();
@@ -53,8 +53,10 @@ proptest! {
         depth in sizes(&[1, 256, 257, 700], 130),
     ) {
         let (rng, size) = (&mut Rng::with_seed(seed), 2.0 / (depth as f32).sqrt());
+        let method = if seed % 3 == 0 { Method::BF16 } else { Method::Direct };
+        let (is_narrow, depth) = (method == Method::BF16, depth + usize::from(method == Method::BF16) * (depth % 2));
         let matrix = |rng: &mut Rng, rows| {
-            let encoding = ENCODINGS[rng.usize(..3)];
+            let encoding = ENCODINGS[if is_narrow { 2 } else { rng.usize(..3) }];
             Stored::new(rng, encoding, [rows, depth], size)
         };
         let (main, other) = (matrix(rng, rows), matrix(rng, rows / 2 + 1));
@@ -62,6 +64,7 @@ proptest! {
         let [bias, factor_bias] = [(); 2].map(|()| rng.bool().then(|| Stored::vector(rng, rows)));
         let (activation, residual) = (any_activation(rng), rng.bool().then(|| random(rng, tokens * rows, 1.0)));
         let (input, scale) = (random(rng, tokens * depth, 2.0), Stored::vector(rng, depth));
+        let input = if is_narrow { narrowed(input) } else { input };
         let norm = rng.bool().then(|| Norm { centered: true, eps: 1e-3, weight: scale.floats(), bias: None });
 
         let (mut expected, mut second) = (Vec::new(), Vec::new());
@@ -76,11 +79,12 @@ proptest! {
             }
             second.extend((0..other.sizes[0]).map(|row| other.times(&x, None, row)));
         }
-        check(&[expected, second].concat(), 2e-5, |cpu, out| {
+        // Only a norm's results are rounded.
+        check(&[expected, second].concat(), if is_narrow && norm.is_some() { 5e-2 } else { 2e-5 }, |cpu, out| {
             let stored = [&main, &other, factor.as_ref().unwrap_or(&main)];
-            let packed = stored.map(|matrix| matrix.packed(cpu));
+            let packed = stored.map(|matrix| matrix.packed(cpu, method));
             let [main, other, gate] = [(0, &bias), (1, &None), (2, &factor_bias)].map(|(at, bias)| {
-                let (encoding, bytes) = (Encoding::Packed(stored[at].float()), bytemuck::cast_slice(&packed[at]));
+                let (encoding, bytes) = (if is_narrow { Encoding::PackedBF16 } else { Encoding::Packed(stored[at].float()) }, bytemuck::cast_slice(&packed[at]));
                 Affine { matrix: Matrix::new(encoding, stored[at].sizes, bytes).unwrap(), bias: bias.as_ref().map(Stored::floats) }
             });
             let (first, second) = out.split_at_mut(tokens * rows);

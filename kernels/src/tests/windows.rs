@@ -15,7 +15,7 @@ fn slide(rng: &mut Rng, longest: usize, winograd: bool) -> Slide {
 /// Its outputs may reach past the input, or stop short of its end.
 fn slide_over(rng: &mut Rng, inputs: usize, winograd: bool) -> Slide {
     let mut step = |most| if winograd || rng.bool() { 1 } else { rng.usize(1..=most) };
-    let (taps, step, dilation) = (step(5), step(4), step(3));
+    let (taps, step, dilation) = (step(5), step(4), step(3).pow(2));
     let (taps, pad) =
         (if winograd { 3 } else { taps }, if rng.bool() { 0 } else { rng.i64(-1..5) });
     let (stride, spread) = if rng.usize(..3) > 0 { (step, 1) } else { (1, step) };
@@ -60,8 +60,14 @@ fn outputs(
     all
 }
 
-const METHODS: [Method; 5] =
-    [Method::Direct, Method::Direct, Method::Depthwise, Method::Winograd2, Method::Winograd4];
+const METHODS: [Method; 6] = [
+    Method::BF16,
+    Method::Direct,
+    Method::Direct,
+    Method::Depthwise,
+    Method::Winograd2,
+    Method::Winograd4,
+];
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 512, failure_persistence: None, ..Default::default() })]
@@ -79,11 +85,12 @@ proptest! {
         let slides @ [down, across] = longest.map(|longest| slide(rng, longest, winograd));
         let (groups, inputs, each) = match method {
             Method::Depthwise => (each, 1, 1),
+            Method::BF16 => (rng.usize(1..3), inputs.next_multiple_of(2), each),
             _ => (if winograd || rng.bool() { 1 } else { rng.usize(2..4) }, inputs, each),
         };
         let filter = Filter { sizes: [groups * each, inputs, down.taps, across.taps], groups, method };
         let (filter_strides, len) = shuffled(rng, &filter.sizes);
-        let encoding = ENCODINGS[rng.usize(..3)];
+        let encoding = ENCODINGS[if method == Method::BF16 { 2 } else { rng.usize(..3) }];
         let weights = Stored::new(rng, encoding, [1, len], (len as f32 / filter.sizes[0] as f32).sqrt().recip());
         let sizes = [images, down.inputs, across.inputs, groups * inputs];
         let strides: [usize; 4] = match method == Method::Direct && rng.usize(..3) == 0 {
@@ -93,6 +100,7 @@ proptest! {
         let (input, len) = (random(rng, sizes.iter().product(), 2.0), images * down.outputs * across.outputs * groups * each);
         let [scale, bias, before, after] = [groups * each, groups * each, len, len].map(|len| rng.bool().then(|| random(rng, len, 1.0)));
         let activation = any_activation(rng);
+        let (input, scale) = if method == Method::BF16 { (narrowed(input), None) } else { (input, scale) };
 
         let or = |all: &Option<Vec<f32>>, at: usize, default| all.as_ref().map_or(default, |all| f64::from(all[at]));
         let mut expected = outputs(images, slides, groups * each, |image, output, window| {

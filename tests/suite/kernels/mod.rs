@@ -9,6 +9,8 @@ mod dots;
 mod experts;
 mod imported;
 mod lowering;
+mod maps;
+mod precision;
 mod products;
 mod rewriting;
 mod spelled;
