@@ -22,7 +22,7 @@ pub(crate) fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
         }
     };
     let numerator = if activation == Activation::Sigmoid { s.splat(1.0) } else { x };
-    s.div(numerator, s.add(s.splat(1.0), s.exp(exponent)))
+    s.div(numerator, s.add(s.splat(1.0), s.rough_exp(exponent)))
 }
 
 /// It keeps NaN.

@@ -83,21 +83,35 @@ impl Costly<'_> {
         starts: impl Iterator<Item = usize>,
         len: usize,
     ) {
-        vectorized!(s, {
-            for start in starts {
-                // SAFETY: the caller's promise.
-                let row = unsafe { out.part(start, len).assume_init_mut() };
-                for at in (0..len).step_by(S::LANES) {
-                    let mut y = s.read(&row[at..]);
-                    if let Some(activation) = self.activation {
-                        y = activate(s, activation, y);
+        // A loop of its own for each common activation keeps its constants in registers.
+        macro_rules! apply {
+            ($activation:expr) => {
+                vectorized!(s, {
+                    for start in starts {
+                        // SAFETY: the caller's promise.
+                        let row = unsafe { out.part(start, len) }.as_mut_ptr().cast::<f32>();
+                        let after = self.after.map(|after| after[start..][..len].as_ptr());
+                        for at in (0..len).step_by(S::LANES) {
+                            // SAFETY: both rows have `len` values.
+                            unsafe {
+                                let mut y = s.load_some(row.add(at), len - at);
+                                if let Some(activation) = $activation {
+                                    y = activate(s, activation, y);
+                                }
+                                if let Some(after) = after {
+                                    y = s.add(y, s.load_some(after.add(at), len - at));
+                                }
+                                s.store_some(row.add(at), len - at, y);
+                            }
+                        }
                     }
-                    if let Some(after) = self.after {
-                        y = s.add(y, s.read(&after[start + at..]));
-                    }
-                    s.write(&mut row[at..], y);
-                }
-            }
-        })
+                })
+            };
+        }
+        match self.activation {
+            Some(Activation::Silu) => apply!(Some(Activation::Silu)),
+            Some(Activation::Gelu) => apply!(Some(Activation::Gelu)),
+            other => apply!(other),
+        }
     }
 }

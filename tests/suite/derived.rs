@@ -46,6 +46,7 @@ fn source(side: usize, unused: &[&str]) -> Source {
         options: CompileOptions::default(),
         kernels: 0,
         plan: Some(Arc::new(Plan {
+            workspace: 0,
             steps,
             arguments: vec![Argument::Parameter(0), Argument::Derived(1)],
         })),

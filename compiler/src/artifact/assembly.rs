@@ -263,6 +263,6 @@ fn gpu_forms(
 /// A source without a plan gets the one that passes every parameter as it is.
 fn encoded_plan(source: &Source) -> Bytes {
     let arguments = (0..source.signature.parameters().len()).map(Argument::Parameter);
-    let plain = || Plan { steps: Vec::new(), arguments: arguments.collect() }.encode();
+    let plain = || Plan { arguments: arguments.collect(), ..Plan::default() }.encode();
     source.plan.as_deref().map_or_else(plain, Plan::encode).into()
 }

@@ -1,17 +1,13 @@
-//! Running layers whose images are large in a loop, a few images at a time.
+//! Running layers whose images are large a few images at a time.
 //!
-//! Each part then stays in the cache from layer to layer. And XLA allocates its temporaries anew on
-//! every call, which for tens of megabytes means faulting in fresh pages.
+//! Each part then stays in the cache from layer to layer, and the temporaries grow little with the batch.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use zmlc_kernel_abi::Call;
-use zmlc_runtime::{Array, DType};
 
 use crate::{
-    intern,
-    ir::{Binary, Block, Compare, Node, Op, Region, ValueId},
-    ops::axes::resized,
+    ir::{Block, Node, Op, ValueId},
     passes::Builder,
 };
 
@@ -20,6 +16,9 @@ const LARGE: usize = 8 << 20;
 
 /// The bytes that a part of the largest batch should have.
 const PART: usize = 4 << 20;
+
+/// Each part has its own copy of the ops, so with more than this they get larger instead.
+const MOST_PARTS: usize = 32;
 
 /// Neighbouring nodes that treat each of `images` alone.
 #[derive(Default)]
@@ -50,7 +49,9 @@ pub(super) fn split(block: &mut Block) {
                 && !whole.any(|it| run.made.contains(it.0))
         });
         match parted {
-            Some((images, batched)) if follows || largest(block, &node, &batched) > LARGE => {
+            Some((images, batched))
+                if follows || is_layer(&node) && largest(block, &node, &batched) > LARGE =>
+            {
                 run.made.extend(&node.results);
                 run.nodes.push((node, batched));
                 run.images = images;
@@ -119,7 +120,7 @@ fn parted(block: &Block, node: &Node) -> Option<(usize, Vec<bool>)> {
 }
 
 impl Run {
-    /// Appends its nodes to the block, in a loop if that is of use. `uses` counts those of all the block.
+    /// Appends its nodes to the block, in parts if that is of use. `uses` counts those of all the block.
     fn finish(mut self, block: &mut Block, uses: &[usize]) {
         let sizes =
             Vec::from_iter(self.nodes.iter().map(|(node, batched)| largest(block, node, batched)));
@@ -127,101 +128,48 @@ impl Run {
             self.nodes.split_off(sizes.iter().rposition(|&it| it > LARGE).map_or(0, |at| at + 1));
         if self.nodes.iter().filter(|(node, _)| is_layer(node)).count() > 1 {
             let each = sizes.into_iter().fold(0, usize::max) / self.images;
-            let turns = self.images.div_ceil((PART / each).max(1));
-            self.emit_loop(block, uses, turns);
+            self.emit(block, uses, self.images.div_ceil((PART / each).max(1)).min(MOST_PARTS));
         } else {
             block.nodes.extend(self.nodes.into_iter().map(|(node, _)| node));
         }
         block.nodes.extend(rest.into_iter().map(|(node, _)| node));
     }
 
-    /// The loop carries the first image of its part, then the results that are read outside it. A
-    /// last part that would reach past the end is moved back by XLA, and repeats some images.
-    fn emit_loop(self, block: &mut Block, uses: &[usize], turns: usize) {
-        let (part, location) = (self.images.div_ceil(turns), self.nodes[0].0.location);
+    /// Each part takes slices of the operands, and the results that others read are joined. Maps see through both.
+    fn emit(&self, block: &mut Block, uses: &[usize], parts: usize) {
         let mut inside: HashMap<ValueId, usize> = HashMap::new();
         let reads = self.nodes.iter().flat_map(|(node, _)| node.reads());
         reads.for_each(|id| *inside.entry(id).or_default() += 1);
-        let made = BTreeSet::from_iter(self.nodes.iter().map(|(node, _)| node.results[0]));
-        let is_needed = |id: &ValueId| uses[*id] > inside.get(id).copied().unwrap_or(0);
-        let outputs: Vec<ValueId> = made.iter().copied().filter(is_needed).collect();
+        let made = self.nodes.iter().map(|(node, _)| node.results[0]);
+        let needed = made.filter(|id| uses[*id] > inside.get(id).copied().unwrap_or(0));
+        let mut outputs = Vec::from_iter(needed.map(|id| (id, Vec::new())));
 
+        let location = self.nodes[0].0.location;
         let mut build = Builder { types: &mut block.types, nodes: &mut block.nodes, location };
-        let mut carried = vec![index(&mut build, 0)];
-        for &output in &outputs {
-            let (zero, sizes) = (index(&mut build, 0), build.sizes(output));
-            let zero = build.converted(zero, build.types[output].dtype());
-            carried.push(build.apply(Op::Broadcast { places: Vec::new() }, &[zero], &sizes));
-        }
-        let end = build.value(DType::I64, &[]);
-        let start = Block {
-            types: block.shapes(&carried),
-            arguments: (0..carried.len()).collect(),
-            ..Block::default()
-        };
-        let (mut condition, mut body) = (start.clone(), start);
-
-        let mut build =
-            Builder { types: &mut condition.types, nodes: &mut condition.nodes, location };
-        let (limit, goes_on) = (index(&mut build, self.images), build.value(DType::Bool, &[]));
-        build.define(goes_on, Op::Compare(Compare::Lt), &[0, limit]);
-        condition.results = vec![goes_on];
-
-        let Block { types, nodes, captures, results, .. } = &mut body;
-        let mut build = Builder { types, nodes, location };
-        let (zero, step) = (index(&mut build, 0), index(&mut build, part));
-        let starts = |id: ValueId| [0].into_iter().chain(vec![zero; block.types[id].rank() - 1]);
-        let cut = |build: &mut Builder<'_>, id: ValueId| {
-            build.types.push(intern::shape(resized(block.types[id], 0, part)));
-            build.types.len() - 1
-        };
-        // By the outer value, and whether only a part of it is meant.
-        let (mut known, mut captured) = (HashMap::new(), Vec::new());
-        for (mut node, batched) in self.nodes {
-            for (operand, is_batched) in node.operands.iter_mut().zip(batched) {
-                let outer = *operand;
-                if !known.contains_key(&(outer, is_batched)) {
-                    let whole = *known.entry((outer, false)).or_insert_with(|| {
-                        build.types.push(block.types[outer]);
-                        captures.push(build.types.len() - 1);
-                        captured.push(outer);
-                        build.types.len() - 1
-                    });
-                    if is_batched {
-                        let own = cut(&mut build, outer);
-                        let operands = Vec::from_iter([whole].into_iter().chain(starts(outer)));
-                        build.define(own, Op::DynamicSlice, &operands);
-                        known.insert((outer, true), own);
-                    }
+        for part in 0..parts {
+            let [first, end] = [part, part + 1].map(|it| self.images * it / parts);
+            let mut own: HashMap<ValueId, ValueId> = HashMap::new();
+            for (node, batched) in &self.nodes {
+                let mut node = node.clone();
+                for (operand, _) in node.operands.iter_mut().zip(batched).filter(|it| *it.1) {
+                    let whole = *operand;
+                    *operand = *own
+                        .entry(whole)
+                        .or_insert_with(|| build.along(whole, 0, [first, end - first, 1]));
                 }
-                *operand = known[&(outer, is_batched)];
+                let (whole, mut sizes) = (node.results[0], build.sizes(node.results[0]));
+                sizes[0] = end - first;
+                node.results[0] = build.value(build.types[whole].dtype(), &sizes);
+                own.insert(whole, node.results[0]);
+                shorten(&mut node.op, [self.images, end - first]);
+                build.nodes.push(node);
             }
-            let own = cut(&mut build, node.results[0]);
-            known.insert((std::mem::replace(&mut node.results[0], own), true), own);
-            shorten(&mut node.op, [self.images, part]);
-            build.nodes.push(node);
+            outputs.iter_mut().for_each(|(whole, parts)| parts.push(own[whole]));
         }
-        results.push(build.apply(Op::Binary(Binary::Add), &[0, step], &[]));
-        for (so_far, &output) in (1..).zip(&outputs) {
-            let operands =
-                Vec::from_iter([so_far, known[&(output, true)]].into_iter().chain(starts(output)));
-            let sizes = build.sizes(so_far);
-            let updated = build.value(block.types[output].dtype(), &sizes);
-            build.define(updated, Op::DynamicUpdate, &operands);
-            results.push(updated);
-        }
-
-        let regions = vec![
-            Region { block: condition, captured: Vec::new() },
-            Region { block: body, captured },
-        ];
-        let results = [vec![end], outputs].concat();
-        block.nodes.push(Node { op: Op::While, operands: carried, results, regions, location });
+        outputs
+            .iter()
+            .for_each(|(whole, parts)| build.define(*whole, Op::Concat { axis: 0 }, parts));
     }
-}
-
-fn index(build: &mut Builder<'_>, value: usize) -> ValueId {
-    build.constant(Array::scalar(value as i64))
 }
 
 /// Has an op that took all `images` take a `part` of them.

@@ -56,7 +56,7 @@ pub(super) fn derive(graph: &mut Graph) {
         main.captures.push(value);
         arguments.push(argument);
     }
-    graph.plan = Some(Plan { steps, arguments });
+    graph.plan = Some(Plan { steps, arguments, workspace: 0 });
 }
 
 fn remove_makers(block: &mut Block, values: &[ValueId]) {

@@ -16,16 +16,13 @@ const FEWEST: usize = 256;
 /// The most bytes of a weight that is joined.
 const LARGEST: usize = 256 << 10;
 
-pub(super) fn join(Graph { main, plan, .. }: &mut Graph) {
-    let is_part = candidates(main);
-    if main.captures.iter().filter(|&&id| is_part[id]).count() < FEWEST {
+pub(super) fn join(graph: &mut Graph) {
+    let is_part = candidates(&graph.main);
+    if graph.main.captures.iter().filter(|&&id| is_part[id]).count() < FEWEST {
         return;
     }
-    let inputs = main.arguments.len();
-    let Plan { steps, arguments } = plan.get_or_insert_with(|| Plan {
-        steps: Vec::new(),
-        arguments: (0..inputs + main.captures.len()).map(Argument::Parameter).collect(),
-    });
+    let (mut plan, main) = (std::mem::take(graph.plan_mut()), &mut graph.main);
+    let (Plan { steps, arguments, .. }, inputs) = (&mut plan, main.arguments.len());
     let (mut parts, mut operands, mut end) = (HashMap::new(), Vec::new(), 0usize);
     let weights = std::mem::take(&mut main.captures).into_iter().zip(arguments.split_off(inputs));
     for (value, argument) in weights {
@@ -46,6 +43,7 @@ pub(super) fn join(Graph { main, plan, .. }: &mut Graph) {
     main.captures.push(joined);
     arguments.push(Argument::Derived(append(steps, Derivation::Join, operands, end)));
     main.nodes.iter_mut().for_each(|node| redirect(node, &parts, joined));
+    graph.plan = Some(plan);
 }
 
 /// Adds a step that gives `len` bytes.

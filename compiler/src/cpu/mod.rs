@@ -17,6 +17,7 @@ mod product;
 mod select;
 mod strips;
 mod volumes;
+mod workspace;
 
 use zmlc_kernel_abi::Plan;
 use zmlc_runtime::ProductType;
@@ -57,6 +58,7 @@ const PIPELINE: &[Pass] = &[
     ("select maps", map::select),
     ("join weights", join::join),
     ("isolate", isolate),
+    ("stage", workspace::stage),
     ("outline", outline),
 ];
 

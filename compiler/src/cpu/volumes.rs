@@ -99,13 +99,13 @@ fn flatten(build: &mut Builder<'_>, node: &Node, conv: &Conv) -> Option<()> {
     let mut total = None;
     for first in (0..taps).step_by(joined) {
         let seen = Vec::from_iter((first..first + joined).map(|tap| {
-            let own = along(build, padded, 1, [tap * conv.dilation[0], made[1], conv.strides[0]]);
+            let own = build.along(padded, 1, [tap * conv.dilation[0], made[1], conv.strides[0]]);
             build.reshaped(own, &[planes, height, width, conv.groups, inputs])
         }));
         let sizes = [planes, height, width, conv.groups, joined * inputs];
         let seen = build.apply(Op::Concat { axis: 4 }, &seen, &sizes);
         let seen = build.reshaped(seen, &[planes, height, width, joined * channels]);
-        let own = along(build, filter, 2, [first, joined, 1]);
+        let own = build.along(filter, 2, [first, joined, 1]);
         let own = build.transposed(own, &[0, 2, 1, 3, 4]);
         let own = build.reshaped(own, &[outputs, joined * inputs, down, across]);
         let sizes = [planes, made[2], made[3], outputs];
@@ -116,19 +116,4 @@ fn flatten(build: &mut Builder<'_>, node: &Node, conv: &Conv) -> Option<()> {
     }
     build.define(result, Op::Reshape, &[total?]);
     Some(())
-}
-
-/// Some evenly spaced positions along one axis.
-fn along(
-    build: &mut Builder<'_>,
-    value: ValueId,
-    axis: usize,
-    [first, count, step]: [usize; 3],
-) -> ValueId {
-    let mut sizes = build.sizes(value);
-    let (mut starts, mut limits, mut steps) =
-        (vec![0; sizes.len()], sizes.clone(), vec![1; sizes.len()]);
-    (starts[axis], limits[axis], steps[axis]) = (first, first + (count - 1) * step + 1, step);
-    sizes[axis] = count;
-    build.apply(Op::Slice { starts, limits, steps }, &[value], &sizes)
 }

@@ -95,8 +95,8 @@ pub(crate) fn derivation(block: &Block, node: &Node) -> Option<Derivation> {
     match &node.op {
         Op::Constant(array) => return Some(Derivation::Constant(array.bytes().to_vec())),
         Op::Convert if to.dtype() == DType::F32 && byte(from.dtype()).is_some() => {
-            let (call, (feeders, parts)) = (Call::Widen(byte(from.dtype())?), Default::default());
-            let description = Description { buffers: vec![1], feeders, call, parts };
+            let description =
+                Description::new(vec![1], Vec::new(), Call::Widen(byte(from.dtype())?));
             return Some(Derivation::Kernel(description.encode()));
         }
         Op::Convert | Op::Unary(_) | Op::Binary(_) | Op::Reduce { .. }

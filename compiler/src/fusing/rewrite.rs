@@ -178,7 +178,7 @@ impl Patch<'_> {
             u8::try_from(place + 1).expect("no call has more than `OPERANDS` operands")
         };
         let places: Vec<u8> = operands.iter().map(&mut place).collect();
-        let description = Description { buffers: places, feeders, call, parts: Vec::new() };
+        let description = Description::new(places, feeders, call);
         let in_place = updated.iter().map(|&(result, _)| result).zip(buffers.len()..).collect();
         buffers.extend(updated.iter().map(|&(_, old)| old));
         let call = Box::new(KernelCall { description, in_place });

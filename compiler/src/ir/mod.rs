@@ -6,7 +6,7 @@ mod op;
 
 use std::{fmt, panic::Location};
 
-use zmlc_kernel_abi::Plan;
+use zmlc_kernel_abi::{Argument, Plan};
 use zmlc_runtime::{ProductType, Shape};
 
 pub(crate) use self::{elementwise::*, evaluate::evaluate, op::*};
@@ -82,6 +82,13 @@ pub(crate) struct Region {
 }
 
 impl Graph {
+    /// If it has none, it gets one that passes its parameters on.
+    pub fn plan_mut(&mut self) -> &mut Plan {
+        let parameters = 0..self.main.arguments.len() + self.main.captures.len();
+        let arguments = parameters.map(Argument::Parameter);
+        self.plan.get_or_insert_with(|| Plan { arguments: arguments.collect(), ..Plan::default() })
+    }
+
     /// The functions' bodies, then `main`.
     pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
         self.functions.iter_mut().map(|function| &mut function.body).chain([&mut self.main])

@@ -74,6 +74,21 @@ impl Builder<'_> {
         self.apply(Op::Transpose { order: order.to_vec() }, &[value], &sizes)
     }
 
+    /// Some evenly spaced positions along one axis.
+    pub fn along(
+        &mut self,
+        value: ValueId,
+        axis: usize,
+        [first, count, step]: [usize; 3],
+    ) -> ValueId {
+        let mut sizes = self.sizes(value);
+        let (mut starts, mut limits, mut steps) =
+            (vec![0; sizes.len()], sizes.clone(), vec![1; sizes.len()]);
+        (starts[axis], limits[axis], steps[axis]) = (first, first + (count - 1) * step + 1, step);
+        sizes[axis] = count;
+        self.apply(Op::Slice { starts, limits, steps }, &[value], &sizes)
+    }
+
     pub fn reshaped(&mut self, value: ValueId, sizes: &[usize]) -> ValueId {
         if self.sizes(value) == sizes { value } else { self.apply(Op::Reshape, &[value], sizes) }
     }

@@ -92,12 +92,7 @@ fn claim(block: &mut Block, buffers: &mut Buffers, node: &Node, place: usize) ->
     buffers.add(size, true);
 
     let layout = WriteLayout { lanes: [1, 1], capacity: 1, len: 0, row: size, strides: [0; 3] };
-    let description = Description {
-        buffers: vec![1, 1],
-        feeders: Vec::new(),
-        call: Call::Write(layout),
-        parts: Vec::new(),
-    };
+    let description = Description::new(vec![1, 1], Vec::new(), Call::Write(layout));
     let call = Op::Kernel(Box::new(KernelCall { description, in_place: vec![(0, 1)] }));
     block.nodes.extend([
         Node::new(Op::Constant(zeros), Vec::new(), vec![start], node.location),

@@ -25,7 +25,7 @@ pub(crate) fn overwrite(graph: &mut Graph, read: &[ValueId], written: &[ValueId]
     let call =
         Call::Write(WriteLayout { lanes: [1; 2], capacity: 1, len: 1, row: 1, strides: [0; 3] });
     let buffers = (1..=read.len() as u8).collect();
-    let description = Description { buffers, feeders: Vec::new(), call, parts: Vec::new() };
+    let description = Description::new(buffers, Vec::new(), call);
     let in_place = (0..written.len()).map(|at| (at, read.len() + at)).collect();
     let (op, main) = (Op::Kernel(Box::new(KernelCall { description, in_place })), &mut graph.main);
     let results: Vec<_> = written.iter().map(|&id| main.value(main.types[id])).collect();

@@ -28,6 +28,27 @@ pub struct Description {
     /// Unless it is empty, it is encoded after the rest.
     #[serde(skip)]
     pub parts: Vec<Option<Range<usize>>>,
+    /// Since version 6. If it is there, it is encoded last, after `parts` even if that is empty.
+    #[serde(skip)]
+    pub staging: Option<Staging>,
+}
+
+/// The size of the token that leads to a workspace.
+pub const TOKEN_BYTES: usize = 8;
+
+/// Which of a kernel's buffers lie in its program's workspace, and so are not among the custom call's own.
+///
+/// The custom call's last output is a token, which is the last operand of the next such call.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Staging {
+    /// The size of the workspace.
+    pub bytes: usize,
+    /// The first call takes no token, and the last gives the workspace back.
+    pub is_first: bool,
+    pub is_last: bool,
+    /// For each buffer after the description, its bytes of the workspace if it lies there.
+    pub inputs: Vec<Option<Range<usize>>>,
+    pub outputs: Vec<Option<Range<usize>>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -159,22 +180,30 @@ pub struct MaskCall {
 }
 
 impl Description {
+    /// One whose operands are whole buffers of its own custom call.
+    pub fn new(buffers: Vec<u8>, feeders: Vec<Feeder>, call: Call) -> Description {
+        Description { buffers, feeders, call, parts: Vec::new(), staging: None }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
-        let bytes = match self.parts.is_empty() {
-            true => postcard::to_allocvec(self),
-            false => postcard::to_allocvec(&(self, &self.parts)),
+        let bytes = match &self.staging {
+            Some(staging) => postcard::to_allocvec(&(self, &self.parts, staging)),
+            None if self.parts.is_empty() => postcard::to_allocvec(self),
+            None => postcard::to_allocvec(&(self, &self.parts)),
         };
         bytes.expect("a description is plain data of known lengths")
     }
 
     /// `None` unless `bytes` are those of a description.
     pub fn decode(bytes: &[u8]) -> Option<Description> {
-        match postcard::take_from_bytes::<Description>(bytes).ok()? {
-            (description, []) => Some(description),
-            (description, rest) => {
-                Some(Description { parts: postcard::from_bytes(rest).ok()?, ..description })
-            }
+        let (mut description, mut rest) = postcard::take_from_bytes::<Description>(bytes).ok()?;
+        if !rest.is_empty() {
+            (description.parts, rest) = postcard::take_from_bytes(rest).ok()?;
         }
+        if !rest.is_empty() {
+            description.staging = Some(postcard::from_bytes(rest).ok()?);
+        }
+        Some(description)
     }
 
     /// The least version that serves it.
@@ -200,7 +229,7 @@ impl Description {
             Call::CappedStep(..) => 5,
             Call::Map(_) => 6,
         };
-        let parts = if self.parts.is_empty() { 1 } else { 2 };
+        let parts = self.staging.as_ref().map_or(if self.parts.is_empty() { 1 } else { 2 }, |_| 6);
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)
     }
 }

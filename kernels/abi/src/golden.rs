@@ -18,7 +18,7 @@ fn pin(version: u32, cases: Vec<(Description, &str)>) {
 }
 
 fn alone(call: Call) -> Description {
-    Description { buffers: vec![1, 2, 1], feeders: Vec::new(), call, parts: Vec::new() }
+    Description::new(vec![1, 2, 1], Vec::new(), call)
 }
 
 const NORM: NormCall =
@@ -267,9 +267,15 @@ fn version_6() {
     let filter = Filter::matrix([2, 4], Method::BF16);
     let pack = PackCall { filter, float: Float::F32, strides: [4, 1, 0, 0], scaled: false };
     let table = MatrixCall { encoding: Encoding::PackedBF16, sizes: [2, 4], layer: None };
+    let (inputs, outputs) = (vec![None, Some(3..4)], vec![Some(5..6)]);
+    let staging = Some(Staging { bytes: 7, is_first: true, is_last: false, inputs, outputs });
     pin(
         6,
         vec![
+            (
+                Description { staging, ..alone(Call::Range) },
+                "03010201000c00070100020001030401010506",
+            ),
             (
                 map(None, operands, vec![nest]),
                 "0301020100120300010101020001020c02020200030102000613000402020003010200060105040607080200090201090202090203090204090205090206010903000a0b03010a0b03020a0b03030a0b03040a0b03050a0b03060a0b03070a0b03080a0b",
@@ -304,10 +310,17 @@ fn plans() {
         sizes: vec![9],
     };
     let steps = others.into_iter().chain(unary).chain(binary).map(step).collect();
-    let plan = Plan { steps, arguments: vec![Argument::Parameter(10), Argument::Derived(11)] };
+    let plan = Plan {
+        steps,
+        arguments: vec![Argument::Parameter(10), Argument::Derived(11)],
+        workspace: 0,
+    };
     assert_eq!(
         hex(&plan.encode()),
         "150001010801010109010102010801010109020301070108010101090501050108010101090606010801010109070108010101090801070108010101090300010801010109030101080101010903020108010101090303010801010109030401080101010903050108010101090306010801010109030701080101010904000108010101090401010801010109040201080101010904030108010101090404010801010109040501080101010902000a010b"
     );
+    assert_eq!(Plan::decode(&plan.encode()), Some(plan));
+    let plan = Plan { workspace: 5, ..Plan::default() };
+    assert_eq!((hex(&plan.encode()), plan.version()), ("000005".into(), 6));
     assert_eq!(Plan::decode(&plan.encode()), Some(plan));
 }

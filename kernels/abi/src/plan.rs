@@ -11,6 +11,9 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// All that the program takes, in order. Every input is at its own position.
     pub arguments: Vec<Argument>,
+    /// Since version 6. The bytes of each call's [workspace](crate::Staging). Unless it is 0, it is encoded after the rest.
+    #[serde(skip)]
+    pub workspace: usize,
 }
 
 /// One array that a lowered program takes.
@@ -103,18 +106,26 @@ impl Plan {
             Derivation::Kernel(bytes) => Description::decode(bytes),
             _ => None,
         });
-        calls.map(|call| call.version()).fold(Plan::VERSION, u32::max)
+        calls
+            .map(|call| call.version())
+            .fold(if self.workspace > 0 { 6 } else { Plan::VERSION }, u32::max)
     }
 
     /// Its bytes.
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_allocvec(self).expect("a plan is plain data of known lengths")
+        let bytes = match self.workspace {
+            0 => postcard::to_allocvec(self),
+            workspace => postcard::to_allocvec(&(self, workspace)),
+        };
+        bytes.expect("a plan is plain data of known lengths")
     }
 
     /// `None` unless `bytes` are those of a plan. Nothing in it has been checked.
     pub fn decode(bytes: &[u8]) -> Option<Plan> {
-        postcard::take_from_bytes(bytes)
-            .ok()
-            .and_then(|(plan, rest)| rest.is_empty().then_some(plan))
+        let (mut plan, mut rest) = postcard::take_from_bytes::<Plan>(bytes).ok()?;
+        if !rest.is_empty() {
+            (plan.workspace, rest) = postcard::take_from_bytes(rest).ok().filter(|it| it.0 > 0)?;
+        }
+        rest.is_empty().then_some(plan)
     }
 }

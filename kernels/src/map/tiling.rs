@@ -12,7 +12,7 @@ use crate::{panel::part, simd::WIDEST};
 pub(super) const TILE: usize = 1024;
 /// The side of a tile that has to be transposed.
 const SQUARE: usize = 32;
-/// The tiles in a task.
+/// The tiles in a task, if its code is short.
 const TASK_TILES: usize = 8;
 /// A fold with fewer tiles of results than this has its runs cut, so that threads can share it.
 const ENOUGH_UNITS: usize = 16;
@@ -84,7 +84,8 @@ impl<'a> Tiling<'a> {
     }
 
     pub fn tasks(&self) -> usize {
-        (self.nest.turns().div_ceil(TASK_TILES * TILE)).min(self.units())
+        let steps = self.nest.turns().saturating_mul(self.nest.code.len().max(3));
+        steps.div_ceil(3 * TASK_TILES * TILE).min(self.units())
     }
 
     /// The units of a task.

@@ -82,6 +82,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         unsafe { if VNNI { with_vnni(body) } else { enabled(body) } }
     }
 
+    /// This level's power of two takes any exponent.
+    #[inline(always)]
+    fn rough_exp(self, x: F) -> F {
+        self.exp2(self.mul(x, self.splat(std::f32::consts::LOG2_E)))
+    }
+
     #[inline(always)]
     fn multiplies_pairs(self) -> bool {
         self.1

@@ -362,6 +362,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
         self.if_less(x, self.splat(-87.0), self.zero(), power)
     }
 
+    /// Likewise, but its error may grow with `x`, by 1e-7 of the result for each unit.
+    #[inline(always)]
+    fn rough_exp(self, x: Self::F) -> Self::F {
+        self.exp(x)
+    }
+
     /// Two to the power of `x`, which must not be positive, within 2e-7 of it. It keeps NaN, and reaches 0.
     #[inline(always)]
     fn exp2(self, x: Self::F) -> Self::F {

@@ -56,7 +56,12 @@ impl Program {
         if spread.is_some() {
             raw.check_devices(signature.device_count())?;
         }
-        let needs = raw.program.memory_needs().ok();
+        let workspace = plan.as_ref().map_or(0, |plan| plan.workspace as u64);
+        let needs = raw
+            .program
+            .memory_needs()
+            .ok()
+            .map(|it| MemoryNeeds { temporaries: it.temporaries.saturating_add(workspace), ..it });
         let program = Program {
             raw,
             signature,

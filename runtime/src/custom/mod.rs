@@ -105,7 +105,8 @@ pub(crate) fn register_shared(plugin: &'static Plugin, kind: PlatformKind) -> Re
 pub(crate) fn built_in(client: &Client) -> Bindings {
     let mut bindings = Bindings::default();
     bindings.insert(Print::default());
-    bindings.kernels = client.kernels.as_ref().map(|cpu| Arc::new(Kernels::new(cpu)) as _);
+    bindings.kernels =
+        client.kernels.as_ref().map(|cpu| Arc::new(Kernels::new(cpu, client.workspaces())) as _);
     bindings
 }
 

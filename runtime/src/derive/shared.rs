@@ -47,7 +47,8 @@ impl Derived {
         let bytes = wanted.iter().map(|&step| device_bytes(&shape(&plan.steps[step])));
         let request = format_args!("derive the weights");
         let mut reserved = Reservation::new(device, bytes.fold(0, u64::saturating_add), request)?;
-        let kernels = device.client.kernels.as_ref().map(Kernels::new);
+        let kernels =
+            device.client.kernels.as_ref().map(|cpu| Kernels::new(cpu, Default::default()));
         let kernels = kernels.as_ref().map(|host| host as &dyn KernelHost);
         evaluate(plan, &wanted, kernels, read, |step, array| {
             let buffer = Arc::new(device.enqueue_reserved(&array, &mut reserved)?);

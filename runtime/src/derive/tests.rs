@@ -23,9 +23,7 @@ fn view(start: usize, strides: &[i64]) -> Derivation {
 
 fn norm(buffers: Vec<u8>) -> Derivation {
     let call = Call::Norm(NormCall { centered: false, eps: 0.0, weight: Float::F32, bias: None });
-    Derivation::Kernel(
-        Description { buffers, feeders: Vec::new(), call, parts: Vec::new() }.encode(),
-    )
+    Derivation::Kernel(Description::new(buffers, Vec::new(), call).encode())
 }
 
 /// `x` and the weight `w`.
@@ -35,14 +33,18 @@ fn signature() -> Signature {
 }
 
 fn plan(steps: Vec<Step>) -> Plan {
-    Plan { arguments: vec![Argument::Parameter(0), Argument::Derived(steps.len() - 1)], steps }
+    Plan {
+        arguments: vec![Argument::Parameter(0), Argument::Derived(steps.len() - 1)],
+        steps,
+        workspace: 0,
+    }
 }
 
 /// The last step's result, where `w` is 0 to 5.
 fn try_run(plan: &Plan) -> crate::Result<Array> {
     check(plan, &signature(), "it")?;
     let w = Array::from_scalars(crate::shape![2, 3; f32], 0..6)?;
-    let (host, mut result) = (kernels::Kernels::new(&kernels::cpu(1)?), None);
+    let (host, mut result) = (kernels::Kernels::new(&kernels::cpu(1)?, Default::default()), None);
     evaluate(
         plan,
         &[plan.steps.len() - 1],
@@ -308,7 +310,7 @@ fn damaged_plans_are_refused() {
         (vec![Parameter(0), Derived(1)], "the missing step 1"),
     ];
     for (arguments, expected) in arguments {
-        refused(&Plan { steps: vec![w()], arguments }, &signature(), expected);
+        refused(&Plan { steps: vec![w()], arguments, workspace: 0 }, &signature(), expected);
     }
     let sharded = signature().with_mesh(Mesh::new([("data", 2)]).unwrap()).unwrap();
     refused(&plan(vec![w()]), &sharded, "sharded");

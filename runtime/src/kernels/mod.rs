@@ -2,6 +2,7 @@
 
 mod integer;
 mod operands;
+mod workspace;
 
 use std::{
     collections::BTreeMap,
@@ -20,6 +21,7 @@ use zmlc_kernels::{
 };
 
 use self::operands::{Operands, cast, floats, updated};
+pub(crate) use self::workspace::Workspaces;
 use crate::{Error, platform::select};
 
 const OUTPUTS: Misfit = Misfit("list of outputs");
@@ -38,6 +40,7 @@ pub(crate) fn cpu(threads: usize) -> crate::Result<Arc<Cpu>> {
 /// Serves one program.
 pub(crate) struct Kernels {
     cpu: Arc<Cpu>,
+    workspaces: Arc<Workspaces>,
     /// By the hash of their bytes. Decoding one takes as long as a small product.
     decoded: RwLock<BTreeMap<u128, Description>>,
 }
@@ -50,9 +53,14 @@ impl KernelHost for Kernels {
             if let Some(known) =
                 self.decoded.read().unwrap_or_else(PoisonError::into_inner).get(&key)
             {
-                return self
-                    .serve(known, inputs, outputs)
-                    .map_err(|misfit| format!("{known}: {misfit}"));
+                let serve = |inputs: &[&[u8]], outputs: &mut [KernelOutput<'_>]| {
+                    self.serve(known, inputs, outputs)
+                        .map_err(|misfit| format!("{known}: {misfit}"))
+                };
+                return match &known.staging {
+                    None => serve(inputs, outputs),
+                    Some(staging) => self.workspaces.run(staging, (inputs, outputs), serve),
+                };
             }
             let fresh = Description::decode(bytes).ok_or("its description is unreadable")?;
             self.decoded.write().unwrap_or_else(PoisonError::into_inner).insert(key, fresh);
@@ -66,8 +74,8 @@ impl KernelHost for Kernels {
 }
 
 impl Kernels {
-    pub fn new(cpu: &Arc<Cpu>) -> Kernels {
-        Kernels { cpu: cpu.clone(), decoded: RwLock::default() }
+    pub fn new(cpu: &Arc<Cpu>, workspaces: Arc<Workspaces>) -> Kernels {
+        Kernels { cpu: cpu.clone(), workspaces, decoded: RwLock::default() }
     }
 
     fn serve(

@@ -17,6 +17,7 @@ pub(crate) struct Client {
     pub devices: Vec<RawDevice>,
     /// Only the CPU has them.
     pub kernels: Option<Arc<zmlc_kernels::Cpu>>,
+    workspaces: std::sync::Mutex<std::sync::Weak<kernels::Workspaces>>,
     pub(super) handle: Handle<sys::PJRT_Client>,
 }
 
@@ -29,6 +30,14 @@ pub(crate) struct RawDevice {
 }
 
 impl Client {
+    /// Its executables share them, and they are freed with the last.
+    pub fn workspaces(&self) -> Arc<kernels::Workspaces> {
+        let mut known = self.workspaces.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let shared = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&shared);
+        shared
+    }
+
     pub fn new(
         plugin: &'static Plugin,
         kind: PlatformKind,
@@ -55,7 +64,14 @@ impl Client {
             }
             _ => create(plugin, &[])?,
         };
-        let mut client = Client { plugin, kind, devices: Vec::new(), kernels, handle };
+        let mut client = Client {
+            plugin,
+            kind,
+            devices: Vec::new(),
+            kernels,
+            workspaces: Default::default(),
+            handle,
+        };
         client.devices = client.list_devices(memory_limit)?;
         Ok(Arc::new(client))
     }

@@ -118,6 +118,7 @@ enum Reader {
 /// For each value, whether it should lie in memory: because a kernel or the caller reads it, or because it would be computed too often.
 fn stored(analysis: &Analysis<'_>, forms: &[Option<Form>]) -> Vec<bool> {
     let (mut stored, mut readers) = (vec![false; forms.len()], vec![Reader::None; forms.len()]);
+    let mut sliced = vec![0usize; forms.len()];
     analysis.block.results.iter().for_each(|&id| stored[id] = true);
     for (_, node) in analysis.live().rev() {
         let Some(&result) = node.results.first() else { continue };
@@ -125,6 +126,10 @@ fn stored(analysis: &Analysis<'_>, forms: &[Option<Form>]) -> Vec<bool> {
         let is_memory = matches!(node.op, Op::Kernel(_))
             || node.op.is_control_flow()
             || node.op == Op::Reshape && stored[result];
+        // Slices that take no more than all of it have each element computed about once.
+        if sliced[result] <= analysis.shape(result).len() {
+            readers[result] = Reader::One(result);
+        }
         let reader = match (&forms[result], readers[result]) {
             (None, _) | (Some(Form::Computed(_)), Reader::Several) => Reader::One(result),
             _ if stored[result] => Reader::One(result),
@@ -132,6 +137,12 @@ fn stored(analysis: &Analysis<'_>, forms: &[Option<Form>]) -> Vec<bool> {
         };
         for id in inputs(node).iter().copied().chain(node.captured()) {
             stored[id] |= is_memory;
+            let taken = if let Op::Slice { .. } = node.op {
+                analysis.shape(result).len()
+            } else {
+                usize::MAX
+            };
+            sliced[id] = sliced[id].saturating_add(taken);
             let is_only = [Reader::None, reader].contains(&readers[id]);
             readers[id] = if is_only { reader } else { Reader::Several };
         }

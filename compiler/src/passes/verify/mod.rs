@@ -116,7 +116,11 @@ fn check_pairs(block: &Block, node: &Node) -> Result<(), Fault> {
     }
     if let Op::Kernel(call) = &node.op {
         for place in call.description.buffers.iter().map(|&place| usize::from(place)) {
-            ensure!((1..=node.operands.len()).contains(&place), "there is no buffer {place}");
+            let staged = call.description.staging.as_ref().map(|it| it.inputs.len());
+            ensure!(
+                (1..=staged.unwrap_or(node.operands.len())).contains(&place),
+                "there is no buffer {place}"
+            );
             ensure!(
                 pairs.iter().all(|pair| pair.1 + 1 != place),
                 "buffer {place} is read while it is overwritten"
