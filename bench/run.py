@@ -64,6 +64,7 @@ GROUPS = {
     "context": language.context,
     "crowd": contention.crowd,
     "busy": contention.busy,
+    "neighbours": contention.neighbours,
 }
 # These are measured at the lower levels too.
 HELD_GROUPS = ("mnist", "decode", "prefill", "resnet", "mobilenet", "minilm", "whisper")

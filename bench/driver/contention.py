@@ -1,12 +1,20 @@
 """Decoding when the cores are wanted by others: by more callers, or by other programs."""
 
 import contextlib
+import http.client
+import json
+import statistics
 import sys
+import threading
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
+from driver.embedding import MINILM
 from driver.language import COUNTING, both_sides, decoders
-from driver.models import smollm2_artifact
+from driver.models import compiled, smollm2_artifact
 from driver.report import Result, Row
+from driver.serving import complete, serving
 from driver.sides import Answer, Bench, Server, Side, start
 
 CALLERS, TOKENS = 8, 64
@@ -52,3 +60,41 @@ def busy(bench: Bench) -> Iterator[Result]:
     yield Row(work, ours, "llama.cpp", theirs, 1.0, "token")
     # Half of each core is its fair share.
     yield Row(work, ours, "zmlc, alone", alone, 1 / 3, "token")
+
+
+def neighbours(bench: Bench) -> Iterator[Result]:
+    small = compiled(bench, f"hf://{MINILM}", "minilm-served")
+    request = json.dumps({"input": "A compiler turns models into programs."})
+
+    def latency(port: int) -> Answer:
+        seconds = []
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            for _ in range(50):
+                time.sleep(0.005)
+                sent = time.perf_counter()
+                connection.request("POST", "/v1/embeddings", request)
+                response = connection.getresponse()
+                if response.read() and response.status != 200:
+                    sys.exit(f"the server answered {response.status}")
+                seconds.append(time.perf_counter() - sent)
+        return {"seconds": statistics.median(seconds)}
+
+    def beside(port: int) -> Answer:
+        done = threading.Event()
+
+        def generate() -> None:
+            while not done.is_set():
+                complete(port, COUNTING, 256)
+
+        with ThreadPoolExecutor(1) as pool:
+            generating = pool.submit(generate)
+            try:
+                return latency(port)
+            finally:
+                done.set()
+                generating.result()
+
+    with serving(bench, smollm2_artifact(bench, "Q4_0"), small) as port:
+        busy, alone = bench.medians(lambda: beside(port), lambda: latency(port), rounds=5)
+    work = "MiniLM over HTTP, beside a generator in its server"
+    yield Row(work, busy, "zmlc, alone", alone, 1 / 3, aim=1 / 1.5)

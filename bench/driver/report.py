@@ -126,7 +126,7 @@ def against(ratio: float, goal: float) -> str:
 
 @dataclass
 class Model:
-    """One of the zoo in f32. It must be as fast from Python as the faster peer, in no more memory."""
+    """One of the zoo in f32. From Python it must match the faster peer, in no more memory."""
 
     work: str
     aside: bool
@@ -243,7 +243,9 @@ def machine(bench: Bench) -> dict[str, Any]:
     cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo, re.MULTILINE))
     versions = json.loads(run(bench.peer, "versions"))
     system_info = versions.pop("system_info")
-    versions |= {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime", "openvino")}
+    versions |= {
+        name: importlib.metadata.version(name) for name in ("jax", "onnxruntime", "openvino")
+    }
     return {
         # A virtual machine's model name often leaves out the generation.
         "cpu": f"{cpu['model name']} (family {cpu['cpu family']}, model {cpu['model']})",

@@ -30,10 +30,9 @@ class Completion:
 
 
 @contextlib.contextmanager
-def serving(bench: Bench, artifact: pathlib.Path) -> Iterator[int]:
+def serving(bench: Bench, *artifacts: pathlib.Path) -> Iterator[int]:
     """The port of a warm server."""
-    command = (bench.zmlc, "serve", artifact, "--port", 0)
-    process = start(*command, stderr=subprocess.PIPE)
+    process = start(bench.zmlc, "serve", *artifacts, "--port", 0, stderr=subprocess.PIPE)
     try:
         assert process.stderr
         log = b"".join(itertools.takewhile(lambda line: line != b"ready\n", process.stderr))

@@ -20,7 +20,17 @@ from driver.onnx_file import operations
 from driver.peak import peak_loop
 from driver.report import Mean, Model, Narrow, Peak, Result
 from driver.serving import serving
-from driver.sides import BENCH, Bench, Server, Side, distance, high_water, peak_resident, require_close, run
+from driver.sides import (
+    BENCH,
+    Bench,
+    Server,
+    Side,
+    distance,
+    high_water,
+    peak_resident,
+    require_close,
+    run,
+)
 from zoo.catalog import MODELS, Entry
 
 FOLDER = pathlib.Path("zoo")
@@ -77,7 +87,11 @@ def over_http(connection: http.client.HTTPConnection, model: str, inputs: pathli
 def compare(bench: Bench, name: str, batch: int, plugin: int) -> Iterator[Model | Narrow]:
     """`plugin` is the memory of a program that does next to nothing."""
     entry, source = MODELS[name], FOLDER / name / "model.onnx"
-    work, inputs, size = f"{entry.title}, batch {batch}", write_inputs(entry, batch), f"batch={batch}"
+    work, inputs, size = (
+        f"{entry.title}, batch {batch}",
+        write_inputs(entry, batch),
+        f"batch={batch}",
+    )
     wide = compiled(bench, source, f"zoo-{name}-{batch}", "--dim", size)
     narrow = compiled(bench, source, f"{wide.stem}-bf16", "--dim", size, "--precision", "bf16")
     openvino = (sys.executable, BENCH / "openvino_peer.py", source, bench.threads, batch)
@@ -101,19 +115,21 @@ def compare(bench: Bench, name: str, batch: int, plugin: int) -> Iterator[Model 
         stack.callback(connection.close)
         served = over_http(connection, wide.stem, inputs)
         cases = [side.case("time", inputs) for side in sides]
-        *seconds, server, each = bench.medians(
+        python, onnx_time, openvino_time, *narrow_times, server, each = bench.medians(
             *cases, served, stack.enter_context(peak_loop(bench)), rounds=ROUNDS
         )
         memory = [high_water(side.process) for side in sides[:2]]
-    timed = json.loads(run(bench.zmlc, "bench", wide, "--input", inputs, "--time", 0.25, "--json"))
+    timed = json.loads(
+        run(bench.zmlc, "bench", wide, "--input", inputs, "--time", "0.25", "--json")
+    )
     command = timed["entries"][0]["buckets"][0]["latency_ms"]["p50"] / 1e3
     for artifact in wide, narrow:
         artifact.unlink()
     peak = Peak(operations(source, batch), 1 / each)
-    yield Model(
-        work, entry.aside, seconds[0], command, server, *seconds[1:3], peak, memory[0], memory[1] + plugin
-    )
-    yield Narrow(work, *seconds[3:], seconds[1], *(distance(it, exact) for it in rounded))
+    times = (python, command, server, onnx_time, openvino_time)
+    yield Model(work, entry.aside, *times, peak, memory[0], memory[1] + plugin)
+    our_error, their_error = (distance(it, exact) for it in rounded)
+    yield Narrow(work, narrow_times[0], narrow_times[1], onnx_time, our_error, their_error)
 
 
 def zoo(bench: Bench) -> Iterator[Result]:
@@ -121,7 +137,7 @@ def zoo(bench: Bench) -> Iterator[Result]:
     if missing := [name for name in models if not (FOLDER / name).exists()]:
         run("env", f"PYTHONPATH={BENCH}", bench.torch, "-m", "zoo.export", FOLDER, *missing)
     tiny, _ = tiny_artifact(bench)
-    plugin = peak_resident(bench.zmlc, "bench", tiny, "--time", 0.1)[0]
+    plugin = peak_resident(bench.zmlc, "bench", tiny, "--time", "0.1")[0]
     results = [
         result
         for name, entry in models.items()
@@ -132,13 +148,19 @@ def zoo(bench: Bench) -> Iterator[Result]:
     narrow = [it for it in results if isinstance(it, Narrow)]
     yield from results
     means = [
-        (f"f32, {which}", "the faster peer", [it.ratio for it in wide if it.aside in aside], 1.25, 2)
+        (
+            f"f32, {which}",
+            "the faster peer",
+            [it.ratio for it in wide if it.aside in aside],
+            1.25,
+            2.0,
+        )
         for which, aside in (("all", (False, True)), ("profiled", (False,)), ("set aside", (True,)))
     ]
     if "avx512_bf16" in pathlib.Path("/proc/cpuinfo").read_text():
         means += [
             ("bf16", "OpenVINO's default", [it.ratio for it in narrow], 1.1, 1.5),
-            ("bf16", "ONNX Runtime in f32", [it.onnx / it.seconds for it in narrow], 2, 4),
+            ("bf16", "ONNX Runtime in f32", [it.onnx / it.seconds for it in narrow], 2.0, 4.0),
         ]
     for work, peer, ratios, goal, aim in means:
         if ratios:

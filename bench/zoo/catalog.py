@@ -18,7 +18,7 @@ def image(side: int) -> dict[str, tuple[int, ...]]:
     return {"image": (3, side, side)}
 
 
-VIDEO = {"video": (3, 16, 112, 112)}
+VIDEO: dict[str, tuple[int, ...]] = {"video": (3, 16, 112, 112)}
 
 MODELS = {
     "resnet50": Entry("ResNet-50", image(224), 8),

@@ -98,6 +98,19 @@ fn kernels_of_version_5_run_in_each_form_and_agree_with_the_portable_one() {
     );
 }
 
+#[test]
+fn kernels_of_version_6_run_in_each_form_and_agree_with_the_portable_one() {
+    let frozen = include_artifact!("../fixtures/frozen/kernels-v6.zmlc").unwrap();
+    frozen.verify().unwrap();
+    let image = || (shape![1, 16, 16, 16; f32], 1.0);
+    forms_agree(&frozen, "maps", image(), &["sum [", "max [", "map [", " parts"]);
+    forms_agree(&frozen, "staged", image(), &["max pool 2x2, 16 channels, 192x192"]);
+    let bucket = &frozen.manifest().entries[1].buckets[0];
+    assert!(bucket.native[0].memory.temporaries > 4 << 20);
+    let narrow = ["conv in bf16", "matmul in bf16"];
+    forms_agree(&frozen, "narrow", (shape![1, 16, 4, 4; f32], 1.0), &narrow);
+}
+
 /// On an input with values up to `size`, the forms with kernels call those that are `wanted`.
 fn forms_agree(frozen: &Artifact, entry: &str, (shape, size): (Shape, f64), wanted: &[&str]) {
     let values = (0..shape.len()).map(|at| size * (at as f64).sin());

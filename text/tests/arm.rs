@@ -166,6 +166,9 @@ fn frozen_artifacts_agree_with_their_portable_forms() {
         ("kernels-v4", "blocks", whole, "q6_k"),
         ("kernels-v4", "steps", sines(shape![6, 4, 8; f32], 1.0), "in pages"),
         ("kernels-v5", "main", sines(shape![6, 4, 8; f32], 2.0), "capped"),
+        ("kernels-v6", "maps", sines(shape![1, 16, 16, 16; f32], 1.0), "sum ["),
+        ("kernels-v6", "staged", sines(shape![1, 16, 16, 16; f32], 1.0), "max pool"),
+        ("kernels-v6", "narrow", sines(shape![1, 16, 4, 4; f32], 1.0), "in bf16"),
     ];
     for (file, entry, input, kernel) in cases {
         let frozen = Artifact::open(format!("{FIXTURES}/frozen/{file}.zmlc")).unwrap();

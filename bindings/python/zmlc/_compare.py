@@ -37,7 +37,12 @@ _NARROW = {
 
 
 def compare(
-    artifact: Path, export: Export, sizes: Sizes, fix: str | os.PathLike[str] | None, source: str, in_bf16: bool
+    artifact: Path,
+    export: Export,
+    sizes: Sizes,
+    fix: str | os.PathLike[str] | None,
+    source: str,
+    in_bf16: bool,
 ) -> None:
     """Raises if it differs from `source` on the examples or on other values, at any size tried."""
     fixed = {} if fix is None else _native.read_arrays(fix)

@@ -236,7 +236,10 @@ impl Assembly {
                         "XLA used {beyond} in `{name}`, which {target} does not promise; a machine that lacks it will compile it again"
                     );
                 }
-                let Compiled { code, needs, memory, contents, .. } = compiled;
+                let Compiled { code, needs, mut memory, contents, .. } = compiled;
+                let plan =
+                    forms.cpu.as_ref().and_then(|it| it.plan.as_ref()).filter(|_| kernels > 0);
+                memory.temporaries += plan.map_or(0, |plan| plan.workspace as u64);
                 let path = format!("entries/{}/{index}/native/{target}", entry.name);
                 let (target, section) = (target.to_string(), self.writer.add(path, code.into()));
                 bucket.native.push(NativeRecord {

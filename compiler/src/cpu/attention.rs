@@ -43,9 +43,23 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
     let narrow =
         |view: &View| rows(view).filter(|_| view.dtype == analysis.shape(view.base).dtype());
     let cached = [k, v];
-    let (q, q_strides) = strided(analysis, q, false, narrow)?;
-    let (k, k_strides) = strided(analysis, k, true, rows)?;
-    let (v, v_strides) = strided(analysis, v, true, rows)?;
+    // One product often makes all three, side by side.
+    let together = [q, k, v].map(|value| analysis.part(value, false));
+    let is_together = together.iter().all(|it| {
+        it.base == together[0].base
+            && it.dtype == DType::F32
+            && !analysis.is_fixed(it.base)
+            && narrow(it).is_some()
+    });
+    let [q, k, v] = match together {
+        [q, k, v] if is_together => [q, k, v].map(|it| narrow(&it).map(|strides| (it, strides))),
+        _ => [
+            strided(analysis, q, false, narrow),
+            strided(analysis, k, true, rows),
+            strided(analysis, v, true, rows),
+        ],
+    };
+    let ((q, q_strides), (k, k_strides), (v, v_strides)) = (q?, k?, v?);
 
     let mut operands = Vec::new();
     for &start in starts {
@@ -85,14 +99,17 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
         let read = [writes.as_flattened(), &[q.base], starts, masks].concat();
         patch.join(&[node.results[0], k.base, v.base], &read)
     };
-    let Some([keys, values]) =
-        updates(analysis, node, cached, [k.base, v.base], &others).filter(acyclic)
+    let Some([keys, values]) = updates(analysis, node, cached, [k.base, v.base], &others)
+        .filter(|_| !is_together)
+        .filter(acyclic)
     else {
         patch.call(
             Call::Attention(call),
             &[&[queries, k.base, v.base], &operands[..]].concat(),
             &[result],
         );
+        let end = analysis.shape(q.base).byte_size();
+        patch.narrow([q, k, v].map(|it| (it.start > 0).then(|| it.start * size_of::<f32>()..end)));
         return Some(());
     };
 

@@ -57,13 +57,13 @@ fn append(
     steps.len() - 1
 }
 
-/// For each value, whether it is small, and read only by kernels that overwrite nothing.
+/// For each value, whether it is small, and read only by kernels that overwrite nothing and take whole buffers.
 fn candidates(main: &Block) -> Vec<bool> {
     let mut found = vec![false; main.types.len()];
     let (kernels, others): (Vec<&Node>, Vec<&Node>) = main
         .nodes
         .iter()
-        .partition(|node| matches!(&node.op, Op::Kernel(it) if it.in_place.is_empty()));
+        .partition(|node| matches!(&node.op, Op::Kernel(it) if it.in_place.is_empty() && it.description.parts.is_empty()));
     for id in kernels.into_iter().flat_map(Node::reads) {
         found[id] = main.types[id].byte_size() <= LARGEST;
     }

@@ -49,13 +49,15 @@ pub(crate) struct View {
     pub dtype: DType,
     pub sizes: Vec<usize>,
     pub strides: Vec<usize>,
+    /// The base's element at which it starts. Only a [`part`](Analysis::part) has any but the first.
+    pub start: usize,
 }
 
 impl View {
     pub fn whole(base: ValueId, shape: &Shape) -> View {
         let sizes: Vec<usize> = shape.sizes().collect();
         let strides = (0..sizes.len()).map(|axis| sizes[axis + 1..].iter().product()).collect();
-        View { base, dtype: shape.dtype(), sizes, strides }
+        View { base, dtype: shape.dtype(), sizes, strides, start: 0 }
     }
 
     /// The stride of these axes taken as one, if they can be. It is 0 if they hold one element.
@@ -76,6 +78,15 @@ impl View {
 impl Analysis<'_> {
     /// Looks through transposes and broadcasts, and through exact widening to f32 if `widening`.
     pub fn view(&self, value: ValueId, widening: bool) -> View {
+        self.through(value, widening, false)
+    }
+
+    /// Likewise, and through slices too.
+    pub fn part(&self, value: ValueId, widening: bool) -> View {
+        self.through(value, widening, true)
+    }
+
+    fn through(&self, value: ValueId, widening: bool, slicing: bool) -> View {
         let (mut base, mut steps) = (value, Vec::new());
         while let Some(node) = self.maker(base).filter(|_| steps.len() < DEEPEST)
             && let [source] = node.operands[..]
@@ -83,6 +94,7 @@ impl Analysis<'_> {
             let (from, to) = (self.shape(source), self.shape(base));
             let origins = match (&node.op, from.dtype(), to.dtype()) {
                 (Op::Convert, DType::F16 | DType::BF16, DType::F32) if widening => None,
+                (Op::Slice { .. }, ..) if slicing => None,
                 (Op::Bitcast, DType::U16, DType::BF16) => None,
                 (op, ..) => match origins(op, from, to) {
                     None => break,
@@ -98,6 +110,12 @@ impl Analysis<'_> {
                 view.strides =
                     origins.iter().map(|origin| origin.map_or(0, |at| view.strides[at])).collect();
                 view.sizes = shape.sizes().collect();
+            } else if let Op::Slice { starts, steps, .. } = op {
+                view.sizes = shape.sizes().collect();
+                for (axis, stride) in view.strides.iter_mut().enumerate() {
+                    view.start += starts[axis] * *stride;
+                    *stride = stride.saturating_mul(steps[axis]);
+                }
             } else if *op == Op::Bitcast {
                 view.dtype = shape.dtype();
             }

@@ -1,6 +1,6 @@
 //! Replacing some of a block's nodes. Where a replacement stands among the others does not matter.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 use zmlc_kernel_abi::{Call, Description, Feeder, Filter, Float, PackCall};
 use zmlc_runtime::{DType, Shape};
@@ -161,6 +161,16 @@ impl Patch<'_> {
 
     pub fn call(&mut self, call: Call, operands: &[ValueId], results: &[ValueId]) {
         self.fused((Vec::new(), call), operands, results, &[]);
+    }
+
+    /// Has the last call take only these bytes of its first operands.
+    pub fn narrow<const N: usize>(&mut self, parts: [Option<Range<usize>>; N]) {
+        if let Some(Node { op: Op::Kernel(call), .. }) = self.nodes.last_mut()
+            && parts.iter().any(Option::is_some)
+        {
+            call.description.parts = parts.into();
+            call.description.parts.resize(call.description.buffers.len(), None);
+        }
     }
 
     /// One custom call. `updated` pairs the place of a result with the value that it overwrites.

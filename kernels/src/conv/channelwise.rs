@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use zmlc_kernel_abi::{PACKED_CHANNELS, Pooling, Slide};
 
-use super::phase::Phase;
+use super::{phase::Phase, sliding};
 use crate::{
     Cpu, Out,
     finish::{self, Finish},
@@ -65,6 +65,12 @@ impl Channelwise<'_> {
                 lines.extend(within.map(|[tap, y]| {
                     [(image * down.inputs + y) * across.inputs, tap * across.taps]
                 }));
+                let outputs = part(across.outputs, cuts, task % cuts);
+                if let Combine::Weigh(weights) = self.combine
+                    && (sliding::Row { job: self, weights, row, lines: &lines, outputs }).run(s)
+                {
+                    continue;
+                }
                 for phase in &phases[1] {
                     self.row(
                         s,

@@ -4,6 +4,7 @@ mod chain;
 mod channelwise;
 mod direct;
 mod phase;
+mod sliding;
 pub(crate) mod winograd;
 
 use zmlc_kernel_abi::{ConvLayout, Filter, Method, PoolLayout, Slide};

@@ -19,6 +19,9 @@ use crate::{
 /// From one register to the next. Were it a power of two, they would share the sets of the cache.
 const REGISTER: usize = TILE + WIDEST;
 
+/// A window's offset, corner and sides.
+type Source = (i64, [usize; 2], [usize; 2]);
+
 pub(super) struct Machine<'a> {
     tiling: &'a Tiling<'a>,
     operands: &'a [Elements<'a>],
@@ -27,7 +30,7 @@ pub(super) struct Machine<'a> {
     /// For each instruction, where its value lies.
     values: Vec<Rows>,
     /// For each, what its register was last filled from. A value that is the same for many tiles is filled once.
-    held: Vec<Option<(i64, [usize; 2], [usize; 2])>>,
+    held: Vec<Option<Source>>,
 }
 
 impl<'a> Machine<'a> {

@@ -133,9 +133,13 @@ fn gather(fold: Fold, tilings: &[Tiling<'_>], mut slots: &[f32], out: &mut [f32]
             let ([rows, columns], outer) = (tiling.results(&tile), tile.outer(access));
             let [top, left] = tile.corner();
             for (row, values) in slots.chunks(columns).take(rows).enumerate() {
+                let at = |column| (outer + down.at(top + row) + across.at(left + column)) as usize;
+                if (fold, across) == (Fold::Sum, &Walk::UNIT) {
+                    out[at(0)..].iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+                    continue;
+                }
                 for (column, &value) in values.iter().enumerate() {
-                    let at = (outer + down.at(top + row) + across.at(left + column)) as usize;
-                    out[at] = arithmetic::fold_two(fold, out[at], value);
+                    out[at(column)] = arithmetic::fold_two(fold, out[at(column)], value);
                 }
             }
             slots = &slots[tiling.slot()..];

@@ -74,7 +74,7 @@ impl<'a> Tiling<'a> {
             let own = order.iter().filter(|it| is_folded(it[0]) == which);
             own.map(|&[at, step]| sizes[at].div_ceil(step)).product::<usize>()
         });
-        let parts = folded.div_ceil(if kept < ENOUGH_UNITS { TASK_TILES } else { LONGEST_RUN });
+        let parts = folded.div_ceil(if kept < ENOUGH_UNITS { 4 * TASK_TILES } else { LONGEST_RUN });
         let folds = [is_folded(rank - 2), is_folded(rank - 1)];
         Tiling { nest, sides, folds, order, counts: [kept, folded, parts] }
     }

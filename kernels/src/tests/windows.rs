@@ -15,7 +15,7 @@ fn slide(rng: &mut Rng, longest: usize, winograd: bool) -> Slide {
 /// Its outputs may reach past the input, or stop short of its end.
 fn slide_over(rng: &mut Rng, inputs: usize, winograd: bool) -> Slide {
     let mut step = |most| if winograd || rng.bool() { 1 } else { rng.usize(1..=most) };
-    let (taps, step, dilation) = (step(5), step(4), step(3).pow(2));
+    let (taps, step, dilation) = (step(7), step(4), step(3).pow(2));
     let (taps, pad) =
         (if winograd { 3 } else { taps }, if rng.bool() { 0 } else { rng.i64(-1..5) });
     let (stride, spread) = if rng.usize(..3) > 0 { (step, 1) } else { (1, step) };

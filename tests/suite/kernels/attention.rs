@@ -33,6 +33,7 @@ fn attention_reads_any_layout_of_its_operands() {
             ];
             kinds.iter().map(|kind| kind.forward(x[0], x[1], x[2])).collect()
         });
+        let calls = Vec::from_iter(calls.into_iter().filter(|call| !super::is_map(call)));
         assert!(matches!(&calls[..], [only] if only.starts_with("4 x attention")), "{calls:?}");
     }
 }

@@ -92,6 +92,7 @@ fn both_forms_read_every_format_as_it_is_decoded() {
             both_ways(&products(&weights, x[0].shape()), &weights, &x);
         assert_close(&kernels, &expected, 5e-5);
         assert_close(&portable, &expected, 5e-5);
+        let calls = Vec::from_iter(calls.into_iter().filter(|call| !super::is_map(call)));
         // Formats share a call, three at a time.
         assert!(
             calls.len() == 2

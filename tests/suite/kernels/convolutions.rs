@@ -127,6 +127,7 @@ fn a_bias_a_batch_norm_and_any_activation_are_fused() {
             });
             lowering.assert_is_one_call(&format!("+ bias {name}"));
             assert_eq!(["add", "multiply", "rsqrt"].map(|op| lowering.count(op)), [0; 3]);
+            assert!(lowering.maps.iter().all(|it| it.contains("copy")), "{:?}", lowering.maps);
             lowering.assert_agrees(2.0 * REORDERED);
         }
     }
@@ -151,6 +152,8 @@ fn a_stack_of_layers_is_one_call_for_each_with_no_transposes_between() {
     for blocks in [1, 3] {
         let lowering = stack(blocks);
         let count = |call: &String| call.split(' ').next().unwrap().parse::<usize>().unwrap();
+        // That gives the result the model's layout.
+        assert_eq!(lowering.maps, ["1 x copy [2, 32, 144]"]);
         let calls = &lowering.calls;
         assert_eq!(calls.iter().map(count).sum::<usize>(), 2 + 5 * blocks, "{calls:#?}");
         for fused in ["+ bias + residual relu", "+ bias silu + residual"] {
@@ -226,12 +229,13 @@ fn global_pooling_needs_no_transpose_of_its_input() {
             pool(normed(supply, x[0].move_axis(3, 1), 24, 3, 1).relu())
         });
         lowering.assert_nothing_heavy_is_left();
+        assert!(!lowering.maps.concat().contains("copy"), "{:?}", lowering.maps);
         assert_eq!(lowering.count("transpose"), 0, "{}", lowering.text);
         lowering.assert_agrees(REORDERED);
     }
 }
 
-/// Seven images of 1.3 MB make three parts of three, the last of which overlaps the second.
+/// Seven images of 1.3 MB make parts of two, two and three.
 #[test]
 fn a_large_batch_runs_in_parts() {
     let inputs = [noise(0, shape![7, 3, 100, 100; f32]), noise(1, shape![7, 32; f32])];
@@ -241,11 +245,10 @@ fn a_large_batch_runs_in_parts() {
         let second = normed(supply, gated.reverse(3), 32, 3, 32) + first;
         let both = Tensor::concat([second.slice(1, ..8), first.slice(1, 8..)], 1);
         let small = normed(supply, both.max_pool([2, 3], Window::new(10)), 32, 1, 1);
-        // This mixes the images, so it must stay outside the loop.
+        // This mixes the images, so it must stay out of the parts.
         small + second.reverse(0).slice(2, ..10).slice(3, ..10)
     });
     lowering.assert_agrees(REORDERED);
-    assert_eq!(lowering.count("while"), 1, "{}", lowering.text);
     let counts = Vec::from_iter(lowering.calls.iter().map(|call| &call[..8]));
     assert_eq!(counts, ["1 x conv", "3 x conv", "3 x dept", "3 x max "]);
 }

@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeMap};
 
 use zmlc::prelude::*;
 
-use super::{both_ways, noise, traced};
+use super::{both_ways, is_map, noise, traced};
 use crate::support::*;
 
 /// Makes random weights as a function asks for them.
@@ -31,8 +31,9 @@ impl Supply {
 
 /// A function that has run with kernels and without.
 pub struct Lowering {
-    /// Each kind of kernel call with its count.
+    /// Each kind of kernel call with its count, but for the maps.
     pub calls: Vec<String>,
+    pub maps: Vec<String>,
     got: Vec<f32>,
     expected: Vec<f32>,
     /// The form that calls kernels, or the portable one if none is called.
@@ -52,7 +53,8 @@ impl Lowering {
         let bucket = &artifact.manifest().entries[0].buckets[0];
         let section = bucket.lowered.first().map_or(bucket.portable, |form| form.section);
         let text = String::from_utf8(artifact.section(section).unwrap().into()).unwrap();
-        Lowering { calls, got, expected, text }
+        let (maps, calls) = calls.into_iter().partition(|call| is_map(call));
+        Lowering { calls, maps, got, expected, text }
     }
 
     /// How many ops of a kind, such as `transpose`, XLA is given.

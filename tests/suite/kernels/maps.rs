@@ -50,6 +50,54 @@ fn views_in_a_row_are_one_copy() {
 }
 
 #[test]
+fn attention_reads_slices_of_one_array_where_they_lie() {
+    let calls = calls_of(&no_weights(), &[noise(1, shape![2, 40, 3, 4, 16; f32])], 1e-5, |x| {
+        let [q, k, v] = [0, 1, 2].map(|at| x[0].transpose([2, 0, 3, 1, 4]).at(0, at));
+        vec![(q.matmul(k.swap_axes(2, 3)) / 4).softmax(3).matmul(v).swap_axes(1, 2)]
+    });
+    assert_eq!(calls, ["1 x attention, 4 heads, 40 by 40"]);
+}
+
+#[test]
+fn callers_at_once_each_have_a_workspace() {
+    let blur = |x: Tensor| {
+        (0..4).fold(x, |x, _| x.max_pool([1, 2], Window::new(2).stride(1).pad(1, 0)) * 0.9 - x)
+    };
+    let inputs = [0, 1, 2].map(|seed| [noise(seed, shape![1, 128, 128, 32; f32])]);
+    let program = traced(&inputs[0], |x| vec![blur(x[0])]);
+    let executable = program.compile(cpu()).unwrap();
+    assert!(executable.memory_needs().unwrap().temporaries >= 4 << 20);
+    std::thread::scope(|scope| {
+        for input in &inputs {
+            let (executable, ([_, expected], _)) =
+                (&executable, both_ways(&program, &no_weights(), input));
+            scope.spawn(move || {
+                for _ in 0..30 {
+                    assert!(
+                        executable.call(&input[0]).unwrap().to_vec::<f32>().unwrap() == expected
+                    );
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn quantizing_and_back_is_one_map() {
+    let values = (0..4096).map(|at| if at == 7 { f64::NAN } else { f64::from(at - 2000) / 8.0 });
+    let x = [Array::from_scalars(shape![1, 4, 32, 32; f32], values).unwrap()];
+    let calls = calls_of(&no_weights(), &x, 0.0, |x| {
+        let y = x[0].max_pool([1, 2], Window::new(2).stride(1));
+        let bytes = ((y / 0.75).round() + 3).clamp(-128, 127).convert(DType::I8);
+        vec![(bytes.convert(DType::F32) - 3) * 0.75]
+    });
+    assert!(
+        calls.len() == 2 && calls[0].starts_with("1 x map") && calls[0].ends_with("8 ops"),
+        "{calls:?}"
+    );
+}
+
+#[test]
 fn a_long_chain_is_cut_into_maps() {
     let calls =
         between([1, 16, 12, 12], |x| (0..300).fold(x, |y, at| (y * 0.9 + x).reverse(2 + at % 2)));

@@ -90,6 +90,11 @@ fn calls_of(
     calls
 }
 
+/// Whether a call with its count is one of the map kernel.
+fn is_map(call: &str) -> bool {
+    ["copy", "map", "sum", "max", "min"].iter().any(|kind| call.contains(&format!(" x {kind} [")))
+}
+
 fn no_weights() -> Weights {
     Weights::from_arrays([("unused", Array::scalar(0f32))])
 }

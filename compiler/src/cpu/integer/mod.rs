@@ -11,6 +11,7 @@ use std::collections::HashMap;
 
 use zmlc_kernel_abi::{BRANCHES, Call, IntegerCall};
 
+pub(super) use self::scaling::Quantized;
 use self::{product::Product, tail::Tail};
 use crate::{
     fusing::{analysis::Analysis, rewrite::Rewrite},

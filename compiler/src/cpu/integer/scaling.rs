@@ -46,7 +46,7 @@ fn widened(analysis: &Analysis<'_>, value: ValueId) -> Option<ValueId> {
 
 /// `clamp(round(floats / scale) + zero)` as bytes, with one f32 scale and zero point.
 #[derive(Clone, Copy)]
-pub(super) struct Quantized {
+pub(in crate::cpu) struct Quantized {
     pub floats: ValueId,
     pub limits: QuantizeCall,
     pub scale: ValueId,
@@ -80,6 +80,14 @@ impl Quantized {
             None => (quotient(steps)?, None),
         };
         Some(Quantized { floats, limits, scale: scalar(scale)?, zero })
+    }
+
+    /// Whether its zero point is known to be a whole number.
+    pub fn is_whole(&self, analysis: &Analysis<'_>) -> bool {
+        let is_whole = |zero| {
+            analysis.splat(zero).map_or(widened(analysis, zero).is_some(), |it| it.fract() == 0.0)
+        };
+        self.zero.is_none_or(is_whole)
     }
 
     /// Those of its [`QuantizeCall`].

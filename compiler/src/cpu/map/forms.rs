@@ -7,6 +7,7 @@ use zmlc_runtime::{Array, DType};
 
 use super::index::strides;
 use crate::{
+    cpu::integer::Quantized,
     fusing::{
         analysis::Analysis,
         operands::{byte, float},
@@ -39,7 +40,7 @@ pub(super) enum Formula {
     Number(f32),
     Unary(U, Box<Formula>),
     Binary(B, Box<[Formula; 2]>),
-    Select([ValueId; 3]),
+    Select(Box<[Formula; 3]>),
 }
 
 impl Formula {
@@ -49,7 +50,7 @@ impl Formula {
             Formula::Value(_) | Formula::Number(_) => 0,
             Formula::Unary(_, x) => 4 + x.cost(),
             Formula::Binary(_, pair) => 1 + pair[0].cost() + pair[1].cost(),
-            Formula::Select(_) => 1,
+            Formula::Select(three) => 1 + three.iter().map(Formula::cost).sum::<usize>(),
         }
     }
 }
@@ -102,7 +103,6 @@ pub(super) fn form(analysis: &Analysis<'_>, node: &Node) -> Option<Form> {
             };
             Form::Folded(fold, axes.clone())
         }
-        Op::Select => Form::Computed(Formula::Select(node.operands[..].try_into().ok()?)),
         _ => Form::Computed(formula(analysis, node)?),
     })
 }
@@ -121,6 +121,15 @@ fn formula(analysis: &Analysis<'_>, node: &Node) -> Option<Formula> {
         return Some(unary(U::Activation(activation), Formula::Value(input)));
     }
     Some(match (analysis.shape(node.operands[0]).dtype(), &node.op) {
+        (_, Op::Select) => Formula::Select(Box::new([0, 1, 2].map(operand))),
+        // It changes nothing but NaN.
+        (_, Op::Convert) if Quantized::of(analysis, node.results[0])?.is_whole(analysis) => {
+            Formula::Select(Box::new([
+                binary(B::Equal, operand(0), operand(0)),
+                operand(0),
+                Number(0.0),
+            ]))
+        }
         (DType::Bool, Op::Unary(Unary::Not)) => binary(B::Subtract, Number(1.0), operand(0)),
         (DType::Bool, Op::Binary(Binary::And)) => pair(B::Multiply),
         (DType::Bool, Op::Binary(Binary::Or)) => pair(B::Maximum),

@@ -155,8 +155,7 @@ impl Writer<'_> {
                 Instruction::Binary(*function, [part(&pair[0])?, part(&pair[1])?])
             }
             Formula::Select(three) => {
-                let [a, b, c] = three.map(Formula::Value);
-                Instruction::Select([part(&a)?, part(&b)?, part(&c)?])
+                Instruction::Select([part(&three[0])?, part(&three[1])?, part(&three[2])?])
             }
         };
         self.push(code, instruction)
