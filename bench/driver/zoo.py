@@ -46,14 +46,8 @@ def chosen() -> dict[str, Entry]:
 
 
 def write_inputs(entry: Entry, batch: int) -> pathlib.Path:
-    rng, path = np.random.default_rng(1), FOLDER / "inputs.safetensors"
-    arrays = {
-        name: rng.integers(0, 10_000, (batch, *sizes))
-        if name == "ids"
-        else rng.standard_normal((batch, *sizes), np.float32)
-        for name, sizes in entry.inputs.items()
-    }
-    save_file(arrays, path)
+    path = FOLDER / "inputs.safetensors"
+    save_file(entry.draw(np.random.default_rng(1), batch), path)
     return path
 
 

@@ -74,6 +74,7 @@ def whisper() -> nn.Module:
 
 
 MAKERS: dict[str, Callable[[], nn.Module]] = {
+    "resnet18": models.resnet18,
     "resnet50": models.resnet50,
     "mobilenet": models.mobilenet_v2,
     "efficientnet": models.efficientnet_b0,

@@ -34,19 +34,22 @@ mod tests;
 
 pub use attention::{Attention, Causal, Mask, Sequences};
 pub use blocks::Blocks;
-pub use conv::Stage;
+pub use conv::{FloatWindow, Stage};
 pub use cpu::{Cpu, Isa};
 pub use finish::Finish;
 pub use floats::Floats;
-pub use integer::{IntegerBranch, IntegerInput, Quantize, Rescale};
+pub use integer::{IntegerBranch, IntegerInput, Quantize, Rescale, Scaling, Step, Tail};
 pub use map::Elements;
 pub use matrix::Matrix;
 pub use norm::Norm;
-pub use output::Out;
+pub use output::{Out, OutBytes};
 pub use product::{Affine, Branch};
 pub use zmlc_kernel_abi::{
     Activation, AttentionLayout, Encoding, Float, RopeLayout, StepLayout, WriteLayout,
 };
+
+/// Whether this build has the kernels of [`Isa::Portable`]. Without them, a [`Cpu`] of that set panics.
+pub const HAS_PORTABLE: bool = cfg!(any(test, feature = "portable"));
 
 /// An operand does not have the size or the alignment that the others imply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

@@ -3,7 +3,7 @@ use std::mem::discriminant;
 use zmlc_kernel_abi::Filter;
 use zmlc_shape::Quantization;
 
-use crate::{Encoding, Floats, Misfit, fits, volume};
+use crate::{Encoding, Float, Floats, Misfit, fits, volume};
 
 /// The rows whose blocks are interleaved.
 pub(crate) const GROUP: usize = Quantization::INTERLEAVED_ROWS;
@@ -37,6 +37,8 @@ pub struct Matrix<'a> {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) values: Values<'a>,
+    /// If its input may be rounded to bf16, its values in pairs.
+    pub(crate) pairs: Option<&'a [f32]>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -53,6 +55,7 @@ impl<'a> Matrix<'a> {
     pub fn size(encoding: Encoding, [rows, columns]: [usize; 2]) -> usize {
         match (encoding, encoding.packing()) {
             (Encoding::Dense(float), _) => volume([rows, columns, float.size()]),
+            (Encoding::Paired, _) => volume([rows, columns, 2]),
             (_, Some(method)) => volume([Filter::matrix([rows, columns], method).packed_len(), 4]),
             _ => volume([rows.div_ceil(GROUP), group_size(encoding, columns)]),
         }
@@ -66,6 +69,7 @@ impl<'a> Matrix<'a> {
         let packed = || bytemuck::try_cast_slice(bytes).map_err(|_| Misfit("alignment"));
         let values = match encoding {
             Encoding::Dense(float) => Values::Dense(Floats::new(float, bytes)?),
+            Encoding::Paired => Values::Dense(Floats::new(Float::BF16, bytes)?),
             Encoding::Packed(_) => Values::Packed(packed()?),
             Encoding::PackedBF16 => {
                 fits(columns.is_multiple_of(2), "matrix")?;
@@ -77,7 +81,8 @@ impl<'a> Matrix<'a> {
                 Values::Interleaved { bytes, encoding }
             }
         };
-        Ok(Matrix { rows, columns, values })
+        let is_paired = encoding == Encoding::Paired && columns.is_multiple_of(2);
+        Ok(Matrix { rows, columns, values, pairs: is_paired.then(packed).and_then(Result::ok) })
     }
 
     /// Whether one preparation of the input serves both.

@@ -111,6 +111,22 @@ impl<'a> Out<'a> {
     }
 }
 
+/// Room for bytes.
+pub struct OutBytes<'a>(pub(crate) &'a mut [MaybeUninit<u8>]);
+
+impl<'a> From<&'a mut [MaybeUninit<u8>]> for OutBytes<'a> {
+    fn from(bytes: &'a mut [MaybeUninit<u8>]) -> OutBytes<'a> {
+        OutBytes(bytes)
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for OutBytes<'a> {
+    fn from(bytes: &'a mut [u8]) -> OutBytes<'a> {
+        // SAFETY: kernels write only initialized bytes.
+        OutBytes(unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), bytes.len()) })
+    }
+}
+
 /// XLA allocates its temporaries anew for each call, and large ones come as untouched pages. A fault for each 4 KiB
 /// of them can take longer than the kernel. A system that refuses the advice has only those.
 #[cold]

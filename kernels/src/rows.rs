@@ -17,7 +17,7 @@ impl Cpu {
         ids: &[i32],
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
-        let (&Matrix { rows, columns, values }, out) = (table, out.into().slots());
+        let (&Matrix { rows, columns, values, .. }, out) = (table, out.into().slots());
         fits(!matches!(values, Values::Packed(_) | Values::PackedBF16(_)), "matrix")?;
         fits(out.len() == volume([ids.len(), columns]), "output")?;
         self.pool.for_chunks(out, columns, 8 * out.len(), |index, out| {

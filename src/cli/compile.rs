@@ -94,9 +94,12 @@ pub(super) struct Flags {
     /// A safetensors or .npz file whose arrays replace the inputs of those names with constants
     #[arg(long, value_name = "INPUTS", value_parser = stdin::or_path())]
     pub fix: Option<PathBuf>,
-    /// What products and convolutions multiply on the CPU: f32 (the default), or bf16, which is faster and less exact
+    /// What products and convolutions multiply on the CPU: f32, or bf16, f16 or int8, which are faster and less exact
     #[arg(long, value_name = "TYPE", conflicts_with = "no_kernels")]
     pub precision: Option<zmlc_runtime::ProductType>,
+    /// A safetensors, .npz or .npy file of example inputs, from which int8 takes its ranges; may be repeated
+    #[arg(long = "calibrate", value_name = "INPUTS", requires = "precision", value_parser = stdin::or_path())]
+    pub examples: Vec<PathBuf>,
     /// Leave the CPU to XLA alone: slower, but activations are never rounded to 8 bits
     #[arg(long)]
     pub no_kernels: bool,
@@ -127,6 +130,9 @@ impl Flags {
         );
         self.refuse_to_overwrite(self.weights.as_deref())?;
         self.refuse_to_overwrite(self.fix.as_deref())?;
+        self.examples.iter().try_for_each(|path| self.refuse_to_overwrite(Some(path)))?;
+        let is_int8 = self.precision == Some(zmlc_runtime::ProductType::Int8);
+        ensure!(self.examples.is_empty() || is_int8, "--calibrate needs --precision int8");
         Ok(builder)
     }
 
@@ -167,6 +173,9 @@ impl Flags {
         let named = targets.iter().map(|target| target.parse::<Target>());
         for target in named.chain(targets.is_empty().then(|| Ok(Target::default()))) {
             target?.platform().map(plugin::ensure_compiler).transpose()?;
+        }
+        for path in &self.examples {
+            builder.calibrate(&Weights::open(path)?);
         }
         let report = builder.write(&self.output)?;
         tracing::info!("wrote {} ({})", self.output.display(), bytes(report.size));

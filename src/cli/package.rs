@@ -19,6 +19,7 @@ pub(super) fn compile(source: &Path, flags: &Flags) -> Result<()> {
     for (flag, path) in [("--weights", &flags.weights), ("--fix", &flags.fix)] {
         cargo.args(path.iter().flat_map(|path| [flag.as_ref(), path.as_os_str()]));
     }
+    cargo.args(flags.examples.iter().flat_map(|path| ["--calibrate".as_ref(), path.as_os_str()]));
     for (flag, values) in [("dim", &flags.dims), ("pad", &flags.padded), ("batch", &flags.batched)]
     {
         cargo.args(values.iter().map(|value| format!("--{flag}={value}")));

@@ -34,6 +34,8 @@ _NARROW = {
     "bfloat16": _Precision(1e-1, 8e-3),
     "float16": _Precision(2e-2, 1e-3),
 }
+# For each precision, the floats that are about as coarse.
+_ASKED = {"int8": "float8", "bf16": "bfloat16", "f16": "float16"}
 
 
 def compare(
@@ -42,13 +44,13 @@ def compare(
     sizes: Sizes,
     fix: str | os.PathLike[str] | None,
     source: str,
-    in_bf16: bool,
+    asked: str | None,
 ) -> None:
     """Raises if it differs from `source` on the examples or on other values, at any size tried."""
     fixed = {} if fix is None else _native.read_arrays(fix)
     fixed = {name: it for name, it in fixed.items() if name in export.examples}
     dtypes = export.dtypes | {it.dtype.name for it in export.examples.values()}
-    dtypes |= {"bfloat16"} if in_bf16 else set()
+    dtypes |= {it for name, it in _ASKED.items() if name == asked}
     narrow = (it for name, it in _NARROW.items() if any(each.startswith(name) for each in dtypes))
     precision, tried, compared = next(narrow, _F32), points(export, sizes), 0
     # Other values come first, in case the source learns something from its first input.

@@ -42,6 +42,7 @@ def compile(
     batch: Names = None,
     fix: PathLike | None = None,
     precision: str | None = None,
+    calibrate: PathLike | Sequence[PathLike] | None = None,
     no_kernels: bool = False,
     arg_names: PathLike | None = None,
     tap: Names = None,
@@ -73,6 +74,7 @@ def compile(
         "context": context,
         "fix": fix,
         "precision": precision,
+        "calibrate": calibrate,
         "arg-names": arg_names,
         "tap": tap,
         "lengths": None if lengths is None else _commas(lengths),
@@ -103,7 +105,7 @@ def compile(
         ) as export:
             _run(export.files, draft, export.sizes, [*export.flags, *flags], output)
             name = "the module" if is_torch else "the function"
-            compare(draft, export, sizes, fix, name, precision == "bf16")
+            compare(draft, export, sizes, fix, name, precision)
     return Path(output)
 
 

@@ -9,6 +9,9 @@ use crate::{
     proto::{Counted, Graph, Node},
 };
 
+/// The number of f32 among the element types.
+const FLOAT: i64 = 1;
+
 /// How messages and XLA name a node. One without a name goes by its first output.
 pub(crate) fn label(node: &Node) -> String {
     let operator = Escaped(&node.operator);
@@ -83,4 +86,20 @@ pub(crate) fn needed<'m>(nodes: &'m [Counted<Node>], outputs: &[&str]) -> Result
         }
     }
     Ok(order)
+}
+
+/// The results of `ConvInteger` nodes that nothing reads but casts to f32.
+pub(crate) fn widened_sums<'m>(nodes: &[&'m Node], outputs: &[&str]) -> HashSet<&'m str> {
+    let convolutions = nodes.iter().filter(|node| node.operator == "ConvInteger");
+    let mut sums: HashSet<&str> =
+        convolutions.flat_map(|it| &it.outputs).map(String::as_str).collect();
+    let widens = |node: &Node| {
+        node.operator == "Cast"
+            && node.attributes.iter().any(|it| it.name == "to" && it.int == Some(FLOAT))
+    };
+    if !sums.is_empty() {
+        let others = nodes.iter().filter(|node| !widens(node)).flat_map(|node| reads(node));
+        others.chain(outputs.iter().copied()).for_each(|name| _ = sums.remove(name));
+    }
+    sums
 }

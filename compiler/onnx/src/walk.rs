@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{HashMap, hash_map::Entry},
+    collections::{HashMap, HashSet, hash_map::Entry},
     rc::Rc,
 };
 
@@ -14,7 +14,7 @@ use crate::{
     call::Call,
     fault::{Fault, Result, ensure, fault, refuse},
     ops,
-    order::{label, needed, output_names},
+    order::{label, needed, output_names, widened_sums},
     proto::{self, Attribute, Counted, Function, Graph, Node},
     survey::{self, Functions, MAX_DEPTH, domain},
     value::Value,
@@ -68,6 +68,8 @@ pub(crate) struct Scope<'s, 'm> {
     attributes: &'s [(&'m str, &'m Attribute)],
     depth: usize,
     bindings: HashMap<&'m str, Binding<'m>>,
+    /// Integers that may be given as f32.
+    pub widened: HashSet<&'m str>,
 }
 
 #[derive(Clone)]
@@ -80,14 +82,28 @@ enum Binding<'m> {
 
 impl<'s, 'm> Scope<'s, 'm> {
     pub fn root(walk: &'s Walk<'s, 'm>, version: i64) -> Self {
-        Scope { walk, version, outer: None, attributes: &[], depth: 0, bindings: HashMap::new() }
+        Scope {
+            walk,
+            version,
+            outer: None,
+            attributes: &[],
+            depth: 0,
+            bindings: HashMap::new(),
+            widened: HashSet::new(),
+        }
     }
 
     fn inner(&'s self) -> Result<Scope<'s, 'm>> {
         let depth = self.depth + 1;
         ensure!(depth <= MAX_DEPTH, "graphs and functions are nested more than {MAX_DEPTH} deep");
         self.walk.count(1)?;
-        Ok(Scope { outer: Some(self), depth, bindings: HashMap::new(), ..*self })
+        Ok(Scope {
+            outer: Some(self),
+            depth,
+            bindings: HashMap::new(),
+            widened: HashSet::new(),
+            ..*self
+        })
     }
 
     pub fn bind_initializers(&mut self, graph: &'m Graph) {
@@ -156,8 +172,9 @@ impl<'s, 'm> Scope<'s, 'm> {
     }
 
     pub fn run(&mut self, nodes: &'m [Counted<Node>], outputs: &[&str]) -> Result<Vec<Value>> {
-        let read_outside = self.walk.read.get();
-        for &node in self.walk.order(nodes, outputs)?.iter() {
+        let (read_outside, order) = (self.walk.read.get(), self.walk.order(nodes, outputs)?);
+        self.widened = widened_sums(&order, outputs);
+        for &node in order.iter() {
             self.walk.read.set(0);
             let label = label(node);
             // An op's own failure comes first, since what follows it sees meaningless shapes.

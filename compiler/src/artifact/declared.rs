@@ -20,7 +20,7 @@ use crate::{
 /// What the tests need besides the programs.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Probing {
-    ops: Bindings,
+    pub ops: Bindings,
     /// Each with the name of its entry.
     retraces: Vec<(String, Retrace)>,
     is_done: bool,

@@ -1,6 +1,7 @@
 //! Building artifacts.
 
 mod assembly;
+mod calibration;
 mod confine;
 mod declared;
 mod dimensions;
@@ -58,6 +59,7 @@ pub struct ArtifactBuilder {
     platform: Option<Platform>,
     no_kernels: bool,
     precision: Option<ProductType>,
+    examples: Vec<Weights>,
     probing: declared::Probing,
     around_recompiling: Option<confine::Wrapper>,
 }
@@ -207,6 +209,7 @@ impl ArtifactBuilder {
     fn assemble(&self) -> Result<Assembly> {
         let mut builder = self.with_inputs_fixed()?;
         builder.number_namesakes()?;
+        builder.find_ranges()?;
         builder.assemble_as_it_is()
     }
 

@@ -26,11 +26,10 @@ use zmlc_runtime::{
     shapes::Escaped,
 };
 
-pub(crate) use self::probe::Runner;
-use self::{
-    flow::Flow,
-    probe::Prober,
-    subject::{Subject, axes},
+use self::{flow::Flow, probe::Prober, subject::axes};
+pub(crate) use self::{
+    probe::{Runner, call},
+    subject::Subject,
 };
 use crate::{Error, Program, Result, ir::Place};
 

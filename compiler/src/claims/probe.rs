@@ -29,7 +29,7 @@ pub(crate) struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    pub(super) fn load(&mut self, program: &Program) -> Result<Executable> {
+    pub fn load(&mut self, program: &Program) -> Result<Executable> {
         let platform = self.platform.clone().map_or_else(Platform::cpu, Ok)?;
         let platform = self.platform.insert(platform);
         for weight in program.signature().weights() {
@@ -45,7 +45,7 @@ impl Runner<'_> {
 }
 
 /// The outputs, in the signature's order.
-pub(super) fn call(executable: &Executable, inputs: &[Array]) -> Result<Vec<Array>> {
+pub(crate) fn call(executable: &Executable, inputs: &[Array]) -> Result<Vec<Array>> {
     let (results, outputs) = (executable.call(inputs)?, executable.signature().outputs().iter());
     outputs.map(|output| Ok(results.get(&output.name)?.to_array()?)).collect()
 }

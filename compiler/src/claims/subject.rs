@@ -11,7 +11,7 @@ use crate::{
     passes,
 };
 
-pub(super) struct Subject {
+pub(crate) struct Subject {
     pub program: Program,
     graph: OnceCell<Option<Graph>>,
 }
@@ -64,7 +64,7 @@ impl Subject {
     }
 
     /// What all its outputs' flows have in common. The dimension's size must be 2 or more.
-    pub fn follow(&self, dimension: &Dimension) -> Option<Flow> {
+    pub(super) fn follow(&self, dimension: &Dimension) -> Option<Flow> {
         let (graph, signature) = (self.graph()?, self.signature());
         let along =
             |input: &Parameter| Flow::along(&input.shape, axes(&dimension.inputs, &input.name));

@@ -3,7 +3,10 @@
 use zmlc_kernel_abi::{Activation, Call, ConvCall, ConvLayout, Filter, Method, Residual, Slide};
 use zmlc_runtime::{DType, ProductType};
 
-use super::method::{Choice, choose};
+use super::{
+    integer::IntegerConv,
+    method::{Choice, choose},
+};
 use crate::{
     fusing::{
         analysis::{Analysis, rewrite_blocks},
@@ -77,8 +80,29 @@ fn select_in(analysis: &Analysis<'_>, products: ProductType) -> Option<Block> {
         let Op::Conv(conv) = &node.op else { continue };
         let is_laid_out = |axes: &[usize]| axes.len() <= 4 && axes[..2] == [0, axes.len() - 1];
         if suits(analysis, node) && is_laid_out(&conv.output) && conv.output[2..].is_sorted() {
-            found.push((node, conv, Tail::after(analysis, index, &mut taken)));
-            choices.push(choice(analysis, node, conv)?);
+            let (integers, choice) =
+                (IntegerConv::of(analysis, node, conv), choice(analysis, node, conv)?);
+            let mut tail = Tail::after(analysis, (index, integers.is_some()), &mut taken);
+            let Some(integers) = integers else {
+                found.push((node, conv, tail));
+                choices.push(choice);
+                continue;
+            };
+            tail.affine.splice(..0, integers.scales().map(|it| (Binary::Multiply, it)));
+            rewrite.patch(tail.end, node, |patch| {
+                let (Choice { images, slides, filter, .. }, [outputs, inputs, ..]) =
+                    (choice, choice.filter.sizes);
+                let row = slides[1].inputs * inputs;
+                let layout = ConvLayout {
+                    images,
+                    slides,
+                    filter,
+                    strides: [slides[0].inputs * row, row, inputs, 1],
+                };
+                let folded = tail.folded(&mut patch.build(), outputs);
+                integers.call(patch, (conv, layout), folded, tail.result);
+                Some(())
+            });
         }
     }
     choose(&mut choices, analysis.weights, products);
@@ -113,8 +137,12 @@ struct Tail {
 }
 
 impl Tail {
-    /// `taken` marks the nodes that belong to a tail.
-    fn after(analysis: &Analysis<'_>, index: usize, taken: &mut [bool]) -> Tail {
+    /// `taken` marks the nodes that belong to a tail. One of integers takes only affine ops, since it has a pass for the rest.
+    fn after(
+        analysis: &Analysis<'_>,
+        (index, of_integers): (usize, bool),
+        taken: &mut [bool],
+    ) -> Tail {
         let conv = &analysis.block.nodes[index];
         let (result, filter) = (conv.results[0], conv.operands[1]);
         let channels = analysis.shape(result).sizes().next_back();
@@ -122,52 +150,62 @@ impl Tail {
             Tail { affine: Vec::new(), residual: None, activation: None, end: index, result };
         while analysis.shape(tail.result).dtype() == DType::F32
             && let Some((index, user)) = analysis.only_user(tail.result).filter(|it| !taken[it.0])
-            && tail.take(analysis, user, channels, analysis.is_fixed(filter)).is_some()
+            && (tail
+                .take_affine(analysis, user, channels, !of_integers && analysis.is_fixed(filter))
+                .is_some()
+                || !of_integers && tail.take(analysis, user).is_some())
         {
             (taken[index], tail.end, tail.result) = (true, index, user.results[0]);
         }
         tail
     }
 
-    fn take(
+    /// The op that `user` is, and its operand besides the result so far.
+    fn binary(&self, user: &Node) -> Option<(Binary, ValueId)> {
+        let (&Op::Binary(function), &[left, right]) = (&user.op, &user.operands[..]) else {
+            return None;
+        };
+        let commutes = matches!(function, Binary::Add | Binary::Multiply);
+        if left == self.result {
+            Some((function, right))
+        } else {
+            commutes.then_some((function, left))
+        }
+    }
+
+    fn take_affine(
         &mut self,
         analysis: &Analysis<'_>,
         user: &Node,
         channels: Option<usize>,
         has_fixed_filter: bool,
     ) -> Option<()> {
+        let Some((function, other)) = self.binary(user) else {
+            return (user.op == Op::Reshape).then_some(());
+        };
+        let is_affine = is_factor(function) || matches!(function, Binary::Add | Binary::Subtract);
+        (is_affine && self.activation.is_none() && self.residual.is_none()).then_some(())?;
+        let vector =
+            per_channel(analysis, other, channels).filter(|&it| may_fold(analysis, user, it))?;
+        // A factor that changes would have the filter packed on every call.
+        (!is_factor(function) || !has_fixed_filter || analysis.is_fixed(vector)).then_some(())?;
+        self.affine.push((function, vector));
+        Some(())
+    }
+
+    fn take(&mut self, analysis: &Analysis<'_>, user: &Node) -> Option<()> {
         if let Some((activation, input)) = analysis.activation(user) {
             (input == self.result && self.activation.is_none()).then_some(())?;
             self.activation = Some(activation);
             return Some(());
         }
-        let (&Op::Binary(function), &[left, right]) = (&user.op, &user.operands[..]) else {
-            return (user.op == Op::Reshape).then_some(());
+        let (_, other) =
+            self.binary(user).filter(|it| it.0 == Binary::Add && self.residual.is_none())?;
+        let place = match self.activation {
+            None => Residual::BeforeActivation,
+            Some(_) => Residual::AfterActivation,
         };
-        let other = if left == self.result { right } else { left };
-        let is_affine = match function {
-            Binary::Add | Binary::Multiply => true,
-            Binary::Subtract | Binary::Divide => left == self.result,
-            _ => false,
-        };
-        let is_bare = self.activation.is_none() && self.residual.is_none();
-        let folds = |&vector: &ValueId| is_affine && is_bare && may_fold(analysis, user, vector);
-        match per_channel(analysis, other, channels).filter(folds) {
-            // A factor that changes would have the filter packed on every call.
-            Some(vector)
-                if !is_factor(function) || !has_fixed_filter || analysis.is_fixed(vector) =>
-            {
-                self.affine.push((function, vector));
-            }
-            _ if function == Binary::Add && self.residual.is_none() => {
-                let place = match self.activation {
-                    None => Residual::BeforeActivation,
-                    Some(_) => Residual::AfterActivation,
-                };
-                self.residual = Some((place, other));
-            }
-            _ => return None,
-        }
+        self.residual = Some((place, other));
         Some(())
     }
 
@@ -209,9 +247,14 @@ fn may_fold(analysis: &Analysis<'_>, user: &Node, vector: ValueId) -> bool {
     }
     // A sum of integers over 9 must be whole where it should be. A quantizer's steps are not met exactly.
     let result = user.results[0];
-    let quantizes = user.op == Op::Binary(Binary::Divide)
-        && analysis.may_all_be(vector, |step| step < 1.0)
-        && analysis.only_user(result).is_some_and(|it| it.1.op == Op::Unary(Unary::Round));
+    let is_step = |node: &Node| {
+        node.op == Op::Binary(Binary::Divide)
+            && analysis.may_all_be(node.operands[1], |step| step < 1.0)
+            && analysis
+                .only_user(node.results[0])
+                .is_some_and(|it| it.1.op == Op::Unary(Unary::Round))
+    };
+    let quantizes = is_step(user) || analysis.only_user(result).is_some_and(|it| is_step(it.1));
     let shows = analysis.shape(vector).len() == 1 && !quantizes && analysis.is_rounded(result);
     let is_harmless: fn(f64) -> bool = match user.op {
         Op::Binary(Binary::Multiply) => |factor| factor == 0.0 || is_moderate(factor),

@@ -14,14 +14,15 @@ mod map;
 mod method;
 mod pool;
 mod product;
+mod quantize;
 mod select;
 mod strips;
 mod volumes;
 mod workspace;
 
 use zmlc_kernel_abi::Plan;
-use zmlc_runtime::ProductType;
 
+pub(crate) use self::quantize::observe;
 use crate::{
     Result,
     fusing::{analysis::rewrite_blocks, matrices},
@@ -35,6 +36,7 @@ use crate::{
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
     ("simplify", simplify),
+    ("quantize", quantize::quantize),
     ("separate pooling", |graph| rewrite_blocks(graph, volumes::separate_pooling)),
     ("lay out", |graph| rewrite_blocks(graph, layout::lay_out)),
     ("flatten convolutions", |graph| rewrite_blocks(graph, volumes::flatten_convolutions)),
@@ -44,6 +46,7 @@ const PIPELINE: &[Pass] = &[
     ("simplify", simplify),
     ("select convolutions", conv::select),
     ("select pooling", |graph| rewrite_blocks(graph, pool::select)),
+    ("select bytes", |graph| rewrite_blocks(graph, integer::select_windows)),
     ("select integers", |graph| rewrite_blocks(graph, integer::select)),
     ("find matrices", matrices::find),
     ("simplify", simplify),
@@ -68,8 +71,8 @@ fn simplify(graph: &mut Graph) {
 }
 
 /// The graph with kernels and the least version that serves it, or `None` if it has no use for any.
-pub(crate) fn lower(graph: &Graph, products: ProductType) -> Result<Option<(Graph, u32)>> {
-    let graph = passes::run(Graph { products, ..graph.clone() }, PIPELINE)?;
+pub(crate) fn lower(graph: Graph) -> Result<Option<(Graph, u32)>> {
+    let graph = passes::run(graph, PIPELINE)?;
     let blocks = graph.functions.iter().map(|function| &function.body).chain([&graph.main]);
     let least = graph.plan.as_ref().map_or(0, Plan::version);
     let version = blocks.map(version).fold(least, u32::max);

@@ -71,8 +71,10 @@ fn lay_out(block: &Block) -> (Vec<Option<Range<usize>>>, usize) {
         node.reads().for_each(|id| ends[origins[id]] = ends[origins[id]].and(end));
         for &id in &node.results {
             let shape = block.types[id];
-            ends[id] =
-                end.filter(|_| shape.dtype() == DType::F32 && shape.byte_size() >= SMALLEST_VALUE);
+            ends[id] = end.filter(|_| {
+                matches!(shape.dtype(), DType::F32 | DType::U8 | DType::I8)
+                    && shape.byte_size() >= SMALLEST_VALUE
+            });
         }
     }
     block.results.iter().for_each(|&id| ends[origins[id]] = None);

@@ -5,7 +5,7 @@ use std::{
     mem::{Discriminant, discriminant},
 };
 
-use zmlc_kernel_abi::{AffineCall, BRANCHES, BranchCall, Encoding, NormCall};
+use zmlc_kernel_abi::{AffineCall, BRANCHES, BranchCall, Encoding, Float, NormCall};
 use zmlc_runtime::DType;
 
 use super::{analysis::Analysis, rewrite::Rewrite};
@@ -50,7 +50,7 @@ pub(crate) fn groups(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) -> (Vec
     for (_, node) in analysis.live() {
         let begun = begin(analysis, node);
         let is_wide = |value: ValueId| analysis.shape(value).dtype() == DType::F32;
-        let is_turned = node.op == Op::Composite(Composite::Product { turned: true });
+        let is_turned = matches!(node.op, Op::Composite(Composite::Product { turned: true, .. }));
         let fuses = |it: &Branch| is_wide(it.input) && is_wide(node.results[0]) && !is_turned;
         match begun.or_else(|| extend(analysis, node, &mut branches)) {
             Some(branch) if !fuses(&branch) => apart.push((node.results[0], branch)),
@@ -109,8 +109,13 @@ pub(crate) fn operands(
 
 /// A bare product.
 fn begin(analysis: &Analysis<'_>, node: &Node) -> Option<Branch> {
-    let (Composite::Product { .. }, &[input, matrix]) = node.composite()? else { return None };
-    let (matrix, operands) = analysis.matrix(matrix)?;
+    let (&Composite::Product { paired, .. }, &[input, matrix]) = node.composite()? else {
+        return None;
+    };
+    let (mut matrix, operands) = analysis.matrix(matrix)?;
+    if paired && matrix.encoding == Encoding::Dense(Float::BF16) {
+        matrix.encoding = Encoding::Paired;
+    }
     let affine = AffineCall { matrix, bias: None };
     let call = BranchCall { affine, activation: None, factor: None, residual: false };
     Some(Branch { input, call, operands })

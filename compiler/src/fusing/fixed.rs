@@ -114,7 +114,11 @@ pub(crate) fn derivation(block: &Block, node: &Node) -> Option<Derivation> {
         Op::Kernel(call) => {
             let suits = matches!(
                 call.description.call,
-                Call::Pack(_) | Call::PackIntegers(_) | Call::Dot(_)
+                Call::Pack(_)
+                    | Call::PackIntegers(_)
+                    | Call::Dot(_)
+                    | Call::Map(_)
+                    | Call::MapToBytes(_)
             );
             return suits.then(|| Derivation::Kernel(call.description.encode()));
         }

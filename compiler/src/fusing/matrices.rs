@@ -13,7 +13,7 @@ use super::{
 use crate::{
     ir::{Block, Composite, Dot, Graph, Node, Op, Precision, ValueId},
     ops::axes::others,
-    passes::permuted,
+    passes::{Builder, permuted},
 };
 
 /// The product kernels gain nothing on float rows shorter than this.
@@ -25,13 +25,15 @@ const FEW: usize = 4;
 /// Weights of more bytes than this are read where they are mapped, since packing copies them.
 const LARGEST: usize = 1 << 30;
 
-/// Which matrices may be packed.
-#[derive(Clone, Copy, Default)]
+/// A decoder's call of more tokens than this reads prompts.
+const STEP: usize = 16;
+
+/// In which forms matrices may be multiplied.
+#[derive(Clone, Copy)]
 struct Packing {
-    /// Those of f32, as they are.
+    /// Whether those of f32 may be packed as they are.
     wide: bool,
-    /// Those of any floats, in bf16.
-    narrow: bool,
+    products: ProductType,
     decodes: bool,
 }
 
@@ -41,7 +43,7 @@ pub(crate) fn find(graph: &mut Graph) {
         .main
         .any(&|node| matches!(node.op, Op::Composite(Composite::Write { .. } | Composite::Store)));
     let may_pack = !decodes && Scope::of_main(graph).weights <= LARGEST;
-    let packing = Packing { wide: may_pack, narrow: graph.products == ProductType::BF16, decodes };
+    let packing = Packing { wide: may_pack, products: graph.products, decodes };
     rewrite_blocks(graph, |analysis| mark(analysis, packing, |_| true));
 }
 
@@ -50,7 +52,8 @@ pub(crate) fn find_rows(
     analysis: &Analysis<'_>,
     takes: fn(&MatrixCall, usize) -> bool,
 ) -> Option<Block> {
-    mark(analysis, Packing::default(), |Product { input, matrix, precision, result, .. }| {
+    let packing = Packing { wide: false, products: ProductType::F32, decodes: false };
+    mark(analysis, packing, |Product { input, matrix, precision, result, .. }| {
         let is_wide = |value| analysis.shape(value).dtype() == DType::F32;
         *precision == Precision::Default
             && [input.value, *result].into_iter().all(is_wide)
@@ -73,16 +76,16 @@ fn mark(
 }
 
 /// One operand of a dot without batch axes.
-struct Side {
-    value: ValueId,
+pub(crate) struct Side {
+    pub value: ValueId,
     /// The axes that the result keeps, and those that are summed.
-    axes: [Vec<usize>; 2],
+    pub axes: [Vec<usize>; 2],
     /// Its sizes along them.
     sizes: [Vec<usize>; 2],
 }
 
 impl Side {
-    fn counts(&self) -> [usize; 2] {
+    pub fn counts(&self) -> [usize; 2] {
         [0, 1].map(|part| self.sizes[part].iter().product())
     }
 
@@ -116,9 +119,9 @@ impl Side {
     }
 }
 
-struct Product {
-    input: Side,
-    matrix: Side,
+pub(crate) struct Product {
+    pub input: Side,
+    pub matrix: Side,
     /// Whether the matrix is the left operand, so that its rows come first in the result.
     rows_first: bool,
     precision: Precision,
@@ -126,7 +129,7 @@ struct Product {
 }
 
 impl Product {
-    fn of(analysis: &Analysis<'_>, node: &Node) -> Option<Product> {
+    pub fn of(analysis: &Analysis<'_>, node: &Node) -> Option<Product> {
         let Op::Dot(Dot { batch, summed, precision }) = &node.op else { return None };
         let is_floats = |&id: &ValueId| {
             float(analysis.shape(id).dtype()).is_some() && !analysis.shape(id).is_empty()
@@ -158,6 +161,19 @@ impl Product {
         suits.then_some(Product { input, matrix, rows_first, precision, result })
     }
 
+    pub fn may_round(&self) -> bool {
+        self.precision == Precision::Default
+    }
+
+    /// Makes its result from a value that has a row for each token.
+    pub fn define(&self, build: &mut Builder<'_>, rows: ValueId) {
+        let [tokens, outputs] = [&self.input, &self.matrix].map(|side| &side.sizes[0][..]);
+        let rows = build.reshaped(rows, &[tokens, outputs].concat());
+        let mut order: Vec<usize> = (0..tokens.len() + outputs.len()).collect();
+        order.rotate_left(if self.rows_first { tokens.len() } else { 0 });
+        build.define(self.result, Op::Transpose { order }, &[rows]);
+    }
+
     fn rewrite(
         &self,
         analysis: &Analysis<'_>,
@@ -185,14 +201,28 @@ impl Product {
         let is_wide =
             encoding.map_or(view.dtype == DType::F32, |it| it == Encoding::Dense(Float::F32));
         let mut marked = arranged;
+        let asks = |products| packing.products == products && self.may_round();
         // Even a lone token gains by reading an f32 matrix in half its bytes.
-        let narrows = packing.narrow
+        let narrows = asks(ProductType::BF16)
             && (tokens > FEW || is_wide && !packing.decodes)
-            && self.precision == Precision::Default
             && depth % 2 == 0;
+        let is_exact = analysis.shape(input.value).dtype() == DType::BF16
+            && packing.products != ProductType::F32;
+        let is_prompt = asks(ProductType::Auto) && packing.decodes && tokens > STEP;
+        let paired = encoding
+            .map_or(view.dtype == DType::BF16, |it| it == Encoding::Dense(Float::BF16))
+            && (narrows || is_prompt || is_exact && tokens > FEW);
+        let halves = asks(ProductType::F16) && is_wide && (tokens <= FEW || packing.decodes);
+        if halves
+            && analysis.is_fixed(matrix.value)
+            && analysis.shape(matrix.value).dtype() == DType::F32
+        {
+            let narrow = build.converted(arranged, DType::F16);
+            marked = build.converted(narrow, DType::F32);
+        }
         let method = match encoding {
             Some(blocks) if blocks.is_quantized() => None,
-            _ if narrows => Some(Method::BF16),
+            _ if narrows && !(paired && packing.decodes) => Some(Method::BF16),
             _ => (packing.wide && tokens > FEW && is_wide).then_some(Method::Direct),
         };
         if let Some(method) = method.filter(|_| analysis.is_fixed(matrix.value)) {
@@ -221,14 +251,11 @@ impl Product {
         let plain = build.value(analysis.shape(self.result).dtype(), &sizes);
         build.define(plain, Op::Dot(dot), &[flat, marked]);
         let product = build.apply(
-            Op::Composite(Composite::Product { turned: self.rows_first && kept > 0 }),
+            Op::Composite(Composite::Product { turned: self.rows_first && kept > 0, paired }),
             &[flat, marked, plain],
             &sizes,
         );
-        let product = build.reshaped(product, &[&input.sizes[0][..], &matrix.sizes[0]].concat());
-        let mut order: Vec<usize> = (0..kept + matrix.sizes[0].len()).collect();
-        order.rotate_left(if self.rows_first { kept } else { 0 });
-        build.define(self.result, Op::Transpose { order }, &[product]);
+        self.define(&mut build, product);
         Some(())
     }
 }

@@ -4,7 +4,7 @@ mod elementwise;
 mod evaluate;
 mod op;
 
-use std::{fmt, panic::Location};
+use std::{fmt, panic::Location, sync::Arc};
 
 use zmlc_kernel_abi::{Argument, Plan};
 use zmlc_runtime::{ProductType, Shape};
@@ -42,7 +42,19 @@ pub(crate) struct Graph {
     pub plan: Option<Plan>,
     /// What the kernels may round the products of [default](Precision::Default) precision to.
     pub products: ProductType,
+    /// Empty, or one for each product of `main` that can take bytes.
+    pub ranges: Arc<[Calibrated]>,
     pub location: Place,
+}
+
+/// A product or a convolution, and what its input was seen to be.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Calibrated {
+    pub location: Place,
+    /// Their sizes.
+    pub weights: Vec<usize>,
+    /// The bits of the least and the greatest f32, and 0 lies between.
+    pub range: [u32; 2],
 }
 
 #[derive(Debug, Clone)]

@@ -302,8 +302,8 @@ pub(crate) enum Composite {
     /// The f32 values of interleaved blocks.
     Decode(Quantization),
     /// An input times a matrix, over the input's last axis and the matrix's columns. If it is
-    /// `turned`, the result is only transposed.
-    Product { turned: bool },
+    /// `turned`, the result is only transposed. If it is `paired`, the matrix is bf16 and the input may become so.
+    Product { turned: bool, paired: bool },
     /// Of 8-bit tokens and an 8-bit matrix with a column for each output, then one zero point for
     /// the tokens, and one for the matrix or for each column.
     IntegerProduct,

@@ -4,7 +4,7 @@ use zmlc_runtime::{Array, DType, Shape};
 
 use crate::{
     intern,
-    ir::{Node, Op, Place, ValueId},
+    ir::{Binary, Block, Node, Op, Place, Region, ValueId},
 };
 
 /// Appends nodes to a list, and their results to a block's types.
@@ -87,6 +87,29 @@ impl Builder<'_> {
         (starts[axis], limits[axis], steps[axis]) = (first, first + (count - 1) * step + 1, step);
         sizes[axis] = count;
         self.apply(Op::Slice { starts, limits, steps }, &[value], &sizes)
+    }
+
+    /// `value` combined along these axes, which ascend, from a scalar `start`.
+    pub fn reduced(
+        &mut self,
+        function: Binary,
+        value: ValueId,
+        start: Array,
+        axes: Vec<usize>,
+    ) -> ValueId {
+        let (start, mut sizes) = (self.constant(start), self.sizes(value));
+        axes.iter().rev().for_each(|&axis| _ = sizes.remove(axis));
+        let result = self.value(self.types[value].dtype(), &sizes);
+        let block = Block {
+            types: vec![self.types[start]; 3],
+            arguments: vec![0, 1],
+            captures: Vec::new(),
+            nodes: vec![Node::new(Op::Binary(function), vec![0, 1], vec![2], self.location)],
+            results: vec![2],
+        };
+        let node = Node::new(Op::Reduce { axes }, vec![value, start], vec![result], self.location);
+        self.nodes.push(Node { regions: vec![Region { block, captured: Vec::new() }], ..node });
+        result
     }
 
     pub fn reshaped(&mut self, value: ValueId, sizes: &[usize]) -> ValueId {

@@ -205,20 +205,12 @@ impl Builder<'_> {
     /// The least or the greatest of some i64 values.
     fn extreme(&mut self, function: Binary, values: ValueId) -> ValueId {
         let start = if function == Binary::Minimum { i64::MAX } else { i64::MIN };
-        let (start, result) = (self.constant(Array::scalar(start)), self.value(DType::I64, &[]));
-        let combine = Node::new(Op::Binary(function), vec![0, 1], vec![2], self.location);
-        let block = Block {
-            types: vec![self.types[result]; 3],
-            arguments: vec![0, 1],
-            captures: Vec::new(),
-            nodes: vec![combine],
-            results: vec![2],
-        };
-        let reduce = Op::Reduce { axes: (0..self.types[values].rank()).collect() };
-        let regions = vec![Region { block, captured: Vec::new() }];
-        let node = Node::new(reduce, vec![values, start], vec![result], self.location);
-        self.nodes.push(Node { regions, ..node });
-        result
+        self.reduced(
+            function,
+            values,
+            Array::scalar(start),
+            (0..self.types[values].rank()).collect(),
+        )
     }
 
     /// The flag of one check.

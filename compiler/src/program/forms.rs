@@ -13,7 +13,7 @@ use crate::{
     Error, Result, cpu,
     emit::{Lowered, lower, plain_text},
     gpu,
-    ir::Graph,
+    ir::{Calibrated, Graph},
     passes::{self, Contraction, as_written},
     stablehlo::{self, Import},
 };
@@ -35,19 +35,19 @@ pub(super) struct Traced {
     /// With what carries the checks out, in the place of the marks.
     pub graph: Arc<Graph>,
     portable: OnceLock<Lowered>,
-    /// In f32, and in bf16.
-    with_kernels: [OnceLock<Option<WithKernels>>; 2],
+    with_kernels: Latest,
     for_gpus: OnceLock<Option<Lowered>>,
     with_ptx: OnceLock<Option<Lowered>>,
 }
 
 pub(super) struct Imported {
     import: Import,
-    /// The latest form, with what it was made for: clones may differ in their weights and their precision.
-    with_kernels: Mutex<Option<(Purpose, Option<WithKernels>)>>,
+    with_kernels: Latest,
 }
 
-type Purpose = (Vec<Role>, ProductType);
+/// The latest form with kernels, and what it was made for: clones may differ in their weights and their precision.
+type Latest = Mutex<Option<(Purpose, Option<WithKernels>)>>;
+type Purpose = (Vec<Role>, ProductType, Arc<[Calibrated]>);
 
 #[derive(Clone)]
 struct WithKernels {
@@ -68,43 +68,11 @@ impl Traced {
     fn as_written(&self) -> Result<Graph> {
         as_written(passes::verified(&self.graph, "tracing")?.clone(), Contraction::Forbidden)
     }
-
-    fn with_kernels(
-        &self,
-        signature: &Signature,
-        products: ProductType,
-    ) -> Result<Option<WithKernels>> {
-        let emit = |(graph, version)| {
-            WithKernels::new(as_written(graph, Contraction::Forbidden)?, version, signature)
-        };
-        kept(&self.with_kernels[usize::from(products == ProductType::BF16)], || {
-            cpu::lower(&self.graph, products)?.map(emit).transpose()
-        })
-        .cloned()
-    }
 }
 
 impl Imported {
     fn graph(&self) -> Result<&Graph> {
         self.import.graph.as_ref().map_err(|cause| Error::Invalid(cause.clone()))
-    }
-
-    /// It cannot fail, since XLA can always compile the module as it came.
-    fn with_kernels(&self, signature: &Signature, products: ProductType) -> Option<WithKernels> {
-        let select = || {
-            let graph = stablehlo::with_weights_last(self.graph()?, signature);
-            let Some((mut graph, version)) = cpu::lower(&graph, products)? else { return Ok(None) };
-            stablehlo::restore_order(&mut graph, signature);
-            WithKernels::new(graph, version, signature).map(Some)
-        };
-        let purpose = (signature.parameters().iter().map(|it| it.role).collect(), products);
-        let mut latest = self.with_kernels.lock().unwrap_or_else(PoisonError::into_inner);
-        latest.take_if(|(known, _)| *known != purpose);
-        let notice = |cause: Error| {
-            tracing::warn!("the imported module gets no CPU kernels: {cause}");
-            None
-        };
-        latest.get_or_insert_with(|| (purpose, select().unwrap_or_else(notice))).1.clone()
     }
 }
 
@@ -120,7 +88,7 @@ impl Program {
         let (portable, with_kernels, for_gpus, with_ptx) = Default::default();
         let traced = Traced { marked, graph, portable, with_kernels, for_gpus, with_ptx };
         let body = Body::Traced(Arc::new(traced));
-        Program { body, signature, options: CompileOptions::default() }
+        Program { body, signature, options: CompileOptions::default(), ranges: Arc::default() }
     }
 
     pub(crate) fn graph(&self) -> &Graph {
@@ -134,7 +102,7 @@ impl Program {
     pub fn from_stablehlo(code: impl Into<Bytes>, platform: &Platform) -> Result<Program> {
         let (import, signature) = stablehlo::import(code.into(), platform)?;
         let body = Body::Imported(Arc::new(Imported { import, with_kernels: Mutex::default() }));
-        Ok(Program { body, signature, options: CompileOptions::default() })
+        Ok(Program { body, signature, options: CompileOptions::default(), ranges: Arc::default() })
     }
 
     /// The program of a form that an artifact stores.
@@ -196,19 +164,49 @@ impl Program {
         if !self.options.allows_kernels() || self.signature.device_count() > 1 {
             return Ok(None);
         }
-        let form = match &self.body {
-            Body::Traced(traced) => {
-                traced.with_kernels(&self.signature, self.options.product_type())?
-            }
-            Body::Imported(imported) => {
-                imported.with_kernels(&self.signature, self.options.product_type())
-            }
+        let latest = match &self.body {
+            Body::Traced(traced) => &traced.with_kernels,
+            Body::Imported(imported) => &imported.with_kernels,
+        };
+        let roles = self.signature.parameters().iter().map(|it| it.role).collect();
+        let purpose = (roles, self.precision(), self.ranges.clone());
+        let mut latest = latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let form = match &*latest {
+            Some((known, form)) if *known == purpose => form.clone(),
+            _ => latest.insert((purpose, self.with_kernels()?)).1.clone(),
         };
         Ok(form.map(|form| Source {
             kernels: form.version,
             plan: form.plan.clone(),
             ..self.sourced(&form.module)
         }))
+    }
+
+    fn with_kernels(&self) -> Result<Option<WithKernels>> {
+        let (signature, products, ranges) =
+            (&self.signature, self.precision(), self.ranges.clone());
+        let select = |graph| cpu::lower(Graph { products, ranges, ..graph });
+        let imported = match &self.body {
+            Body::Imported(imported) => imported,
+            Body::Traced(traced) => {
+                let Some((graph, version)) = select((*traced.graph).clone())? else {
+                    return Ok(None);
+                };
+                let graph = as_written(graph, Contraction::Forbidden)?;
+                return WithKernels::new(graph, version, signature).map(Some);
+            }
+        };
+        let form = imported.graph().and_then(|graph| {
+            let lowered = select(stablehlo::with_weights_last(graph, signature))?;
+            let Some((mut graph, version)) = lowered else { return Ok(None) };
+            stablehlo::restore_order(&mut graph, signature);
+            WithKernels::new(graph, version, signature).map(Some)
+        });
+        // XLA can always compile the module as it came.
+        form.or_else(|cause| {
+            tracing::warn!("the imported module gets no CPU kernels: {cause}");
+            Ok(None)
+        })
     }
 
     /// The form of this name, if it is one of [`GPU_FORMS`] and differs from those that would serve instead.

@@ -2,15 +2,15 @@ mod checks;
 mod fix;
 pub(crate) mod forms;
 
-use std::{collections::HashSet, fmt};
+use std::{collections::HashSet, fmt, sync::Arc};
 
 use zmlc_runtime::{
-    CompileOptions, Output, Parameter, Role, Signature, Weights, internal::WeightSource,
-    shapes::Escaped,
+    CompileOptions, Output, Parameter, ProductType, Role, Signature, Weights,
+    internal::WeightSource, shapes::Escaped,
 };
 
 use self::forms::Body;
-use crate::{Error, Result, Sharding, module};
+use crate::{Error, Result, Sharding, ir::Calibrated, module};
 
 /// A function with fixed shapes, ready to compile or to put in an artifact. Clones share it.
 ///
@@ -20,6 +20,8 @@ pub struct Program {
     body: Body,
     signature: Signature,
     options: CompileOptions,
+    /// As in its graph.
+    pub(crate) ranges: Arc<[Calibrated]>,
 }
 
 impl Program {
@@ -138,7 +140,11 @@ impl Program {
         Program { options, ..self }
     }
 
-    pub(crate) fn with_precision(&self, precision: zmlc_runtime::ProductType) -> Program {
+    pub(crate) fn precision(&self) -> ProductType {
+        self.options.product_type()
+    }
+
+    pub(crate) fn with_precision(&self, precision: ProductType) -> Program {
         self.clone().with_options(self.options.clone().precision(precision))
     }
 

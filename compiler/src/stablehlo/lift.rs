@@ -66,6 +66,7 @@ pub(super) fn lift(hlo: Bytes) -> Result<Graph, Fault> {
         functions: Vec::new(),
         plan: None,
         products: Default::default(),
+        ranges: Default::default(),
         location,
     };
     verify(&graph)?;

@@ -110,6 +110,7 @@ fn record<M: Tree, S: Spec, R: Tree>(
             functions: trace.functions,
             plan: None,
             products: Default::default(),
+            ranges: Default::default(),
             location: Place::Line(location),
         }
         .into(),

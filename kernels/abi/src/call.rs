@@ -10,7 +10,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Activation, AttentionLayout, BlockCall, Byte, ConvCall, DotLayout, Encoding, Float,
+    Activation, AttentionLayout, BlockCall, Byte, BytesCall, ConvCall, DotLayout, Encoding, Float,
     IntegerCall, IntegerMatrices, MapCall, PackCall, PoolLayout, RopeLayout, StepLayout,
     WriteLayout,
 };
@@ -90,8 +90,11 @@ pub enum Call {
     Step(Box<StepCall>),
     /// Since version 5. A step whose scaled scores become `cap * tanh(score / cap)`.
     CappedStep(Box<StepCall>, f32),
-    /// Since version 6.
+    /// Since version 6, as are the next two.
     Map(Box<MapCall>),
+    /// A map without a fold, whose output is the low byte of each value. That must be whole, or NaN for 0.
+    MapToBytes(Box<MapCall>),
+    Bytes(Box<BytesCall>),
 }
 
 /// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
@@ -227,7 +230,7 @@ impl Description {
             | Call::Blocks(_) => 3,
             Call::Step(_) => 4,
             Call::CappedStep(..) => 5,
-            Call::Map(_) => 6,
+            Call::Map(_) | Call::MapToBytes(_) | Call::Bytes(_) => 6,
         };
         let parts = self.staging.as_ref().map_or(if self.parts.is_empty() { 1 } else { 2 }, |_| 6);
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)
@@ -247,7 +250,7 @@ impl MatrixCall {
             Encoding::Dense(_) | Encoding::Q4 | Encoding::Q8 => 1,
             Encoding::Packed(_) => 2,
             Encoding::Q5 | Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 4,
-            Encoding::PackedBF16 => 6,
+            Encoding::PackedBF16 | Encoding::Paired => 6,
         }
     }
 }

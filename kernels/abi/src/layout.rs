@@ -41,12 +41,14 @@ pub enum Encoding {
     Q6K,
     /// Since version 6. What [`Call::Pack`](crate::Call::Pack) makes for [`Method::BF16`].
     PackedBF16,
+    /// Since version 6. Row-major bf16, whose input may be rounded to bf16 too.
+    Paired,
 }
 
 impl Encoding {
     /// Whether it is blocks, whose products round their input.
     pub const fn is_quantized(self) -> bool {
-        !matches!(self, Encoding::Dense(_)) && self.packing().is_none()
+        !matches!(self, Encoding::Dense(_) | Encoding::Paired) && self.packing().is_none()
     }
 
     /// The method that it is packed for, if it is.

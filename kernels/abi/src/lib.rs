@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bytes;
 mod call;
 #[cfg(test)]
 mod golden;
@@ -20,6 +21,7 @@ mod names;
 mod plan;
 mod window;
 
+pub use bytes::*;
 pub use call::*;
 pub use integer::*;
 pub use layout::*;

@@ -72,6 +72,8 @@ impl fmt::Display for Call {
             }
             Call::Integer(call) => call.fmt(f),
             Call::Map(call) => call.fmt(f),
+            Call::MapToBytes(call) => write!(f, "{call}, to bytes"),
+            Call::Bytes(call) => call.fmt(f),
             Call::Range => f.write_str("min and max"),
             Call::Widen(byte) => write!(f, "widen {byte}"),
             Call::Blocks(BlockCall { sizes, bits, block, .. }) => {
@@ -120,6 +122,32 @@ impl fmt::Display for IntegerCall {
     }
 }
 
+impl fmt::Display for BytesCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.window {
+            ByteWindow::Integers(ConvLayout { filter: Filter { sizes, .. }, slides, .. }, byte) => {
+                if slides == [Slide::pointwise(1); 2] {
+                    write!(f, "matmul {byte}{:?}", &sizes[..2])?;
+                } else {
+                    write!(f, "conv {byte}{sizes:?}")?;
+                    motion(f, &slides)?;
+                }
+            }
+            ByteWindow::Floats(call) => write!(f, "widen, {call}")?,
+            ByteWindow::Pool(layout) => write!(f, "widen, {}", Call::Pool(layout.into()))?,
+        }
+        for step in &self.steps {
+            match step {
+                ByteStep::Activate(activation) => write!(f, " {activation}")?,
+                ByteStep::Round(..) => f.write_str(" round")?,
+                ByteStep::Add => f.write_str(" + residual")?,
+                ByteStep::AddBytes(byte) => write!(f, " + {byte} residual")?,
+            }
+        }
+        f.write_str(if self.quantize.is_some() { " quantize" } else { "" })
+    }
+}
+
 impl fmt::Display for Byte {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Byte::U8 { "u8" } else { "i8" })
@@ -146,7 +174,7 @@ impl fmt::Display for MatrixCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.encoding {
             Encoding::Dense(float) | Encoding::Packed(float) => float.fmt(f)?,
-            Encoding::PackedBF16 => f.write_str("in bf16 ")?,
+            Encoding::PackedBF16 | Encoding::Paired => f.write_str("in bf16 ")?,
             Encoding::Q4 => f.write_str("q4_0")?,
             Encoding::Q8 => f.write_str("q8_0")?,
             Encoding::Q5 => f.write_str("q5_0")?,

@@ -70,6 +70,17 @@ fn claim(left: &mut [Range<usize>], run: usize) -> Option<usize> {
     left[run].next()
 }
 
+/// The inputs that some outputs read, and how the window moves over only those.
+pub(super) fn strip(slide: Slide, outputs: &Range<usize>) -> (Range<usize>, Slide) {
+    let top = (outputs.start * slide.stride) as i64 - slide.pad;
+    let reach = (outputs.len() - 1) * slide.stride + (slide.taps - 1) * slide.dilation;
+    // Windows that lie wholly in the padding are given the nearest row.
+    let [first, last] =
+        [top, top + reach as i64].map(|y| y.clamp(0, slide.inputs as i64 - 1) as usize);
+    let (inputs, outputs, pad) = (last + 1 - first, outputs.len(), first as i64 - top);
+    (first..last + 1, Slide { inputs, outputs, pad, ..slide })
+}
+
 fn check(stages: &[Stage<'_>], mut input: usize, out: usize) -> Result<(), Misfit> {
     for (index, stage) in stages.iter().enumerate() {
         let made = volume(stage.layout.output_sizes());
@@ -149,12 +160,8 @@ impl Chain<'_> {
         out: &Out<'_>,
     ) {
         let (index, mut stage) = (windows.len(), self.stages[windows.len()]);
-        let (down, strides) = (stage.layout.slides[0], stage.layout.strides);
-        let top = (rows.start * down.stride) as i64 - down.pad;
-        let bottom =
-            top + ((rows.len() - 1) * down.stride + (down.taps - 1) * down.dilation) as i64;
-        // Windows that lie wholly in the padding are given the nearest row.
-        let [first, last] = [top, bottom].map(|y| y.clamp(0, down.inputs as i64 - 1) as usize);
+        let ((read, down), strides) = (strip(stage.layout.slides[0], &rows), stage.layout.strides);
+        let (first, last) = (read.start, read.end - 1);
         let input = match windows {
             [] => &self.input[image * strides[0] + first * strides[1]..],
             [earlier @ .., window] => {
@@ -172,8 +179,7 @@ impl Chain<'_> {
                 &*window.values
             }
         };
-        let (inputs, outputs, pad) = (last + 1 - first, rows.len(), first as i64 - top);
-        stage.layout.slides[0] = Slide { inputs, outputs, pad, ..down };
+        stage.layout.slides[0] = down;
         stage.layout.images = 1;
         stage.finish = Finish { before, after, ..stage.finish };
         stage.run(self.cpu, input, out);

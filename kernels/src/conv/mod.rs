@@ -1,5 +1,6 @@
 //! Convolutions and pooling, of images whose channels lie innermost.
 
+mod bytes;
 mod chain;
 mod channelwise;
 mod direct;
@@ -9,6 +10,7 @@ pub(crate) mod winograd;
 
 use zmlc_kernel_abi::{ConvLayout, Filter, Method, PoolLayout, Slide};
 
+pub use self::bytes::FloatWindow;
 use self::channelwise::{Channelwise, Combine};
 use crate::{Cpu, Misfit, Out, finish::Finish, fits, reach, simd::dispatch_floats, volume};
 
@@ -38,14 +40,20 @@ impl Cpu {
         input: &[f32],
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
-        let (&PoolLayout { images, slides, channels, pooling }, out) = (layout, &out.into());
+        let (&PoolLayout { images, slides, channels, .. }, out) = (layout, &out.into());
         check_slides(images, &slides, channels, out.len())?;
         let len = volume([images, slides[0].inputs, slides[1].inputs, channels]);
         fits(input.len() == len, "input")?;
+        self.run_pool(layout, input, out);
+        Ok(())
+    }
+
+    /// The operands must fit.
+    fn run_pool(&self, layout: &PoolLayout, input: &[f32], out: &Out<'_>) {
+        let &PoolLayout { images, slides, channels, pooling } = layout;
         let (combine, finish) = (Combine::Pool(pooling), Finish::default());
         let job = Channelwise { images, slides, channels, input, combine, finish, out };
         dispatch_floats!(self.level, |s| job.run(s, self));
-        Ok(())
     }
 }
 
@@ -111,7 +119,7 @@ pub(crate) fn check_filter(&Filter { sizes, groups, method }: &Filter) -> Result
     fits(suits && volume(sizes) > 0 && groups > 0 && sizes[0].is_multiple_of(groups), "filter")
 }
 
-fn check_slides(
+pub(crate) fn check_slides(
     images: usize,
     slides: &[Slide; 2],
     channels: usize,

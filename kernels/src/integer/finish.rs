@@ -5,22 +5,22 @@ use std::ops::Range;
 use zmlc_kernel_abi::Byte;
 
 use super::{
-    IntegerBranch, Quantize, Room, WIDTH,
+    IntegerBranch, Room, Rows, Tail, WIDTH,
     pack::Panel,
     tile::{Sums, Touched},
     tokens::Tokens,
 };
-use crate::{Activation, activation::activate, simd::Integers};
+use crate::simd::Integers;
 
-/// `quantize(activation(sum * scale + bias) + residual)`. The residual is laid out as the output is.
+/// `tail(sum * factor * scale + bias)`.
 #[derive(Debug, Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Rescale<'a> {
+    /// One for each of some equal runs of tokens.
+    pub factors: &'a [f32],
     pub scales: &'a [f32],
     pub bias: Option<&'a [f32]>,
-    pub activation: Option<Activation>,
-    pub residual: Option<&'a [f32]>,
-    pub quantize: Option<Quantize>,
+    pub tail: &'a Tail<'a>,
 }
 
 /// A branch's vectors, for the columns of one panel.
@@ -66,10 +66,14 @@ impl<'a> Columns<'a> {
         {
             *zero = i32::from((bits ^ flip).cast_signed()).wrapping_neg();
         }
+        let mut scales = spread(branch.rescale.map(|it| it.scales), &columns);
+        if let Some(Rescale { factors: &[factor], .. }) = branch.rescale {
+            scales = scales.map(|scale| scale * factor);
+        }
         Columns {
             offsets,
             zeros: (zeros != [0; WIDTH]).then_some(zeros),
-            scales: spread(branch.rescale.map(|it| it.scales), &columns),
+            scales,
             // Adding -0 changes nothing.
             bias: spread(branch.rescale.map(|it| it.bias.unwrap_or(&[-0.0])), &columns),
             branch,
@@ -83,14 +87,15 @@ impl<'a> Columns<'a> {
         let (outputs, first) =
             (self.branch.outputs, row * self.branch.outputs + self.columns.start);
         let part =
-            |start: *const u8, size: usize| (start.wrapping_add(first * size), outputs * size);
-        let (out, residual) =
-            (part(room.0, self.branch.size()), self.branch.rescale.and_then(|it| it.residual));
-        [out, residual.map_or(out, |it| part(it.as_ptr().cast(), 4))]
+            |(start, size): (*const u8, _)| (start.wrapping_add(first * size), outputs * size);
+        let out = (room.0.cast_const(), self.branch.size());
+        [out, self.branch.rescale.and_then(|it| it.tail.added()).unwrap_or(out)].map(part)
     }
 
-    /// Each step is a short loop over the tile, in which the processor overlaps many vectors.
-    ///
+    pub fn len(&self) -> usize {
+        self.columns.len()
+    }
+
     /// # Safety
     /// The branch must have been checked, and nothing else may use these rows of these columns of
     /// its room meanwhile.
@@ -108,18 +113,12 @@ impl<'a> Columns<'a> {
             macro_rules! each {
                 (|$row:pat_param, $column:ident, $vector:ident| $body:expr) => {
                     for ($row, sums) in (rows.start..).zip(&mut *sums) {
-                        for v in 0..S::PANEL / S::LANES {
+                        for v in (0..S::PANEL / S::LANES).filter(|v| v * S::LANES < len) {
                             let $column = v * S::LANES;
                             let $vector = sums.as_mut_ptr().add($column);
                             $body;
                         }
                     }
-                };
-            }
-            macro_rules! activate {
-                ($activation:expr) => {
-                    each!(|_, column, vector| s
-                        .store(vector.cast(), activate(s, $activation, s.load(vector.cast()))))
                 };
             }
             macro_rules! sum {
@@ -138,36 +137,31 @@ impl<'a> Columns<'a> {
                     s.store_i32(vector, s.add_i32(s.load_i32(vector), correction))
                 });
             }
-            let Some(Rescale { activation, residual, quantize, .. }) = self.branch.rescale else {
-                each!(|row, column, vector| if column < len {
+            let Some(Rescale { factors, tail, .. }) = self.branch.rescale else {
+                each!(|row, column, vector| {
                     let to = room.0.cast::<f32>().add(first(row)).add(column);
                     s.store_some(to, len - column, s.as_floats(sum!(column, vector)));
                 });
                 return;
             };
-            each!(|_, column, vector| {
-                let y = s.mul(
-                    s.to_floats(sum!(column, vector)),
-                    s.load(self.scales.as_ptr().add(column)),
-                );
-                s.store(vector.cast(), s.add(y, s.load(self.bias.as_ptr().add(column))))
-            });
-            match activation {
-                None => {}
-                Some(Activation::Gelu) => activate!(Activation::Gelu),
-                Some(other) => activate!(other),
+            macro_rules! rescale {
+                (|$row:pat_param, $sum:ident| $scaled:expr) => {
+                    each!(|$row, column, vector| {
+                        let $sum = s.to_floats(sum!(column, vector));
+                        let y = s.mul($scaled, s.load(self.scales.as_ptr().add(column)));
+                        s.store(vector.cast(), s.add(y, s.load(self.bias.as_ptr().add(column))))
+                    })
+                };
             }
-            each!(|row, column, vector| if column < len {
-                let (at, count, mut y) =
-                    (first(row).wrapping_add(column), len - column, s.load(vector.cast()));
-                if let Some(residual) = residual {
-                    y = s.add(y, s.load_some(residual.as_ptr().add(at), count));
-                }
-                match quantize {
-                    Some(quantize) => quantize.store(s, room.0.add(at), count, y),
-                    None => s.store_some(room.0.cast::<f32>().add(at), count, y),
-                }
-            });
+            if factors.len() == 1 {
+                rescale!(|_, sum| sum);
+            } else {
+                let run = tokens.count / factors.len();
+                rescale!(|row, sum| s.mul(sum, s.splat(factors[row / run])));
+            }
+            let (values, strides) = (sums.as_mut_ptr().cast(), [WIDTH, self.branch.outputs]);
+            let rows = Rows { values, sides: [rows.len(), len], first: first(rows.start), strides };
+            tail.finish(s.floats(), rows, room);
         }
     }
 }

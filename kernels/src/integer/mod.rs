@@ -11,17 +11,30 @@
 mod finish;
 mod pack;
 mod quantize;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod tile;
 mod tokens;
+mod windows;
 
-use std::{marker::PhantomData, mem::MaybeUninit, ops::Range};
+use std::{mem::MaybeUninit, ops::Range};
 
 use zmlc_kernel_abi::{Byte, IntegerMatrices};
 
-use self::{finish::Columns, pack::Panel, tile::Sums, tokens::Tokens};
-pub use self::{finish::Rescale, quantize::Quantize, tokens::IntegerInput};
+pub(crate) use self::tail::{Room, Rows};
+use self::{
+    finish::Columns,
+    pack::Panel,
+    tile::{ROWS, Sums},
+    tokens::{Source, Tokens},
+};
+pub use self::{
+    finish::Rescale,
+    quantize::Quantize,
+    tail::{Scaling, Step, Tail},
+    tokens::IntegerInput,
+};
 use crate::{
     Cpu, Misfit, fits,
     panel::{cuts, part},
@@ -39,6 +52,8 @@ const LINES: usize = SPAN / 4;
 const WIDTH: usize = 64;
 /// The most tokens in one task.
 const BAND: usize = 96;
+/// Up to this many weights stay in a core's second-level cache, so a task may take them all for few tokens.
+const CACHED: usize = 640 << 10;
 
 /// One output of [`Cpu::multiply_integers`]. A vector has a value for each output, or one for all.
 #[derive(Debug, Clone, Copy)]
@@ -55,16 +70,15 @@ pub struct IntegerBranch<'a> {
     pub rescale: Option<Rescale<'a>>,
 }
 
-/// Room for results, of which each task writes its own part.
-struct Room<'a>(*mut u8, PhantomData<&'a mut [u8]>);
-
-// SAFETY: tasks write parts that do not overlap.
-unsafe impl Sync for Room<'_> {}
-
 impl IntegerBranch<'_> {
     /// The bytes of one result.
     fn size(&self) -> usize {
-        if self.rescale.is_some_and(|it| it.quantize.is_some()) { 1 } else { 4 }
+        self.rescale.map_or(4, |it| it.tail.size())
+    }
+
+    /// Whether its signed weights have any zero point but 0.
+    fn has_zeros(&self) -> bool {
+        self.zeros.1.iter().any(|&it| it != if self.zeros.0 == Byte::U8 { 0x80 } else { 0 })
     }
 
     fn check<'a>(
@@ -78,14 +92,13 @@ impl IntegerBranch<'_> {
         fits(self.outputs > 0 && self.packed.len() == words, "matrix")?;
         fits(is_vector(self.zeros.1.len()), "zero point")?;
         fits(self.offsets.is_none_or(|it| is_vector(it.len())), "offset")?;
-        if let Some(Rescale { scales, bias, residual, .. }) = self.rescale {
+        if let Some(Rescale { factors, scales, bias, tail }) = self.rescale {
+            fits(volume([batch, tokens]).is_multiple_of(factors.len()), "scale")?;
             fits(is_vector(scales.len()), "scale")?;
             fits(bias.is_none_or(|it| is_vector(it.len())), "bias")?;
-            fits(residual.is_none_or(|it| it.len() == len), "residual")?;
+            tail.check(len)?;
         }
-        fits(out.len() == volume([len, self.size()]), "output")?;
-        fits(out.as_ptr().addr().is_multiple_of(self.size()), "alignment")?;
-        Ok(Room(out.as_mut_ptr().cast(), PhantomData))
+        Room::new(out, len, self.size())
     }
 }
 
@@ -98,7 +111,10 @@ impl Cpu {
         input: &IntegerInput<'_>,
         branches: Vec<(IntegerBranch<'_>, &mut [MaybeUninit<u8>])>,
     ) -> Result<(), Misfit> {
-        dispatch!(self.level, |s| multiply(s, self, sizes, (input, has_dot(s)), branches))
+        input.check(sizes)?;
+        dispatch!(self.level, |s| {
+            multiply(s, self, sizes, Source { input, windows: None, whole: has_dot(s) }, branches)
+        })
     }
 }
 
@@ -106,29 +122,36 @@ fn has_dot<S: Integers>(_: S) -> bool {
     S::DOT
 }
 
-/// `whole` leaves the inputs unlimited, for a level whose `dot` takes any.
+/// The source must have been checked.
 fn multiply<S: Integers>(
     s: S,
     cpu: &Cpu,
     sizes @ [batch, count, depth]: [usize; 3],
-    (input, whole): (&IntegerInput<'_>, bool),
+    source: Source<'_>,
     branches: Vec<(IntegerBranch<'_>, &mut [MaybeUninit<u8>])>,
 ) -> Result<(), Misfit> {
-    input.check(sizes)?;
     fits(!branches.is_empty(), "list of outputs")?;
     let branches = branches.into_iter().map(|(it, out)| Ok((it, it.check(sizes, out)?)));
     let branches: Vec<(IntegerBranch<'_>, Room<'_>)> = branches.collect::<Result<_, _>>()?;
-    let mut scratch = Scratch::take(Use::Job);
-    let tokens = Tokens::new(s, cpu, (input, whole), [batch * count, depth], &mut scratch);
+    let has_zeros = branches.iter().any(|it| it.0.has_zeros());
+    let form = Tokens::form::<S>(source, [batch * count, depth], has_zeros);
 
     let panels_of = |branch: &IntegerBranch<'_>| branch.outputs.div_ceil(S::PANEL);
     let panels: usize = branches.iter().map(|(branch, _)| panels_of(branch)).sum();
-    let bands = count.div_ceil(BAND);
-    let cuts = cuts(&cpu.pool, batch * bands, panels);
     let work = volume([batch, count, depth, panels, S::PANEL]);
+    // With enough bands for all threads, each task prepares its own tokens, and they stay in its cache.
+    let share = count / cpu.pool.threads();
+    let is_cached = panels * S::PANEL * depth <= CACHED;
+    let is_apart = share >= 8 * if is_cached { ROWS } else { BAND };
+    let height = if is_apart { (share / 8).clamp(2 * ROWS, BAND) / ROWS * ROWS } else { BAND };
+    let (bands, mut scratch) = (count.div_ceil(height), Scratch::take(Use::Job));
+    let shared = (!is_apart).then(|| form.of_all(s, cpu, &mut scratch));
+    let cuts = if is_apart { 1 } else { cuts(&cpu.pool, batch * bands, panels) };
     cpu.pool.for_each(batch * bands * cuts, work, |task| {
         let (matrix, band) = (task / cuts / bands, task / cuts % bands);
-        let rows = matrix * count + band * BAND..matrix * count + count.min((band + 1) * BAND);
+        let rows = matrix * count + band * height..matrix * count + count.min((band + 1) * height);
+        let mut scratch = Scratch::take(Use::Task);
+        let tokens = shared.unwrap_or_else(|| form.of_some(s, rows.clone(), &mut scratch));
         let (wanted, mut first) = (part(panels, cuts, task % cuts), 0);
         for (branch, room) in &branches {
             let end = first + panels_of(branch);
@@ -160,7 +183,8 @@ unsafe fn run<S: Integers>(
     while !rows.is_empty() {
         let height = tile::height(rows.len());
         let tile = rows.start..rows.start + height;
-        sums.multiply(s, (tokens, tile.clone()), panel, &columns.touched(room, tile.start));
+        let touched = &columns.touched(room, tile.start);
+        sums.multiply(s, (tokens, tile.clone()), (panel, columns.len()), touched);
         // SAFETY: the caller's promise.
         vectorized!(s, unsafe { columns.finish(s, (tokens, tile), &mut sums, room) });
         rows.start += height;

@@ -6,7 +6,7 @@ use crate::{
     Cpu, Misfit, Out,
     activation::clamp,
     fits,
-    simd::{Integers, Simd, WIDEST, dispatch_floats, vectorized},
+    simd::{Integers, Simd, dispatch_floats, vectorized},
 };
 
 /// The values in one task.
@@ -14,31 +14,44 @@ const CHUNK: usize = 16 << 10;
 
 /// A [`QuantizeCall`] with its operands.
 #[derive(Debug, Clone, Copy)]
-#[allow(missing_docs)]
 pub struct Quantize {
-    pub limits: QuantizeCall,
-    pub scale: f32,
-    pub zero: f32,
+    limits: [f32; 2],
+    /// The scale, or else its reciprocal.
+    factor: f32,
+    divides: bool,
+    zero: f32,
 }
 
 impl Quantize {
-    /// Stores the bytes of as many of `count` lanes as there are.
-    ///
-    /// # Safety
-    /// There must be room for them at the pointer.
-    #[inline(always)]
-    pub(super) unsafe fn store<S: Integers>(&self, s: S, to: *mut u8, count: usize, x: S::F) {
-        let steps = s.add(s.round_ties_even(s.div(x, s.splat(self.scale))), s.splat(self.zero));
-        let steps = clamp(s, steps, [self.limits.low.into(), self.limits.high.into()]);
-        // SAFETY: the caller's promise, and the array is as long as any vector.
-        unsafe {
-            if count >= S::LANES {
-                return s.store_u8(to, steps);
-            }
-            let mut bytes = [0; WIDEST];
-            s.store_u8(bytes.as_mut_ptr(), steps);
-            to.copy_from_nonoverlapping(bytes.as_ptr(), count);
+    /// One that rounds as the plain ops do.
+    pub fn new(QuantizeCall { low, high }: QuantizeCall, scale: f32, zero: f32) -> Quantize {
+        Quantize { limits: [low.into(), high.into()], factor: scale, divides: true, zero }
+    }
+
+    /// A faster one, which may round the other way next to a tie.
+    pub fn inverted(self) -> Quantize {
+        match self.divides && self.factor.is_normal() && self.factor.recip().is_normal() {
+            true => Quantize { factor: self.factor.recip(), divides: false, ..self },
+            false => self,
         }
+    }
+
+    /// One that gives the same for values that were not first kept within these bounds.
+    pub(super) fn after_clamping(self, bounds: [f32; 2]) -> Option<Quantize> {
+        let limits = bounds.map(|x| {
+            let steps = if self.divides { x / self.factor } else { x * self.factor };
+            (steps.round_ties_even() + self.zero).max(self.limits[0]).min(self.limits[1])
+        });
+        let ascends = self.factor.is_normal() && self.factor > 0.0 && bounds[0] <= bounds[1];
+        (ascends && self.zero.is_finite()).then_some(Quantize { limits, ..self })
+    }
+
+    /// The bytes as floats, or NaN.
+    #[inline(always)]
+    pub(super) fn steps<S: Integers>(&self, s: S, x: S::F) -> S::F {
+        let factor = s.splat(self.factor);
+        let steps = if self.divides { s.div(x, factor) } else { s.mul(x, factor) };
+        clamp(s, s.add(s.round_ties_even(steps), s.splat(self.zero)), self.limits)
     }
 }
 

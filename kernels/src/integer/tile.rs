@@ -6,7 +6,7 @@ use super::{LINES, WIDTH, pack::Panel, tokens::Tokens};
 use crate::simd::{Integers, vectorized};
 
 /// The most tokens in a tile.
-const ROWS: usize = 6;
+pub(super) const ROWS: usize = 6;
 /// How far ahead weights are prefetched, in words.
 const AHEAD: usize = 512;
 /// The square of the greatest sum that 16 bits hold.
@@ -32,39 +32,39 @@ pub(super) fn height(left: usize) -> usize {
 
 impl Sums {
     /// Multiplies the tokens' distances from their centre. There must be a [`height`] of them.
+    /// Only so many of the panel's columns are wanted.
     #[inline(always)]
     pub fn multiply<S: Integers>(
         &mut self,
         s: S,
         (tokens, rows): (&Tokens<'_>, Range<usize>),
-        panel: &Panel<'_>,
+        (panel, columns): (&Panel<'_>, usize),
         touched: &Touched,
     ) {
         macro_rules! tile {
-            ($rows:literal) => {
-                match S::ROOMY {
-                    true => vectorized!(
-                        s,
-                        self.tile::<S, $rows, 4>(s, (tokens, rows.start), panel, touched)
-                    ),
-                    false => vectorized!(
-                        s,
-                        self.tile::<S, $rows, 2>(s, (tokens, rows.start), panel, touched)
-                    ),
-                }
+            ($rows:literal, $vectors:literal) => {
+                vectorized!(
+                    s,
+                    self.tile::<S, $rows, $vectors>(s, (tokens, rows.start), panel, touched)
+                )
             };
         }
-        match rows.len() {
-            6 => tile!(6),
-            2 => tile!(2),
-            _ => tile!(1),
+        match (rows.len(), columns.div_ceil(S::LANES)) {
+            (6, 3) if S::ROOMY && S::DOT => tile!(6, 3),
+            (6, 3..) if S::ROOMY => tile!(6, 4),
+            (6, 1) if S::ROOMY && S::DOT => tile!(6, 1),
+            (6, _) => tile!(6, 2),
+            (2, _) if S::ROOMY => tile!(2, 4),
+            (2, _) => tile!(2, 2),
+            _ if S::ROOMY => tile!(1, 4),
+            _ => tile!(1, 2),
         }
         if !S::DOT && !tokens.whole {
             vectorized!(s, self.add_outliers(s, tokens, rows, panel));
         }
     }
 
-    /// `R` tokens by the `V` vectors of a panel.
+    /// `R` tokens by the first `V` vectors of a panel.
     #[inline(always)]
     fn tile<S: Integers, const R: usize, const V: usize>(
         &mut self,
@@ -75,10 +75,9 @@ impl Sums {
     ) {
         let (records, stride, spans) = (tokens.records(first, R), tokens.stride, tokens.spans);
         assert!(panel.lines.len() == spans * LINES * S::PANEL && panel.energies.len() == spans);
-        assert!(panel.span_sums.len() == spans * S::PANEL && V * S::LANES == S::PANEL);
+        assert!(panel.span_sums.len() == spans * S::PANEL && V * S::LANES <= S::PANEL);
         let (records, zero) = (records.as_ptr(), s.splat_i32(0));
-        // Hidden, so that the loops over a span are not unrolled past what the registers hold.
-        let len = std::hint::black_box(LINES).clamp(1, LINES);
+        let lines = tokens.depth.div_ceil(4).min(spans * LINES);
         // SAFETY: a record has every line, and an energy for each span unless it is whole. The panel
         // has been checked, and a row of sums is as long as any panel.
         unsafe {
@@ -99,13 +98,13 @@ impl Sums {
                             s.prefetch(start.wrapping_add($span * stride + 64 * at));
                         }
                     }
-                    for line in $span * LINES..$span * LINES + len {
+                    for line in $span * LINES..lines.min(($span + 1) * LINES) {
                         let (from, mut weights) =
                             (panel.lines.as_ptr().add(line.wrapping_mul(S::PANEL)), [zero; V]);
                         for v in 0..V {
                             weights[v] = s.load_i32(from.add(v * S::LANES));
                         }
-                        for at in 0..S::PANEL / 16 {
+                        for at in 0..V * S::LANES / 16 {
                             s.prefetch(from.wrapping_add(AHEAD + 16 * at));
                         }
                         for r in 0..R {

@@ -1,8 +1,13 @@
 //! Bringing the input into the form that tiles read.
 
-use zmlc_kernel_abi::Byte;
+use std::ops::Range;
 
-use super::{LINES, Quantize, SPAN};
+use zmlc_kernel_abi::{Byte, ConvLayout};
+
+use super::{
+    LINES, Quantize, SPAN,
+    windows::{SHORT, Windows},
+};
 use crate::{
     Cpu, Misfit, fits,
     scratch::Scratch,
@@ -37,10 +42,20 @@ impl IntegerInput<'_> {
     }
 }
 
+/// What the tokens are made from.
+#[derive(Clone, Copy)]
+pub(super) struct Source<'a> {
+    pub input: &'a IntegerInput<'a>,
+    /// With this, a token is a window of the input, and not a row.
+    pub windows: Option<&'a ConvLayout>,
+    /// Leaves the inputs unlimited, for a level whose `dot` takes any.
+    pub whole: bool,
+}
+
 /// A record of words for each token:
 ///
 /// - its lines, of four bytes each, which are unsigned unless the level's are [signed](Integers::SIGNED);
-/// - the sum of its inputs' distances from the zero point;
+/// - the sum of its inputs' distances from the zero point, if that is needed;
 ///
 /// and unless the inputs are `whole`:
 ///
@@ -49,7 +64,14 @@ impl IntegerInput<'_> {
 /// - for each of those, its index and the four signed bytes that were cut off.
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a> {
+    source: Source<'a>,
+    /// Those of the tokens from `first` on.
     records: &'a [i32],
+    first: usize,
+    /// Of all the source's tokens.
+    pub count: usize,
+    pub depth: usize,
+    has_sums: bool,
     pub stride: usize,
     pub spans: usize,
     pub whole: bool,
@@ -61,13 +83,11 @@ pub(super) struct Tokens<'a> {
 }
 
 impl<'a> Tokens<'a> {
-    /// The input must have been checked.
-    pub fn new<S: Integers>(
-        s: S,
-        cpu: &Cpu,
-        (input, whole): (&IntegerInput<'_>, bool),
+    /// One with no records. The source must have been checked.
+    pub fn form<S: Integers>(
+        source @ Source { input, whole, .. }: Source<'a>,
         [count, depth]: [usize; 2],
-        scratch: &'a mut Scratch,
+        has_sums: bool,
     ) -> Tokens<'a> {
         let flip = if input.byte == Byte::I8 { 0x80 } else { 0 };
         let (zero, spans) = (input.zero ^ flip, depth.div_ceil(SPAN));
@@ -80,23 +100,74 @@ impl<'a> Tokens<'a> {
         let centre = if whole { 0 } else { (zero - base).clamp(1, 127) };
         let words = spans * LINES + 1 + if whole { 0 } else { spans + 1 + 2 * spans * LINES };
         // An odd count of cache lines spreads the records over the cache's sets.
-        let stride = (words.div_ceil(16) | 1) * 16;
-        let form = Tokens { records: &[], stride, spans, whole, base, centre, zero };
+        let stride = (words.max(spans * LINES + SHORT / 4).div_ceil(16) | 1) * 16;
+        let (records, first, has_sums) = (&[][..], 0, has_sums || !whole);
+        Tokens {
+            source,
+            records,
+            first,
+            count,
+            depth,
+            has_sums,
+            stride,
+            spans,
+            whole,
+            base,
+            centre,
+            zero,
+        }
+    }
 
-        let (records, chunk) = (scratch.slice(count * stride), 8192usize.div_ceil(depth));
-        cpu.pool.for_chunks(records, chunk * stride, 32 * count * depth, |index, records| {
-            let rows = input.values.chunks_exact(depth * input.size()).skip(index * chunk);
-            vectorized!(s, {
-                for (row, record) in rows.zip(records.chunks_exact_mut(stride)) {
-                    let (lines, rest) = record.split_at_mut(spans * LINES);
-                    let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
-                    fill(s, row, input.quantize, &mut bytes[..depth]);
-                    bytes[depth..].fill(input.zero);
-                    form.prepare::<S>(bytes, flip, rest);
+    /// With the records of all tokens.
+    pub fn of_all<S: Integers>(&self, s: S, cpu: &Cpu, scratch: &'a mut Scratch) -> Tokens<'a> {
+        let (records, chunk) =
+            (scratch.slice(self.count * self.stride), 8192usize.div_ceil(self.depth));
+        let work = 32 * self.count * self.depth;
+        cpu.pool
+            .for_chunks(records, chunk * self.stride, work, |at, it| self.write(s, at * chunk, it));
+        Tokens { records, ..*self }
+    }
+
+    pub fn of_some<S: Integers>(
+        &self,
+        s: S,
+        rows: Range<usize>,
+        scratch: &'a mut Scratch,
+    ) -> Tokens<'a> {
+        let records = scratch.slice(rows.len() * self.stride);
+        self.write(s, rows.start, records);
+        Tokens { records, first: rows.start, ..*self }
+    }
+
+    fn write<S: Integers>(&self, s: S, first: usize, records: &mut [i32]) {
+        let (Source { input, windows, .. }, depth) = (self.source, self.depth);
+        let (flip, row) = (input.zero ^ self.zero, depth * input.size());
+        let mut windows = windows.map(|layout| Windows::new(layout, input, first));
+        vectorized!(s, {
+            for (token, record) in (first..).zip(records.chunks_exact_mut(self.stride)) {
+                let bytes: &mut [u8] = bytemuck::cast_slice_mut(record);
+                match &mut windows {
+                    Some(windows) => windows.copy_next(bytes),
+                    None => fill(
+                        s,
+                        &input.values[token * row..][..row],
+                        input.quantize,
+                        &mut bytes[..depth],
+                    ),
                 }
-            })
-        });
-        Tokens { records, ..form }
+                let (lines, rest) = record.split_at_mut(self.spans * LINES);
+                let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
+                // Without sums, what follows the inputs meets only weights of 0.
+                if self.has_sums {
+                    bytes[depth..].fill(input.zero);
+                    self.prepare::<S>(bytes, flip, rest);
+                } else if flip != self.base {
+                    for span in bytes.as_chunks_mut::<SPAN>().0 {
+                        span.iter_mut().for_each(|byte| *byte ^= flip ^ self.base);
+                    }
+                }
+            }
+        })
     }
 
     /// Brings the bytes into the level's form, and fills the rest of their record.
@@ -156,7 +227,7 @@ impl<'a> Tokens<'a> {
     /// The records of `count` tokens.
     #[inline(always)]
     pub fn records(&self, first: usize, count: usize) -> &'a [i32] {
-        &self.records[first * self.stride..][..count * self.stride]
+        &self.records[(first - self.first) * self.stride..][..count * self.stride]
     }
 
     #[inline(always)]
@@ -186,10 +257,14 @@ fn fill<S: Integers>(s: S, row: &[u8], quantize: Option<Quantize>, bytes: &mut [
     unsafe {
         for (from, to) in row.chunks_exact(S::LANES).zip(bytes.chunks_exact_mut(S::LANES)) {
             s.prefetch(from.as_ptr().wrapping_add(512));
-            quantize.store(s, to.as_mut_ptr(), S::LANES, s.read(from));
+            s.store_u8(to.as_mut_ptr(), quantize.steps(s, s.read(from)));
         }
         if let rest @ [_, ..] = &mut bytes[whole..] {
-            quantize.store(s, rest.as_mut_ptr(), rest.len(), s.read(&row[whole..]));
+            s.store_some_u8(
+                rest.as_mut_ptr(),
+                rest.len(),
+                quantize.steps(s, s.read(&row[whole..])),
+            );
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use zmlc_kernel_abi::{Access, Fold, Instruction, Walk};
 
 use super::{
-    Elements,
+    Elements, Target,
     arithmetic::{self, Rows},
     moves::{self, Window},
     tiling::{TILE, Tile, Tiling},
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Floats, Out,
     scratch::Scratch,
-    simd::{Simd, WIDEST},
+    simd::{Integers, Simd, WIDEST},
 };
 
 /// From one register to the next. Were it a power of two, they would share the sets of the cache.
@@ -46,16 +46,19 @@ impl<'a> Machine<'a> {
 
     /// # Safety
     /// The nest must have been checked against the operands and `out`, where nothing else may use these units' elements.
-    pub unsafe fn map<S: Simd>(&mut self, s: S, units: Range<usize>, out: &Out<'_>) {
+    pub unsafe fn map<S: Integers>(&mut self, s: S, units: Range<usize>, out: &Target<'_>) {
         let (access, mut tile) = (&self.tiling.nest.out, self.tiling.tile(units.start));
         for _ in units {
             let window = Window::new(access, &tile, tile.sides);
-            let direct = window.rows(out.start());
+            let direct =
+                if let Target::Floats(out) = out { window.rows(out.start()) } else { None };
             // SAFETY: the caller's promise.
             unsafe {
                 let value = self.evaluate(s, &tile, direct);
-                if direct != Some(value) {
-                    moves::store(s, value, &window, out.start());
+                match out {
+                    _ if direct == Some(value) => {}
+                    Target::Floats(out) => moves::store(s, value, &window, out.start()),
+                    Target::Bytes(out) => moves::store_bytes(s, value, &window, out.0),
                 }
             }
             self.tiling.advance(&mut tile);

@@ -12,9 +12,10 @@ use zmlc_kernel_abi::{Access, Byte, Element, Fold, Instruction, MapCall, Nest, W
 
 use self::{machine::Machine, tiling::Tiling};
 use crate::{
-    Cpu, Floats, Misfit, Out, fits,
+    Cpu, Floats, Misfit, Out, OutBytes, fits,
+    integer::Room,
     scratch::{Scratch, Use},
-    simd::{Simd, dispatch_floats},
+    simd::{Integers, dispatch_floats},
 };
 
 /// The elements of one operand of a map.
@@ -57,12 +58,39 @@ impl Cpu {
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
         let out = out.into();
-        call.nests.iter().try_for_each(|nest| check(nest, operands, out.len()))?;
+        self.map_to(call, operands, out.len(), Target::Floats(out))
+    }
+
+    /// Likewise without a fold, storing the low byte of each value.
+    pub fn map_to_bytes(
+        &self,
+        call: &MapCall,
+        operands: &[Elements<'_>],
+        OutBytes(out): OutBytes<'_>,
+    ) -> Result<(), Misfit> {
+        let len = out.len();
+        fits(call.fold.is_none(), "output")?;
+        self.map_to(call, operands, len, Target::Bytes(Room::new(out, len, 1)?))
+    }
+
+    fn map_to(
+        &self,
+        call: &MapCall,
+        operands: &[Elements<'_>],
+        len: usize,
+        out: Target<'_>,
+    ) -> Result<(), Misfit> {
+        call.nests.iter().try_for_each(|nest| check(nest, operands, len))?;
         let turns = call.nests.iter().map(Nest::turns).fold(0, usize::saturating_add);
-        fits(turns == out.len() || call.fold.is_some() && turns > 0, "output")?;
-        dispatch_floats!(self.level, |s| run(s, self, call, operands, out));
+        fits(turns == len || call.fold.is_some() && turns > 0, "output")?;
+        dispatch_floats!(self.level, |s| run(s, self, call, operands, (out, len)));
         Ok(())
     }
+}
+
+enum Target<'a> {
+    Floats(Out<'a>),
+    Bytes(Room<'a>),
 }
 
 fn check(nest: &Nest, operands: &[Elements<'_>], out: usize) -> Result<(), Misfit> {
@@ -89,10 +117,16 @@ fn check(nest: &Nest, operands: &[Elements<'_>], out: usize) -> Result<(), Misfi
     })
 }
 
-fn run<S: Simd>(s: S, cpu: &Cpu, call: &MapCall, operands: &[Elements<'_>], out: Out<'_>) {
+fn run<S: Integers>(
+    s: S,
+    cpu: &Cpu,
+    call: &MapCall,
+    operands: &[Elements<'_>],
+    (out, len): (Target<'_>, usize),
+) {
     let tilings = Vec::from_iter(call.nests.iter().map(|it| Tiling::new(it, call.fold.is_some())));
     // Where several units have a share in one result, they leave it in a slot of their own.
-    let shared = call.fold.filter(|_| !matches!(&tilings[..], [it] if it.owns(out.len())));
+    let shared = call.fold.filter(|_| !matches!(&tilings[..], [it] if it.owns(len)));
     // Each nest's first task and first slot.
     let (mut firsts, mut end) = (Vec::new(), [0; 2]);
     for tiling in &tilings {
@@ -110,14 +144,16 @@ fn run<S: Simd>(s: S, cpu: &Cpu, call: &MapCall, operands: &[Elements<'_>], out:
             (Machine::new(tiling, operands, &mut scratch), tiling.task(task - firsts[at][0]));
         // SAFETY: the nest was checked, and no other task has these units.
         unsafe {
-            match call.fold {
-                None => machine.map(s, units, &out),
-                Some(fold) if shared.is_none() => machine.fold(s, fold, units, (&out, None)),
-                Some(fold) => machine.fold(s, fold, units, (&room, Some(firsts[at][1]))),
+            match (call.fold, &out) {
+                (None, _) | (_, Target::Bytes(_)) => machine.map(s, units, &out),
+                (Some(fold), Target::Floats(out)) => match shared {
+                    None => machine.fold(s, fold, units, (out, None)),
+                    Some(_) => machine.fold(s, fold, units, (&room, Some(firsts[at][1]))),
+                },
             }
         }
     });
-    if let Some(fold) = shared {
+    if let (Some(fold), Target::Floats(out)) = (shared, out) {
         gather(fold, &tilings, slots, out.zeroed());
     }
 }

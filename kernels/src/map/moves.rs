@@ -5,11 +5,11 @@ use zmlc_kernel_abi::{Access, Walk};
 use super::{
     Elements,
     arithmetic::{self, Rows},
-    tiling::Tile,
+    tiling::{TILE, Tile},
 };
 use crate::{
     Floats,
-    simd::{Simd, vectorized},
+    simd::{Integers, Simd, WIDEST, vectorized},
 };
 
 /// A tile's elements in one array.
@@ -133,4 +133,30 @@ pub(super) unsafe fn store<S: Simd>(s: S, from: Rows, window: &Window<'_>, array
             }
         })
     }
+}
+
+/// # Safety
+/// As for [`store`].
+pub(super) unsafe fn store_bytes<S: Integers>(
+    s: S,
+    from: Rows,
+    window: &Window<'_>,
+    array: *mut u8,
+) {
+    let ([rows, columns], is_dense) = (window.sides, *window.walks[1] == Walk::UNIT);
+    let mut line = std::mem::MaybeUninit::<[u8; TILE + WIDEST]>::uninit();
+    let line = line.as_mut_ptr().cast::<u8>();
+    // SAFETY: the caller's promise, and the line holds a row of any tile.
+    vectorized!(s, unsafe {
+        for row in 0..rows {
+            let to = if is_dense { array.add(window.at(row, 0)) } else { line };
+            for at in (0..columns).step_by(S::LANES) {
+                let values = s.load_some(from.row(row).add(at), columns - at);
+                s.store_some_u8(to.add(at), columns - at, values);
+            }
+            if !is_dense {
+                window.each(row, |column, at| *array.add(at) = *line.add(column));
+            }
+        }
+    })
 }

@@ -105,6 +105,8 @@ pub(crate) struct Packed<'a> {
     pub vectors: usize,
     /// From one vector of tokens to the next.
     pub stride: usize,
+    /// Whether each of their values, and of the rows that they meet, is a pair of bf16.
+    pub is_paired: bool,
 }
 
 /// Sums of products, with a lane for each token.
@@ -121,7 +123,7 @@ pub(crate) fn multiply<S: Simd>(s: S, rows: Rows<'_, f32>, x: Packed<'_>, sums: 
     assert!(reach([rows.count, rows.depth], [rows.stride, 1], 1) <= rows.values.len());
     assert!(reach([x.vectors], [x.stride], rows.depth * S::LANES) <= x.values.len());
     let room = reach([rows.count.next_multiple_of(8), x.vectors], sums.strides, S::LANES);
-    assert!(room <= sums.values.len());
+    assert!(room <= sums.values.len() && (!x.is_paired || s.multiplies_pairs()));
     let mut product = Product { rows, x, sums };
     let (mut row, end) = (0, rows.count.next_multiple_of(8));
     while row < rows.count {
@@ -140,8 +142,14 @@ pub(crate) fn multiply<S: Simd>(s: S, rows: Rows<'_, f32>, x: Packed<'_>, sums: 
             let width = left.min(if S::ROOMY && left != 4 { 3 } else { 2 });
             macro_rules! tile {
                 ($rows:literal, $vectors:literal) => {
+                    match S::ROOMY && x.is_paired {
+                        true => tile!($rows, $vectors, true),
+                        false => tile!($rows, $vectors, false),
+                    }
+                };
+                ($rows:literal, $vectors:literal, $paired:literal) => {
                     // SAFETY: the tile ends within `end` and within the vectors, and all sizes were checked above.
-                    vectorized!(s, unsafe { product.tile::<S, $rows, $vectors>(s, row, vector) })
+                    vectorized!(s, unsafe { product.tile::<S, $rows, $vectors, $paired>(s, row, vector) })
                 };
             }
             match (S::ROOMY, height, width) {
@@ -171,7 +179,7 @@ impl Product<'_> {
     /// # Safety
     /// The sizes must be as [`multiply`] checks them, and the tile must lie within them.
     #[inline(always)]
-    unsafe fn tile<S: Simd, const R: usize, const V: usize>(
+    unsafe fn tile<S: Simd, const R: usize, const V: usize, const PAIRED: bool>(
         &mut self,
         s: S,
         row: usize,
@@ -215,7 +223,10 @@ impl Product<'_> {
                     for r in 0..R {
                         let weight = s.splat(*weights[r].add(k));
                         for v in 0..V {
-                            sums[r][v] = s.fma(weight, xs[v], sums[r][v]);
+                            sums[r][v] = match PAIRED {
+                                true => s.fma_pairs(weight, xs[v], sums[r][v]),
+                                false => s.fma(weight, xs[v], sums[r][v]),
+                            };
                         }
                     }
                 }

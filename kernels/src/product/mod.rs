@@ -17,6 +17,7 @@ use crate::{
     floats::typed,
     matrix::{GROUP, RUN, Values, group_size},
     output::Slot,
+    panel::narrow::pair_up,
     pool::Pool,
     prefetch,
     scratch::{Scratch, Use},
@@ -94,7 +95,7 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         // Dividing a small product into tasks would take about as long as computing it.
         if let ([branch], None) = (&mut *branches, norm)
-            && let Matrix { rows, columns, values: Values::Interleaved { bytes, encoding } } =
+            && let Matrix { rows, columns, values: Values::Interleaved { bytes, encoding }, .. } =
                 branch.affine.matrix
             && !interleaved::needs_sums(encoding)
             && (input.len(), branch.out.len()) == (columns, rows)
@@ -127,7 +128,7 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         let first = branches.first().ok_or(Misfit("matrix"))?.affine.matrix;
         let (depth, tokens, mut rows) = (first.columns, input.len() / first.columns, 0);
-        let mut sums = first.interleaved().map(|_| false);
+        let (mut sums, mut pairs) = (first.interleaved().map(|_| false), true);
         fits(tokens * depth == input.len(), "input")?;
         norm.map_or(Ok(()), |norm| norm.check(depth))?;
         for branch in &*branches {
@@ -135,6 +136,7 @@ impl Cpu {
                 fits(matrix.is_like(&first) && matrix.rows == branch.rows(), "matrix")?;
                 fits(bias.is_none_or(|bias| bias.len() == matrix.rows), "bias")?;
                 rows += matrix.rows;
+                pairs &= matrix.pairs.is_some();
                 sums = sums.max(matrix.interleaved().map(interleaved::needs_sums));
             }
             let len = volume([tokens, branch.rows()]);
@@ -154,8 +156,13 @@ impl Cpu {
         let (mut scratch, mut done) = (Scratch::take(Use::Job), 0);
         while done < tokens {
             let count = SLAB.min(tokens - done);
-            let input =
-                Input { values: &input[done * depth..][..count * depth], norm, count, depth };
+            let input = Input {
+                values: &input[done * depth..][..count * depth],
+                norm,
+                count,
+                depth,
+                pairs,
+            };
             dispatch!(self.level, |s| {
                 let prepared = input.prepare(s, &self.pool, sums, tokens, &mut scratch);
                 Slab { prepared, first: done, count, branches }.run(
@@ -175,6 +182,8 @@ struct Input<'a> {
     norm: Option<&'a Norm<'a>>,
     count: usize,
     depth: usize,
+    /// Whether it may be rounded to bf16.
+    pairs: bool,
 }
 
 /// Tokens in the form that the inner loops want.
@@ -182,6 +191,8 @@ struct Input<'a> {
 enum Prepared<'a> {
     Plain(&'a [f32]),
     Packed(&'a [f32]),
+    /// Likewise, with two bf16 in the place of each float.
+    Paired(&'a [f32]),
     Rounded(&'a [Rounded]),
 }
 
@@ -197,7 +208,7 @@ impl<'a> Input<'a> {
         total: usize,
         scratch: &'a mut Scratch,
     ) -> Prepared<'a> {
-        let &Input { values, norm, count, depth } = self;
+        let &Input { values, norm, count, depth, pairs } = self;
         let work = 8 * values.len();
         if let Some(sums) = sums {
             let out = scratch.slice::<Rounded>(values.len() / RUN);
@@ -213,14 +224,23 @@ impl<'a> Input<'a> {
             });
             Prepared::Rounded(out)
         } else if total > FEW {
+            let pairs = pairs && s.multiplies_pairs();
+            let depth = if pairs { depth / 2 } else { depth };
             let out = scratch.slice(count.next_multiple_of(S::LANES) * depth);
             pool.for_chunks(out, WIDEST * depth, work, |index, out| {
-                self.with_run(s, index, |values| {
+                self.with_run(s, index, |run| {
+                    let mut scratch = Scratch::take(Use::Panel);
+                    let mut values = run;
+                    if pairs {
+                        let rounded = scratch.slice(values.len() / 2);
+                        pair_up(s.floats(), values, rounded);
+                        values = rounded;
+                    }
                     let count = values.len() / depth;
                     dense::pack(s.floats(), Rows { values, count, depth, stride: depth }, out);
                 });
             });
-            Prepared::Packed(out)
+            if pairs { Prepared::Paired(out) } else { Prepared::Packed(out) }
         } else if let Some(norm) = norm {
             let out = scratch.slice(values.len());
             norm.apply(s.floats(), values, out);
@@ -290,7 +310,7 @@ impl Slab<'_, '_> {
         if tokens.len() == 1
             && stride == rows.len()
             && branch.is_plain()
-            && !matches!(self.prepared, Prepared::Packed(_))
+            && !matches!(self.prepared, Prepared::Packed(_) | Prepared::Paired(_))
         {
             // SAFETY: no other task has both these rows and this token of this branch.
             let out = unsafe {
@@ -305,7 +325,7 @@ impl Slab<'_, '_> {
             );
         }
         let spare = match self.prepared {
-            Prepared::Packed(_) => stride * TILE + 16 * MAX_DEPTH,
+            Prepared::Packed(_) | Prepared::Paired(_) => stride * TILE + 16 * MAX_DEPTH,
             _ => 0,
         };
         let mut scratch = Scratch::take(Use::Task);
@@ -376,15 +396,12 @@ impl Slab<'_, '_> {
                     dense::dots(s.floats(), rows, &x[token * depth..][..depth], out);
                 }
             }),
-            (Values::Dense(floats), Prepared::Packed(x)) => {
-                let x = &x[tokens.start * depth..];
-                packed_product(
-                    s.floats(),
-                    (floats, depth, rows),
-                    (x, tokens.len()),
-                    (tile, stride),
-                    spare,
-                );
+            (Values::Dense(floats), Prepared::Packed(x) | Prepared::Paired(x)) => {
+                let pairs = matrix.pairs.filter(|_| matches!(self.prepared, Prepared::Paired(_)));
+                let (floats, depth) =
+                    pairs.map_or((floats, depth), |it| (Floats::F32(it), depth / 2));
+                let x = (&x[tokens.start * depth..], tokens.len(), pairs.is_some());
+                packed_product(s.floats(), (floats, depth, rows), x, (tile, stride), spare);
             }
             _ => unreachable!("the input was prepared for this kind of matrix"),
         }
@@ -395,7 +412,7 @@ impl Slab<'_, '_> {
 fn packed_product<S: Simd, T: Slot>(
     s: S,
     (floats, depth, rows): (Floats<'_>, usize, &Range<usize>),
-    (x, tokens): (&[f32], usize),
+    (x, tokens, is_paired): (&[f32], usize, bool),
     (tile, stride): (&mut [T], usize),
     spare: &mut [f32],
 ) {
@@ -407,7 +424,7 @@ fn packed_product<S: Simd, T: Slot>(
     let reach = depth.div_ceil(passes).next_multiple_of(16);
     for from in (0..depth).step_by(reach) {
         let values = &x[from * lanes..];
-        let x = Packed { values, vectors, stride: depth * lanes };
+        let x = Packed { values, vectors, stride: depth * lanes, is_paired };
         let panel = if S::ROOMY { 8 } else { 16 };
         for row in (0..rows.len()).step_by(panel) {
             let place = [(rows.start + row) * depth + from, depth];

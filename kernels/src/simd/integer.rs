@@ -54,6 +54,38 @@ pub(crate) trait Integers: Simd {
     /// # Safety
     /// See `load_i32`.
     unsafe fn store_u8(self, to: *mut u8, value: Self::F);
+
+    /// As many of `count` bytes as there are lanes, each with these bits flipped. Other lanes get any numbers.
+    ///
+    /// # Safety
+    /// This and the next need those bytes at the pointer.
+    #[inline(always)]
+    unsafe fn load_some_u8(self, from: *const u8, count: usize, flip: u8) -> Self::F {
+        debug_assert!(Self::LANES == 8);
+        // SAFETY: the caller's promise, and a word has a byte for each lane.
+        unsafe {
+            let word = match count {
+                8.. => u64::from_le_bytes(*from.cast()),
+                _ => (0..count).fold(0, |word, at| word | u64::from(*from.add(at)) << (8 * at)),
+            };
+            self.load_u8((word ^ u64::from_le_bytes([flip; 8])).to_le_bytes().as_ptr())
+        }
+    }
+
+    /// # Safety
+    /// See `load_some_u8`.
+    #[inline(always)]
+    unsafe fn store_some_u8(self, to: *mut u8, count: usize, value: Self::F) {
+        // SAFETY: the caller's promise, and the array is as long as any vector.
+        unsafe {
+            if count >= Self::LANES {
+                return self.store_u8(to, value);
+            }
+            let mut bytes = [0; super::WIDEST];
+            self.store_u8(bytes.as_mut_ptr(), value);
+            to.copy_from_nonoverlapping(bytes.as_ptr(), count);
+        }
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -140,6 +172,20 @@ mod x86 {
             fn load_u8(from: *const u8) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))) }
             fn store_u8(to: *mut u8, value: __m512) -> () {
                 _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(value)))
+            }
+            fn load_some_u8(from: *const u8, count: usize, flip: u8) -> __m512 {
+                let bytes = match count {
+                    16.. => _mm_loadu_si128(from.cast()),
+                    _ => _mm_maskz_loadu_epi8(!(u16::MAX << count), from.cast()),
+                };
+                _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_xor_si128(bytes, _mm_set1_epi8(flip.cast_signed()))))
+            }
+            fn store_some_u8(to: *mut u8, count: usize, value: __m512) -> () {
+                let bytes = _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(value));
+                match count {
+                    16.. => _mm_storeu_si128(to.cast(), bytes),
+                    _ => _mm_mask_storeu_epi8(to.cast(), !(u16::MAX << count), bytes),
+                }
             }
         }
     }

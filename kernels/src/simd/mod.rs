@@ -50,7 +50,8 @@ pub(crate) enum Level {
 macro_rules! dispatch {
     ($level:expr, |$s:ident| $body:expr) => {
         match $level {
-            $crate::simd::Level::Portable($s) => $body,
+            $crate::simd::Level::Portable($s) if const { $crate::HAS_PORTABLE } => $body,
+            $crate::simd::Level::Portable(_) => unreachable!("this build has no portable kernels"),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx2($s) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -70,7 +71,8 @@ pub(crate) use dispatch;
 macro_rules! dispatch_floats {
     ($level:expr, |$s:ident| $body:expr) => {
         match $level {
-            $crate::simd::Level::Portable($s) => $body,
+            $crate::simd::Level::Portable($s) if const { $crate::HAS_PORTABLE } => $body,
+            $crate::simd::Level::Portable(_) => unreachable!("this build has no portable kernels"),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Level::Avx2($s) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -124,7 +126,7 @@ impl Level {
     }
 
     pub fn isa(self) -> Isa {
-        dispatch!(self, |s| s.isa())
+        if let Level::Portable(s) = self { s.isa() } else { dispatch!(self, |s| s.isa()) }
     }
 }
 
@@ -179,7 +181,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The columns in a panel of packed weights: as many vectors as a tile has registers for.
     const PANEL: usize = Self::LANES * if Self::ROOMY { 4 } else { 2 };
     /// The level without its extensions for integers.
-    type Floats: Simd;
+    type Floats: Integers;
     /// A vector of f32.
     type F: Copy;
     /// A vector of running integer sums, or of four weight bytes in each lane.

@@ -36,16 +36,22 @@ impl From<&str> for XlaFlag {
     }
 }
 
-/// What products and convolutions multiply. Their sums are in f32 whichever it is.
+/// What the CPU's kernels multiply in products and convolutions. Floats are summed in f32, and integers exactly.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ProductType {
-    /// The model's own numbers.
+    /// As [`F32`](Self::F32), but a decoder whose weights are bf16 reads its prompts in bf16.
     #[default]
+    Auto,
+    /// No float is rounded to less than f32.
     F32,
-    /// The CPU's kernels round weights, and what is multiplied by them, to bf16 wherever that is faster.
+    /// Weights, and what is multiplied by them, are rounded to bf16 wherever that is faster.
     BF16,
+    /// Weights are rounded to f16 wherever that is faster.
+    F16,
+    /// Weights, and what is multiplied by them, are rounded to 8-bit integers wherever that is faster.
+    Int8,
 }
 
 impl ProductType {
@@ -56,7 +62,13 @@ impl ProductType {
 
 impl fmt::Display for ProductType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == ProductType::BF16 { "bf16" } else { "f32" })
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::F32 => "f32",
+            Self::BF16 => "bf16",
+            Self::F16 => "f16",
+            Self::Int8 => "int8",
+        })
     }
 }
 
@@ -64,10 +76,13 @@ impl FromStr for ProductType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<ProductType, Error> {
-        let known =
-            [ProductType::F32, ProductType::BF16].into_iter().find(|it| it.to_string() == name);
+        let known = [Self::Auto, Self::F32, Self::BF16, Self::F16, Self::Int8]
+            .into_iter()
+            .find(|it| it.to_string() == name);
         known.ok_or_else(|| {
-            Error::Unsupported(format!("there is no precision {name:?}; choose f32 or bf16"))
+            Error::Unsupported(format!(
+                "there is no precision {name:?}; choose f32, bf16, f16, int8 or auto"
+            ))
         })
     }
 }
@@ -93,7 +108,7 @@ impl CompileOptions {
         Self { no_kernels: !enabled, ..self }
     }
 
-    /// Trades exactness for speed. The default is [`ProductType::F32`].
+    /// Trades exactness for speed. The default is [`ProductType::Auto`].
     pub fn precision(self, precision: ProductType) -> Self {
         Self { precision, ..self }
     }

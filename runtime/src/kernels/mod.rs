@@ -20,7 +20,7 @@ use zmlc_kernels::{
     Sequences, Stage,
 };
 
-use self::operands::{Operands, cast, floats, updated};
+use self::operands::{Operands, cast, floats, fresh, updated};
 pub(crate) use self::workspace::Workspaces;
 use crate::{Error, platform::select};
 
@@ -141,9 +141,17 @@ impl Kernels {
                 cpu.pack_integers(matrices, given.bytes()?, floats(out)?)
             }
             (Call::Integer(call), outputs) => integer::multiply(cpu, call, given, outputs),
-            (Call::Map(call), [out]) => {
-                let operands = call.operands.iter().map(|&it| Elements::new(it, given.bytes()?));
-                cpu.map(call, &operands.collect::<Result<Vec<_>, _>>()?, floats(out)?)
+            (Call::Bytes(call), [out]) => integer::slide(cpu, call, given, out),
+            (Call::Map(map) | Call::MapToBytes(map), [out]) => {
+                let operands = map.operands.iter().map(|&it| Elements::new(it, given.bytes()?));
+                let operands = &operands.collect::<Result<Vec<_>, _>>()?;
+                match (call, out) {
+                    (Call::Map(_), out) => cpu.map(map, operands, floats(out)?),
+                    (_, KernelOutput::InPlace(out)) => {
+                        cpu.map_to_bytes(map, operands, (&mut **out).into())
+                    }
+                    (_, out) => cpu.map_to_bytes(map, operands, fresh(out)?.into()),
+                }
             }
             (Call::Range, outputs @ [_, _]) => {
                 for (out, value) in outputs.iter_mut().zip(cpu.range(given.slice()?)) {

@@ -1,6 +1,6 @@
 //! Giving a kernel call's buffers their types.
 
-use std::{ops::Range, slice};
+use std::{mem::MaybeUninit, ops::Range, slice};
 
 use bytemuck::Pod;
 use zmlc_ffi::internal::KernelOutput;
@@ -24,6 +24,17 @@ pub(super) fn floats<'a>(out: &'a mut KernelOutput<'_>) -> Result<Out<'a>, Misfi
             Ok(floats) => Ok(floats.into()),
             Err(_) => Err(Misfit("alignment")),
         },
+    }
+}
+
+/// An output that the kernel fills with anything else.
+#[inline]
+pub(super) fn fresh<'a>(
+    out: &'a mut KernelOutput<'_>,
+) -> Result<&'a mut [MaybeUninit<u8>], Misfit> {
+    match out {
+        KernelOutput::Fresh(bytes) => Ok(bytes),
+        KernelOutput::InPlace(_) => Err(super::OUTPUTS),
     }
 }
 

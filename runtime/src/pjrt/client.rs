@@ -3,6 +3,8 @@ use std::sync::Arc;
 use zmlc_pjrt_plugins::{Plugin, internal::with_variable};
 use zmlc_pjrt_sys::pjrt as sys;
 
+use zmlc_kernels::{HAS_PORTABLE, Isa};
+
 use super::{Handle, borrowed, check_not_forked, string};
 use crate::{
     AllocatorStats, PlatformKind, Result, kernels,
@@ -48,6 +50,7 @@ impl Client {
     ) -> Result<Arc<Client>> {
         check_not_forked(plugin)?;
         let kernels = (kind == PlatformKind::Cpu).then(|| kernels::cpu(threads)).transpose()?;
+        let kernels = kernels.filter(|it| HAS_PORTABLE || it.isa() != Isa::Portable);
         let handle = match kind {
             PlatformKind::Cpu => {
                 let options = [("cpu_device_count", Setting::Integer(cpu_devices as i64))];

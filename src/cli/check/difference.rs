@@ -39,10 +39,15 @@ impl Precision {
         });
         let least = match platform {
             _ if is_quantized => Self::Quantized,
-            PlatformKind::Cpu if entry.buckets().any(|it| it.precision() == ProductType::BF16) => {
-                Self::BF16
+            PlatformKind::Cpu => {
+                let asked = entry.buckets().map(|bucket| match bucket.precision() {
+                    ProductType::F16 => Self::F16,
+                    ProductType::BF16 => Self::BF16,
+                    ProductType::Int8 => Self::Quantized,
+                    _ => Self::F32,
+                });
+                asked.fold(Self::F32, Self::max)
             }
-            PlatformKind::Cpu => Self::F32,
             PlatformKind::Tpu => Self::BF16,
             _ => Self::F16,
         };

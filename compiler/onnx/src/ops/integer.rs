@@ -7,7 +7,7 @@ use super::{
     Operator,
     conv::{CONV, options},
     one,
-    quantize::{Scaling, centred, plain},
+    quantize::{Scaling, centred, plain, widened_weight},
     sizes::{along, biased, divided, image, product, regrouped},
 };
 use crate::{
@@ -54,10 +54,13 @@ fn centred_both([x, filter]: [Tensor; 2], zeros: [Option<Tensor>; 2]) -> Result<
     Ok([centred(x, zeros[0]), centred(filter, zeros[1].map(|zero| along(zero, 0, filter.rank())))])
 }
 
-/// Only floats have fast convolutions, so each sum is cut into parts that floats hold exactly.
+/// Only floats have fast convolutions, so unless the result is only cast to f32, each sum is cut into parts that floats hold exactly.
 fn convolve(n: &Call<'_, '_>, operands: [Tensor; 2], zeros: [Option<Tensor>; 2]) -> Result<Tensor> {
     let [x, filter] = centred_both(operands, zeros)?;
     let (options, (_, channels, taps)) = (options(n, x, filter)?, image(filter)?);
+    if n.node.outputs.iter().all(|name| n.scope.widened.contains(&**name)) {
+        return Ok(x.conv(filter, &options.precision(Precision::Highest)));
+    }
     let (groups, taps) = (n.positive("group", Some(1))?, product(&taps));
     // A long filter meets the input one hexadecimal digit at a time.
     let (digits, largest) = match taps <= EXACT / (255 * 255) {
@@ -84,7 +87,7 @@ fn convolve(n: &Call<'_, '_>, operands: [Tensor; 2], zeros: [Option<Tensor>; 2])
 pub(super) fn quantized_conv(n: &Call<'_, '_>, x: Tensor) -> Result<Tensor> {
     let (input, weights) = (Scaling::at(n, 1)?, Scaling::at(n, 4)?);
     let [wide, filter] = centred_both([x, n.input(3)?], [input.zero, weights.zero])?;
-    let bias = n.optional(8)?.map(|bias| along(bias, 1, x.rank()));
+    let bias = widened_weight(n, 8)?.or(n.optional(8)?).map(|bias| along(bias, 1, x.rank()));
     let sums = biased(wide.conv(filter, &options(n, x, filter)?), bias);
     Ok(Scaling::at(n, 6)?.quantize(rescaled(sums, [input, weights.along(1, x.rank())]), x.dtype()))
 }

@@ -1,7 +1,7 @@
 //! Between floats and the integers that stand for them.
 
 use zmlc_compiler::Tensor;
-use zmlc_runtime::DType;
+use zmlc_runtime::{Array, DType};
 
 use super::{
     Operator,
@@ -10,6 +10,7 @@ use super::{
     sizes::{along, single},
 };
 use crate::{
+    arrays::Origin,
     call::Call,
     fault::{Result, ensure},
 };
@@ -107,12 +108,29 @@ fn output_dtype(n: &Call<'_, '_>, name: &'static str, default: DType) -> Result<
     if n.flag(name)? { n.need(name) } else { Ok(default) }
 }
 
+/// An input that is a weight of i32, as a bias is, stored as f32. What follows from it can then be derived once.
+pub(super) fn widened_weight(n: &Call<'_, '_>, index: usize) -> Result<Option<Tensor>> {
+    let name =
+        n.optional(index)?.filter(|it| it.dtype() == DType::I32).and_then(|it| it.weight_name());
+    let Some((name, array)) = name.zip(name.and_then(|_| n.constant(index))) else {
+        return Ok(None);
+    };
+    let floats = array.scalars().map(|value| value.to_f64());
+    let widen = |_: &mut _| Ok(Array::from_scalars(array.shape().with_dtype(DType::F32), floats)?);
+    let origin = Origin::Computed(format!("floats of {name}"));
+    n.scope.walk.arrays.borrow_mut().value(origin, name, widen)?.tensor().map(Some)
+}
+
 pub(super) fn dequantize(n: &Call<'_, '_>) -> Result<Tensor> {
-    Ok(scaling(n)?.dequantize(n.input(0)?).convert(output_dtype(
-        n,
-        "output_dtype",
-        n.shape(1)?.dtype(),
-    )?))
+    let (scaling, is_zero) =
+        (scaling(n)?, |zero: Array| zero.bytes().iter().all(|&byte| byte == 0));
+    let floats = match widened_weight(n, 0)? {
+        Some(x) if !n.has(2) || n.constant(2).is_some_and(is_zero) => {
+            Scaling { zero: None, ..scaling }.dequantize(x)
+        }
+        _ => scaling.dequantize(n.input(0)?),
+    };
+    Ok(floats.convert(output_dtype(n, "output_dtype", n.shape(1)?.dtype())?))
 }
 
 pub(super) fn quantize(n: &Call<'_, '_>) -> Result<Tensor> {

@@ -2,16 +2,22 @@
 //! Those of one input share a call.
 
 mod blocks;
+mod conv;
 mod product;
 mod range;
 mod scaling;
 mod tail;
+mod windows;
 
 use std::collections::HashMap;
 
 use zmlc_kernel_abi::{BRANCHES, Call, IntegerCall};
 
-pub(super) use self::scaling::Quantized;
+pub(super) use self::{
+    conv::IntegerConv,
+    scaling::{Images, Quantized},
+    windows::select as select_windows,
+};
 use self::{product::Product, tail::Tail};
 use crate::{
     fusing::{analysis::Analysis, rewrite::Rewrite},

@@ -3,7 +3,7 @@
 use zmlc_kernel_abi::{Byte, Call, IntegerMatrices, QuantizeCall};
 use zmlc_runtime::{Array, DType};
 
-use super::scaling::{Channels, Dequantized, Quantized};
+use super::scaling::{Channels, Dequantized, Quantized, views};
 use crate::{
     fusing::{
         analysis::{Analysis, inputs},
@@ -18,9 +18,6 @@ use crate::{
 /// The kernel pads sums and outputs to 64, so XLA's own loops do better where they have fewer
 /// multiplications than this for each token.
 const TINY: usize = 64;
-
-/// The most views that an input is looked through.
-const DEEPEST: usize = 8;
 
 /// One operand of a product.
 struct Side {
@@ -89,7 +86,10 @@ impl Product {
                 ];
                 // Two activations are left to the float kernels, which need not pack either.
                 analysis.is_fixed(sides[1].bytes).then_some(())?;
-                (sides.each_ref().map(|it| (it.bytes, it.zero)), sides.map(|it| it.scale).into())
+                (
+                    sides.each_ref().map(|it| (it.bytes, it.zero)),
+                    vec![sides[0].scale?, sides[1].scale?],
+                )
             }
             _ => return None,
         };
@@ -132,7 +132,8 @@ impl Product {
     ) -> (Option<QuantizeCall>, Vec<ValueId>) {
         let (root, inner) = views(analysis, self.input.bytes);
         let is_free = analysis.position(root).is_some_and(|index| !taken[index]);
-        let quantized = Quantized::of(analysis, root).filter(|_| is_free);
+        let quantized =
+            Quantized::of(analysis, root).filter(|it| is_free && it.is_uniform(analysis));
         let mut value = quantized.map_or(root, |it| it.floats);
         for node in inner.into_iter().chain(views(analysis, self.input.value).1) {
             value = build.apply(node.op.clone(), &[value], &analysis.sizes(node.results[0]));
@@ -178,16 +179,4 @@ impl Product {
         build.define(result, Op::Transpose { order }, &[made]);
         made
     }
-}
-
-/// What `value` is made from by reshapes and transposes, and those in their order.
-fn views<'a>(analysis: &Analysis<'a>, mut value: ValueId) -> (ValueId, Vec<&'a Node>) {
-    let mut nodes = Vec::new();
-    while let Some(node) = analysis.maker(value).filter(|_| nodes.len() < DEEPEST)
-        && matches!(node.op, Op::Reshape | Op::Transpose { .. })
-    {
-        nodes.insert(0, node);
-        value = node.operands[0];
-    }
-    (value, nodes)
 }

@@ -1,6 +1,6 @@
 //! Reading the plain ops that turn floats into bytes, and bytes into floats.
 
-use zmlc_kernel_abi::{Activation, QuantizeCall};
+use zmlc_kernel_abi::{Activation, Byte, QuantizeCall};
 use zmlc_runtime::{Array, DType};
 
 use crate::{
@@ -8,9 +8,12 @@ use crate::{
         analysis::Analysis,
         operands::{View, byte},
     },
-    ir::{Binary, Op, Unary, ValueId},
+    ir::{Binary, Node, Op, Unary, ValueId},
     passes::Builder,
 };
+
+/// The most views that an input is looked through.
+const DEEPEST: usize = 8;
 
 /// The channels of an array: how many there are, and the elements between neighbours.
 #[derive(Clone, Copy)]
@@ -44,13 +47,13 @@ fn widened(analysis: &Analysis<'_>, value: ValueId) -> Option<ValueId> {
     byte(analysis.shape(bytes).dtype()).map(|_| bytes)
 }
 
-/// `clamp(round(floats / scale) + zero)` as bytes, with one f32 scale and zero point.
+/// `clamp(round(floats / scale) + zero)` as bytes, with one f32 zero point. Either that or the scale may be missing.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Quantized {
     pub floats: ValueId,
     pub limits: QuantizeCall,
-    pub scale: ValueId,
-    pub zero: Option<ValueId>,
+    scale: Option<ValueId>,
+    zero: Option<ValueId>,
 }
 
 impl Quantized {
@@ -71,15 +74,18 @@ impl Quantized {
         let scalar = |value| Channels::ONE.vector(analysis, value);
         let quotient = |rounded| {
             let quotient = analysis.made_by(rounded, &Op::Unary(Unary::Round))?.operands[0];
-            binary(analysis, quotient, Binary::Divide)
+            let divided = binary(analysis, quotient, Binary::Divide);
+            Some(divided.map_or((quotient, None), |[floats, scale]| {
+                (floats, Some(analysis.view(scale, false).base))
+            }))
         };
-        let ([floats, scale], zero) = match binary(analysis, steps, Binary::Add) {
+        let ((floats, scale), zero) = match binary(analysis, steps, Binary::Add) {
             Some([a, b]) => [(a, b), (b, a)]
                 .into_iter()
                 .find_map(|it| Some((quotient(it.0)?, Some(scalar(it.1)?))))?,
             None => (quotient(steps)?, None),
         };
-        Some(Quantized { floats, limits, scale: scalar(scale)?, zero })
+        Some(Quantized { floats, limits, scale, zero })
     }
 
     /// Whether its zero point is known to be a whole number.
@@ -90,36 +96,105 @@ impl Quantized {
         self.zero.is_none_or(is_whole)
     }
 
-    /// Those of its [`QuantizeCall`].
+    /// Whether all its values have one scale.
+    pub fn is_uniform(&self, analysis: &Analysis<'_>) -> bool {
+        self.scale.is_none_or(|scale| analysis.shape(scale).len() == 1)
+    }
+
+    /// Those of its [`QuantizeCall`]. It must be uniform.
     pub fn operands(&self, build: &mut Builder<'_>) -> [ValueId; 2] {
-        [self.scale, self.zero.unwrap_or_else(|| build.constant(Array::scalar(0.0f32)))]
+        [(self.scale, 1f32), (self.zero, 0.0)]
+            .map(|(given, plain)| given.unwrap_or_else(|| build.constant(Array::scalar(plain))))
     }
 }
 
-/// `(bytes - zero) * scale` as f32. The zero points have the type of the bytes.
+/// `(bytes - zero) * scale` as f32. The zero points have the type of the bytes. Either they or the scale may be missing.
+#[derive(Clone, Copy)]
 pub(super) struct Dequantized {
     pub bytes: ValueId,
+    pub byte: Byte,
     pub zero: Option<ValueId>,
-    pub scale: ValueId,
+    pub scale: Option<ValueId>,
 }
 
 impl Dequantized {
     /// The scale and the zero point may differ along `channels`.
     pub fn of(analysis: &Analysis<'_>, floats: ValueId, channels: Channels) -> Option<Dequantized> {
-        let [a, b] = binary(analysis, floats, Binary::Multiply)?;
         (analysis.shape(floats).dtype() == DType::F32).then_some(())?;
-        [(a, b), (b, a)].into_iter().find_map(|(centred, scale)| {
-            let scale = channels.vector(analysis, scale)?;
-            let Some([wide, zero]) = binary(analysis, centred, Binary::Subtract) else {
-                return Some(Dequantized { bytes: widened(analysis, centred)?, zero: None, scale });
+        let with = |centred: ValueId, scale: Option<ValueId>| {
+            let (bytes, zero) = match binary(analysis, centred, Binary::Subtract) {
+                Some([wide, zero]) => {
+                    (wide, Some(widened(analysis, channels.vector(analysis, zero)?)?))
+                }
+                None => (centred, None),
             };
-            let (bytes, zero) =
-                (widened(analysis, wide)?, widened(analysis, channels.vector(analysis, zero)?)?);
-            (analysis.shape(zero).dtype() == analysis.shape(bytes).dtype()).then_some(Dequantized {
-                bytes,
-                zero: Some(zero),
-                scale,
-            })
-        })
+            let bytes = widened(analysis, bytes)?;
+            let dtype = analysis.shape(bytes).dtype();
+            let agrees = zero.is_none_or(|zero| analysis.shape(zero).dtype() == dtype);
+            agrees.then_some(Dequantized { bytes, byte: byte(dtype)?, zero, scale })
+        };
+        let Some([a, b]) = binary(analysis, floats, Binary::Multiply) else {
+            return with(floats, None);
+        };
+        [(a, b), (b, a)]
+            .into_iter()
+            .find_map(|it| with(it.0, Some(channels.vector(analysis, it.1)?)))
     }
+
+    /// The bytes, the zero point and the scale.
+    pub fn operands(&self, build: &mut Builder<'_>) -> [ValueId; 3] {
+        let zero = if self.byte == Byte::U8 { Array::scalar(0u8) } else { Array::scalar(0i8) };
+        let zero = self.zero.unwrap_or_else(|| build.constant(zero));
+        [self.bytes, zero, self.scale.unwrap_or_else(|| build.constant(Array::scalar(1f32)))]
+    }
+}
+
+/// A view of dequantized bytes with one zero point.
+pub(in crate::cpu) struct Images<'a> {
+    stored: Dequantized,
+    views: Vec<(&'a Op, Vec<usize>)>,
+}
+
+impl<'a> Images<'a> {
+    /// It has one scale, or if `each` may, one for each item along its first axis.
+    pub fn of(analysis: &Analysis<'a>, value: ValueId, each: bool) -> Option<Images<'a>> {
+        let (root, views) = views(analysis, value);
+        let count = analysis.shape(value).sizes().next().filter(|&it| it > 0)?;
+        let keeps_items = |node: &&Node| {
+            analysis.shape(node.operands[0]).sizes().next() == Some(count)
+                && !matches!(&node.op, Op::Transpose { order } if order[0] != 0)
+        };
+        let items = Channels { count, stride: analysis.shape(value).len() / count };
+        let channels = if each && views.iter().all(keeps_items) { items } else { Channels::ONE };
+        let stored = Dequantized::of(analysis, root, channels)?;
+        let views = views.iter().map(|node| (&node.op, analysis.sizes(node.results[0]))).collect();
+        stored
+            .zero
+            .is_none_or(|zero| analysis.shape(zero).len() == 1)
+            .then_some(Images { stored, views })
+    }
+
+    pub fn byte(&self) -> Byte {
+        self.stored.byte
+    }
+
+    /// That view of the bytes, the zero point and the scale.
+    pub fn operands(&self, build: &mut Builder<'_>) -> [ValueId; 3] {
+        let view =
+            |bytes, (op, sizes): &(&Op, Vec<usize>)| build.apply((*op).clone(), &[bytes], sizes);
+        let bytes = self.views.iter().fold(self.stored.bytes, view);
+        Dequantized { bytes, ..self.stored }.operands(build)
+    }
+}
+
+/// What `value` is made from by reshapes and transposes, and those in their order.
+pub(super) fn views<'a>(analysis: &Analysis<'a>, mut value: ValueId) -> (ValueId, Vec<&'a Node>) {
+    let mut nodes = Vec::new();
+    while let Some(node) = analysis.maker(value).filter(|_| nodes.len() < DEEPEST)
+        && matches!(node.op, Op::Reshape | Op::Transpose { .. })
+    {
+        nodes.insert(0, node);
+        value = node.operands[0];
+    }
+    (value, nodes)
 }

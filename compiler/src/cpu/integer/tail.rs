@@ -66,7 +66,8 @@ impl Tail {
         let quantizes = |(at, (_, user)): (usize, &(usize, &Node))| {
             Some((
                 at,
-                Quantized::of(analysis, user.results[0]).filter(|it| it.floats == tail.result)?,
+                Quantized::of(analysis, user.results[0])
+                    .filter(|it| it.floats == tail.result && it.is_uniform(analysis))?,
             ))
         };
         if let Some((last, quantized)) = users.iter().enumerate().find_map(quantizes) {

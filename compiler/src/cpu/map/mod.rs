@@ -69,7 +69,9 @@ fn select_in(analysis: &Analysis<'_>, donated: &[ValueId]) -> Option<Block> {
         };
         operands.iter().for_each(|&id| needed[id] = true);
         rewrite.patch(index, node, |patch| {
-            patch.call(Call::Map(Box::new(call)), &operands, &node.results);
+            let is_wide = analysis.shape(node.results[0]).dtype() == DType::F32;
+            let kind = if is_wide { Call::Map } else { Call::MapToBytes };
+            patch.call(kind(Box::new(call)), &operands, &node.results);
             Some(())
         });
     }
@@ -86,7 +88,9 @@ fn call(
     let is_fold = matches!(forms[root], Some(Form::Folded(..)));
     let turns =
         analysis.shape(if is_fold { analysis.maker(root)?.operands[0] } else { root }).len();
-    (analysis.shape(root).dtype() == DType::F32 && turns >= FEWEST_ELEMENTS).then_some(())?;
+    (matches!(analysis.shape(root).dtype(), DType::F32 | DType::U8 | DType::I8)
+        && turns >= FEWEST_ELEMENTS)
+        .then_some(())?;
     loop {
         match (Writer { analysis, forms, stored, root }).call() {
             Err(value) if !stored[value] => stored[value] = true,

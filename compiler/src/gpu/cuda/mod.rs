@@ -75,7 +75,10 @@ pub(crate) fn lower(graph: &Graph) -> Result<Option<Graph>> {
 
 fn takes(matrix: &MatrixCall, tokens: usize) -> bool {
     let most = match matrix.encoding {
-        Encoding::Dense(Float::F32) | Encoding::Packed(_) | Encoding::PackedBF16 => 0,
+        Encoding::Dense(Float::F32)
+        | Encoding::Packed(_)
+        | Encoding::PackedBF16
+        | Encoding::Paired => 0,
         Encoding::Dense(_) => project::TILE,
         _ => FEW,
     };

@@ -58,7 +58,7 @@ pub(super) struct Header {
 
 pub(super) fn format(encoding: Encoding) -> Option<Quantization> {
     match encoding {
-        Encoding::Dense(_) | Encoding::Packed(_) | Encoding::PackedBF16 => None,
+        Encoding::Dense(_) | Encoding::Packed(_) | Encoding::PackedBF16 | Encoding::Paired => None,
         Encoding::Q4 => Some(Quantization::Q4_0),
         Encoding::Q5 => Some(Quantization::Q5_0),
         Encoding::Q8 => Some(Quantization::Q8_0),

@@ -1,0 +1,187 @@
+//! The elementwise steps between a window's or a product's f32 values and its result.
+
+use std::{marker::PhantomData, mem::MaybeUninit};
+
+use zmlc_kernel_abi::Byte;
+
+use super::Quantize;
+use crate::{
+    Activation, Misfit,
+    activation::activate,
+    fits,
+    simd::{Integers, vectorized},
+    volume,
+};
+
+/// A byte stands for its distance from `zero`, times `scale`.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Scaling {
+    pub byte: Byte,
+    pub zero: u8,
+    pub scale: f32,
+}
+
+impl Scaling {
+    /// What makes its bytes unsigned.
+    fn flip(self) -> u8 {
+        if self.byte == Byte::I8 { 0x80 } else { 0 }
+    }
+
+    /// The values of as many of `count` bytes as there are lanes.
+    ///
+    /// # Safety
+    /// Those must lie at the pointer.
+    #[inline(always)]
+    pub(crate) unsafe fn load<S: Integers>(self, s: S, from: *const u8, count: usize) -> S::F {
+        // SAFETY: the caller's promise.
+        let unsigned = unsafe { s.load_some_u8(from, count, self.flip()) };
+        s.mul(s.sub(unsigned, s.splat((self.zero ^ self.flip()).into())), s.splat(self.scale))
+    }
+
+    /// Likewise, of bytes that are held as floats.
+    #[inline(always)]
+    fn of<S: Integers>(self, s: S, steps: S::F) -> S::F {
+        let zero = f32::from(self.zero ^ self.flip()) - f32::from(self.flip());
+        s.mul(s.sub(steps, s.splat(zero)), s.splat(self.scale))
+    }
+}
+
+/// What is added lies as the result does.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Step<'a> {
+    Activate(Activation),
+    /// To bytes, and back. It keeps NaN.
+    Round(Quantize, Scaling),
+    Add(&'a [f32]),
+    AddBytes(&'a [u8], Scaling),
+}
+
+/// Steps, and how their result is stored.
+#[derive(Debug, Clone, Default)]
+pub struct Tail<'a> {
+    steps: Vec<Step<'a>>,
+    quantize: Option<Quantize>,
+}
+
+/// Room for results, of which each task writes its own part.
+pub(crate) struct Room<'a>(pub *mut u8, PhantomData<&'a mut [u8]>);
+
+// SAFETY: tasks write parts that do not overlap.
+unsafe impl Sync for Room<'_> {}
+
+impl<'a> Room<'a> {
+    /// For `len` results of this size.
+    pub fn new(out: &'a mut [MaybeUninit<u8>], len: usize, size: usize) -> Result<Self, Misfit> {
+        fits(out.len() == volume([len, size]), "output")?;
+        fits(out.as_ptr().addr().is_multiple_of(size), "alignment")?;
+        Ok(Room(out.as_mut_ptr().cast(), PhantomData))
+    }
+}
+
+/// Rows of values that are on their way to a result. Each is padded to whole vectors.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    pub values: *mut f32,
+    /// How many there are, and the values in each.
+    pub sides: [usize; 2],
+    /// The first's place in the result.
+    pub first: usize,
+    /// From one to the next, here and in the result.
+    pub strides: [usize; 2],
+}
+
+impl<'a> Tail<'a> {
+    /// The result is bytes if there is a `quantize`, and else f32.
+    pub fn new(mut steps: Vec<Step<'a>>, quantize: Option<Quantize>) -> Tail<'a> {
+        let limits = match steps.last() {
+            Some(Step::Activate(Activation::Relu)) => Some([0.0, f32::INFINITY]),
+            Some(&Step::Activate(Activation::Clamp(low, high))) => {
+                Some([low, high].map(f32::from_bits))
+            }
+            _ => None,
+        };
+        let clamping = quantize.zip(limits).and_then(|(it, limits)| it.after_clamping(limits));
+        steps.truncate(steps.len() - usize::from(clamping.is_some()));
+        Tail { steps, quantize: clamping.or(quantize) }
+    }
+
+    /// The bytes of one result.
+    pub(crate) fn size(&self) -> usize {
+        if self.quantize.is_some() { 1 } else { 4 }
+    }
+
+    pub(crate) fn check(&self, len: usize) -> Result<(), Misfit> {
+        let lens = self.steps.iter().map(|step| match step {
+            Step::Add(added) => added.len(),
+            Step::AddBytes(added, _) => added.len(),
+            _ => len,
+        });
+        fits(lens.into_iter().all(|it| it == len), "residual")
+    }
+
+    /// The first array that is added, and the size of its elements.
+    pub(crate) fn added(&self) -> Option<(*const u8, usize)> {
+        self.steps.iter().find_map(|step| match step {
+            Step::Add(added) => Some((added.as_ptr().cast(), 4)),
+            Step::AddBytes(added, _) => Some((added.as_ptr(), 1)),
+            _ => None,
+        })
+    }
+
+    /// Each step is a short loop over the rows, in which the processor overlaps many vectors.
+    ///
+    /// # Safety
+    /// It must have been checked for a result that has these rows, and nothing else may use them meanwhile.
+    pub(crate) unsafe fn finish<S: Integers>(&self, s: S, rows: Rows, room: &Room<'_>) {
+        let (Rows { values, sides: [height, len], first, strides }, out) = (rows, room.0);
+        macro_rules! each {
+            (|$vector:ident, $at:pat_param, $count:pat_param| $body:expr) => {
+                for row in 0..height {
+                    let mut column = 0;
+                    while column < len {
+                        let $vector = values.add(row * strides[0] + column);
+                        let ($at, $count) = (first + row * strides[1] + column, len - column);
+                        $body;
+                        column += S::LANES;
+                    }
+                }
+            };
+        }
+        macro_rules! change {
+            (|$y:ident, $at:pat_param, $count:pat_param| $value:expr) => {
+                each!(|vector, $at, $count| {
+                    let $y = s.load(vector);
+                    s.store(vector, $value)
+                })
+            };
+        }
+        // SAFETY: the caller's promise.
+        vectorized!(s, unsafe {
+            for &step in &self.steps {
+                match step {
+                    Step::Activate(Activation::Gelu) => {
+                        change!(|y, _, _| activate(s, Activation::Gelu, y))
+                    }
+                    Step::Activate(other) => change!(|y, _, _| activate(s, other, y)),
+                    Step::Round(there, back) => change!(|y, _, _| back.of(s, there.steps(s, y))),
+                    Step::Add(added) => {
+                        change!(|y, at, count| s.add(y, s.load_some(added.as_ptr().add(at), count)))
+                    }
+                    Step::AddBytes(added, scaling) => change!(|y, at, count| {
+                        s.add(y, scaling.load(s, added.as_ptr().add(at), count))
+                    }),
+                }
+            }
+            match self.quantize {
+                Some(quantize) => each!(|vector, at, count| {
+                    s.store_some_u8(out.add(at), count, quantize.steps(s, s.load(vector)))
+                }),
+                None => each!(|vector, at, count| {
+                    s.store_some(out.cast::<f32>().add(at), count, s.load(vector))
+                }),
+            }
+        })
+    }
+}
