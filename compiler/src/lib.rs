@@ -28,8 +28,6 @@ mod trace;
 mod tree;
 
 pub use artifact::{ArtifactBuilder, BuildArtifact, BuildReport};
-#[doc(hidden)]
-pub use claims::Retrace;
 pub use error::{Error, Result, TraceError};
 pub use module::{FromWeights, Module};
 pub use ops::{Apply, cond, einsum, scan, switch, while_loop};
@@ -41,6 +39,8 @@ pub use trace::{eval, labelled, trace, trace_fn, trace_with_taps};
 pub use tree::{Tree, Walk};
 pub use zmlc_derive::{Module, Tree};
 pub use zmlc_runtime::{self as runtime, Weights, artifact::Dims, custom};
+#[doc(hidden)]
+pub use {claims::Retrace, zmlc_kernel_abi::Cell};
 
 /// What nearly every model needs: `use zmlc::prelude::*`.
 pub mod prelude {

@@ -48,3 +48,26 @@ fn normal_distribution<S: Simd>(s: S, x: S::F) -> S::F {
     let tail = s.mul(s.mul(series, t), s.exp2(s.mul(s.mul(x, x), s.splat(-0.5 * LOG2_E))));
     s.if_less(x, s.zero(), tail, s.sub(one, tail))
 }
+
+#[inline(always)]
+pub(crate) fn abs<S: Simd>(s: S, x: S::F) -> S::F {
+    s.max(x, s.sub(s.zero(), x))
+}
+
+/// `size` with the sign of `x`.
+#[inline(always)]
+pub(crate) fn signed<S: Simd>(s: S, size: S::F, x: S::F) -> S::F {
+    s.if_less(x, s.zero(), s.mul(size, s.splat(-1.0)), size)
+}
+
+/// Near 0, where the formula would cancel, it is Taylor's series.
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(s: S, x: S::F) -> S::F {
+    let (size, square, one) = (abs(s, x), s.mul(x, x), s.splat(1.0));
+    let mut series = s.splat(21844.0 / 6_081_075.0);
+    for term in [-1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = s.fma(series, square, s.splat(term));
+    }
+    let far = s.sub(one, s.div(s.splat(2.0), s.add(s.exp(s.add(size, size)), one)));
+    s.if_less(size, s.splat(0.5), s.mul(series, x), signed(s, far, x))
+}

@@ -87,10 +87,11 @@ impl Costly<'_> {
         macro_rules! apply {
             ($activation:expr) => {
                 vectorized!(s, {
+                    let (len, added) = (len, self.after);
                     for start in starts {
                         // SAFETY: the caller's promise.
                         let row = unsafe { out.part(start, len) }.as_mut_ptr().cast::<f32>();
-                        let after = self.after.map(|after| after[start..][..len].as_ptr());
+                        let after = added.map(|after| after[start..][..len].as_ptr());
                         for at in (0..len).step_by(S::LANES) {
                             // SAFETY: both rows have `len` values.
                             unsafe {

@@ -25,6 +25,7 @@ mod panel;
 mod pool;
 mod prefetch;
 mod product;
+mod recurrent;
 mod rope;
 mod rows;
 mod scratch;
@@ -44,6 +45,8 @@ pub use matrix::Matrix;
 pub use norm::Norm;
 pub use output::{Out, OutBytes};
 pub use product::{Affine, Branch};
+pub use recurrent::Recurrence;
+pub use rows::{Ids, LookUp};
 pub use zmlc_kernel_abi::{
     Activation, AttentionLayout, Encoding, Float, RopeLayout, StepLayout, WriteLayout,
 };

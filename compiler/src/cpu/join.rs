@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Fewer weights than this are left apart.
-const FEWEST: usize = 256;
+const FEWEST: usize = 48;
 
 /// The most bytes of a weight that is joined.
 const LARGEST: usize = 256 << 10;

@@ -10,11 +10,13 @@ mod dot;
 mod integer;
 mod join;
 mod layout;
+mod look_ups;
 mod map;
 mod method;
 mod pool;
 mod product;
 mod quantize;
+mod recurrent;
 mod select;
 mod strips;
 mod volumes;
@@ -36,6 +38,7 @@ use crate::{
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
     ("simplify", simplify),
+    ("select recurrent layers", recurrent::select),
     ("quantize", quantize::quantize),
     ("separate pooling", |graph| rewrite_blocks(graph, volumes::separate_pooling)),
     ("lay out", |graph| rewrite_blocks(graph, layout::lay_out)),

@@ -5,8 +5,12 @@ use zmlc_runtime::DType;
 
 use super::conv;
 use crate::{
-    fusing::{analysis::Analysis, operands::float, rewrite::Rewrite},
-    ir::{Binary, Block, Node, Op, WindowAxis},
+    fusing::{
+        analysis::Analysis,
+        operands::{byte, float},
+        rewrite::Rewrite,
+    },
+    ir::{Binary, Block, Node, Op, Unary, WindowAxis},
 };
 
 /// A longer window that is mostly padding is a running total, which XLA computes in less than quadratic time.
@@ -18,21 +22,38 @@ pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
         let Some(layout) = layout(analysis, node) else { continue };
         rewrite.patch(index, node, |patch| {
             let input = patch.operand_as(node.operands[0], DType::F32);
-            let result = patch.result_as(node.results[0], DType::F32);
-            patch.call(Call::Pool(Box::new(layout)), &[input], &[result]);
+            let (pool, result) = (Call::Pool(Box::new(layout)), node.results[0]);
+            let Some(range) = analysis.shape(result).dtype().integer_range() else {
+                let wide = patch.result_as(result, DType::F32);
+                patch.call(pool, &[input], &[wide]);
+                return Some(());
+            };
+            let wide = patch.build().value(DType::F32, &analysis.sizes(result));
+            patch.call(pool, &[input], &[wide]);
+            // As a quantizer would, which the call can then take over.
+            let build = &mut patch.build();
+            let whole = build.apply(Op::Unary(Unary::Round), &[wide], &analysis.sizes(result));
+            let clamped = build.clamped(whole, [*range.start() as f32, *range.end() as f32]);
+            build.define(result, Op::Convert, &[clamped]);
             Some(())
         });
     }
     rewrite.finish()
 }
 
-/// What a reduction of floats computes, if it starts from what the kernel pads with.
+/// What a reduction of floats or bytes computes, if it starts from what the kernel pads with.
 fn pooling(analysis: &Analysis<'_>, node: &Node) -> Option<Pooling> {
     let (&[input, initial], &[result]) = (&node.operands[..], &node.results[..]) else {
         return None;
     };
-    float(analysis.shape(input).dtype())?;
     [input, result].iter().all(|&id| !analysis.shape(id).is_empty()).then_some(())?;
+    let dtype = analysis.shape(input).dtype();
+    if let Some(range) = byte(dtype).and(dtype.integer_range()) {
+        let Op::Constant(start) = &analysis.maker(initial)?.op else { return None };
+        let is_least = start.scalars().all(|it| it.to_f64() == *range.start() as f64);
+        return (is_least && node.combiner()? == Binary::Maximum).then_some(Pooling::Max);
+    }
+    float(dtype)?;
     match (node.combiner()?, analysis.splat(initial)?) {
         (Binary::Add, 0.0) => Some(Pooling::Sum),
         (Binary::Maximum, f32::NEG_INFINITY) => Some(Pooling::Max),

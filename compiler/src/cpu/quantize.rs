@@ -294,12 +294,8 @@ fn through_bytes(
     let (sizes, steps) = (build.sizes(x), with(build, Binary::Divide, x, scale));
     let steps = build.apply(Op::Unary(Unary::Round), &[steps], &sizes);
     let steps = zero.map_or(steps, |zero| with(build, Binary::Add, steps, zero));
-    let limits = if dtype == DType::U8 { [0f32, 255.0] } else { [-127.0, 127.0] };
-    let [low, high] = limits.map(|limit| {
-        let limit = build.constant(Array::scalar(limit));
-        build.broadcast(limit, &sizes)
-    });
-    let steps = build.apply(Op::Clamp, &[low, steps, high], &sizes);
+    let steps =
+        build.clamped(steps, if dtype == DType::U8 { [0.0, 255.0] } else { [-127.0, 127.0] });
     let bytes = build.converted(steps, dtype);
     let wide = build.converted(bytes, DType::F32);
     let centred = zero.map_or(wide, |zero| with(build, Binary::Subtract, wide, zero));

@@ -1,16 +1,14 @@
 //! Swapping composite ops for calls of the kernels, fusing neighbours.
 
-use zmlc_kernel_abi::{Call, MatrixCall};
-use zmlc_runtime::DType;
+use zmlc_kernel_abi::Call;
 
 use super::{
     attention::{self, Write},
-    product,
+    look_ups, product,
 };
 use crate::{
     fusing::{
         analysis::Analysis,
-        operands,
         rewrite::{Patch, Rewrite},
     },
     ir::{Block, Composite, Node},
@@ -19,6 +17,7 @@ use crate::{
 pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);
     product::select(analysis, &mut rewrite);
+    look_ups::select(analysis, &mut rewrite);
     for (index, node) in analysis.live() {
         if !rewrite.is_replaced(index) {
             rewrite.patch(index, node, |patch| alone(analysis, patch, node));
@@ -37,12 +36,6 @@ fn alone(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<
             patch.call(Call::Norm(call), &[&[input], &operands[..]].concat(), &[result]);
         }
         (&Composite::Rope(layout), _) => patch.call(Call::Rope(layout), inputs, &[result]),
-        (&Composite::LookUp { sizes, blocks }, &[ids, table]) => {
-            let encoding = operands::encoding(analysis.shape(table).dtype(), blocks)?;
-            let call = Call::LookUp(MatrixCall { encoding, sizes, layer: Some(0) });
-            let wide = patch.result_as(result, DType::F32);
-            patch.call(call, &[ids, table], &[wide]);
-        }
         (Composite::Attention { .. }, _) => attention::attend(analysis, patch, node)?,
         (Composite::Step { .. }, _) => attention::step(analysis, patch, node)?,
         (Composite::Write { .. }, _) => {

@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use zmlc_kernel_abi::{Activation, Description, Encoding, RopeLayout, StepLayout};
+use zmlc_kernel_abi::{Activation, Cell, Description, Encoding, RopeLayout, StepLayout};
 use zmlc_runtime::{Array, DType, internal::Rule, shapes::Quantization};
 
 use super::{Binary, Compare, Unary};
@@ -317,7 +317,9 @@ pub(crate) enum Composite {
     Norm { centered: bool, eps: u32 },
     /// Of an f32 input, cosines and sines.
     Rope(RopeLayout),
-    /// Of i32 ids and a table.
+    /// Of the operands of its kernel's call, with the matrix as it is.
+    Recurrent(Cell),
+    /// Of i32 or i64 ids and a table.
     LookUp { sizes: [usize; 2], blocks: Option<Quantization> },
     /// Of queries, keys and values as `[batch..., heads, positions, features]`, the i32 starts if
     /// there is a window, and any masks. With `heads_inside`, the result has its positions before its heads.

@@ -140,7 +140,7 @@ impl Embedding {
             if rows.rank() != ids.rank() + 1 {
                 return Ok(rows);
             }
-            let ids = if ids.dtype() == DType::I32 { ids } else { within()? };
+            let ids = if matches!(ids.dtype(), DType::I32 | DType::I64) { ids } else { within()? };
             rows.stands_for(Composite::LookUp { sizes, blocks }, &[ids, stored])
         })
     }

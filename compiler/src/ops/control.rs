@@ -8,9 +8,9 @@ use super::{
     reduce::scalar_region,
 };
 use crate::{
-    Tensor, Tree,
+    Cell, Tensor, Tree,
     error::{Fault, ensure},
-    ir::{Op, Region},
+    ir::{Composite, Op, Region},
     trace::{
         call::{Callee, Once, shapes},
         node::{emit, region},
@@ -227,6 +227,13 @@ pub fn scan<'a, C: Tree, X: Tree, Y: Tree>(
 }
 
 impl Tensor {
+    /// The same f32 states, known to be what a recurrent kernel makes of these operands, whose matrix has a row for each gate's output.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn states_of(self, cell: Cell, operands: &[Tensor]) -> Tensor {
+        op("states_of", &[self], || self.stands_for(Composite::Recurrent(cell), operands))
+    }
+
     /// Applies a function of scalars to each position of a tensor, or of a tuple of them.
     #[doc = example!(Tensor::map((Tensor::new([1, 2]), Tensor::new([3, 4])), |(a, b)| a * b + 1) => "[4, 9]")]
     #[track_caller]

@@ -112,6 +112,16 @@ impl Builder<'_> {
         result
     }
 
+    /// An f32 value, kept within two numbers.
+    pub fn clamped(&mut self, value: ValueId, limits: [f32; 2]) -> ValueId {
+        let sizes = self.sizes(value);
+        let [low, high] = limits.map(|limit| {
+            let limit = self.constant(Array::scalar(limit));
+            self.broadcast(limit, &sizes)
+        });
+        self.apply(Op::Clamp, &[low, value, high], &sizes)
+    }
+
     pub fn reshaped(&mut self, value: ValueId, sizes: &[usize]) -> ValueId {
         if self.sizes(value) == sizes { value } else { self.apply(Op::Reshape, &[value], sizes) }
     }

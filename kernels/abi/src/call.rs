@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Activation, AttentionLayout, BlockCall, Byte, BytesCall, ConvCall, DotLayout, Encoding, Float,
-    IntegerCall, IntegerMatrices, MapCall, PackCall, PoolLayout, RopeLayout, StepLayout,
-    WriteLayout,
+    IntegerCall, IntegerMatrices, MapCall, PackCall, PoolLayout, RecurrentCall, RopeLayout,
+    StepLayout, WriteLayout,
 };
 
 /// The most outputs of one [`Call::Project`].
@@ -90,11 +90,24 @@ pub enum Call {
     Step(Box<StepCall>),
     /// Since version 5. A step whose scaled scores become `cap * tanh(score / cap)`.
     CappedStep(Box<StepCall>, f32),
-    /// Since version 6, as are the next two.
+    /// Since version 6, as are the next four.
     Map(Box<MapCall>),
     /// A map without a fold, whose output is the low byte of each value. That must be whole, or NaN for 0.
     MapToBytes(Box<MapCall>),
     Bytes(Box<BytesCall>),
+    Recurrent(RecurrentCall),
+    /// Each has an output.
+    LookUps(Vec<LookUpCall>),
+}
+
+/// Takes an array that holds the ids, then the table's operands.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct LookUpCall {
+    pub table: MatrixCall,
+    /// Whether the array is of i64, and not of i32.
+    pub is_wide: bool,
+    /// Where the first lies in it, their count, and the distance between them.
+    pub ids: [usize; 3],
 }
 
 /// A product whose result is only the input of the next feeder, or of the [`Call::Project`] after
@@ -230,7 +243,11 @@ impl Description {
             | Call::Blocks(_) => 3,
             Call::Step(_) => 4,
             Call::CappedStep(..) => 5,
-            Call::Map(_) | Call::MapToBytes(_) | Call::Bytes(_) => 6,
+            Call::Map(_)
+            | Call::MapToBytes(_)
+            | Call::Bytes(_)
+            | Call::Recurrent(_)
+            | Call::LookUps(_) => 6,
         };
         let parts = self.staging.as_ref().map_or(if self.parts.is_empty() { 1 } else { 2 }, |_| 6);
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)

@@ -19,6 +19,7 @@ mod layout;
 mod map;
 mod names;
 mod plan;
+mod recurrent;
 mod window;
 
 pub use bytes::*;
@@ -27,6 +28,7 @@ pub use integer::*;
 pub use layout::*;
 pub use map::*;
 pub use plan::*;
+pub use recurrent::*;
 pub use window::*;
 
 /// The newest version. A runtime serves this one and every earlier one; 0 stands for no kernels.

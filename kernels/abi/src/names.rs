@@ -74,6 +74,14 @@ impl fmt::Display for Call {
             Call::Map(call) => call.fmt(f),
             Call::MapToBytes(call) => write!(f, "{call}, to bytes"),
             Call::Bytes(call) => call.fmt(f),
+            Call::Recurrent(RecurrentCall { cell, sizes: [steps, _, width], method }) => {
+                let kind = if *method == Method::BF16 { " in bf16" } else { "" };
+                write!(f, "{}{kind}, {steps} steps of {width}", format!("{cell:?}").to_lowercase())
+            }
+            Call::LookUps(calls) => {
+                calls.first().map_or(Ok(()), |first| Call::LookUp(first.table).fmt(f))?;
+                if calls.len() > 1 { write!(f, " and {} more", calls.len() - 1) } else { Ok(()) }
+            }
             Call::Range => f.write_str("min and max"),
             Call::Widen(byte) => write!(f, "widen {byte}"),
             Call::Blocks(BlockCall { sizes, bits, block, .. }) => {

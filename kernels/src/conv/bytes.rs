@@ -1,12 +1,10 @@
 //! Float windows over images of bytes. Each strip of rows is widened, computed and stored while it is in the cache.
 
-use std::mem::MaybeUninit;
-
 use zmlc_kernel_abi::{ConvLayout, PoolLayout};
 
 use super::{Stage, chain::strip, check_slides};
 use crate::{
-    Cpu, Misfit, Out, Scaling, Tail, fits,
+    Cpu, Misfit, Out, OutBytes, Scaling, Tail, fits,
     integer::{Room, Rows},
     panel::part,
     pool::Pool,
@@ -19,7 +17,7 @@ use crate::{
 const STRIP: usize = 48 << 10;
 const STRIPS: usize = 4;
 /// The floats that the steps after it take at a time, which stay in the first-level cache.
-const PIECE: usize = 2048;
+const PIECE: usize = 4096;
 
 /// What is made of each window. Neither may spread its rows, and a convolution may add no array.
 #[derive(Debug, Clone, Copy)]
@@ -36,9 +34,9 @@ impl Cpu {
         window: &FloatWindow<'_>,
         (input, scaling): (&[u8], Scaling),
         tail: &Tail<'_>,
-        out: &mut [MaybeUninit<u8>],
+        out: OutBytes<'_>,
     ) -> Result<(), Misfit> {
-        let len = out.len() / tail.size();
+        let len = out.0.len() / tail.size();
         let (images, [down, across], channels) = match window {
             FloatWindow::Conv(stage @ Stage { layout, finish, .. }) => {
                 stage.check(input.len(), len)?;
@@ -84,10 +82,13 @@ impl Cpu {
             }
             let start = (image * down.outputs + made.start) * rows[1];
             for at in (0..len).step_by(PIECE) {
-                let (values, sides) = (values[at..].as_mut_ptr(), [1, PIECE.min(len - at)]);
-                let rows = Rows { values, sides, first: start + at, strides: [0; 2] };
-                // SAFETY: the tail was checked, and no other task has these rows of this image.
-                dispatch_floats!(self.level, |s| unsafe { tail.finish(s, rows, room) });
+                let (piece, first) = (PIECE.min(len - at), start + at);
+                for (skip, sides) in [(0, [piece / 16, 16]), (piece / 16 * 16, [1, piece % 16])] {
+                    let values = values[at + skip..].as_mut_ptr();
+                    let rows = Rows { values, sides, first: first + skip, strides: [16; 2] };
+                    // SAFETY: the tail was checked, and no other task has these rows of this image.
+                    dispatch_floats!(self.level, |s| unsafe { tail.finish(s, rows, room) });
+                }
             }
         });
         Ok(())
@@ -96,10 +97,16 @@ impl Cpu {
 
 /// `wide` has room for whole vectors.
 fn widen<S: Integers>(s: S, (bytes, scaling): (&[u8], Scaling), wide: &mut [f32]) {
-    vectorized!(s, {
-        for (at, to) in (0..bytes.len()).step_by(S::LANES).zip(wide.chunks_exact_mut(S::LANES)) {
-            // SAFETY: that many bytes are left.
-            s.write(to, unsafe { scaling.load(s, bytes.as_ptr().add(at), bytes.len() - at) });
+    assert!(wide.len() >= bytes.len().next_multiple_of(S::LANES));
+    // SAFETY: each vector starts among the bytes, and has room.
+    vectorized!(s, unsafe {
+        let (from, len, to, scaling) = (bytes.as_ptr(), bytes.len(), wide.as_mut_ptr(), scaling);
+        let whole = len - len % S::LANES;
+        for at in (0..whole).step_by(S::LANES) {
+            s.store(to.add(at), scaling.load(s, from.add(at), S::LANES));
+        }
+        if whole < len {
+            s.store(to.add(whole), scaling.load(s, from.add(whole), len - whole));
         }
     })
 }

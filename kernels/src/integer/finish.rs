@@ -29,7 +29,7 @@ pub(super) struct Columns<'a> {
     columns: Range<usize>,
     /// With the correction for the input's zero point.
     offsets: [i32; WIDTH],
-    /// The negated zero points of the signed weights, unless all are 0.
+    /// The negated zero points of the signed weights, if any of the call's is not 0.
     zeros: Option<[i32; WIDTH]>,
     scales: [f32; WIDTH],
     bias: [f32; WIDTH],
@@ -60,19 +60,16 @@ impl<'a> Columns<'a> {
         for (offset, sum) in offsets.iter_mut().zip(panel.sums) {
             *offset = offset.wrapping_add(sum.wrapping_mul(shift));
         }
-        let (flip, mut zeros) = (if branch.zeros.0 == Byte::U8 { 0x80 } else { 0 }, [0; WIDTH]);
-        for (zero, bits) in
-            zeros[..columns.len()].iter_mut().zip(spread(Some(branch.zeros.1), &columns))
-        {
-            *zero = i32::from((bits ^ flip).cast_signed()).wrapping_neg();
-        }
+        let flip = if branch.zeros.0 == Byte::U8 { 0x80 } else { 0 };
+        let negated = |bits: u8| i32::from((bits ^ flip).cast_signed()).wrapping_neg();
+        let zeros = tokens.has_zeros.then(|| spread(Some(branch.zeros.1), &columns).map(negated));
         let mut scales = spread(branch.rescale.map(|it| it.scales), &columns);
         if let Some(Rescale { factors: &[factor], .. }) = branch.rescale {
-            scales = scales.map(|scale| scale * factor);
+            scales.iter_mut().for_each(|scale| *scale *= factor);
         }
         Columns {
             offsets,
-            zeros: (zeros != [0; WIDTH]).then_some(zeros),
+            zeros,
             scales,
             // Adding -0 changes nothing.
             bias: spread(branch.rescale.map(|it| it.bias.unwrap_or(&[-0.0])), &columns),
@@ -107,15 +104,15 @@ impl<'a> Columns<'a> {
         sums: &mut Sums,
         room: &Room<'_>,
     ) {
-        let (sums, len) = (&mut sums.0[..rows.len()], self.columns.len());
+        let (top, height, len) = (rows.start, rows.len(), self.columns.len());
+        let sums = sums.0[..height].as_mut_ptr().cast::<i32>();
         // SAFETY: the arrays hold a panel's columns, and the caller's promise covers the rest.
         unsafe {
             macro_rules! each {
                 (|$row:pat_param, $column:ident, $vector:ident| $body:expr) => {
-                    for ($row, sums) in (rows.start..).zip(&mut *sums) {
-                        for v in (0..S::PANEL / S::LANES).filter(|v| v * S::LANES < len) {
-                            let $column = v * S::LANES;
-                            let $vector = sums.as_mut_ptr().add($column);
+                    for $column in (0..len).step_by(S::LANES) {
+                        for at in 0..height {
+                            let ($row, $vector) = (top + at, sums.add(at * WIDTH + $column));
                             $body;
                         }
                     }
@@ -159,7 +156,7 @@ impl<'a> Columns<'a> {
                 let run = tokens.count / factors.len();
                 rescale!(|row, sum| s.mul(sum, s.splat(factors[row / run])));
             }
-            let (values, strides) = (sums.as_mut_ptr().cast(), [WIDTH, self.branch.outputs]);
+            let (values, strides) = (sums.cast(), [WIDTH, self.branch.outputs]);
             let rows = Rows { values, sides: [rows.len(), len], first: first(rows.start), strides };
             tail.finish(s.floats(), rows, room);
         }

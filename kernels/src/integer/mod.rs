@@ -18,7 +18,7 @@ mod tile;
 mod tokens;
 mod windows;
 
-use std::{mem::MaybeUninit, ops::Range};
+use std::ops::Range;
 
 use zmlc_kernel_abi::{Byte, IntegerMatrices};
 
@@ -36,7 +36,7 @@ pub use self::{
     tokens::IntegerInput,
 };
 use crate::{
-    Cpu, Misfit, fits,
+    Cpu, Misfit, OutBytes, fits,
     panel::{cuts, part},
     prefetch,
     scratch::{Scratch, Use},
@@ -84,7 +84,7 @@ impl IntegerBranch<'_> {
     fn check<'a>(
         &self,
         [batch, tokens, depth]: [usize; 3],
-        out: &'a mut [MaybeUninit<u8>],
+        out: OutBytes<'a>,
     ) -> Result<Room<'a>, Misfit> {
         let is_vector = |len: usize| len == 1 || len == self.outputs;
         let len = volume([batch, tokens, self.outputs]);
@@ -109,7 +109,7 @@ impl Cpu {
         &self,
         sizes: [usize; 3],
         input: &IntegerInput<'_>,
-        branches: Vec<(IntegerBranch<'_>, &mut [MaybeUninit<u8>])>,
+        branches: Vec<(IntegerBranch<'_>, OutBytes<'_>)>,
     ) -> Result<(), Misfit> {
         input.check(sizes)?;
         dispatch!(self.level, |s| {
@@ -128,7 +128,7 @@ fn multiply<S: Integers>(
     cpu: &Cpu,
     sizes @ [batch, count, depth]: [usize; 3],
     source: Source<'_>,
-    branches: Vec<(IntegerBranch<'_>, &mut [MaybeUninit<u8>])>,
+    branches: Vec<(IntegerBranch<'_>, OutBytes<'_>)>,
 ) -> Result<(), Misfit> {
     fits(!branches.is_empty(), "list of outputs")?;
     let branches = branches.into_iter().map(|(it, out)| Ok((it, it.check(sizes, out)?)));
@@ -145,7 +145,7 @@ fn multiply<S: Integers>(
     let is_apart = share >= 8 * if is_cached { ROWS } else { BAND };
     let height = if is_apart { (share / 8).clamp(2 * ROWS, BAND) / ROWS * ROWS } else { BAND };
     let (bands, mut scratch) = (count.div_ceil(height), Scratch::take(Use::Job));
-    let shared = (!is_apart).then(|| form.of_all(s, cpu, &mut scratch));
+    let shared = form.in_place().or_else(|| (!is_apart).then(|| form.of_all(s, cpu, &mut scratch)));
     let cuts = if is_apart { 1 } else { cuts(&cpu.pool, batch * bands, panels) };
     cpu.pool.for_each(batch * bands * cuts, work, |task| {
         let (matrix, band) = (task / cuts / bands, task / cuts % bands);

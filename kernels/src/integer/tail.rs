@@ -1,12 +1,12 @@
 //! The elementwise steps between a window's or a product's f32 values and its result.
 
-use std::{marker::PhantomData, mem::MaybeUninit};
+use std::marker::PhantomData;
 
 use zmlc_kernel_abi::Byte;
 
 use super::Quantize;
 use crate::{
-    Activation, Misfit,
+    Activation, Misfit, OutBytes,
     activation::activate,
     fits,
     simd::{Integers, vectorized},
@@ -73,7 +73,7 @@ unsafe impl Sync for Room<'_> {}
 
 impl<'a> Room<'a> {
     /// For `len` results of this size.
-    pub fn new(out: &'a mut [MaybeUninit<u8>], len: usize, size: usize) -> Result<Self, Misfit> {
+    pub fn new(OutBytes(out): OutBytes<'a>, len: usize, size: usize) -> Result<Self, Misfit> {
         fits(out.len() == volume([len, size]), "output")?;
         fits(out.as_ptr().addr().is_multiple_of(size), "alignment")?;
         Ok(Room(out.as_mut_ptr().cast(), PhantomData))
@@ -135,19 +135,26 @@ impl<'a> Tail<'a> {
     /// # Safety
     /// It must have been checked for a result that has these rows, and nothing else may use them meanwhile.
     pub(crate) unsafe fn finish<S: Integers>(&self, s: S, rows: Rows, room: &Room<'_>) {
-        let (Rows { values, sides: [height, len], first, strides }, out) = (rows, room.0);
+        // The columns are the outer loop, so that the inner one has no choice to make.
         macro_rules! each {
-            (|$vector:ident, $at:pat_param, $count:pat_param| $body:expr) => {
-                for row in 0..height {
-                    let mut column = 0;
-                    while column < len {
-                        let $vector = values.add(row * strides[0] + column);
-                        let ($at, $count) = (first + row * strides[1] + column, len - column);
-                        $body;
-                        column += S::LANES;
-                    }
+            (|$vector:ident, $at:pat_param, $count:pat_param| $body:expr) => {{
+                let Rows { values, sides: [height, len], first, strides } = rows;
+                macro_rules! down {
+                    ($column:expr, $lanes:expr) => {
+                        for row in 0..height {
+                            let $vector = values.add(row * strides[0] + $column);
+                            let ($at, $count) = (first + row * strides[1] + $column, $lanes);
+                            $body;
+                        }
+                    };
                 }
-            };
+                for vector in 0..len / S::LANES {
+                    down!(vector * S::LANES, S::LANES);
+                }
+                if len % S::LANES > 0 {
+                    down!(len - len % S::LANES, len % S::LANES);
+                }
+            }};
         }
         macro_rules! change {
             (|$y:ident, $at:pat_param, $count:pat_param| $value:expr) => {
@@ -159,6 +166,7 @@ impl<'a> Tail<'a> {
         }
         // SAFETY: the caller's promise.
         vectorized!(s, unsafe {
+            let out = room.0;
             for &step in &self.steps {
                 match step {
                     Step::Activate(Activation::Gelu) => {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use zmlc_kernel_abi::{Byte, ConvLayout};
+use zmlc_kernel_abi::{Byte, ConvLayout, Slide};
 
 use super::{
     LINES, Quantize, SPAN,
@@ -71,7 +71,8 @@ pub(super) struct Tokens<'a> {
     /// Of all the source's tokens.
     pub count: usize,
     pub depth: usize,
-    has_sums: bool,
+    /// Whether any weights have a zero point.
+    pub has_zeros: bool,
     pub stride: usize,
     pub spans: usize,
     pub whole: bool,
@@ -87,7 +88,7 @@ impl<'a> Tokens<'a> {
     pub fn form<S: Integers>(
         source @ Source { input, whole, .. }: Source<'a>,
         [count, depth]: [usize; 2],
-        has_sums: bool,
+        has_zeros: bool,
     ) -> Tokens<'a> {
         let flip = if input.byte == Byte::I8 { 0x80 } else { 0 };
         let (zero, spans) = (input.zero ^ flip, depth.div_ceil(SPAN));
@@ -101,14 +102,14 @@ impl<'a> Tokens<'a> {
         let words = spans * LINES + 1 + if whole { 0 } else { spans + 1 + 2 * spans * LINES };
         // An odd count of cache lines spreads the records over the cache's sets.
         let stride = (words.max(spans * LINES + SHORT / 4).div_ceil(16) | 1) * 16;
-        let (records, first, has_sums) = (&[][..], 0, has_sums || !whole);
+        let (records, first) = (&[][..], 0);
         Tokens {
             source,
             records,
             first,
             count,
             depth,
-            has_sums,
+            has_zeros,
             stride,
             spans,
             whole,
@@ -116,6 +117,23 @@ impl<'a> Tokens<'a> {
             centre,
             zero,
         }
+    }
+
+    /// With the input itself as the records, if they would be no more than that.
+    pub fn in_place(&self) -> Option<Tokens<'a>> {
+        let Source { input, windows, whole } = self.source;
+        let is_rows =
+            windows.is_none_or(|it| it.slides.iter().all(|it| *it == Slide::pointwise(it.inputs)));
+        let is_ready = whole
+            && !self.has_zeros
+            && input.quantize.is_none()
+            && input.zero ^ self.zero == self.base;
+        let records = bytemuck::try_cast_slice(input.values).ok()?;
+        (is_rows && is_ready && self.depth.is_multiple_of(4)).then_some(Tokens {
+            records,
+            stride: self.depth / 4,
+            ..*self
+        })
     }
 
     /// With the records of all tokens.
@@ -140,11 +158,13 @@ impl<'a> Tokens<'a> {
     }
 
     fn write<S: Integers>(&self, s: S, first: usize, records: &mut [i32]) {
-        let (Source { input, windows, .. }, depth) = (self.source, self.depth);
-        let (flip, row) = (input.zero ^ self.zero, depth * input.size());
-        let mut windows = windows.map(|layout| Windows::new(layout, input, first));
         vectorized!(s, {
-            for (token, record) in (first..).zip(records.chunks_exact_mut(self.stride)) {
+            // Copies of its own are known not to change as it writes.
+            let (form, input) = (*self, *self.source.input);
+            let (flip, depth, row) =
+                (input.zero ^ form.zero, form.depth, form.depth * input.size());
+            let mut windows = form.source.windows.map(|layout| Windows::new(layout, &input, first));
+            for (token, record) in (first..).zip(records.chunks_exact_mut(form.stride)) {
                 let bytes: &mut [u8] = bytemuck::cast_slice_mut(record);
                 match &mut windows {
                     Some(windows) => windows.copy_next(bytes),
@@ -155,15 +175,15 @@ impl<'a> Tokens<'a> {
                         &mut bytes[..depth],
                     ),
                 }
-                let (lines, rest) = record.split_at_mut(self.spans * LINES);
+                let (lines, rest) = record.split_at_mut(form.spans * LINES);
                 let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
                 // Without sums, what follows the inputs meets only weights of 0.
-                if self.has_sums {
+                if form.has_zeros || !form.whole {
                     bytes[depth..].fill(input.zero);
-                    self.prepare::<S>(bytes, flip, rest);
-                } else if flip != self.base {
+                    form.prepare::<S>(bytes, flip, rest);
+                } else if flip != form.base {
                     for span in bytes.as_chunks_mut::<SPAN>().0 {
-                        span.iter_mut().for_each(|byte| *byte ^= flip ^ self.base);
+                        span.iter_mut().for_each(|byte| *byte ^= flip ^ form.base);
                     }
                 }
             }

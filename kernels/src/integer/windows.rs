@@ -1,13 +1,11 @@
 //! A convolution of bytes, as a product whose tokens are copies of its windows.
 
-use std::mem::MaybeUninit;
-
 use zmlc_kernel_abi::{ConvLayout, Filter, Slide};
 
 use super::{IntegerBranch, IntegerInput, has_dot, multiply, tokens::Source};
-use crate::{Cpu, Misfit, conv::check_slides, fits, simd::dispatch, volume};
+use crate::{Cpu, Misfit, OutBytes, conv::check_slides, fits, simd::dispatch, volume};
 
-/// A run of up to this many bytes is copied with its neighbours, for which a token has room.
+/// A short run is copied with fewer than this many bytes after it, for which a token has room.
 pub(super) const SHORT: usize = 64;
 
 impl Cpu {
@@ -17,7 +15,7 @@ impl Cpu {
         layout: &ConvLayout,
         input: &IntegerInput<'_>,
         branch: IntegerBranch<'_>,
-        out: &mut [MaybeUninit<u8>],
+        out: OutBytes<'_>,
     ) -> Result<(), Misfit> {
         let &ConvLayout { images, slides, filter: Filter { sizes, groups, .. }, .. } = layout;
         let count = volume([images, slides[0].outputs, slides[1].outputs]);
@@ -39,47 +37,55 @@ impl Cpu {
 
 /// The windows of one output after another.
 pub(super) struct Windows<'a> {
-    layout: &'a ConvLayout,
-    input: &'a IntegerInput<'a>,
+    slides: [Slide; 2],
+    channels: usize,
+    values: &'a [u8],
+    zero: u8,
     /// The image, the row and the column of the next.
     place: [usize; 3],
 }
 
 impl<'a> Windows<'a> {
-    pub fn new(layout: &'a ConvLayout, input: &'a IntegerInput<'a>, first: usize) -> Windows<'a> {
-        let [height, width] = layout.slides.map(|it| it.outputs);
-        Windows {
-            layout,
-            input,
-            place: [first / width / height, first / width % height, first % width],
-        }
+    #[inline(always)]
+    pub fn new(layout: &ConvLayout, input: &IntegerInput<'a>, first: usize) -> Windows<'a> {
+        let (slides, channels) = (layout.slides, layout.filter.sizes[1]);
+        let [height, width] = [slides[0].outputs, slides[1].outputs];
+        let place = [first / width / height, first / width % height, first % width];
+        Windows { slides, channels, values: input.values, zero: input.zero, place }
     }
 
     /// `to` must have [`SHORT`] bytes more than a window, which get any values.
     #[inline(always)]
     pub fn copy_next(&mut self, to: &mut [u8]) {
-        let ([down, across], channels) = (&self.layout.slides, self.layout.filter.sizes[1]);
-        let ([image, row, column], IntegerInput { values, zero, .. }) = (self.place, *self.input);
-        let origin = |slide: &Slide, output: usize| (output * slide.stride) as i64 - slide.pad;
-        let (top, left) = (origin(down, row), origin(across, column));
-        // The taps of a line are one run if they are neighbours, and none is padding.
-        let is_run =
-            across.dilation == 1 && left >= 0 && left as usize + across.taps <= across.inputs;
-        let (runs, len) =
-            if is_run { (1, across.taps * channels) } else { (across.taps, channels) };
-        for tap in 0..down.taps {
-            let y = (top + (tap * down.dilation) as i64) as usize;
-            for run in 0..runs {
-                let x = (left + (run * across.dilation) as i64) as usize;
-                let to = &mut to[(tap * runs + run) * len..];
-                if y >= down.inputs || x >= across.inputs {
-                    to[..len].fill(zero);
-                    continue;
-                }
-                let from = &values[((image * down.inputs + y) * across.inputs + x) * channels..];
-                match (from.first_chunk::<SHORT>(), to.first_chunk_mut()) {
-                    (Some(from), Some(to)) if len <= SHORT => *to = *from,
-                    _ => to[..len].copy_from_slice(&from[..len]),
+        let Windows {
+            slides: [down, across], channels, values, place: [image, row, column], ..
+        } = *self;
+        let origin =
+            |slide: &Slide, output: usize| ((output * slide.stride) as i64 - slide.pad) as usize;
+        let ([top, left], line) =
+            ([origin(&down, row), origin(&across, column)], across.inputs * channels);
+        let is_inside = |slide: &Slide, first: usize| {
+            first < slide.inputs && first + (slide.taps - 1) * slide.dilation < slide.inputs
+        };
+        let start = |y: usize, x: usize| (image * down.inputs + y) * line + x * channels;
+        if across.dilation == 1 && is_inside(&down, top) && is_inside(&across, left) {
+            let (from, len) = (start(top, left), across.taps * channels);
+            for tap in 0..down.taps {
+                copy(&values[from + tap * down.dilation * line..], &mut to[tap * len..], len);
+            }
+        } else {
+            for tap in 0..down.taps {
+                for run in 0..across.taps {
+                    let (y, x) = (
+                        top.wrapping_add(tap * down.dilation),
+                        left.wrapping_add(run * across.dilation),
+                    );
+                    let to = &mut to[(tap * across.taps + run) * channels..];
+                    match y < down.inputs && x < across.inputs {
+                        true => copy(&values[start(y, x)..], to, channels),
+                        false if channels <= SHORT => copy(&[self.zero; SHORT], to, channels),
+                        false => to[..channels].fill(self.zero),
+                    }
                 }
             }
         }
@@ -89,4 +95,18 @@ impl<'a> Windows<'a> {
             (false, false) => [image + 1, 0, 0],
         };
     }
+}
+
+/// It may copy more than `len` bytes, as far as there are any.
+#[inline(always)]
+fn copy(from: &[u8], to: &mut [u8], len: usize) {
+    macro_rules! at_once {
+        ($($size:expr),*) => {$(
+            if len <= $size && let (Some(from), Some(to)) = (from.first_chunk::<{ $size }>(), to.first_chunk_mut()) {
+                return *to = *from;
+            }
+        )*};
+    }
+    at_once!(SHORT / 2, SHORT, 2 * SHORT, 3 * SHORT);
+    to[..len].copy_from_slice(&from[..len]);
 }

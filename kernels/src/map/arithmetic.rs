@@ -11,7 +11,7 @@ use zmlc_kernel_abi::{BinaryInstruction, Fold, UnaryInstruction};
 
 use crate::{
     Activation,
-    activation::{activate, clamp},
+    activation::{abs, activate, clamp, signed, tanh},
     simd::{Simd, vectorized},
 };
 
@@ -196,17 +196,6 @@ pub(super) unsafe fn collapse<S: Simd>(
 }
 
 #[inline(always)]
-fn abs<S: Simd>(s: S, x: S::F) -> S::F {
-    s.max(x, s.sub(s.zero(), x))
-}
-
-/// `size` with the sign of `x`.
-#[inline(always)]
-fn signed<S: Simd>(s: S, size: S::F, x: S::F) -> S::F {
-    s.if_less(x, s.zero(), s.mul(size, s.splat(-1.0)), size)
-}
-
-#[inline(always)]
 fn round<S: Simd>(s: S, x: S::F) -> S::F {
     let (size, whole) = (abs(s, x), s.splat(WHOLE));
     s.if_less(size, whole, signed(s, s.sub(s.add(size, whole), whole), x), x)
@@ -220,18 +209,6 @@ fn exp<S: Simd>(s: S, x: S::F) -> S::F {
         s.if_less(s.splat(64.0), x, s.splat(above), rest)
     };
     s.mul(s.exp(s.add(x, far(-1.0, 0.0, 1.0))), far(E, 1.0, 1.0 / E))
-}
-
-/// Near 0, where the formula would cancel, it is Taylor's series.
-#[inline(always)]
-fn tanh<S: Simd>(s: S, x: S::F) -> S::F {
-    let (size, square, one) = (abs(s, x), s.mul(x, x), s.splat(1.0));
-    let mut series = s.splat(21844.0 / 6_081_075.0);
-    for term in [-1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
-        series = s.fma(series, square, s.splat(term));
-    }
-    let far = s.sub(one, s.div(s.splat(2.0), s.add(s.exp(s.add(size, size)), one)));
-    s.if_less(size, s.splat(0.5), s.mul(series, x), signed(s, far, x))
 }
 
 #[inline(always)]

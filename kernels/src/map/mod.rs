@@ -66,9 +66,9 @@ impl Cpu {
         &self,
         call: &MapCall,
         operands: &[Elements<'_>],
-        OutBytes(out): OutBytes<'_>,
+        out: OutBytes<'_>,
     ) -> Result<(), Misfit> {
-        let len = out.len();
+        let len = out.0.len();
         fits(call.fold.is_none(), "output")?;
         self.map_to(call, operands, len, Target::Bytes(Room::new(out, len, 1)?))
     }

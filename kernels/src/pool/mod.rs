@@ -8,6 +8,7 @@
 //! further one a worker stands down. A thread that had to share a core would hold up its whole job.
 
 mod gate;
+mod lockstep;
 
 use std::{
     panic::resume_unwind,

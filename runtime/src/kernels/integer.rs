@@ -11,7 +11,7 @@ use zmlc_kernels::{
 
 use super::{
     OUTPUTS,
-    operands::{Operands, fresh},
+    operands::{Operands, bytes},
 };
 
 /// A branch without its rescaling, and the scales, the bias and the tail of that.
@@ -41,9 +41,9 @@ pub(super) fn multiply(
             bias,
             tail,
         });
-        Ok((IntegerBranch { rescale, ..*branch }, fresh(out)?))
+        (IntegerBranch { rescale, ..*branch }, bytes(out))
     });
-    cpu.multiply_integers(call.sizes, &input, branches.collect::<Result<_, _>>()?)
+    cpu.multiply_integers(call.sizes, &input, branches.collect())
 }
 
 pub(super) fn slide(
@@ -52,7 +52,7 @@ pub(super) fn slide(
     mut given: Operands<'_>,
     out: &mut KernelOutput<'_>,
 ) -> Result<(), Misfit> {
-    let (values, byte, out) = (given.bytes()?, call.byte, fresh(out)?);
+    let (values, byte, out) = (given.bytes()?, call.byte, bytes(out));
     let (scaling, window) = match call.window {
         ByteWindow::Floats(conv) => (given.scaling(byte)?, FloatWindow::Conv(given.stage(&conv)?)),
         ByteWindow::Pool(layout) => (given.scaling(byte)?, FloatWindow::Pool(layout)),

@@ -16,11 +16,11 @@ use zmlc_kernel_abi::{
     ZeroPoints,
 };
 use zmlc_kernels::{
-    Attention, Blocks, Branch, Causal, Cpu, Elements, Floats, Isa, Mask, Misfit, Out, RopeLayout,
-    Sequences, Stage,
+    Attention, Blocks, Branch, Causal, Cpu, Elements, Floats, Isa, LookUp, Mask, Misfit, Out,
+    Recurrence, RopeLayout, Sequences, Stage,
 };
 
-use self::operands::{Operands, cast, floats, fresh, updated};
+use self::operands::{Operands, bytes, cast, floats, updated};
 pub(crate) use self::workspace::Workspaces;
 use crate::{Error, platform::select};
 
@@ -107,7 +107,12 @@ impl Kernels {
             }
             (Call::LookUp(table), [out]) => {
                 let ids = given.slice()?;
-                cpu.look_up(&given.matrix(table)?, ids, floats(out)?)
+                cpu.look_up(&[LookUp::new(given.matrix(table)?, ids, floats(out)?)])
+            }
+            (Call::LookUps(calls), outputs) if calls.len() == outputs.len() => {
+                let all =
+                    calls.iter().zip(outputs).map(|(call, out)| given.look_up(call, floats(out)?));
+                cpu.look_up(&all.collect::<Result<Vec<_>, _>>()?)
             }
             (Call::Write(layout), [cache]) => {
                 cpu.write_rows(layout, given.index()?, given.bytes()?, updated(cache)?)
@@ -145,13 +150,16 @@ impl Kernels {
             (Call::Map(map) | Call::MapToBytes(map), [out]) => {
                 let operands = map.operands.iter().map(|&it| Elements::new(it, given.bytes()?));
                 let operands = &operands.collect::<Result<Vec<_>, _>>()?;
-                match (call, out) {
-                    (Call::Map(_), out) => cpu.map(map, operands, floats(out)?),
-                    (_, KernelOutput::InPlace(out)) => {
-                        cpu.map_to_bytes(map, operands, (&mut **out).into())
-                    }
-                    (_, out) => cpu.map_to_bytes(map, operands, fresh(out)?.into()),
+                match call {
+                    Call::Map(_) => cpu.map(map, operands, floats(out)?),
+                    _ => cpu.map_to_bytes(map, operands, bytes(out)),
                 }
+            }
+            (&Call::Recurrent(call), [out]) => {
+                let [inputs, weights, bias, hidden] = [(); 4].map(|()| given.slice());
+                let memory = if call.cell.memories() > 0 { given.slice()? } else { &[] };
+                let (inputs, weights, bias, hidden) = (inputs?, weights?, bias?, hidden?);
+                cpu.recur(&Recurrence { call, inputs, weights, bias, hidden, memory }, floats(out)?)
             }
             (Call::Range, outputs @ [_, _]) => {
                 for (out, value) in outputs.iter_mut().zip(cpu.range(given.slice()?)) {

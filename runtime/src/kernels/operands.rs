@@ -1,13 +1,15 @@
 //! Giving a kernel call's buffers their types.
 
-use std::{mem::MaybeUninit, ops::Range, slice};
+use std::{ops::Range, slice};
 
 use bytemuck::Pod;
 use zmlc_ffi::internal::KernelOutput;
-use zmlc_kernels::{Affine, Branch, Finish, Float, Floats, Matrix, Misfit, Norm, Out, Stage};
+use zmlc_kernels::{
+    Affine, Branch, Finish, Float, Floats, Ids, LookUp, Matrix, Misfit, Norm, Out, OutBytes, Stage,
+};
 
 use zmlc_kernel_abi::{
-    AffineCall, BranchCall, ConvCall, Description, MatrixCall, NormCall, Residual,
+    AffineCall, BranchCall, ConvCall, Description, LookUpCall, MatrixCall, NormCall, Residual,
 };
 
 #[inline]
@@ -29,12 +31,10 @@ pub(super) fn floats<'a>(out: &'a mut KernelOutput<'_>) -> Result<Out<'a>, Misfi
 
 /// An output that the kernel fills with anything else.
 #[inline]
-pub(super) fn fresh<'a>(
-    out: &'a mut KernelOutput<'_>,
-) -> Result<&'a mut [MaybeUninit<u8>], Misfit> {
+pub(super) fn bytes<'a>(out: &'a mut KernelOutput<'_>) -> OutBytes<'a> {
     match out {
-        KernelOutput::Fresh(bytes) => Ok(bytes),
-        KernelOutput::InPlace(_) => Err(super::OUTPUTS),
+        KernelOutput::Fresh(bytes) => (&mut **bytes).into(),
+        KernelOutput::InPlace(bytes) => (&mut **bytes).into(),
     }
 }
 
@@ -85,6 +85,14 @@ impl<'a> Operands<'a> {
             None => {}
         }
         Ok(Stage { layout: call.layout, weights, finish })
+    }
+
+    pub fn look_up<'b>(&mut self, call: &LookUpCall, out: Out<'b>) -> Result<LookUp<'b>, Misfit>
+    where
+        'a: 'b,
+    {
+        let ids = if call.is_wide { Ids::I64(self.slice()?) } else { Ids::I32(self.slice()?) };
+        Ok(LookUp { table: self.matrix(&call.table)?, ids, places: call.ids, out })
     }
 
     pub fn scalar<T: Pod>(&mut self) -> Result<T, Misfit> {

@@ -48,6 +48,15 @@ enum Cell {
 }
 
 impl Cell {
+    fn kernel(self) -> Option<zmlc_compiler::Cell> {
+        match self {
+            Cell::Plain => Some(zmlc_compiler::Cell::Plain),
+            Cell::GruResetAfter => Some(zmlc_compiler::Cell::Gru),
+            Cell::Lstm { is_coupled: false } => Some(zmlc_compiler::Cell::Lstm),
+            _ => None,
+        }
+    }
+
     /// The number of gates, and the default activations.
     fn form(self) -> (usize, &'static [&'static str]) {
         match self {
@@ -153,6 +162,13 @@ fn run(
         .map(|index| Ok(n.optional(index)?.map_or(zeros, time_first)));
     let initial = initial.collect::<Result<Vec<_>>>()?;
 
+    let names: Vec<&str> = n.or("activations", Vec::new())?;
+    let is_usual = names.iter().zip(defaults.iter().cycle()).all(|(name, usual)| name == usual)
+        && n.get::<f64>("clip")?.is_none()
+        && !n.has(4)
+        && !n.has(7);
+    let kernel = cell.kernel().filter(|_| is_usual && steps > 0 && x.dtype() == DType::F32);
+
     let mut results = vec![Vec::new(); 1 + initial.len()];
     for (index, (&is_backwards, activations)) in
         directions.iter().zip(activations.chunks(defaults.len())).enumerate()
@@ -179,12 +195,23 @@ fn run(
                 is_live.select(next[0], 0),
             )
         };
-        let (last, all) = scan(
-            initial.iter().copied().map(own).collect(),
-            &(inputs, Tensor::arange(steps, DType::I32)),
-            0,
-            advance,
-        );
+        let first: Vec<Tensor> = initial.iter().copied().map(own).collect();
+        let (mut last, mut all) =
+            scan(first.clone(), &(inputs, Tensor::arange(steps, DType::I32)), 0, advance);
+        let Linear { weight, bias, .. } = layer.recurrent;
+        let has_sizes = first.iter().all(|it| sizes(*it) == [batch, size])
+            && sizes(inputs) == [steps, batch, gates * size];
+        if let Some(kernel) =
+            kernel.filter(|_| has_sizes && bias.is_none_or(|it| sizes(it) == [gates * size]))
+        {
+            let bias =
+                bias.unwrap_or_else(|| Tensor::zeros(Shape::new(DType::F32, [gates * size])));
+            let parts = [all].into_iter().chain(last.get(1).map(|it| it.unsqueeze(0)));
+            let states = Tensor::concat(parts.map(Tensor::unnamed).collect::<Vec<_>>(), 0);
+            let states = states.states_of(kernel, &[&[inputs, weight, bias], &first[..]].concat());
+            all = states.slice(0, ..steps);
+            last = (0..last.len()).map(|at| states.at(0, (steps - 1 + at) as isize)).collect();
+        }
         results
             .iter_mut()
             .zip([turned(all)].into_iter().chain(last))
