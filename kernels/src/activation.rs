@@ -56,7 +56,7 @@ pub(crate) fn abs<S: Simd>(s: S, x: S::F) -> S::F {
 
 /// `size` with the sign of `x`.
 #[inline(always)]
-pub(crate) fn signed<S: Simd>(s: S, size: S::F, x: S::F) -> S::F {
+fn signed<S: Simd>(s: S, size: S::F, x: S::F) -> S::F {
     s.if_less(x, s.zero(), s.mul(size, s.splat(-1.0)), size)
 }
 

@@ -13,6 +13,7 @@ use crate::{
         Panels, Product, Terms,
         narrow::{Lines, pair_up},
         part, rows_at,
+        tile::ROWS,
     },
     scratch::{Scratch, Use},
     simd::{Simd, dispatch_floats, vectorized},
@@ -68,8 +69,10 @@ impl Recurrence<'_> {
         let RecurrentCall { cell, sizes: [steps, batch, width], method } = self.call;
         let (stored, gates) = (Lines::new(s, method == Method::BF16), cell.gates());
         let (lines, state, size) = (stored.count(width), batch * width, self.weights.len() / gates);
-        let (terms, bands, panels) =
-            (&Terms::plain::<S>(lines), batch.div_ceil(BAND), width.div_ceil(S::PANEL));
+        let (mut terms, bands, panels) =
+            (Terms::plain::<S>(lines), batch.div_ceil(BAND), width.div_ceil(S::PANEL));
+        terms.are_cached = batch <= ROWS;
+        let terms = &terms;
         cpu.pool.in_lockstep(
             [steps, panels * bands],
             volume([state, width, gates]),
@@ -88,7 +91,9 @@ impl Recurrence<'_> {
                     hidden = pairs;
                 }
                 let mut room = [[0; 2]; BAND];
-                for unit in units {
+                // Going back and forth, it starts with the weights that it read last.
+                for at in 0..units.len() {
+                    let unit = if step % 2 == 0 { units.start + at } else { units.end - 1 - at };
                     let (panel, rows) = (unit / bands, part(batch, bands, unit % bands));
                     let input = &hidden[rows.start * lines..];
                     let places = rows_at(&mut room, 0..rows.len(), [lines, gates * S::PANEL]);

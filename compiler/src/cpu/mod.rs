@@ -18,6 +18,7 @@ mod product;
 mod quantize;
 mod recurrent;
 mod select;
+mod sequence;
 mod strips;
 mod volumes;
 mod workspace;
@@ -64,6 +65,7 @@ const PIPELINE: &[Pass] = &[
     ("select maps", map::select),
     ("join weights", join::join),
     ("isolate", isolate),
+    ("sequence", sequence::sequence),
     ("stage", workspace::stage),
     ("outline", outline),
 ];

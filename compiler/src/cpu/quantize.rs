@@ -21,7 +21,7 @@ use crate::{
     passes::{Builder, inverse, permuted},
 };
 
-/// With fewer inputs or outputs than this, a product gains too little.
+/// With fewer terms or outputs than this, a product gains too little.
 const FEWEST: usize = 16;
 /// Finding a range as the input comes is repaid if each of its values then meets this many weights.
 const REPAID: usize = 96;
@@ -51,9 +51,11 @@ fn sites<'a>(analysis: &Analysis<'a>) -> Vec<Site<'a>> {
                 let is_plain = conv.strides.len() <= 2 && conv.spread.iter().all(|&it| it == 1);
                 (is_plain && conv.input[0] == 0 && conv.precision == Precision::Default)
                     .then_some(())?;
-                let channels = permuted(&analysis.sizes(node.operands[1]), &conv.filter[..2]);
+                let filter = analysis.shape(node.operands[1]);
+                let outputs = filter.dims()[conv.filter[0]].size();
                 let kind = match conv.groups {
-                    1 => channels.iter().all(|&it| it >= FEWEST).then_some(Kind::Conv(conv))?,
+                    1 => (outputs.min(filter.len() / outputs) >= FEWEST)
+                        .then_some(Kind::Conv(conv))?,
                     _ => Kind::Grouped,
                 };
                 ([node.operands[0], node.operands[1]], kind)

@@ -84,12 +84,14 @@ impl Lowering {
                     continue;
                 }
                 // The runtime pads with zeros, which only the flag can tell from a fault.
-                let input = inputs.get(&known.viewed(value)).filter(|_| admits(rule, [0, 0]));
+                let (whole, part) = known.sliced(value);
+                let input = inputs.get(&whole).filter(|_| admits(rule, [0, 0]));
                 let op = match location {
                     Place::Label(label) => label.to_owned(),
                     Place::Line(at) => format!("{op} at {}:{}", stable_path(at.file()), at.line()),
                 };
-                let number = self.number(Check { op, rule, input: input.copied() });
+                let number =
+                    self.number(Check { op, rule, input: input.copied(), part: input.and(part) });
                 input.is_none().then(|| builder(block, location).checked(value, rule, number))
             } else {
                 makers.extend(node.results.iter().map(|&id| (id, block.nodes.len())));
@@ -284,6 +286,23 @@ impl Known<'_> {
             value = node.operands[0];
         }
         value
+    }
+
+    /// The first value that holds these integers, and if it holds more, an axis and the positions along it that these have.
+    fn sliced(&self, value: ValueId) -> (ValueId, Option<[usize; 3]>) {
+        let value = self.viewed(value);
+        let Some(Node { op: Op::Slice { starts, limits, steps }, operands, .. }) =
+            self.maker(value)
+        else {
+            return (value, None);
+        };
+        let [from, to] = [operands[0], value].map(|id| self.block.types[id].dims());
+        let cut =
+            Vec::from_iter((0..from.len()).filter(|&axis| from[axis].size() != to[axis].size()));
+        match cut[..] {
+            [axis] if steps[axis] == 1 => (operands[0], Some([axis, starts[axis], limits[axis]])),
+            _ => (value, None),
+        }
     }
 
     fn of_dtype(&self, value: ValueId) -> Option<[i128; 2]> {

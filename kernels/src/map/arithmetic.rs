@@ -11,22 +11,21 @@ use zmlc_kernel_abi::{BinaryInstruction, Fold, UnaryInstruction};
 
 use crate::{
     Activation,
-    activation::{abs, activate, clamp, signed, tanh},
-    simd::{Simd, vectorized},
+    activation::{abs, activate, clamp, tanh},
+    simd::{Integers, Simd, vectorized},
 };
-
-/// From here on, every f32 is a whole number.
-const WHOLE: f32 = 8_388_608.0;
 
 /// Evenly spaced runs of neighbours.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Rows {
     pub start: *mut f32,
     pub stride: isize,
+    /// 1, or 0 if a row is one value, which fills just one vector.
+    pub step: usize,
 }
 
 impl Rows {
-    pub const NOWHERE: Rows = Rows { start: std::ptr::null_mut(), stride: 0 };
+    pub const NOWHERE: Rows = Rows { start: std::ptr::null_mut(), stride: 0, step: 1 };
 
     #[inline(always)]
     pub fn row(self, row: usize) -> *mut f32 {
@@ -67,14 +66,15 @@ unsafe fn sweep<S: Simd, const N: usize>(
             let mut at = 0;
             while at < whole {
                 for n in 0..N {
-                    vectors[n] = s.load(from[n].row(row).add(at));
+                    vectors[n] = s.load(from[n].row(row).add(at * from[n].step));
                 }
                 s.store(to.row(row).add(at), function(vectors));
                 at += S::LANES;
             }
             if whole < columns {
                 for n in 0..N {
-                    vectors[n] = s.load_first(from[n].row(row).add(whole), columns - whole);
+                    vectors[n] =
+                        s.load_first(from[n].row(row).add(whole * from[n].step), columns - whole);
                 }
                 s.store_first(to.row(row).add(whole), columns - whole, function(vectors));
             }
@@ -91,7 +91,7 @@ pub(super) unsafe fn copy<S: Simd>(s: S, from: Rows, to: Rows, sides: [usize; 2]
     each!(s, [from], to, sides, |[x]| x);
 }
 
-pub(super) unsafe fn unary<S: Simd>(
+pub(super) unsafe fn unary<S: Integers>(
     s: S,
     function: UnaryInstruction,
     from: Rows,
@@ -104,9 +104,9 @@ pub(super) unsafe fn unary<S: Simd>(
         U::Sqrt => each!(s, [from], to, sides, |[x]| s.sqrt(x)),
         U::Exp => each!(s, [from], to, sides, |[x]| exp(s, x)),
         U::Tanh => each!(s, [from], to, sides, |[x]| tanh(s, x)),
-        U::Round => each!(s, [from], to, sides, |[x]| round(s, x)),
+        U::Round => each!(s, [from], to, sides, |[x]| s.round_ties_even(x)),
         U::Floor => each!(s, [from], to, sides, |[x]| {
-            let nearest = round(s, x);
+            let nearest = s.round_ties_even(x);
             s.if_less(x, nearest, s.sub(nearest, s.splat(1.0)), nearest)
         }),
         U::Activation(Activation::Clamp(low, high)) => {
@@ -193,12 +193,6 @@ pub(super) unsafe fn collapse<S: Simd>(
             unsafe { accumulate(s, fold, Rows { start, ..to }, to, moved) };
         }
     }
-}
-
-#[inline(always)]
-fn round<S: Simd>(s: S, x: S::F) -> S::F {
-    let (size, whole) = (abs(s, x), s.splat(WHOLE));
-    s.if_less(size, whole, signed(s, s.sub(s.add(size, whole), whole), x), x)
 }
 
 /// Up to both ends of an f32's range, where [`Simd::exp`] stops a little short.

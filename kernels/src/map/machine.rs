@@ -25,7 +25,7 @@ type Source = (i64, [usize; 2], [usize; 2]);
 pub(super) struct Machine<'a> {
     tiling: &'a Tiling<'a>,
     operands: &'a [Elements<'a>],
-    /// One for each instruction, and one for a fold's running results.
+    /// Those of the instructions, and one for a fold's running results.
     registers: &'a mut [f32],
     /// For each instruction, where its value lies.
     values: Vec<Rows>,
@@ -69,7 +69,7 @@ impl<'a> Machine<'a> {
     ///
     /// # Safety
     /// As for [`map`](Self::map), and `out` must have any such slots.
-    pub unsafe fn fold<S: Simd>(
+    pub unsafe fn fold<S: Integers>(
         &mut self,
         s: S,
         fold: Fold,
@@ -96,7 +96,7 @@ impl<'a> Machine<'a> {
                     None => moves::store(s, totals, &window, out.start()),
                     Some(first) => {
                         let start = out.start().add(first + unit * tiling.slot());
-                        let slot = Rows { start, stride: results[1] as isize };
+                        let slot = Rows { start, stride: results[1] as isize, step: 1 };
                         arithmetic::copy(s, totals, slot, results);
                     }
                 }
@@ -108,7 +108,7 @@ impl<'a> Machine<'a> {
     fn register(&mut self, index: usize) -> Rows {
         assert!((index + 1) * REGISTER <= self.registers.len());
         let start = self.registers.as_mut_ptr().wrapping_add(index * REGISTER);
-        Rows { start, stride: self.tiling.sides[1].next_multiple_of(WIDEST) as isize }
+        Rows { start, stride: self.tiling.sides[1].next_multiple_of(WIDEST) as isize, step: 1 }
     }
 
     /// Gives where the tile's value lies, which is `direct` if it had to be computed.
@@ -116,11 +116,11 @@ impl<'a> Machine<'a> {
     /// # Safety
     /// The nest must have been checked, and `direct` must have room for the tile.
     #[inline(always)]
-    unsafe fn evaluate<S: Simd>(&mut self, s: S, tile: &Tile, direct: Option<Rows>) -> Rows {
+    unsafe fn evaluate<S: Integers>(&mut self, s: S, tile: &Tile, direct: Option<Rows>) -> Rows {
         let (code, sides) = (&self.tiling.nest.code, tile.sides);
         for (at, instruction) in code.iter().enumerate() {
             let direct = direct.filter(|_| at + 1 == code.len());
-            let to = direct.unwrap_or_else(|| self.register(at));
+            let to = direct.unwrap_or_else(|| self.register(self.tiling.registers[at]));
             let value = |index: u8| self.values[usize::from(index)];
             // SAFETY: the caller's promise. Earlier values cover the tile, and a register holds any.
             self.values[at] = unsafe {
@@ -129,9 +129,11 @@ impl<'a> Machine<'a> {
                         self.read(s, (at, operand, access), tile, direct)
                     }
                     Instruction::Number(bits) => {
-                        let row = Rows { stride: 0, ..self.register(at) };
+                        let step = usize::from(at + 1 == code.len());
+                        let row =
+                            Rows { stride: 0, step, ..self.register(self.tiling.registers[at]) };
                         if self.held[at].replace(Default::default()).is_none() {
-                            let sides = [1, self.tiling.sides[1]];
+                            let sides = [1, if step == 0 { WIDEST } else { self.tiling.sides[1] }];
                             arithmetic::fill(s, f32::from_bits(bits), row, sides);
                         }
                         row
@@ -170,7 +172,11 @@ impl<'a> Machine<'a> {
         {
             return rows;
         }
-        let mut to = self.register(at);
+        let mut to = self.register(self.tiling.registers[at]);
+        if *window.walks[1] == Walk::STILL && at + 1 < self.values.len() {
+            (window.corner[1], window.sides[1], to.stride, to.step) =
+                (0, WIDEST, WIDEST as isize, 0);
+        }
         if *window.walks[0] == Walk::STILL {
             (window.corner[0], window.sides[0], to.stride) = (0, 1, 0);
         } else if let Some(direct) = direct {

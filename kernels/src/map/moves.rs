@@ -39,7 +39,7 @@ impl<'a> Window<'a> {
     #[inline(always)]
     pub fn rows(&self, array: *mut f32) -> Option<Rows> {
         let [&Walk::Stride(stride), &Walk::UNIT] = self.walks else { return None };
-        Some(Rows { start: array.wrapping_add(self.at(0, 0)), stride: stride as isize })
+        Some(Rows { start: array.wrapping_add(self.at(0, 0)), stride: stride as isize, step: 1 })
     }
 
     /// From one column to the next, if each is a run of neighbours.

@@ -63,6 +63,8 @@ pub(crate) struct Terms {
     runs: Vec<Run>,
     /// Where each pass ends among the runs. There is at least one.
     ends: Vec<usize>,
+    /// Whether the weights are in the core's own cache already, where fetching them would only hinder.
+    pub are_cached: bool,
 }
 
 impl Terms {
@@ -91,7 +93,7 @@ impl Terms {
             }
         }
         ends.push(runs.len());
-        Terms { runs, ends }
+        Terms { runs, ends, are_cached: false }
     }
 
     /// A sum over `len` adjacent values.
@@ -135,7 +137,7 @@ impl Product<'_> {
                 // After the last panel, the first serves the next rows.
                 let next = Some(&panel[weights.room(lines.end * stride)..])
                     .filter(|next| !next.is_empty());
-                let next = next.unwrap_or(weights.values);
+                let next = if terms.are_cached { &[] } else { next.unwrap_or(weights.values) };
                 let (mut scratch, moved);
                 let (runs, panel) = match weights.stored {
                     Lines::Narrow => {

@@ -71,12 +71,27 @@ pub struct Check {
     /// The position among the parameters of the input that holds the values. Without one, the flag tells.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input: Option<usize>,
+    /// If they are only a part of it: an axis, and their first position and their end along that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<[usize; 3]>,
 }
 
 impl Check {
     /// A flag is zeros, or else the number of a check, from 1, and the value that failed it.
     pub fn flag_shape() -> Shape {
         shape![2; i64]
+    }
+
+    /// The first of its values that breaks the rule, in an input of this shape.
+    fn violation(&self, shape: &Shape, bytes: &[u8]) -> Option<i128> {
+        let find = |bytes: &[u8]| self.rule.violation(shape.dtype(), bytes);
+        let part = self.part.filter(|it| it[0] < shape.rank() && !shape.is_empty());
+        let Some([axis, start, end]) = part else { return find(bytes) };
+        let size = shape.dims()[axis].size();
+        let step = shape.sizes().skip(axis + 1).product::<usize>() * shape.dtype().size();
+        bytes
+            .chunks(size * step)
+            .find_map(|run| find(run.get(start.min(size) * step..end.min(size) * step)?))
     }
 
     fn error(&self, value: i128, signature: &Signature) -> Error {
@@ -96,7 +111,7 @@ impl Check {
 /// Checks the input at `position` among the parameters. One that is on a device is waited for.
 pub(super) fn check_input(signature: &Signature, position: usize, given: &Given<'_>) -> Result<()> {
     for check in signature.checks().iter().filter(|check| check.input == Some(position)) {
-        let find = |bytes: &[u8]| check.rule.violation(given.shape().dtype(), bytes);
+        let find = |bytes: &[u8]| check.violation(given.shape(), bytes);
         let wrong = match given {
             Given::Host(array) => find(array.bytes()),
             Given::Lent(buffer) => buffer.with_bytes(find)?,
