@@ -36,8 +36,8 @@ STORAGES = ("Q4_0", "Q8_0", "f16")
 DECODE_GOALS = {"Q4_0": 1.25, "Q8_0": 1.1, "f16": 1.1}
 SHARE_GOAL, SHARE_AIM = 0.65, 0.85
 # Each has a goal and an aim.
-PREFILL_GOALS = {"Q4_0": (1.25, 2.0), "Q8_0": (1.0, None), "f16": (1.25, 2.0)}
-DECODE_TOKENS, PREFILL_TOKENS, PERPLEXITY_TOKENS = 128, 256, 512
+PREFILL_GOALS = dict.fromkeys(("Q4_0", "Q8_0", "Q4_K_M", "bf16"), (1.5, 2.5)) | {"f16": (1.25, 2.0)}
+DECODE_TOKENS, PREFILL_TOKENS, LARGE_PREFILL_TOKENS, PERPLEXITY_TOKENS = 128, 512, 256, 512
 # The model goes on counting, where it would soon end an answer.
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8,"
 # Far more than any cache holds.
@@ -114,7 +114,7 @@ def prefill_operations() -> float:
 
 def prefill(bench: Bench) -> Iterator[Result]:
     ids = licence_ids(bench)[:PREFILL_TOKENS]
-    for storage in STORAGES:
+    for storage, (goal, aim) in PREFILL_GOALS.items():
         work = f"SmolLM2 prefill, {PREFILL_TOKENS} tokens, {storage}"
         with both_sides(bench, storage) as (zmlc, llama):
             require_same_logits(work, zmlc, llama, ids)
@@ -123,9 +123,8 @@ def prefill(bench: Bench) -> Iterator[Result]:
             if storage == "f16":
                 ours, theirs, peak = beside_peak(bench, side, peer, prefill_operations(), rounds=5)
             else:
-                # Blocks are multiplied as integers, which the peak of floats does not limit.
+                # These are multiplied as integers or in bf16, which the peak of f32 does not limit.
                 (ours, theirs, _), peak = bench.versus(side, peer, rounds=5), None
-        goal, aim = PREFILL_GOALS[storage]
         yield Row(work, ours, "llama.cpp", theirs, goal, "token", aim, peak)
 
 
@@ -225,10 +224,10 @@ def k_quants(bench: Bench) -> Iterator[Result]:
         yield Row(work, ours, "llama.cpp", theirs, 1.4, "token")
         yield Share(name, weight_bytes, 1 / per_byte, ours, theirs, SHARE_GOAL, SHARE_AIM)
 
-        work = f"{name} prefill, {PREFILL_TOKENS} tokens"
+        work = f"{name} prefill, {LARGE_PREFILL_TOKENS} tokens"
         with Server(bench.ours, "language", artifact) as zmlc:
-            require_same_logits(work, zmlc, judge, ids[:PREFILL_TOKENS])
-            cases = (side.case("prefill", *ids[:PREFILL_TOKENS]) for side in (zmlc, llama))
+            require_same_logits(work, zmlc, judge, ids[:LARGE_PREFILL_TOKENS])
+            cases = (side.case("prefill", *ids[:LARGE_PREFILL_TOKENS]) for side in (zmlc, llama))
             ours, theirs = bench.medians(*cases, rounds=3)
             yield Row(work, ours, "llama.cpp", theirs, 1.1, "token", 2.0)
             yield perplexity(bench, name, zmlc, llama)

@@ -36,7 +36,7 @@ def converted(bench: Bench, source: pathlib.Path, path: pathlib.Path, storage: s
 
 
 def smollm2_gguf(bench: Bench, storage: str, model: str = SMOLLM2) -> pathlib.Path:
-    """`storage` is f16, Q8_0, Q4_0 or Q4_K_M."""
+    """`storage` is f16, bf16, Q8_0, Q4_0 or Q4_K_M."""
     path = pathlib.Path(f"smollm2{'' if model == SMOLLM2 else '-large'}-{storage.lower()}.gguf")
     if path.exists():
         return path

@@ -192,6 +192,53 @@ class Narrow:
 
 
 @dataclass
+class Integers:
+    """A quantized file, with each side's distance from the f32 model. OpenVINO cannot read all."""
+
+    work: str
+    aside: bool
+    seconds: float
+    onnx: float
+    openvino: float | None
+    error: float
+    onnx_error: float
+
+    @property
+    def ratio(self) -> float:
+        return min(self.onnx, self.openvino or self.onnx) / self.seconds
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= 1
+
+    def cells(self) -> list[str]:
+        times = self.seconds, self.onnx, self.openvino
+        return [
+            self.work + (", set aside" if self.aside else ""),
+            *("" if seconds is None else figure(seconds, "call") for seconds in times),
+            against(self.ratio, 1),
+            *(f"{error:.2%}" for error in (self.error, self.onnx_error)),
+        ]
+
+
+@dataclass
+class Cores:
+    """Not a measurement, and so without a goal."""
+
+    work: str
+    serial_share: float
+    jobs: int
+    task_seconds: float
+    # Over one thread.
+    gains: list[float]
+    met: bool = True
+
+    def cells(self) -> list[str]:
+        own = f"{self.serial_share:.1%}", str(self.jobs), figure(self.task_seconds, "call")
+        return [self.work, *own, *(f"{gain:.1f}x" for gain in self.gains)]
+
+
+@dataclass
 class Mean:
     """The geometric mean of some speed ratios, and the least of them."""
 
@@ -211,7 +258,7 @@ class Mean:
         return [self.work, self.peer, against(self.ratio, self.goal), *figures]
 
 
-Result = Row | Share | Check | Model | Narrow | Mean
+Result = Row | Share | Check | Model | Narrow | Integers | Cores | Mean
 Kind = TypeVar("Kind", Row, Share, Check)
 
 HEADERS: dict[type[Result], str] = {
@@ -221,6 +268,9 @@ HEADERS: dict[type[Result], str] = {
     Model: "Model, in f32 | From Python | The command | The server | ONNX Runtime | OpenVINO"
     " | Speed ratio | Share of peak | Peak memory",
     Narrow: "Model, in bf16 | zmlc | OpenVINO | Speed ratio | zmlc's error | OpenVINO's",
+    Integers: "Model, in int8 | zmlc | ONNX Runtime | OpenVINO | Speed ratio | zmlc's error"
+    " | ONNX Runtime's",
+    Cores: "Model, as modelled | Serial share | Jobs | Median task | 2 workers | 16 | 64",
     Mean: "The zoo | Peer | Geometric mean | Worst | Goal | Aim",
 }
 

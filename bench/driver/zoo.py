@@ -18,7 +18,7 @@ from driver.models import compiled, tiny_artifact
 from driver.network import TOLERANCE
 from driver.onnx_file import operations
 from driver.peak import peak_loop
-from driver.report import Mean, Model, Narrow, Peak, Result
+from driver.report import Integers, Mean, Model, Narrow, Peak, Result
 from driver.serving import serving
 from driver.sides import (
     BENCH,
@@ -37,11 +37,13 @@ FOLDER = pathlib.Path("zoo")
 ROUNDS = 5
 
 
-def chosen() -> dict[str, Entry]:
+def exported(bench: Bench) -> dict[str, Entry]:
     """All, unless ZOO names some."""
     names = os.environ.get("ZOO", "").split() or list(MODELS)
     if unknown := [name for name in names if name not in MODELS]:
         sys.exit(f"the zoo has no {unknown[0]}; choose from {', '.join(MODELS)}")
+    if missing := [name for name in names if not (FOLDER / name).exists()]:
+        run("env", f"PYTHONPATH={BENCH}", bench.torch, "-m", "zoo.export", FOLDER, *missing)
     return {name: MODELS[name] for name in names}
 
 
@@ -127,9 +129,7 @@ def compare(bench: Bench, name: str, batch: int, plugin: int) -> Iterator[Model 
 
 
 def zoo(bench: Bench) -> Iterator[Result]:
-    models = chosen()
-    if missing := [name for name in models if not (FOLDER / name).exists()]:
-        run("env", f"PYTHONPATH={BENCH}", bench.torch, "-m", "zoo.export", FOLDER, *missing)
+    models = exported(bench)
     tiny, _ = tiny_artifact(bench)
     plugin = peak_resident(bench.zmlc, "bench", tiny, "--time", "0.1")[0]
     results = [
@@ -159,3 +159,49 @@ def zoo(bench: Bench) -> Iterator[Result]:
     for work, peer, ratios, goal, aim in means:
         if ratios:
             yield Mean(work, peer, statistics.geometric_mean(ratios), min(ratios), goal, aim)
+
+
+def compare_quantized(bench: Bench, name: str, form: str, batch: int) -> Integers:
+    entry, source = MODELS[name], FOLDER / name / f"{form}.onnx"
+    if not source.exists():
+        module = "-m", "zoo.quantize", FOLDER, f"{name}-{form}"
+        run("env", f"PYTHONPATH={BENCH}", sys.executable, *module)
+    work, inputs = f"{entry.title}, {form}, batch {batch}", write_inputs(entry, batch)
+    artifact = compiled(bench, source, f"zoo-{name}-{form}-{batch}", "--dim", f"batch={batch}")
+
+    def onnx(path: pathlib.Path) -> Server:
+        return Server(sys.executable, BENCH / "onnx_peer.py", path, bench.threads, BATCH=str(batch))
+
+    with onnx(source.with_stem("model")) as floats:
+        exact = floats.ask("sample", inputs)["result"]
+    with contextlib.ExitStack() as stack:
+        sides = [
+            stack.enter_context(it) for it in (Server(*with_module(bench), artifact), onnx(source))
+        ]
+        if form != "QOperator":
+            peer = BENCH / "openvino_peer.py", source, bench.threads, batch, "default"
+            sides.append(stack.enter_context(Server(sys.executable, *peer)))
+        ours, theirs, *_ = (distance(it.ask("sample", inputs)["result"], exact) for it in sides)
+        # Each layer rounds, so the two sides part about as far as either does from the f32 model.
+        if not ours <= 1.25 * theirs:
+            sys.exit(
+                f"{work}: zmlc is {ours:.3g} from the f32 model, and ONNX Runtime {theirs:.3g}"
+            )
+        seconds = bench.medians(*(it.case("time", inputs) for it in sides), rounds=ROUNDS)
+    artifact.unlink()
+    openvino = seconds[2] if len(seconds) > 2 else None
+    return Integers(work, entry.aside, seconds[0], seconds[1], openvino, ours, theirs)
+
+
+def int8(bench: Bench) -> Iterator[Result]:
+    results = [
+        compare_quantized(bench, name, form, batch)
+        for name, entry in exported(bench).items()
+        for form in entry.quantized
+        for batch in (1, entry.batch)
+    ]
+    yield from results
+    if ratios := [it.ratio for it in results]:
+        yield Mean(
+            "int8", "the faster peer", statistics.geometric_mean(ratios), min(ratios), 1, 1.5
+        )

@@ -1,5 +1,7 @@
 //! An artifact with one entry and one result, which the driver compares with ONNX Runtime.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 use zmlc::{Arg, prelude::*};
@@ -25,6 +27,15 @@ pub fn serve(path: &str) -> Result<()> {
         Ok(match case {
             "result" => json!({ "result": call()?.as_slice::<f32>()? }),
             "time" => json!({ "seconds": measure(|| call().map(drop))? }),
+            "rehearse" => {
+                let (start, mut outcome) = (Instant::now(), Ok(()));
+                let jobs = zmlc_kernels::rehearse(|| outcome = call().map(drop));
+                let seconds = outcome.map(|()| start.elapsed().as_secs_f64())?;
+                let jobs = jobs.iter().map(|it| {
+                    (it.threads, Vec::from_iter(it.tasks.iter().map(Duration::as_secs_f64)))
+                });
+                json!({ "seconds": seconds, "jobs": Vec::from_iter(jobs) })
+            }
             _ => bail!("unknown case {case}"),
         })
     })

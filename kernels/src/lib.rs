@@ -44,6 +44,7 @@ pub use map::Elements;
 pub use matrix::Matrix;
 pub use norm::Norm;
 pub use output::{Out, OutBytes};
+pub use pool::rehearsal::{Rehearsed, rehearse};
 pub use product::{Affine, Branch};
 pub use recurrent::Recurrence;
 pub use rows::{Ids, LookUp};

@@ -13,15 +13,7 @@ pub(crate) const RUN: usize = 32;
 /// The format of a quantized encoding.
 #[inline(always)]
 pub(crate) fn blocks(encoding: Encoding) -> Quantization {
-    match encoding {
-        Encoding::Q4 => Quantization::Q4_0,
-        Encoding::Q5 => Quantization::Q5_0,
-        Encoding::Q8 => Quantization::Q8_0,
-        Encoding::Q4K => Quantization::Q4K,
-        Encoding::Q5K => Quantization::Q5K,
-        Encoding::Q6K => Quantization::Q6K,
-        _ => unreachable!("floats have no blocks"),
-    }
+    encoding.blocks().expect("floats have no blocks")
 }
 
 /// The bytes in one group of rows of a quantized matrix.

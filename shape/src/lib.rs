@@ -32,8 +32,8 @@ pub use error::Error;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use print::Escaped;
-#[doc(hidden)]
-pub use quantization::Planes;
 pub use quantization::Quantization;
+#[doc(hidden)]
+pub use quantization::{Field, Planes, Steps};
 pub use scalar::Scalar;
 pub use shape::{Axis, Dim, Shape};

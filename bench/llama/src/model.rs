@@ -20,7 +20,8 @@ pub fn quantize(source: &str, output: &str, blocks: &str) -> Result<()> {
         "q8_0" => sys::LLAMA_FTYPE_MOSTLY_Q8_0,
         "q4_k_m" => sys::LLAMA_FTYPE_MOSTLY_Q4_K_M,
         "f16" => sys::LLAMA_FTYPE_MOSTLY_F16,
-        _ => bail!("cannot quantize to {blocks}; choose q4_0, q8_0, q4_k_m or f16"),
+        "bf16" => sys::LLAMA_FTYPE_MOSTLY_BF16,
+        _ => bail!("cannot quantize to {blocks}; choose q4_0, q8_0, q4_k_m, f16 or bf16"),
     };
     let (from, to) = (CString::new(source)?, CString::new(output)?);
     // SAFETY: the paths and the parameters outlive the call.

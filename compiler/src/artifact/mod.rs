@@ -302,7 +302,7 @@ impl ArtifactBuilder {
             if !stored.contains_key(name) {
                 let (shape, blocks, array) = self.find_weight(weight, &given)?;
                 let section = assembly.writer.add(format!("weights/{name}"), array.bytes().clone());
-                let encoding = internal::encoding(blocks).to_owned();
+                let encoding = internal::encoding(blocks);
                 assembly.manifest.weights.push(WeightRecord {
                     name: name.to_owned(),
                     shape,

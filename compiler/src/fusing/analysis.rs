@@ -84,6 +84,11 @@ impl<'a> Analysis<'a> {
         (self.uses[value] == 1).then(|| (index, &self.block.nodes[index]))
     }
 
+    /// The indices of the live nodes that use it.
+    pub fn users(&self, value: ValueId) -> &[usize] {
+        &self.users[value]
+    }
+
     pub fn sizes(&self, value: ValueId) -> Vec<usize> {
         self.shape(value).sizes().collect()
     }

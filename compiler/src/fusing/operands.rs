@@ -30,16 +30,7 @@ pub(crate) fn byte(dtype: DType) -> Option<Byte> {
 }
 
 pub(crate) fn encoding(dtype: DType, blocks: Option<Quantization>) -> Option<Encoding> {
-    match blocks {
-        None => float(dtype).map(Encoding::Dense),
-        Some(Quantization::Q4_0) => Some(Encoding::Q4),
-        Some(Quantization::Q8_0) => Some(Encoding::Q8),
-        Some(Quantization::Q5_0) => Some(Encoding::Q5),
-        Some(Quantization::Q4K) => Some(Encoding::Q4K),
-        Some(Quantization::Q5K) => Some(Encoding::Q5K),
-        Some(Quantization::Q6K) => Some(Encoding::Q6K),
-        Some(_) => None,
-    }
+    blocks.map_or(float(dtype).map(Encoding::Dense), Encoding::of)
 }
 
 /// A value's elements, as they lie in another.

@@ -3,9 +3,12 @@
 //! XLA writes out whatever changes the width of an element by a bitcast, or the order of the codes, and whatever is used
 //! many times. So none of that happens to a code here, and each of its factors is applied on its own.
 
-use zmlc_runtime::{DType, shape, shapes::Quantization};
+use zmlc_runtime::{
+    DType, shape,
+    shapes::{Quantization, Steps},
+};
 
-use crate::Tensor;
+use crate::{Tensor, ops::blocks::joined};
 
 const ROWS: usize = Quantization::INTERLEAVED_ROWS;
 /// About as many sums of a group of rows as keep a large GPU busy.
@@ -28,8 +31,8 @@ pub(super) fn times(tokens: Tensor, woven: Tensor, format: Quantization) -> Tens
     let inputs = tokens.reshape([1, count, blocks, runs, 2, 4, 1, 4]);
     let inputs = [0, 1].map(|half| inputs.at(4, half));
     let [low, high] = [0, 1].map(|half| codes[half] * inputs[half]);
-    let mut terms = match format {
-        Quantization::Q6K => scaled(low, &steps[0]) + scaled(high, &steps[1]),
+    let mut terms = match format.planes().map(|it| it.steps) {
+        Some(Steps::Halved) => scaled(low, &steps[0]) + scaled(high, &steps[1]),
         _ => scaled(low + high, &steps[0]),
     };
     if !minima.is_empty() {
@@ -104,17 +107,15 @@ impl Parts {
         let by_run = |it: Tensor| {
             with(Tensor::barrier(it.swap_axes(-2, -1)), &[runs, 1, ROWS, 1]).convert(DType::F32)
         };
-        let (steps, minima) = match format {
-            Quantization::Q6K => {
+        let (steps, minima) = match planes.steps {
+            Steps::Halved => {
                 let pairs = with(small().bitcast(DType::I8), &[4, ROWS, 2, 2]);
                 ([0, 1].map(|half| vec![by_run(pairs.at(-1, half)), scale(0)]), Vec::new())
             }
-            Quantization::Q4K | Quantization::Q5K => {
-                // Six bits each. The later four borrow the earlier ones' top bits.
+            Steps::WithMinima(sides) => {
                 let [steps, minima] = [0, 1].map(|side: usize| {
-                    let (early, shared) = (small().slice(3, side..side + 1), small().slice(3, 2..));
-                    let late = (shared >> (4 * side)) & 15 | (early >> 6) << 4;
-                    vec![by_run(Tensor::concat([early & 63, late], 3)), scale(side)]
+                    let fours = sides[side].map(|it| joined(it, |at| small().slice(3, at..at + 1)));
+                    vec![by_run(Tensor::concat(fours, 3)), scale(side)]
                 });
                 ([steps.clone(), steps], minima)
             }

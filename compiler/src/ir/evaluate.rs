@@ -209,6 +209,8 @@ fn unary(function: Unary, value: Scalar, dtype: DType) -> Option<Scalar> {
         Unary::Sqrt => x.sqrt(),
         Unary::Exp => x.exp(),
         Unary::Log => x.ln(),
+        Unary::Tanh => x.tanh(),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         _ => return None,
     }))
 }

@@ -2,7 +2,7 @@
 
 use zmlc_runtime::{
     DType, Dim, Shape,
-    shapes::{Planes, Quantization},
+    shapes::{Field, Planes, Quantization, Steps},
 };
 
 use crate::{
@@ -111,25 +111,32 @@ fn decode(format: Quantization, [halves, rest]: [Tensor; 2]) -> Result<Tensor, F
     let codes = codes(planes, with(rest.slice(-1, planes.scales..), [runs, 4 * planes.bits]));
     let halves = with(halves, [planes.halves, 2]).bitcast(DType::F16).convert(DType::F32);
     let scale = |index: usize| with(halves.slice(-1, index..index + 1), [1, 1]);
-    Ok(match format {
-        Quantization::Q8_0 => codes * scale(0),
-        Quantization::Q6K => {
-            let steps = scale(0) * with(small.bitcast(DType::I8), [16, 1]).convert(DType::F32);
-            steps * (with(codes, [16, 16]) - 32)
+    let middle = 1 << (planes.bits - 1);
+    Ok(match planes.steps {
+        Steps::Halved => {
+            let steps =
+                scale(0) * with(small.bitcast(DType::I8), [2 * runs, 1]).convert(DType::F32);
+            steps * (with(codes, [2 * runs, 16]) - middle)
         }
-        Quantization::Q4K | Quantization::Q5K => {
-            // Six bits each. The later four borrow the earlier ones' top bits.
+        Steps::WithMinima(sides) => {
             let [steps, minima] = [0, 1].map(|side: usize| {
-                let (early, shared) =
-                    (small.slice(-1, 4 * side..4 * side + 4), small.slice(-1, 8..));
-                let late = (shared >> (4 * side)) & 15 | (early >> 6) << 4;
-                scale(side)
-                    * with(Tensor::concat([early & 63, late], -1), [8, 1]).convert(DType::F32)
+                let fours =
+                    sides[side].map(|it| joined(it, |at| small.slice(-1, 4 * at..4 * at + 4)));
+                scale(side) * with(Tensor::concat(fours, -1), [runs, 1]).convert(DType::F32)
             });
             steps * codes - minima
         }
-        _ => (codes - (1 << (planes.bits - 1))) * scale(0),
+        _ if planes.bits == 8 => codes * scale(0),
+        _ => (codes - middle) * scale(0),
     })
+}
+
+/// The bytes that these fields give, of the words of a block's small scales.
+pub(crate) fn joined(fields: &[Field], word: impl Fn(usize) -> Tensor) -> Tensor {
+    let part = |&Field { word: at, shift, mask }: &Field| {
+        (if shift > 0 { word(at) >> shift } else { word(at) }) & mask
+    };
+    fields.iter().map(part).reduce(|all, part| all | part).expect("a number has some bits")
 }
 
 /// From the bytes of each run to its 32 codes, as f32.

@@ -36,7 +36,7 @@ pub(crate) mod align;
 pub(crate) mod axes;
 mod batch_norm;
 mod binary;
-mod blocks;
+pub(crate) mod blocks;
 mod check;
 mod control;
 mod conv;

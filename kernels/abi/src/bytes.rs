@@ -17,6 +17,8 @@ pub struct BytesCall {
     pub steps: Vec<ByteStep>,
     /// Without it, the result is f32. Here and in the steps, a division by a scale may be a product with its reciprocal.
     pub quantize: Option<QuantizeCall>,
+    /// Whether each byte is then replaced by its entry in a last operand of 256.
+    pub table: bool,
 }
 
 /// See [`BytesCall`].

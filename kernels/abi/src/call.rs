@@ -228,7 +228,7 @@ impl Description {
             Call::Project { branches, .. } => {
                 branches.iter().map(BranchCall::version).fold(1, u32::max)
             }
-            Call::LookUp(table) => table.version(),
+            Call::LookUp(table) => table.encoding.version(),
             Call::Norm(_) | Call::Attention(_) | Call::Rope(_) | Call::Write(_) => 1,
             Call::Dot(_) | Call::Pool(_) => 2,
             Call::Pack(call) => call.filter.version(),
@@ -256,18 +256,8 @@ impl Description {
 
 impl BranchCall {
     fn version(&self) -> u32 {
-        let matrices = [self.affine].into_iter().chain(self.factor).map(|it| it.matrix.version());
+        let matrices =
+            [self.affine].into_iter().chain(self.factor).map(|it| it.matrix.encoding.version());
         matrices.chain(self.activation.map(Activation::version)).fold(1, u32::max)
-    }
-}
-
-impl MatrixCall {
-    fn version(&self) -> u32 {
-        match self.encoding {
-            Encoding::Dense(_) | Encoding::Q4 | Encoding::Q8 => 1,
-            Encoding::Packed(_) => 2,
-            Encoding::Q5 | Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 4,
-            Encoding::PackedBF16 | Encoding::Paired => 6,
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! How operands are stored and laid out.
 
 use serde::{Deserialize, Serialize};
+use zmlc_shape::Quantization;
 
 use crate::Method;
 
@@ -46,9 +47,38 @@ pub enum Encoding {
 }
 
 impl Encoding {
+    /// That of interleaved blocks, if kernels read this format.
+    pub fn of(blocks: Quantization) -> Option<Encoding> {
+        use Encoding::*;
+        [Q4, Q8, Q5, Q4K, Q5K, Q6K].into_iter().find(|it| it.blocks() == Some(blocks))
+    }
+
+    /// Its format, if it is blocks.
+    #[inline(always)]
+    pub const fn blocks(self) -> Option<Quantization> {
+        Some(match self {
+            Encoding::Q4 => Quantization::Q4_0,
+            Encoding::Q8 => Quantization::Q8_0,
+            Encoding::Q5 => Quantization::Q5_0,
+            Encoding::Q4K => Quantization::Q4K,
+            Encoding::Q5K => Quantization::Q5K,
+            Encoding::Q6K => Quantization::Q6K,
+            _ => return None,
+        })
+    }
+
     /// Whether it is blocks, whose products round their input.
     pub const fn is_quantized(self) -> bool {
-        !matches!(self, Encoding::Dense(_) | Encoding::Paired) && self.packing().is_none()
+        self.blocks().is_some()
+    }
+
+    pub(crate) fn version(self) -> u32 {
+        match self {
+            Encoding::Dense(_) | Encoding::Q4 | Encoding::Q8 => 1,
+            Encoding::Packed(_) => 2,
+            Encoding::Q5 | Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 4,
+            Encoding::PackedBF16 | Encoding::Paired => 6,
+        }
     }
 
     /// The method that it is packed for, if it is.

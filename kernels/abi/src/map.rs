@@ -93,6 +93,8 @@ pub enum BinaryInstruction {
     Less,
     LessOrEqual,
     Equal,
+    /// The first as a whole number, plus the second, within these limits. NaN becomes 0.
+    Quantize(i16, i16),
 }
 
 impl Walk {

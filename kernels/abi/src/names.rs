@@ -152,7 +152,8 @@ impl fmt::Display for BytesCall {
                 ByteStep::AddBytes(byte) => write!(f, " + {byte} residual")?,
             }
         }
-        f.write_str(if self.quantize.is_some() { " quantize" } else { "" })
+        f.write_str(if self.quantize.is_some() { " quantize" } else { "" })?;
+        f.write_str(if self.table { " look up" } else { "" })
     }
 }
 
@@ -183,12 +184,7 @@ impl fmt::Display for MatrixCall {
         match self.encoding {
             Encoding::Dense(float) | Encoding::Packed(float) => float.fmt(f)?,
             Encoding::PackedBF16 | Encoding::Paired => f.write_str("in bf16 ")?,
-            Encoding::Q4 => f.write_str("q4_0")?,
-            Encoding::Q8 => f.write_str("q8_0")?,
-            Encoding::Q5 => f.write_str("q5_0")?,
-            Encoding::Q4K => f.write_str("q4_k")?,
-            Encoding::Q5K => f.write_str("q5_k")?,
-            Encoding::Q6K => f.write_str("q6_k")?,
+            other => other.blocks().map_or(Ok(()), |format| format.fmt(f))?,
         }
         write!(f, "{:?}", self.sizes)
     }

@@ -14,7 +14,7 @@ use super::Stage;
 use crate::{
     Cpu, Finish, Misfit, Out, fits,
     panel::part,
-    pool::Pool,
+    pool::{Pool, rehearsal::is_rehearsal},
     scratch::{Scratch, Use},
     volume,
 };
@@ -61,7 +61,7 @@ impl Cpu {
 /// The next strip of a run. One that has none left first takes the later half of the longest, since
 /// a strip that follows the last reuses the rows that they share.
 fn claim(left: &mut [Range<usize>], run: usize) -> Option<usize> {
-    if left[run].is_empty() {
+    if left[run].is_empty() && !is_rehearsal() {
         let longest = left.iter_mut().max_by_key(|strips| strips.len())?;
         let taken = longest.start + longest.len() / 2..longest.end;
         longest.end = taken.start;

@@ -63,6 +63,7 @@ pub enum Step<'a> {
 pub struct Tail<'a> {
     steps: Vec<Step<'a>>,
     quantize: Option<Quantize>,
+    table: Option<&'a [u8; 256]>,
 }
 
 /// Room for results, of which each task writes its own part.
@@ -104,7 +105,13 @@ impl<'a> Tail<'a> {
         };
         let clamping = quantize.zip(limits).and_then(|(it, limits)| it.after_clamping(limits));
         steps.truncate(steps.len() - usize::from(clamping.is_some()));
-        Tail { steps, quantize: clamping.or(quantize) }
+        Tail { steps, quantize: clamping.or(quantize), table: None }
+    }
+
+    /// Has each byte of its result replaced by its entry.
+    pub fn with_table(self, table: &'a [u8]) -> Result<Tail<'a>, Misfit> {
+        let table = table.try_into().ok().filter(|_| self.quantize.is_some());
+        Ok(Tail { table: Some(table.ok_or(Misfit("table"))?), ..self })
     }
 
     /// The bytes of one result.
@@ -183,6 +190,10 @@ impl<'a> Tail<'a> {
                 }
             }
             match self.quantize {
+                Some(quantize) if let Some(table) = self.table => each!(|vector, at, count| {
+                    let entries = s.look_up(table, quantize.steps(s, s.load(vector)));
+                    s.store_some_u8(out.add(at), count, entries)
+                }),
                 Some(quantize) => each!(|vector, at, count| {
                     s.store_some_u8(out.add(at), count, quantize.steps(s, s.load(vector)))
                 }),

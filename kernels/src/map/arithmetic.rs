@@ -116,7 +116,7 @@ pub(super) unsafe fn unary<S: Integers>(
     }
 }
 
-pub(super) unsafe fn binary<S: Simd>(
+pub(super) unsafe fn binary<S: Integers>(
     s: S,
     function: BinaryInstruction,
     from: [Rows; 2],
@@ -131,6 +131,10 @@ pub(super) unsafe fn binary<S: Simd>(
         B::Divide => each!(s, from, to, sides, |[a, b]| s.div(a, b)),
         B::Maximum => each!(s, from, to, sides, |[a, b]| s.greatest(a, b)),
         B::Minimum => each!(s, from, to, sides, |[a, b]| s.or(s.min(a, b), s.min(b, a))),
+        B::Quantize(low, high) => each!(s, from, to, sides, |[a, b]| {
+            let steps = clamp(s, s.add(s.round_ties_even(a), b), [low.into(), high.into()]);
+            s.if_less(steps, s.splat(f32::INFINITY), steps, s.zero())
+        }),
         B::Less => each!(s, from, to, sides, |[a, b]| s.if_less(a, b, s.splat(1.0), s.zero())),
         B::LessOrEqual => each!(s, from, to, sides, |[a, b]| at_most(s, a, b)),
         B::Equal => each!(s, from, to, sides, |[a, b]| s.if_less(a, b, s.zero(), at_most(s, a, b))),
@@ -160,7 +164,7 @@ pub(super) fn fold_two(fold: Fold, a: f32, b: f32) -> f32 {
     }
 }
 
-pub(super) unsafe fn accumulate<S: Simd>(
+pub(super) unsafe fn accumulate<S: Integers>(
     s: S,
     fold: Fold,
     from: Rows,
@@ -177,7 +181,7 @@ pub(super) unsafe fn accumulate<S: Simd>(
 }
 
 /// Folds a tile into its first row, its first column or both, a half at a time.
-pub(super) unsafe fn collapse<S: Simd>(
+pub(super) unsafe fn collapse<S: Integers>(
     s: S,
     fold: Fold,
     to: Rows,

@@ -7,7 +7,7 @@ use std::sync::atomic::{
 
 use crossbeam_utils::CachePadded;
 
-use super::{Pool, spin_until};
+use super::{Pool, rehearsal::is_rehearsal, spin_until};
 
 /// The steps in one job. Between jobs, a worker can stand down for another caller.
 const STEPS: usize = 32;
@@ -36,6 +36,11 @@ impl Pool {
         run: impl Fn(usize, std::ops::Range<usize>) + Sync,
     ) {
         let runs = self.threads.min(units).min(work / WORTH_SHARING).max(1);
+        let part = |at: usize| units * at / runs..units * (at + 1) / runs;
+        if is_rehearsal() {
+            return (0..steps)
+                .for_each(|step| self.for_each(runs, usize::MAX, |at| run(step, part(at))));
+        }
         let progress = Vec::from_iter((0..runs).map(|_| Progress::default()));
         for first in (0..steps).step_by(STEPS) {
             self.for_each(runs, work.saturating_mul(STEPS), |own| {
@@ -48,7 +53,7 @@ impl Pool {
                                 .is_ok()
                         {
                             let _claim = Claim(state, 2 * step + 2);
-                            run(step, units * at / runs..units * (at + 1) / runs);
+                            run(step, part(at));
                         }
                     }
                     for at in all {

@@ -9,6 +9,7 @@
 
 mod gate;
 mod lockstep;
+pub(crate) mod rehearsal;
 
 use std::{
     panic::resume_unwind,
@@ -89,6 +90,11 @@ impl Pool {
     }
 
     fn share(&self, job: &Job<'_>, work: usize) {
+        // Each helper must have enough to do to repay its coming.
+        let wanted = (job.tasks - 1).min(work / WORTH_SHARING);
+        if rehearsal::is_rehearsal() {
+            return rehearsal::record(job, self.threads.min(wanted + 1));
+        }
         let shared = &**self.shared.get_or_init(|| Shared::start(self.threads));
         let take = |places: u64| Some(places | places.wrapping_add(1));
         let others = shared.places.fetch_update(Acquire, Relaxed, take).unwrap_or(u64::MAX);
@@ -96,8 +102,7 @@ impl Pool {
         if others != 0 {
             shared.note_callers(others.count_ones() as usize + 1);
         }
-        // Each helper must have enough to do to repay its coming.
-        let helpers = shared.workers().min(job.tasks - 1).min(work / WORTH_SHARING);
+        let helpers = shared.workers().min(wanted);
         match shared.gates.get(place.1 as usize).filter(|_| helpers > 0) {
             Some(gate) => {
                 gate.run(job, helpers, || shared.wake(1)).unwrap_or_else(|it| resume_unwind(it));

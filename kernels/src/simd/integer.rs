@@ -55,6 +55,18 @@ pub(crate) trait Integers: Simd {
     /// See `load_i32`.
     unsafe fn store_u8(self, to: *mut u8, value: Self::F);
 
+    /// For each lane, the entry of the byte that [`store_u8`](Self::store_u8) would make of it.
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 256], bytes: Self::F) -> Self::F {
+        let mut lanes = [0; super::WIDEST];
+        // SAFETY: the array is as long as any vector.
+        unsafe {
+            self.store_u8(lanes.as_mut_ptr(), bytes);
+            lanes[..Self::LANES].iter_mut().for_each(|byte| *byte = table[usize::from(*byte)]);
+            self.load_u8(lanes.as_ptr())
+        }
+    }
+
     /// As many of `count` bytes as there are lanes, each with these bits flipped. Other lanes get any numbers.
     ///
     /// # Safety
@@ -163,6 +175,13 @@ mod x86 {
             fn permute(a: __m512, indices: __m512i) -> __m512 { _mm512_permutexvar_ps(indices, a) }
             fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
             fn as_floats(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+            fn look_up(table: &[u8; 256], bytes: __m512) -> __m512 {
+                let ([a, b, c, d], bytes): ([__m512i; 4], _) = (std::mem::transmute::<[u8; 256], [__m512i; 4]>(*table), _mm512_cvttps_epi32(bytes));
+                let (words, is_high) = (_mm512_srli_epi32::<2>(bytes), _mm512_test_epi32_mask(bytes, _mm512_set1_epi32(128)));
+                let words = _mm512_mask_blend_epi32(is_high, _mm512_permutex2var_epi32(a, words, b), _mm512_permutex2var_epi32(c, words, d));
+                let entries = _mm512_rorv_epi32(words, _mm512_slli_epi32::<3>(bytes));
+                _mm512_cvtepi32_ps(_mm512_and_si512(entries, _mm512_set1_epi32(255)))
+            }
             fn round_ties_even(a: __m512) -> __m512 { _mm512_roundscale_ps::<NEAREST>(a) }
         }
 

@@ -24,19 +24,10 @@ pub const CHECKS: &str = "checks";
 /// Dense, row-major and little-endian.
 pub const PLAIN: &str = "plain";
 
-/// Blocks with 16 rows interleaved.
-const INTERLEAVED: [(Quantization, &str); 6] = [
-    (Quantization::Q4_0, "q4_0x16"),
-    (Quantization::Q5_0, "q5_0x16"),
-    (Quantization::Q8_0, "q8_0x16"),
-    (Quantization::Q4K, "q4_kx16"),
-    (Quantization::Q5K, "q5_kx16"),
-    (Quantization::Q6K, "q6_kx16"),
-];
-
-/// The name of the encoding in which a device holds a weight.
-pub fn encoding(blocks: Option<Quantization>) -> &'static str {
-    INTERLEAVED.iter().find(|(format, _)| Some(*format) == blocks).map_or(PLAIN, |(_, name)| name)
+/// The name of the encoding in which a device holds a weight. Blocks have 16 rows interleaved.
+pub fn encoding(blocks: Option<Quantization>) -> String {
+    let interleaved = blocks.filter(|it| it.planes().is_some());
+    interleaved.map_or_else(|| PLAIN.to_owned(), |format| format!("{format}x16"))
 }
 
 /// The most targets, entries and assets, and the most buckets and dimensions of an entry.
@@ -166,7 +157,8 @@ pub struct WeightRecord {
 impl WeightRecord {
     /// `None` for plain weights, and for an encoding that this version does not know.
     pub fn blocks(&self) -> Option<Quantization> {
-        INTERLEAVED.iter().find(|(_, name)| *name == self.encoding).map(|&(format, _)| format)
+        let name = self.encoding.strip_suffix("x16")?;
+        Quantization::ALL.iter().copied().find(|it| it.name() == name && it.planes().is_some())
     }
 
     /// The shape of the array that programs take.

@@ -92,7 +92,8 @@ impl<'a> Operands<'a> {
         });
         let steps = steps.collect::<Result<_, _>>()?;
         let quantize = call.quantize.map(|it| self.quantize(it)).transpose()?;
-        Ok(Tail::new(steps, quantize.map(Quantize::inverted)))
+        let tail = Tail::new(steps, quantize.map(Quantize::inverted));
+        if call.table { tail.with_table(self.bytes()?) } else { Ok(tail) }
     }
 
     fn integer_branch(&mut self, call: &IntegerBranchCall) -> Result<Branch<'a>, Misfit> {

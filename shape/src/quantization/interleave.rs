@@ -7,8 +7,8 @@ use super::{
 use crate::{AlignedBytes, Array, DType, Error, Shape};
 
 const ROWS: usize = Quantization::INTERLEAVED_ROWS;
-/// The bytes in the largest block.
-const LARGEST: usize = Quantization::Q6K.block_size();
+/// No block has more bytes.
+const LARGEST: usize = 256;
 
 impl Quantization {
     /// The number of rows whose blocks [`interleave`](Self::interleave) weaves into one.
@@ -42,12 +42,12 @@ impl Quantization {
         let planes = self.planes().ok_or(Error::DecodeOnly(self))?;
         let mut out = AlignedBytes::zeroed(shape.byte_size())?;
         let (size, mut room) = (self.block_size(), [0; LARGEST]);
-        let row_size = plain.dim(-2)? * size;
+        let (row_size, format) = (plain.dim(-2)? * size, &self.format());
         for (index, row) in blocks.chunks_exact(row_size.max(1)).enumerate() {
             let (group, lane) = place(logical, index);
             let group = &mut out[group * ROWS * row_size..][..ROWS * row_size];
             for (block, group) in row.chunks_exact(size).zip(group.chunks_exact_mut(ROWS * size)) {
-                let block = planar::from_ggml(self, planes, block, &mut room[..size]);
+                let block = planar::from_ggml(format, block, &mut room[..size]);
                 let (halves, words) = block.split_at(2 * planes.halves);
                 let (first, rest) = group.split_at_mut(ROWS * halves.len());
                 scatter::<2>(halves, first, lane);
@@ -76,13 +76,13 @@ impl Quantization {
     /// Expands one of the 16 rows of a group.
     #[doc(hidden)]
     pub fn decode_lane(self, group: &[u8], lane: usize, out: &mut [f32]) {
-        let Some(planes @ Planes { halves, .. }) = self.planes() else { return };
+        let Some(Planes { halves, .. }) = self.planes() else { return };
         let (size, mut room) = (self.block_size(), [0; LARGEST]);
         for (group, out) in group.chunks_exact(ROWS * size).zip(out.chunks_mut(self.block_len())) {
             let (first, rest) = room[..size].split_at_mut(2 * halves);
             gather::<2>(group, lane, first);
             gather::<4>(&group[2 * halves * ROWS..], lane, rest);
-            planar::decode(self, planes, &room[..size], out);
+            planar::decode(&self.format(), &room[..size], out);
         }
     }
 }

@@ -2,12 +2,13 @@
 
 mod decode;
 mod encode;
+mod formats;
 mod interleave;
 mod planar;
 
 use std::{fmt, str::FromStr};
 
-pub use self::planar::Planes;
+pub use self::planar::{Field, Planes, Steps};
 use crate::{AlignedBytes, Array, DType, Error, Shape};
 
 /// A way to store floats in blocks along the last axis, laid out as in GGML.
@@ -45,32 +46,26 @@ impl Quantization {
         Self::Q6K,
     ];
 
-    const fn layout(&self) -> (&'static str, usize, usize) {
-        match self {
-            Self::Q4_0 => ("q4_0", 32, 18),
-            Self::Q4_1 => ("q4_1", 32, 20),
-            Self::Q5_0 => ("q5_0", 32, 22),
-            Self::Q5_1 => ("q5_1", 32, 24),
-            Self::Q8_0 => ("q8_0", 32, 34),
-            Self::Q4K => ("q4_k", 256, 144),
-            Self::Q5K => ("q5_k", 256, 176),
-            Self::Q6K => ("q6_k", 256, 210),
-        }
-    }
-
     /// The name in lower case, such as `q4_k`.
     pub const fn name(self) -> &'static str {
-        self.layout().0
+        self.format().name
     }
 
     /// The elements in a block.
     pub const fn block_len(self) -> usize {
-        self.layout().1
+        self.format().len
     }
 
     /// The bytes in a block.
     pub const fn block_size(self) -> usize {
-        self.layout().2
+        let formats::Format { planes, len, .. } = self.format();
+        planes.header() + len * planes.bits / 8
+    }
+
+    /// Its number among the types of a GGUF file.
+    #[doc(hidden)]
+    pub const fn number(self) -> u32 {
+        self.format().number
     }
 
     /// The shape of the bytes that hold `logical`: `u8[leading sizes..., blocks, block_size]`.
@@ -95,8 +90,9 @@ impl Quantization {
         }
         let mut out = AlignedBytes::zeroed(shape.byte_size())?;
         let values = bytemuck::cast_slice_mut(&mut out).chunks_exact_mut(self.block_len());
+        let format = &self.format();
         for (block, values) in blocks.chunks_exact(self.block_size()).zip(values) {
-            decode::block(self, block, values);
+            decode::block(format, block, values);
         }
         Array::from_bytes(shape, out)
     }

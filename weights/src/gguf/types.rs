@@ -30,20 +30,15 @@ pub(super) fn storage(code: u32) -> Result<Storage, Fault> {
     Ok(match code {
         0 => Storage::Dense(DType::F32),
         1 => Storage::Dense(DType::F16),
-        2 => Storage::Blocks(Quantization::Q4_0),
-        3 => Storage::Blocks(Quantization::Q4_1),
-        6 => Storage::Blocks(Quantization::Q5_0),
-        7 => Storage::Blocks(Quantization::Q5_1),
-        8 => Storage::Blocks(Quantization::Q8_0),
-        12 => Storage::Blocks(Quantization::Q4K),
-        13 => Storage::Blocks(Quantization::Q5K),
-        14 => Storage::Blocks(Quantization::Q6K),
         24 => Storage::Dense(DType::I8),
         25 => Storage::Dense(DType::I16),
         26 => Storage::Dense(DType::I32),
         27 => Storage::Dense(DType::I64),
         28 => Storage::Dense(DType::F64),
         30 => Storage::Dense(DType::BF16),
+        _ if let Some(&blocks) = Quantization::ALL.iter().find(|it| it.number() == code) => {
+            Storage::Blocks(blocks)
+        }
         _ => {
             let known = UNSUPPORTED.iter().find(|(theirs, _)| *theirs == code);
             let name = known.map_or_else(|| code.to_string(), |(_, name)| (*name).to_owned());

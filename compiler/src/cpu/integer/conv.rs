@@ -58,7 +58,8 @@ impl<'a> IntegerConv<'a> {
         };
         operands.extend([(scales, 1.0), (bias, 0.0)].map(or));
         let (window, steps) = (ByteWindow::Integers(layout, byte), Vec::new());
-        let call = BytesCall { byte: self.input.byte(), window, steps, quantize: None };
+        let call =
+            BytesCall { byte: self.input.byte(), window, steps, quantize: None, table: false };
         patch.call(Call::Bytes(Box::new(call)), &operands, &[result]);
     }
 }

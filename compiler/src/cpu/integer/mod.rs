@@ -6,6 +6,7 @@ mod conv;
 mod product;
 mod range;
 mod scaling;
+mod table;
 mod tail;
 mod windows;
 

@@ -54,6 +54,8 @@ pub(in crate::cpu) struct Quantized {
     pub limits: QuantizeCall,
     scale: Option<ValueId>,
     zero: Option<ValueId>,
+    /// What is rounded, and the zero point in its shape.
+    pub terms: (ValueId, Option<ValueId>),
 }
 
 impl Quantized {
@@ -71,21 +73,20 @@ impl Quantized {
             (limit.fract() == 0.0 && range.contains(&(limit as i128))).then_some(limit as i16)
         };
         let limits = QuantizeCall { low: limit(low)?, high: limit(high)? };
-        let scalar = |value| Channels::ONE.vector(analysis, value);
-        let quotient = |rounded| {
-            let quotient = analysis.made_by(rounded, &Op::Unary(Unary::Round))?.operands[0];
-            let divided = binary(analysis, quotient, Binary::Divide);
-            Some(divided.map_or((quotient, None), |[floats, scale]| {
-                (floats, Some(analysis.view(scale, false).base))
-            }))
+        let rounded = |value| Some(analysis.made_by(value, &Op::Unary(Unary::Round))?.operands[0]);
+        let terms @ (quotient, zero) = match binary(analysis, steps, Binary::Add) {
+            Some([a, b]) => {
+                [(a, b), (b, a)].into_iter().find_map(|it| Some((rounded(it.0)?, Some(it.1))))?
+            }
+            None => (rounded(steps)?, None),
         };
-        let ((floats, scale), zero) = match binary(analysis, steps, Binary::Add) {
-            Some([a, b]) => [(a, b), (b, a)]
-                .into_iter()
-                .find_map(|it| Some((quotient(it.0)?, Some(scalar(it.1)?))))?,
-            None => (quotient(steps)?, None),
+        let zero =
+            zero.map_or(Some(None), |zero| Channels::ONE.vector(analysis, zero).map(Some))?;
+        let (floats, scale) = match binary(analysis, quotient, Binary::Divide) {
+            Some([floats, scale]) => (floats, Some(analysis.view(scale, false).base)),
+            None => (quotient, None),
         };
-        Some(Quantized { floats, limits, scale, zero })
+        Some(Quantized { floats, limits, scale, zero, terms })
     }
 
     /// Whether its zero point is known to be a whole number.

@@ -2,7 +2,10 @@
 
 use zmlc_kernel_abi::{ByteStep, ByteWindow, BytesCall, Call, Slide};
 
-use super::scaling::{Channels, Dequantized, Images, Quantized};
+use super::{
+    scaling::{Channels, Dequantized, Images, Quantized},
+    table::Table,
+};
 use crate::{
     fusing::{analysis::Analysis, rewrite::Rewrite},
     ir::{Binary, Block, Node, Op, ValueId},
@@ -29,13 +32,23 @@ pub(in crate::cpu) fn select(analysis: &Analysis<'_>) -> Option<Block> {
             match (&kernel.description.call, float_window(&kernel.description.call)) {
                 (Call::Bytes(call), _) => ((**call).clone(), None),
                 (_, Some(window)) if let Some(input) = Images::of(analysis, operands[0], false) => {
-                    let call =
-                        BytesCall { byte: input.byte(), window, steps: Vec::new(), quantize: None };
+                    let call = BytesCall {
+                        byte: input.byte(),
+                        window,
+                        steps: Vec::new(),
+                        quantize: None,
+                        table: false,
+                    };
                     (call, Some(input))
                 }
                 _ => continue,
             };
-        let tail = Tail::after(analysis, index, &taken);
+        let mut tail = Tail::after(analysis, index, &taken);
+        let table = tail.quantized.and_then(|_| Table::after(analysis, tail.result, &taken));
+        if let Some(table) = &table {
+            tail.nodes.extend(&table.nodes);
+            tail.result = table.result;
+        }
         tail.nodes.iter().for_each(|&at| taken[at] = true);
         let end = tail.nodes.last().copied().unwrap_or(index);
         rewrite.patch(end, node, |patch| {
@@ -45,7 +58,8 @@ pub(in crate::cpu) fn select(analysis: &Analysis<'_>) -> Option<Block> {
             }
             call.steps.extend(tail.steps.iter().map(|step| step.call(build, &mut operands)));
             operands.extend(tail.quantized.into_iter().flat_map(|it| it.operands(build)));
-            call.quantize = tail.quantized.map(|it| it.limits);
+            (call.quantize, call.table) = (tail.quantized.map(|it| it.limits), table.is_some());
+            operands.extend(table.map(|it| build.constant(it.values)));
             patch.call(Call::Bytes(Box::new(call)), &operands, &[tail.result]);
             Some(())
         });

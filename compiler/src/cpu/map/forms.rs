@@ -122,13 +122,11 @@ fn formula(analysis: &Analysis<'_>, node: &Node) -> Option<Formula> {
     }
     Some(match (analysis.shape(node.operands[0]).dtype(), &node.op) {
         (_, Op::Select) => Formula::Select(Box::new([0, 1, 2].map(operand))),
-        // It changes nothing but NaN.
-        (_, Op::Convert) if Quantized::of(analysis, node.results[0])?.is_whole(analysis) => {
-            Formula::Select(Box::new([
-                binary(B::Equal, operand(0), operand(0)),
-                operand(0),
-                Number(0.0),
-            ]))
+        (_, Op::Convert) => {
+            let Quantized { limits, terms: (quotient, zero), .. } =
+                Quantized::of(analysis, node.results[0]).filter(|it| it.is_whole(analysis))?;
+            let zero = zero.map_or(Number(0.0), Formula::Value);
+            binary(B::Quantize(limits.low, limits.high), Formula::Value(quotient), zero)
         }
         (DType::Bool, Op::Unary(Unary::Not)) => binary(B::Subtract, Number(1.0), operand(0)),
         (DType::Bool, Op::Binary(Binary::And)) => pair(B::Multiply),

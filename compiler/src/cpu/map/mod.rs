@@ -22,8 +22,13 @@ use crate::{
     ir::{Block, Graph, Node, Op, ValueId},
 };
 
-/// XLA's own loop is faster for fewer elements than this, and it keeps so small a one on the calling thread.
+/// XLA's own loop is faster for fewer elements than this.
 pub(super) const FEWEST_ELEMENTS: usize = 2048;
+
+/// PJRT hands a program to another thread if XLA's ops add up to this many operations, and waking that takes as long as dozens
+/// of maps. So where the small ones would, they become maps too, down to this many elements.
+const HANDED_OVER: usize = 1000;
+const FEWEST_TO_STAY: usize = 8;
 
 /// What reading a stored value costs, in additions, and the most that a value may cost if each of its readers computes it again.
 const READ: usize = 2;
@@ -38,11 +43,26 @@ pub(super) fn select(graph: &mut Graph) {
     rewrite_blocks(graph, |analysis| {
         // XLA can write these over their inputs.
         let donated = aliases.iter().flatten().filter(|_| analysis.block.results == main);
-        select_in(analysis, &Vec::from_iter(donated.map(|&at| main[at])))
+        let is_small = |node: &&Node| {
+            node.op.is_elementwise()
+                && analysis.shape(node.results[0]).dtype() == DType::F32
+                && !analysis.is_fixed(node.results[0])
+        };
+        let lens = analysis
+            .block
+            .nodes
+            .iter()
+            .filter(is_small)
+            .map(|it| analysis.shape(it.results[0]).len());
+        let stays = analysis.block.results == main
+            && aliases.iter().all(Option::is_none)
+            && lens.filter(|&it| it < FEWEST_ELEMENTS).sum::<usize>() >= HANDED_OVER;
+        let fewest = if stays { FEWEST_TO_STAY } else { FEWEST_ELEMENTS };
+        select_in(analysis, &Vec::from_iter(donated.map(|&at| main[at])), fewest)
     });
 }
 
-fn select_in(analysis: &Analysis<'_>, donated: &[ValueId]) -> Option<Block> {
+fn select_in(analysis: &Analysis<'_>, donated: &[ValueId], fewest: usize) -> Option<Block> {
     let block = analysis.block;
     let mut forms = Vec::from_iter(block.types.iter().map(|_| None));
     for (_, node) in analysis.live().filter(|it| !it.1.results.is_empty()) {
@@ -61,7 +81,7 @@ fn select_in(analysis: &Analysis<'_>, donated: &[ValueId]) -> Option<Block> {
                 stored[node.operands[0]] = true;
                 return None;
             }
-            call(analysis, &forms, &mut stored, root)
+            call(analysis, &forms, &mut stored, (root, fewest))
         });
         let Some((call, operands)) = call else {
             node.reads().for_each(|id| needed[id] = true);
@@ -83,13 +103,12 @@ fn call(
     analysis: &Analysis<'_>,
     forms: &[Option<Form>],
     stored: &mut [bool],
-    root: ValueId,
+    (root, fewest): (ValueId, usize),
 ) -> Option<(MapCall, Vec<ValueId>)> {
     let is_fold = matches!(forms[root], Some(Form::Folded(..)));
     let turns =
         analysis.shape(if is_fold { analysis.maker(root)?.operands[0] } else { root }).len();
-    (matches!(analysis.shape(root).dtype(), DType::F32 | DType::U8 | DType::I8)
-        && turns >= FEWEST_ELEMENTS)
+    (matches!(analysis.shape(root).dtype(), DType::F32 | DType::U8 | DType::I8) && turns >= fewest)
         .then_some(())?;
     loop {
         match (Writer { analysis, forms, stored, root }).call() {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use zmlc_kernel_abi::{Access, Instruction, MapCall, Nest};
+use zmlc_runtime::DType;
 
 use super::{
     forms::{Form, Formula, element},
@@ -53,7 +54,14 @@ impl Writer<'_> {
             let has_room = nests.len() + pending.len() < MOST_NESTS.min(len / NEST_TURNS);
             let before = operands.len();
             match self.nest(looped, &domain, &mut operands) {
-                Ok(nest) => nests.push(arranged(nest, fold.is_some())),
+                Ok(nest) => {
+                    let is_wide = |&id: &ValueId| {
+                        self.analysis.shape(id).dtype() == DType::F32
+                            || self.analysis.shape(id).len() == 1
+                    };
+                    let wide = operands.iter().chain([&self.root]).all(is_wide);
+                    nests.push(arranged(nest, fold.is_some(), wide));
+                }
                 Err((_, Some(change))) if has_room || matches!(change, Change::Split { .. }) => {
                     operands.truncate(before);
                     pending.extend(domain.changed(change));

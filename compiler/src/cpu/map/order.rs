@@ -14,7 +14,8 @@ const TRANSPOSED: f64 = 0.3;
 const ALONE: f64 = 1.2;
 const DISPATCH: f64 = 20.0;
 
-pub(super) fn arranged(mut nest: Nest, is_fold: bool) -> Nest {
+/// Only arrays that are all `wide`, of f32, can be transposed in vectors.
+pub(super) fn arranged(mut nest: Nest, is_fold: bool, wide: bool) -> Nest {
     // The loops follow the largest array: the output, or a fold's input.
     let largest = nest.accesses().skip(usize::from(is_fold)).max_by_key(|it| reach(&nest, it));
     let leader = if is_fold { largest.unwrap_or(&nest.out) } else { &nest.out };
@@ -39,7 +40,7 @@ pub(super) fn arranged(mut nest: Nest, is_fold: bool) -> Nest {
         merge(&mut nest, last);
         candidates.push(nest);
     }
-    let tiled = candidates.into_iter().map(tiled);
+    let tiled = candidates.into_iter().map(|it| tiled(it, wide));
     tiled.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is a candidate").1
 }
 
@@ -83,7 +84,7 @@ fn merge(nest: &mut Nest, inner: usize) {
 }
 
 /// The nest with its best rows and columns last, and what each of its turns then costs.
-fn tiled(mut nest: Nest) -> (f64, Nest) {
+fn tiled(mut nest: Nest, wide: bool) -> (f64, Nest) {
     while nest.sizes.len() < 2 {
         nest.sizes.insert(0, 1);
         change_walks(&mut nest, |walks| walks.insert(0, Walk::STILL));
@@ -93,7 +94,7 @@ fn tiled(mut nest: Nest) -> (f64, Nest) {
     let costed = pairs.filter(|it| it[0] != it[1]).map(|pair| {
         // Inner loops keep closer to the order of memory.
         let distance = 2 * nest.sizes.len() - pair[0] - pair[1];
-        (cost(&nest, pair) * (1.0 + 0.05 * distance as f64), pair)
+        (cost(&nest, pair, wide) * (1.0 + 0.05 * distance as f64), pair)
     });
     let (cost, pair) = costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are two loops");
     let order = Vec::from_iter(loops.rev().filter(|at| !pair.contains(at)).chain(pair));
@@ -101,14 +102,14 @@ fn tiled(mut nest: Nest) -> (f64, Nest) {
     (cost, nest)
 }
 
-fn cost(nest: &Nest, [down, across]: [usize; 2]) -> f64 {
+fn cost(nest: &Nest, [down, across]: [usize; 2], wide: bool) -> f64 {
     let (rows, columns) = (nest.sizes[down], nest.sizes[across]);
     let sweep = (columns.div_ceil(LANES) + 1) as f64 / columns as f64;
     let moves = nest.accesses().map(|access| match (&access.walks[down], &access.walks[across]) {
         (Walk::Stride(_), &Walk::UNIT) | (&Walk::STILL, &Walk::STILL) => 0.0,
         (_, &Walk::UNIT | &Walk::STILL) => sweep,
         (&Walk::STILL, _) if columns <= TILE => ALONE / rows.min(8 * TILE / columns) as f64,
-        (&Walk::UNIT, Walk::Stride(2..)) if rows.min(columns) >= 8 => TRANSPOSED,
+        (&Walk::UNIT, Walk::Stride(2..)) if wide && rows.min(columns) >= 8 => TRANSPOSED,
         _ => ALONE,
     });
     let tile = rows.min((TILE / columns.next_multiple_of(LANES)).max(1)) * columns.min(TILE);

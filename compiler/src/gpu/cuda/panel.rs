@@ -3,7 +3,7 @@
 //! Lane `4 * pair + quarter` has the rows `2 * pair` and `2 * pair + 1`, and a quarter of each run of 32 columns.
 
 use zmlc_kernel_abi::{Encoding, Float, MatrixCall};
-use zmlc_runtime::shapes::Quantization;
+use zmlc_runtime::shapes::{Field, Quantization, Steps};
 
 use super::ptx::{Address, Global, Int, Real, multiply};
 
@@ -56,18 +56,6 @@ pub(super) struct Header {
     small: Vec<Both<Int>>,
 }
 
-pub(super) fn format(encoding: Encoding) -> Option<Quantization> {
-    match encoding {
-        Encoding::Dense(_) | Encoding::Packed(_) | Encoding::PackedBF16 | Encoding::Paired => None,
-        Encoding::Q4 => Some(Quantization::Q4_0),
-        Encoding::Q5 => Some(Quantization::Q5_0),
-        Encoding::Q8 => Some(Quantization::Q8_0),
-        Encoding::Q4K => Some(Quantization::Q4K),
-        Encoding::Q5K => Some(Quantization::Q5K),
-        Encoding::Q6K => Some(Quantization::Q6K),
-    }
-}
-
 /// How far apart a lane's two sets of four columns are in a run, and how far apart the quarters.
 pub(super) fn spacing(encoding: Encoding) -> [usize; 2] {
     if encoding.is_quantized() { [16, 4] } else { [4, 8] }
@@ -78,7 +66,7 @@ impl Panel {
     pub fn new(matrix: MatrixCall, base: Global, [layer, group, lane]: [Int; 3]) -> Panel {
         let ([rows, columns], base) = (matrix.sizes, base.streamed());
         let (pair, quarter) = (lane >> 2, lane & 3);
-        let layout = match (matrix.encoding, format(matrix.encoding)) {
+        let layout = match (matrix.encoding, matrix.encoding.blocks()) {
             (_, Some(format)) => {
                 let bytes = columns / format.block_len() * block_bytes(format);
                 Layout::Blocks(format, base.at(layer * rows.div_ceil(ROWS) + group, bytes), pair)
@@ -189,24 +177,20 @@ impl Run {
         };
         let whole =
             |of: &dyn Fn(usize) -> Both<[Int; 2]>| product(of(1), 1, product(of(0), 0, zeros));
-        match format {
-            Quantization::Q6K => (0..2).fold(sums, |sums, half| {
+        match format.planes().expect("it is interleaved").steps {
+            Steps::Halved => (0..2).fold(sums, |sums, half| {
                 let signed = 0x8880 + 0x1111 * (index % 2 * 2 + half);
                 let step = scaled(0, &|row| header.small[index / 2][row].bytes(0, signed));
                 add(sums, product(values(half), half, zeros), step)
             }),
-            Quantization::Q4K | Quantization::Q5K => {
-                // Six bits each. The later four borrow the earlier ones' top bits.
+            Steps::WithMinima(sides) => {
                 let [step, minimum] = [0, 1].map(|side: usize| {
                     scaled(side, &|row| {
-                        let (early, at) = (header.small[side][row], 8 * (index % 4));
-                        match index < 4 {
-                            true => early >> at & 63,
-                            false => {
-                                header.small[2][row] >> (at + 4 * side) & 15
-                                    | early >> (at + 2) & 48
-                            }
-                        }
+                        let part = |&Field { word, shift, mask }: &Field| {
+                            header.small[word][row] >> (8 * (index % 4) + shift) & usize::from(mask)
+                        };
+                        let parts = sides[side][index / 4].iter().map(part);
+                        parts.reduce(|all, part| all | part).expect("a number has some bits")
                     })
                 });
                 let minus_ones = [[Int::from(0xbf80_bf80).variable(); 2]; 2];

@@ -1,6 +1,6 @@
-//! What sets one block format apart from another: its planes, and how its scales are packed.
+//! A block format as a type, so that its loops are unrolled, and the unpacking of its scales.
 
-use zmlc_shape::{Planes, Quantization};
+use zmlc_shape::{Field, Planes, Quantization, Steps};
 
 use crate::{
     matrix::{GROUP, RUN},
@@ -13,7 +13,7 @@ pub(super) const RUNS: usize = 8;
 pub(super) trait Format {
     const BLOCKS: Quantization;
     /// Whether each half of a run has a step of its own, with codes that count from their middle.
-    const HALVED: bool = false;
+    const HALVED: bool = matches!(Self::PLANES.steps, Steps::Halved);
 
     const PLANES: Planes = Self::BLOCKS.planes().unwrap();
     const RUNS: usize = Self::BLOCKS.block_len() / RUN;
@@ -33,8 +33,18 @@ pub(super) trait Format {
         out: &mut [[S::F; 2]; RUNS],
     ) {
         // SAFETY: the caller's promise.
-        let step = unsafe { half(s, block, 0, lane) };
-        out[0] = [step, s.mul(step, s.splat(-((1 << (Self::PLANES.bits - 1)) as f32)))];
+        unsafe {
+            match Self::PLANES.steps {
+                Steps::WithMinima(sides) => {
+                    steps_and_minima::<S, Self>(s, sides, (block, lane), out)
+                }
+                Steps::Halved => signed_scales::<S, Self>(s, block, lane, out),
+                _ => {
+                    let step = half(s, block, 0, lane);
+                    out[0] = [step, s.mul(step, s.splat(-((1 << (Self::PLANES.bits - 1)) as f32)))];
+                }
+            }
+        }
     }
 }
 
@@ -66,67 +76,40 @@ pub(super) unsafe fn word<S: Integers, F: Format + ?Sized>(
 }
 
 macro_rules! formats {
-    ($($name:ident { $($items:tt)* })*) => {$(
+    ($($name:ident)*) => {$(
         pub(super) struct $name;
 
         impl Format for $name {
             const BLOCKS: Quantization = Quantization::$name;
-            $($items)*
         }
     )*};
 }
+pub(super) use formats;
 
-formats! {
-    Q4_0 {}
-    Q5_0 {}
-    Q8_0 {}
-    Q4K {
-        #[inline(always)]
-        unsafe fn scales<S: Integers>(s: S, block: *const u8, lane: usize, out: &mut [[S::F; 2]; RUNS]) {
-            // SAFETY: the caller's promise.
-            unsafe { six_bit_scales::<S, Self>(s, block, lane, out) }
-        }
-    }
-    Q5K {
-        #[inline(always)]
-        unsafe fn scales<S: Integers>(s: S, block: *const u8, lane: usize, out: &mut [[S::F; 2]; RUNS]) {
-            // SAFETY: the caller's promise.
-            unsafe { six_bit_scales::<S, Self>(s, block, lane, out) }
-        }
-    }
-    Q6K {
-        const HALVED: bool = true;
-
-        #[inline(always)]
-        unsafe fn scales<S: Integers>(s: S, block: *const u8, lane: usize, out: &mut [[S::F; 2]; RUNS]) {
-            // SAFETY: the caller's promise.
-            unsafe { signed_scales::<S, Self>(s, block, lane, out) }
-        }
-    }
-}
-
-/// Three words hold eight steps and eight minima. The later four borrow the earlier ones' top bits.
-///
 /// # Safety
 /// As for [`Format::scales`].
 #[inline(always)]
-unsafe fn six_bit_scales<S: Integers, F: Format>(
+unsafe fn steps_and_minima<S: Integers, F: Format + ?Sized>(
     s: S,
-    block: *const u8,
-    lane: usize,
+    sides: [[&[Field]; 2]; 2],
+    (block, lane): (*const u8, usize),
     out: &mut [[S::F; 2]; RUNS],
 ) {
     for side in 0..2 {
         // SAFETY: the caller's promise.
-        let (scale, early, shared) = unsafe {
-            let shared = word::<S, F>(s, block, 2, lane);
-            (half(s, block, side, lane), word::<S, F>(s, block, side, lane), shared)
-        };
+        let scale = unsafe { half(s, block, side, lane) };
         let scale = if side == 0 { scale } else { s.sub(s.zero(), scale) };
-        let late = s.or_i32(s.field(shared, 4 * side, 0x0f0f_0f0f), s.field(early, 2, 0x3030_3030));
-        for run in 0..RUNS {
-            let small = s.field(if run < 4 { early } else { late }, run % 4 * 8, 63);
-            out[run][side] = s.mul(s.to_floats(small), scale);
+        for four in 0..2 {
+            let mut bytes = s.splat_i32(0);
+            for field in sides[side][four] {
+                // SAFETY: the caller's promise, and a format's fields lie in its blocks.
+                let word = unsafe { word::<S, F>(s, block, field.word, lane) };
+                bytes = s
+                    .or_i32(bytes, s.field(word, field.shift, i32::from_le_bytes([field.mask; 4])));
+            }
+            for at in 0..4 {
+                out[4 * four + at][side] = s.mul(s.to_floats(s.field(bytes, 8 * at, 255)), scale);
+            }
         }
     }
 }
@@ -136,7 +119,7 @@ unsafe fn six_bit_scales<S: Integers, F: Format>(
 /// # Safety
 /// As for [`Format::scales`].
 #[inline(always)]
-unsafe fn signed_scales<S: Integers, F: Format>(
+unsafe fn signed_scales<S: Integers, F: Format + ?Sized>(
     s: S,
     block: *const u8,
     lane: usize,

@@ -10,6 +10,7 @@ mod unpacked;
 use std::mem::MaybeUninit;
 
 use bytemuck::Zeroable;
+use zmlc_shape::Quantization;
 
 use self::format::Format;
 use crate::{
@@ -17,6 +18,8 @@ use crate::{
     matrix::{GROUP, RUN},
     simd::{Integers, Rounded, Simd, vectorized},
 };
+
+format::formats!(Q4_0 Q5_0 Q8_0 Q4K Q5K Q6K);
 
 /// Whole groups of rows, and tokens of `runs` runs each.
 #[derive(Clone, Copy)]
@@ -47,12 +50,12 @@ pub(crate) fn multiply<S: Integers>(
     out: (&mut [MaybeUninit<f32>], usize),
 ) {
     match encoding {
-        Encoding::Q4 => tiles::multiply::<S, format::Q4_0, false>(s, operands, out),
-        Encoding::Q8 => tiles::multiply::<S, format::Q8_0, true>(s, operands, out),
-        Encoding::Q5 => unpacked::multiply::<S, format::Q5_0>(s, operands, out),
-        Encoding::Q4K => unpacked::multiply::<S, format::Q4K>(s, operands, out),
-        Encoding::Q5K => unpacked::multiply::<S, format::Q5K>(s, operands, out),
-        Encoding::Q6K => unpacked::multiply::<S, format::Q6K>(s, operands, out),
+        Encoding::Q4 => tiles::multiply::<S, Q4_0, false>(s, operands, out),
+        Encoding::Q8 => tiles::multiply::<S, Q8_0, true>(s, operands, out),
+        Encoding::Q5 => unpacked::multiply::<S, Q5_0>(s, operands, out),
+        Encoding::Q4K => unpacked::multiply::<S, Q4K>(s, operands, out),
+        Encoding::Q5K => unpacked::multiply::<S, Q5K>(s, operands, out),
+        Encoding::Q6K => unpacked::multiply::<S, Q6K>(s, operands, out),
         _ => unreachable!("floats are not interleaved"),
     }
 }
@@ -83,7 +86,7 @@ pub(crate) fn small<S: Integers>(
     }
     debug_assert!(out.len().is_multiple_of(GROUP));
     match q8 {
-        true => of::<S, format::Q8_0, true>(s, weights, x, out),
-        false => of::<S, format::Q4_0, false>(s, weights, x, out),
+        true => of::<S, Q8_0, true>(s, weights, x, out),
+        false => of::<S, Q4_0, false>(s, weights, x, out),
     }
 }
