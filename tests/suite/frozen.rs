@@ -109,6 +109,15 @@ fn kernels_of_version_6_run_in_each_form_and_agree_with_the_portable_one() {
     assert!(bucket.native[0].memory.temporaries > 4 << 20);
     let narrow = ["conv in bf16", "matmul in bf16"];
     forms_agree(&frozen, "narrow", (shape![1, 16, 4, 4; f32], 1.0), &narrow);
+
+    let frozen = include_artifact!("../fixtures/frozen/bytes-v6.zmlc").unwrap();
+    frozen.verify().unwrap();
+    let bytes =
+        ["to bytes", "round + u8 residual", "look up", "widen, depthwise", "widen, max pool"];
+    forms_agree(&frozen, "bytes", (shape![1, 3, 36, 44; f32], 1.0), &bytes);
+    forms_agree(&frozen, "recurrent", (shape![5, 2, 4; f32], 1.0), &["lstm, 5 steps"]);
+    forms_agree(&frozen, "look_ups", (shape![6, 2; f32], 1.0), &["and 1 more"]);
+    forms_agree(&frozen, "paired", (shape![6, 32; f32], 1.0), &["matmul in bf16"]);
 }
 
 /// On an input with values up to `size`, the forms with kernels call those that are `wanted`.

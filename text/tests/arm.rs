@@ -169,6 +169,10 @@ fn frozen_artifacts_agree_with_their_portable_forms() {
         ("kernels-v6", "maps", sines(shape![1, 16, 16, 16; f32], 1.0), "sum ["),
         ("kernels-v6", "staged", sines(shape![1, 16, 16, 16; f32], 1.0), "max pool"),
         ("kernels-v6", "narrow", sines(shape![1, 16, 4, 4; f32], 1.0), "in bf16"),
+        ("bytes-v6", "bytes", sines(shape![1, 3, 36, 44; f32], 1.0), "look up"),
+        ("bytes-v6", "recurrent", sines(shape![5, 2, 4; f32], 1.0), "lstm"),
+        ("bytes-v6", "look_ups", sines(shape![6, 2; f32], 1.0), "and 1 more"),
+        ("bytes-v6", "paired", sines(shape![6, 32; f32], 1.0), "in bf16"),
     ];
     for (file, entry, input, kernel) in cases {
         let frozen = Artifact::open(format!("{FIXTURES}/frozen/{file}.zmlc")).unwrap();

@@ -290,6 +290,60 @@ fn version_6() {
 }
 
 #[test]
+fn version_6_of_bytes_and_sequences() {
+    use ByteStep::*;
+    let (slides, limits) = ([Slide::pointwise(2); 2], QuantizeCall { low: -3, high: 4 });
+    let layout = ConvLayout {
+        images: 1,
+        slides,
+        filter: Filter::matrix([5, 6], Method::Direct),
+        strides: [7, 8, 9, 10],
+    };
+    let steps = vec![Activate(Activation::Silu), Round(limits, Byte::I8), Add, AddBytes(Byte::U8)];
+    let bytes = |window, steps| {
+        alone(Call::Bytes(
+            BytesCall { byte: Byte::I8, window, steps, quantize: Some(limits), table: true }.into(),
+        ))
+    };
+    let conv = ConvCall { layout, bias: true, residual: None, activation: None };
+    let pool = PoolLayout { images: 1, slides, channels: 3, pooling: Pooling::Sum };
+    let recurrent = |cell| {
+        alone(Call::Recurrent(RecurrentCall { cell, sizes: [2, 3, 4], method: Method::BF16 }))
+    };
+    let table = MatrixCall { encoding: Encoding::Paired, sizes: [2, 4], layer: None };
+    let code = vec![Instruction::Binary(BinaryInstruction::Quantize(-1, 2), [3, 4])];
+    let nests = vec![Nest { sizes: vec![], out: Access { start: 0, walks: vec![] }, code }];
+    pin(
+        6,
+        vec![
+            (
+                bytes(ByteWindow::Integers(layout, Byte::U8), steps),
+                "03010201001401000102020101010100020201010101000506010101000708090a000400010105080102030001050801",
+            ),
+            (
+                bytes(ByteWindow::Floats(conv), vec![]),
+                "03010201001401010102020101010100020201010101000506010101000708090a0100000001050801",
+            ),
+            (
+                bytes(ByteWindow::Pool(pool), vec![]),
+                "030102010014010201020201010101000202010101010003010001050801",
+            ),
+            (recurrent(Cell::Plain), "0301020100150002030404"),
+            (recurrent(Cell::Gru), "0301020100150102030404"),
+            (recurrent(Cell::Lstm), "0301020100150202030404"),
+            (
+                alone(Call::LookUps(vec![LookUpCall { table, is_wide: true, ids: [5, 6, 7] }])),
+                "030102010016010902040001050607",
+            ),
+            (
+                alone(Call::MapToBytes(MapCall { operands: vec![], fold: None, nests }.into())),
+                "03010201001300000100000001030901040304",
+            ),
+        ],
+    );
+}
+
+#[test]
 fn plans() {
     use {BinaryStep::*, Derivation::*, UnaryStep::*};
     let unary = [Convert, Negate, Abs, Sqrt, Rsqrt, Exp, Log, Tanh].map(Unary);

@@ -1,7 +1,5 @@
 //! Every level against plain loops, which it must equal.
 
-use std::mem::MaybeUninit;
-
 use fastrand::Rng;
 use zmlc_kernel_abi::{BlockCall, Byte, IntegerMatrices, QuantizeCall, ZeroPoints};
 
@@ -41,9 +39,8 @@ fn packed(cpu: &Cpu, matrices: &IntegerMatrices, weights: &[u8]) -> Vec<i32> {
     bytemuck::cast_slice(&packed).to_vec()
 }
 
-fn room<T: bytemuck::Pod>(values: &mut [T]) -> &mut [MaybeUninit<u8>] {
-    // SAFETY: the kernels write only initialized bytes, and any are valid for `T`.
-    unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) }
+fn room<T: bytemuck::Pod>(values: &mut [T]) -> OutBytes<'_> {
+    bytemuck::cast_slice_mut::<T, u8>(values).into()
 }
 
 /// Checks the sums at every level, and in the form that VNNI takes.
@@ -73,7 +70,14 @@ fn check(
             IntegerBranch { outputs, packed, zeros: (byte, zeros), offsets: None, rescale: None };
         let (sizes, branches) = ([batch, tokens, depth], vec![(branch, room(&mut got))]);
         match whole {
-            true => multiply(Portable, cpu, sizes, (input, true), branches).unwrap(),
+            true => multiply(
+                Portable,
+                cpu,
+                sizes,
+                Source { input, windows: None, whole: true },
+                branches,
+            )
+            .unwrap(),
             false => cpu.multiply_integers(sizes, input, branches).unwrap(),
         }
         assert!(got == expected, "{:?}, whole: {whole}, {tokens} tokens, {matrices:?}", cpu.isa());
@@ -128,11 +132,11 @@ fn what_is_fused_rounds_as_plain_arithmetic_does() {
     let (mut x, scales, bias, residual) =
         (floats(tokens * depth), floats(outputs), floats(1), floats(tokens * outputs));
     x[..3].copy_from_slice(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY]);
-    let before = Quantize { limits: QuantizeCall { low: -127, high: 127 }, scale: 0.25, zero: 3.0 };
-    let after = Quantize { limits: QuantizeCall { low: 0, high: 255 }, scale: 9e3, zero: 20.0 };
-    let quantized = |it: Quantize, x: f32| {
-        ((x / it.scale).round_ties_even() + it.zero)
-            .clamp(it.limits.low.into(), it.limits.high.into()) as i32
+    let before = (QuantizeCall { low: -127, high: 127 }, 0.25, 3.0);
+    let after = (QuantizeCall { low: 0, high: 255 }, 9e3, 20.0);
+    let quantize = |(limits, scale, zero)| Quantize::new(limits, scale, zero);
+    let quantized = |(limits, scale, zero): (QuantizeCall, f32, f32), x: f32| {
+        ((x / scale).round_ties_even() + zero).clamp(limits.low.into(), limits.high.into()) as i32
     };
     let weights = Vec::from_iter((0..outputs * depth).map(|_| rng.u8(..)));
     let expected = (0..tokens * outputs).map(|at| {
@@ -145,14 +149,17 @@ fn what_is_fused_rounds_as_plain_arithmetic_does() {
     let matrices =
         IntegerMatrices { byte: Byte::U8, sizes: [1, outputs, depth], strides: [0, depth, 1] };
     for cpu in cpus() {
-        let (packed, activation) = (&packed(&cpu, &matrices, &weights), Some(Activation::Relu));
-        let branch = |quantize| {
+        let (packed, steps) = (
+            &packed(&cpu, &matrices, &weights),
+            [Step::Activate(Activation::Relu), Step::Add(&residual)],
+        );
+        let tails = [None, Some(quantize(after))].map(|it| Tail::new(steps.into(), it));
+        let branch = |at: usize| {
             let rescale = Some(Rescale {
+                factors: &[1.0],
                 scales: &scales,
                 bias: Some(&bias),
-                activation,
-                residual: Some(&residual),
-                quantize,
+                tail: &tails[at],
             });
             IntegerBranch {
                 outputs,
@@ -164,13 +171,12 @@ fn what_is_fused_rounds_as_plain_arithmetic_does() {
         };
         let input = IntegerInput {
             values: bytemuck::cast_slice(&x),
-            quantize: Some(before),
+            quantize: Some(quantize(before)),
             byte: Byte::I8,
             zero: 3,
         };
         let (mut wide, mut narrow) = (vec![0f32; expected.len()], vec![0u8; expected.len()]);
-        let branches =
-            vec![(branch(None), room(&mut wide)), (branch(Some(after)), room(&mut narrow))];
+        let branches = vec![(branch(0), room(&mut wide)), (branch(1), room(&mut narrow))];
         cpu.multiply_integers([1, tokens, depth], &input, branches).unwrap();
         assert_eq!(wide, expected, "{:?}", cpu.isa());
         assert_eq!(narrow, Vec::from_iter(expected.iter().map(|&y| quantized(after, y) as u8)));
@@ -207,8 +213,8 @@ fn operands_that_do_not_fit_are_refused() {
     let packed = &packed(&cpu, &matrices, &[1; 12]);
     let good =
         IntegerBranch { outputs: 3, packed, zeros: (Byte::I8, &[0]), offsets: None, rescale: None };
-    let rescale =
-        Rescale { scales: &[1.0], bias: None, activation: None, residual: None, quantize: None };
+    let (tail, short) = (&Tail::default(), &Tail::new(vec![Step::Add(&[0.0; 3])], None));
+    let rescale = Rescale { factors: &[1.0], scales: &[1.0], bias: None, tail };
     let input = IntegerInput { values: &[1; 8], quantize: None, byte: Byte::U8, zero: 0 };
     let mut run = |sizes, branch| {
         cpu.multiply_integers(sizes, &input, vec![(branch, room(&mut out))]).err().map(|it| it.0)
@@ -226,7 +232,8 @@ fn operands_that_do_not_fit_are_refused() {
         (IntegerBranch { offsets: Some(&[0; 2]), ..good }, "offset"),
         (rescaled(Rescale { scales: &[], ..rescale }), "scale"),
         (rescaled(Rescale { bias: Some(&[0.0; 2]), ..rescale }), "bias"),
-        (rescaled(Rescale { residual: Some(&[0.0; 3]), ..rescale }), "residual"),
+        (rescaled(Rescale { tail: short, ..rescale }), "residual"),
+        (rescaled(Rescale { factors: &[], ..rescale }), "scale"),
     ] {
         assert_eq!(run([1, 2, 4], branch), Some(operand));
     }

@@ -55,6 +55,7 @@ fn interpret(call: &MapCall, operands: &[Vec<f32>], len: usize) -> Vec<f64> {
                     B::Less => f64::from(a < b),
                     B::LessOrEqual => f64::from(a <= b),
                     B::Equal => f64::from(a == b),
+                    B::Quantize(..) => unreachable!("it is tested with bytes"),
                 },
                 (_, three) => three[if three[0] == 1.0 { 1 } else { 2 }],
             };
@@ -193,6 +194,15 @@ proptest! {
             let mut operands = [Elements::Floats(floats.floats()), Elements::Signed(&bytes), Elements::Bools(&flags)];
             assert_eq!(cpu.map(&call, &operands, &mut out[1..]), Err(Misfit("output")));
             cpu.map(&call, &operands, &mut *out).unwrap();
+            if fold.is_none() {
+                let (mut call, mut bytes) = (call.clone(), vec![7; out.len()]);
+                let code = &mut call.nests[0].code;
+                let last = code.len() as u8 - 1;
+                code.extend([Instruction::Number(3f32.to_bits()), Instruction::Binary(B::Quantize(-100, 127), [last, last + 1])]);
+                cpu.map_to_bytes(&call, &operands, (&mut bytes[..]).into()).unwrap();
+                let wanted = out.iter().map(|y| ((y.round_ties_even() + 3.0).max(-100.0) as i8).cast_unsigned());
+                assert!(wanted.eq(bytes), "{:?}", cpu.isa());
+            }
             operands[0] = Elements::Floats(Floats::F32(&plain[0][1..]));
             assert_eq!(cpu.map(&call, &operands, out), Err(Misfit("input")));
         });

@@ -1,7 +1,9 @@
 //! Holds every instruction set to the portable path, and that to plain f64 arithmetic, on awkward sizes.
 
+mod bytes;
 mod maps;
 mod packed;
+mod recurrent;
 mod steps;
 mod windows;
 
@@ -129,7 +131,7 @@ impl Stored {
         let (array, exact) = match encoding {
             Encoding::Dense(Float::F32) => dense(DType::F32),
             Encoding::Dense(Float::F16) => dense(DType::F16),
-            Encoding::Dense(Float::BF16) => dense(DType::BF16),
+            Encoding::Dense(Float::BF16) | Encoding::Paired => dense(DType::BF16),
             Encoding::Packed(_) | Encoding::PackedBF16 => {
                 unreachable!("each processor packs for itself")
             }
@@ -389,7 +391,27 @@ proptest! {
         let table = Stored::new(&mut Rng::with_seed(seed), encoding, [rows, width], 1.0);
         let ids: Vec<i32> = (0..rows as i32).chain([-1, i32::MAX, i32::MIN]).collect();
         let (first, last) = (&table.exact[..width], &table.exact[(rows - 1) * width..]);
-        check(&[&table.exact, last, last, first].concat(), 0.0, |cpu, out| cpu.look_up(&table.matrix(), &ids, out).unwrap());
+        check(&[&table.exact, last, last, first].concat(), 0.0, |cpu, out| cpu.look_up(&[LookUp::new(table.matrix(), &ids, out)]).unwrap());
+
+        let wide = [7, i64::MAX, 7, 1 << 32, 7, i64::MIN];
+        check(&[last, last, first, last].concat(), 0.0, |cpu, out| {
+            let (three, one) = out.split_at_mut(3 * width);
+            let spaced = |places, out| LookUp { table: table.matrix(), ids: Ids::I64(&wide), places, out };
+            assert_eq!(cpu.look_up(&[spaced([6, 1, 1], (&mut *one).into())]), Err(Misfit("list of ids")));
+            let spaced = LookUp { table: table.matrix(), ids: Ids::I64(&wide), places: [1, 3, 2], out: three.into() };
+            cpu.look_up(&[spaced, LookUp::new(table.matrix(), &[-1], one)]).unwrap();
+        });
+    }
+
+    #[test]
+    fn rows_of_bf16_that_may_round_their_input(seed: u64, tokens in sizes(&[5, 48, 300], 20), rows in 1..80usize, depth in sizes(&[2, 64, 1700], 70)) {
+        let rng = &mut Rng::with_seed(seed);
+        let (matrix, input) = (Stored::new(rng, Encoding::Paired, [rows, depth], 0.1), narrowed(random(rng, tokens * depth, 1.0)));
+        let wide = Vec::from_iter(input.iter().copied().map(f64::from));
+        let expected = Vec::from_iter((0..tokens * rows).map(|at| matrix.times(&wide[at / rows * depth..][..depth], None, at % rows)));
+        check(&expected, 1e-5, |cpu, out| {
+            cpu.project(&input, None, &mut [Branch::new(Affine { matrix: matrix.matrix(), bias: None }, out)]).unwrap()
+        });
     }
 }
 

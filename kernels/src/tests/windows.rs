@@ -7,7 +7,7 @@ use super::{
     *,
 };
 
-fn slide(rng: &mut Rng, longest: usize, winograd: bool) -> Slide {
+pub(super) fn slide(rng: &mut Rng, longest: usize, winograd: bool) -> Slide {
     let inputs = rng.usize(1..=longest);
     slide_over(rng, inputs, winograd)
 }
@@ -43,7 +43,7 @@ fn taps(slide: Slide, output: usize) -> impl Iterator<Item = (usize, usize)> + C
 }
 
 /// The value of each output, from its image, its channel, and the taps and inputs of its window.
-fn outputs(
+pub(super) fn outputs(
     images: usize,
     [down, across]: [Slide; 2],
     channels: usize,

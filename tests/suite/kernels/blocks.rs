@@ -113,7 +113,7 @@ fn both_forms_read_every_format_as_it_is_decoded() {
         [17, 3].map(|row| all[512 * row..][..512].to_vec()).concat()
     });
     let expected: Vec<f32> = rows.collect();
-    assert_eq!((&both[0], calls.len()), (&expected, 6));
+    assert_eq!((&both[0], calls.len()), (&expected, 1));
     assert_close(&both[1], &expected, 1e-7);
 }
 

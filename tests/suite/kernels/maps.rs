@@ -92,7 +92,7 @@ fn quantizing_and_back_is_one_map() {
         vec![(bytes.convert(DType::F32) - 3) * 0.75]
     });
     assert!(
-        calls.len() == 2 && calls[0].starts_with("1 x map") && calls[0].ends_with("8 ops"),
+        calls.len() == 2 && calls[0].starts_with("1 x map") && calls[0].ends_with("4 ops"),
         "{calls:?}"
     );
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 pub mod blocks;
+mod bytes;
 mod convolutions;
 mod deployed;
 mod differential;
@@ -63,7 +64,7 @@ fn traced(inputs: &[Array], function: impl FnOnce(Vec<Tensor>) -> Vec<Tensor>) -
 }
 
 /// All values of the results with kernels and without, and the kernel calls.
-fn both_ways(
+pub fn both_ways(
     program: &Program,
     weights: &Weights,
     inputs: &[Array],

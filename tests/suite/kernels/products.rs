@@ -156,7 +156,7 @@ fn embeddings_read_the_same_rows() {
         let calls = calls_of(&weights, &ids, 0.0, |ids| {
             ids.into_iter().map(|ids| table.forward(ids)).collect()
         });
-        assert_eq!(calls, [format!("3 x embedding {name}[37, 64]")]);
+        assert_eq!(calls, [format!("1 x embedding {name}[37, 64] and 2 more")]);
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod cases;
 mod files;
 mod importing;
+mod kernels;
 mod numbers;
 mod refusals;
 mod writer;

@@ -3,7 +3,7 @@
 use zmlc_kernel_abi::{ByteWindow, BytesCall, Call, ConvLayout, IntegerMatrices};
 use zmlc_runtime::{Array, DType};
 
-use super::scaling::{Channels, Dequantized, Images};
+use super::scaling::{Channels, Dequantized, Images, LONGEST_SUM};
 use crate::{
     fusing::{analysis::Analysis, operands::View, rewrite::Patch},
     ir::{Conv, Node, ValueId},
@@ -22,6 +22,7 @@ impl<'a> IntegerConv<'a> {
         (is_plain && is_wide && conv.input == conv.output).then_some(())?;
         let (weights, axis) = (node.operands[1], conv.filter[0]);
         let dense = View::whole(weights, analysis.shape(weights));
+        (analysis.shape(weights).len() / dense.sizes[axis] <= LONGEST_SUM).then_some(())?;
         let outputs = Channels { count: dense.sizes[axis], stride: dense.strides[axis] };
         Some(IntegerConv {
             input: Images::of(analysis, node.operands[0], true)?,

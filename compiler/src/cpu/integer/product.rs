@@ -3,7 +3,7 @@
 use zmlc_kernel_abi::{Byte, Call, IntegerMatrices, QuantizeCall};
 use zmlc_runtime::{Array, DType};
 
-use super::scaling::{Channels, Dequantized, Quantized, views};
+use super::scaling::{Channels, Dequantized, LONGEST_SUM, Quantized, views};
 use crate::{
     fusing::{
         analysis::{Analysis, inputs},
@@ -100,7 +100,9 @@ impl Product {
         let (input, matrix) = (side(input, stored[0])?, side(matrix, stored[1])?);
         let [_, outputs, depth] = matrix.counts();
         let is_strided = matrix.axes.iter().all(|axes| view.stride(axes.iter().copied()).is_some());
-        let suits = depth > 1 && outputs * depth >= TINY && (is_strided || scales.is_empty());
+        let suits = depth > 1
+            && outputs * depth >= TINY
+            && (is_strided && depth <= LONGEST_SUM || scales.is_empty());
         suits.then(|| Product { input, matrix, is_swapped, scales, reads: inputs(node).to_vec() })
     }
 

@@ -12,6 +12,9 @@ use crate::{
     passes::Builder,
 };
 
+/// The most products of bytes whose sum surely fits an i32, as it must if the source has it in floats.
+pub(super) const LONGEST_SUM: usize = 1 << 15;
+
 /// The most views that an input is looked through.
 const DEEPEST: usize = 8;
 

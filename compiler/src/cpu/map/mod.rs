@@ -25,10 +25,13 @@ use crate::{
 /// XLA's own loop is faster for fewer elements than this.
 pub(super) const FEWEST_ELEMENTS: usize = 2048;
 
-/// PJRT hands a program to another thread if XLA's ops add up to this many operations, and waking that takes as long as dozens
-/// of maps. So where the small ones would, they become maps too, down to this many elements.
+/// PJRT hands a program to another thread if XLA's ops add up to this many operations. Beside busy workers, waking that takes as
+/// long as dozens of maps. So where a few small ops would, they become maps too, down to this many elements.
 const HANDED_OVER: usize = 1000;
 const FEWEST_TO_STAY: usize = 8;
+const MOST_TO_STAY: usize = 128;
+/// A program with no value of this many elements keeps no worker busy.
+const SHARED: usize = 16 << 10;
 
 /// What reading a stored value costs, in additions, and the most that a value may cost if each of its readers computes it again.
 const READ: usize = 2;
@@ -43,23 +46,27 @@ pub(super) fn select(graph: &mut Graph) {
     rewrite_blocks(graph, |analysis| {
         // XLA can write these over their inputs.
         let donated = aliases.iter().flatten().filter(|_| analysis.block.results == main);
-        let is_small = |node: &&Node| {
-            node.op.is_elementwise()
-                && analysis.shape(node.results[0]).dtype() == DType::F32
-                && !analysis.is_fixed(node.results[0])
-        };
-        let lens = analysis
-            .block
-            .nodes
-            .iter()
-            .filter(is_small)
-            .map(|it| analysis.shape(it.results[0]).len());
         let stays = analysis.block.results == main
             && aliases.iter().all(Option::is_none)
-            && lens.filter(|&it| it < FEWEST_ELEMENTS).sum::<usize>() >= HANDED_OVER;
+            && is_handed_over(analysis);
         let fewest = if stays { FEWEST_TO_STAY } else { FEWEST_ELEMENTS };
         select_in(analysis, &Vec::from_iter(donated.map(|&at| main[at])), fewest)
     });
+}
+
+fn is_handed_over(analysis: &Analysis<'_>) -> bool {
+    let results = analysis
+        .live()
+        .filter(|it| it.1.op.is_elementwise() || it.1.composite().is_some())
+        .map(|it| it.1.results[0]);
+    let floats =
+        results.filter(|&id| analysis.shape(id).dtype() == DType::F32 && !analysis.is_fixed(id));
+    let lens = Vec::from_iter(
+        floats.map(|id| analysis.shape(id).len()).filter(|&it| it < FEWEST_ELEMENTS),
+    );
+    lens.len() <= MOST_TO_STAY
+        && lens.iter().sum::<usize>() >= HANDED_OVER
+        && analysis.block.types.iter().any(|it| it.len() >= SHARED)
 }
 
 fn select_in(analysis: &Analysis<'_>, donated: &[ValueId], fewest: usize) -> Option<Block> {

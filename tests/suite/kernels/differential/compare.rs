@@ -1,6 +1,6 @@
 //! Running one graph both ways, and holding its results together.
 
-use zmlc::{CompileOptions, LoadOptions, prelude::*, runtime::Form};
+use zmlc::{CompileOptions, LoadOptions, ProductType, prelude::*, runtime::Form};
 
 use super::{super::profiled, draw::Graph};
 use crate::support::*;
@@ -14,13 +14,15 @@ const PER_WINOGRAD: f32 = 100.0 * f32::EPSILON;
 
 /// A quarter of the seeds go through a file with native code, and a quarter through one without.
 fn with_kernels(platform: &Platform, graph: &Graph, seed: u64) -> Executable {
+    let program =
+        &graph.program.clone().with_options(CompileOptions::default().precision(ProductType::F32));
     let (target, form) = match seed % 4 {
         0 => ("cpu", Form::Native),
         1 => ("portable", Form::Lowered),
-        _ => return bound(platform, &graph.program, &graph.weights),
+        _ => return bound(platform, program, &graph.weights),
     };
     let (sandbox, mut builder) = (Sandbox::new(), Artifact::builder());
-    builder.entry("f", &graph.program).weights(&graph.weights).platform(platform);
+    builder.entry("f", program).weights(&graph.weights).platform(platform);
     builder.target(target).unwrap().write(sandbox.path("f.zmlc")).unwrap();
     let artifact = Artifact::open(sandbox.path("f.zmlc")).unwrap();
     let options = LoadOptions::default().strict(form == Form::Native);
