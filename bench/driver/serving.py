@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import itertools
 import json
-import pathlib
 import re
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from driver.language import COUNTING, DECODE_TOKENS, require_greedy
 from driver.models import licence_ids, smollm2_artifact, smollm2_gguf
 from driver.report import Result, Row
-from driver.sides import Answer, Bench, Server, run, start
+from driver.sides import Answer, Bench, Server, Word, run, start
 
 PROMPT_TOKENS, HISTORY_TOKENS, TURN_TOKENS = 8, 1000, 24
 
@@ -30,9 +29,9 @@ class Completion:
 
 
 @contextlib.contextmanager
-def serving(bench: Bench, *artifacts: pathlib.Path) -> Iterator[int]:
-    """The port of a warm server."""
-    process = start(bench.zmlc, "serve", *artifacts, "--port", 0, stderr=subprocess.PIPE)
+def serving(bench: Bench, *words: Word) -> Iterator[int]:
+    """The port of a warm server with these artifacts and flags."""
+    process = start(bench.zmlc, "serve", *words, "--port", 0, stderr=subprocess.PIPE)
     try:
         assert process.stderr
         log = b"".join(itertools.takewhile(lambda line: line != b"ready\n", process.stderr))

@@ -106,7 +106,7 @@ def compare(bench: Bench, name: str, batch: int, plugin: int) -> Iterator[Model 
         ours, exact, theirs, *rounded = (side.ask("sample", inputs)["result"] for side in sides)
         require_close(work, ours, exact, TOLERANCE)
         require_close(f"{work}, in OpenVINO", theirs, exact, 10 * TOLERANCE)
-        port = stack.enter_context(serving(bench, wide))
+        port = stack.enter_context(serving(bench, wide, "--max-body", 1 << 28))
         connection = http.client.HTTPConnection("127.0.0.1", port)
         stack.callback(connection.close)
         served = over_http(connection, wide.stem, inputs)
