@@ -9,7 +9,7 @@ from driver.models import tiny_artifact
 from driver.sides import Bench, run
 
 # Lowest first. Each is a value of ZMLC_KERNEL_ISA.
-VECTOR_BITS = {"avx2": 256, "avx512bw": 512, "avx512": 512}
+VECTOR_BITS = {"avx2": 256, "avx512bw": 512, "avx512": 512, "amx": 512}
 LEVELS = list(VECTOR_BITS)
 
 

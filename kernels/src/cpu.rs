@@ -9,21 +9,25 @@ pub enum Isa {
     Neon,
     /// That, with the dot-product extension.
     Dotprod,
+    /// Those, with the instructions for bf16.
+    Bfdot,
     /// AVX2 with FMA and F16C.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512Bw,
     /// Those, with VNNI.
     Avx512,
+    /// Those, with BF16, and AMX for bf16 and bytes.
+    Amx,
 }
 
 impl Isa {
     /// Every one of this architecture, slowest first.
     #[cfg(not(target_arch = "aarch64"))]
-    pub const ALL: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::Avx512Bw, Isa::Avx512];
+    pub const ALL: [Isa; 5] = [Isa::Portable, Isa::Avx2, Isa::Avx512Bw, Isa::Avx512, Isa::Amx];
     /// Every one of this architecture, slowest first.
     #[cfg(target_arch = "aarch64")]
-    pub const ALL: [Isa; 3] = [Isa::Portable, Isa::Neon, Isa::Dotprod];
+    pub const ALL: [Isa; 4] = [Isa::Portable, Isa::Neon, Isa::Dotprod, Isa::Bfdot];
     /// The last of those, which as a limit rules out none.
     pub const BEST: Isa = Isa::ALL[Isa::ALL.len() - 1];
 
@@ -33,9 +37,11 @@ impl Isa {
             Isa::Portable => "portable",
             Isa::Neon => "neon",
             Isa::Dotprod => "dotprod",
+            Isa::Bfdot => "bfdot",
             Isa::Avx2 => "avx2",
             Isa::Avx512Bw => "avx512bw",
             Isa::Avx512 => "avx512",
+            Isa::Amx => "amx",
         }
     }
 }

@@ -35,7 +35,7 @@ mod tests;
 
 pub use attention::{Attention, Causal, Mask, Sequences};
 pub use blocks::Blocks;
-pub use conv::{FloatWindow, Stage};
+pub use conv::{FloatWindow, Image, Stage};
 pub use cpu::{Cpu, Isa};
 pub use finish::Finish;
 pub use floats::Floats;

@@ -14,10 +14,14 @@ pub(crate) enum Use {
     Job,
     Task,
     Panel,
+    /// A piece of a task's input or result.
+    Piece,
+    /// A map's registers.
+    Map,
 }
 
 thread_local! {
-    static KEPT: [Cell<Vec<Line>>; 3] = const { [const { Cell::new(Vec::new()) }; 3] };
+    static KEPT: [Cell<Vec<Line>>; 5] = const { [const { Cell::new(Vec::new()) }; 5] };
 }
 
 /// Aligned memory with stale contents, which goes back to the thread when dropped.

@@ -49,7 +49,7 @@ Environment:
   ZMLC_PLATFORM           cpu, cuda, rocm or tpu, instead of auto-selection
   ZMLC_<PLATFORM>_PLUGIN  the path of another build of a plugin
   ZMLC_THREADS            the number of CPU threads
-  ZMLC_KERNEL_ISA         portable, avx2, avx512bw, avx512, or on Arm neon or dotprod: the most that the CPU kernels may use
+  ZMLC_KERNEL_ISA         portable, avx2, avx512bw, avx512, amx, or on Arm neon, dotprod or bfdot: the most that the CPU kernels may use
   ZMLC_VISIBLE_GPUS       the GPUs to use, such as 0,2; see also ZMLC_GPU_MEMORY_FRACTION and ZMLC_GPU_PREALLOCATE
   ZMLC_LOG                error, warn, info (the default) or debug";
 

@@ -4,7 +4,7 @@ use std::{path::PathBuf, ptr};
 
 use numpy::{
     PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods,
-    npyffi::{NpyTypes, get_type_object},
+    npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, get_type_object},
 };
 use pyo3::{
     prelude::*,
@@ -21,6 +21,8 @@ use crate::{
 
 /// Up to this many bytes, a copy takes less time than letting go of the GIL.
 const SMALL: usize = 64 << 10;
+/// From this many on, a copy would go to fresh pages, whose faults take longer still.
+const LARGE: usize = 1 << 20;
 
 /// NumPy's name for it, or that of the package ml_dtypes.
 pub(crate) fn numpy_name(dtype: DType) -> String {
@@ -194,6 +196,36 @@ pub(crate) fn download<'py>(
         released(py, copy)?
     }
     Ok(array)
+}
+
+/// Keeps the memory of a result, for the array that lies in it.
+#[pyclass(frozen, module = "zmlc")]
+struct ResultMemory(#[expect(dead_code)] Box<dyn Send + Sync>);
+
+/// An array of a call's result. A large one that lies on the host is not copied.
+pub(crate) fn take<'py>(
+    py: Python<'py>,
+    buffer: zmlc_runtime::Buffer,
+) -> Result<Bound<'py, PyUntypedArray>> {
+    if buffer.shape().byte_size() < LARGE {
+        return download(py, &buffer, true);
+    }
+    let shape = buffer.shape().clone();
+    let memory = match buffer.into_host_memory() {
+        Ok(memory) => memory,
+        Err(buffer) => return download(py, &buffer, true),
+    };
+    let (start, sizes) = (
+        ptr::with_exposed_provenance_mut(memory.address),
+        Vec::from_iter(shape.sizes().map(|it| it as isize)),
+    );
+    let owner = Bound::new(py, ResultMemory(Box::new(memory)))?.into_any();
+    // SAFETY: the memory holds an array of that shape, which nothing else reads or writes.
+    unsafe {
+        let array = new_array(descriptor(py, shape.dtype())?, &sizes, Some((start, None, &owner)))?;
+        (*numpy::npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).flags |= NPY_ARRAY_WRITEABLE;
+        Ok(array)
+    }
 }
 
 /// An array on a device. It never changes, but `donate` lets a call take its memory.

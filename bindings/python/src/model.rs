@@ -12,7 +12,7 @@ use zmlc_runtime::{
 };
 
 use crate::{
-    arrays::{Buffer, Donation, Host, download, numpy_name},
+    arrays::{Buffer, Donation, Host, numpy_name, take},
     error::{ArgumentError, Failure, Result, log_warnings, released, wrong},
 };
 
@@ -186,7 +186,7 @@ impl Caller {
         for (name, buffer) in self.outputs[signature].iter().zip(buffers) {
             match on_device {
                 true => results.set_item(name, Buffer(buffer.into()))?,
-                false => results.set_item(name, download(py, &buffer, true)?)?,
+                false => results.set_item(name, take(py, buffer)?)?,
             }
         }
         Ok(results)

@@ -25,7 +25,12 @@ fn strided<T>(
     views.into_iter().find_map(|view| strides(&view).map(|strides| (view, strides)))
 }
 
-pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<()> {
+pub(super) fn attend(
+    analysis: &Analysis<'_>,
+    patch: &mut Patch<'_>,
+    node: &Node,
+    may_narrow: bool,
+) -> Option<()> {
     let (&Composite::Attention { scale, window, heads_inside }, &[q, k, v, ref rest @ ..]) =
         node.composite()?
     else {
@@ -104,7 +109,11 @@ pub(super) fn attend(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node
         .filter(acyclic)
     else {
         patch.call(
-            Call::Attention(call),
+            if may_narrow && window.is_none() {
+                Call::NarrowAttention(call)
+            } else {
+                Call::Attention(call)
+            },
             &[&[queries, k.base, v.base], &operands[..]].concat(),
             &[result],
         );

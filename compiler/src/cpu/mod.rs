@@ -10,6 +10,7 @@ mod dot;
 mod integer;
 mod join;
 mod layout;
+mod link;
 mod look_ups;
 mod map;
 mod method;
@@ -54,7 +55,7 @@ const PIPELINE: &[Pass] = &[
     ("select integers", |graph| rewrite_blocks(graph, integer::select)),
     ("find matrices", matrices::find),
     ("simplify", simplify),
-    ("select composites", |graph| rewrite_blocks(graph, select::select)),
+    ("select composites", select::select),
     ("select dots", |graph| rewrite_blocks(graph, dot::select)),
     ("unmark", |graph| each_block(&mut graph.main, unmark)),
     ("split batches", |graph| each_block(&mut graph.main, batches::split)),
@@ -63,6 +64,7 @@ const PIPELINE: &[Pass] = &[
     ("sink transposes", |graph| rewrite_blocks(graph, layout::sink_transposes)),
     ("simplify", simplify),
     ("select maps", map::select),
+    ("link convolutions", |graph| rewrite_blocks(graph, link::link)),
     ("join weights", join::join),
     ("isolate", isolate),
     ("sequence", sequence::sequence),

@@ -1,6 +1,7 @@
 //! Swapping composite ops for calls of the kernels, fusing neighbours.
 
 use zmlc_kernel_abi::Call;
+use zmlc_runtime::ProductType;
 
 use super::{
     attention::{self, Write},
@@ -8,26 +9,39 @@ use super::{
 };
 use crate::{
     fusing::{
-        analysis::Analysis,
+        analysis::{Analysis, rewrite_blocks},
         rewrite::{Patch, Rewrite},
     },
-    ir::{Block, Composite, Node},
+    ir::{Block, Composite, Graph, Node, Op, Precision},
 };
 
-pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
+pub(super) fn select(graph: &mut Graph) {
+    // A mark does not say which precision its products had.
+    let is_precise =
+        |node: &Node| matches!(&node.op, Op::Dot(dot) if dot.precision != Precision::Default);
+    let may_narrow = graph.products == ProductType::BF16 && !graph.main.any(&is_precise);
+    rewrite_blocks(graph, |analysis| select_in(analysis, may_narrow));
+}
+
+fn select_in(analysis: &Analysis<'_>, may_narrow: bool) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);
     product::select(analysis, &mut rewrite);
     look_ups::select(analysis, &mut rewrite);
     for (index, node) in analysis.live() {
         if !rewrite.is_replaced(index) {
-            rewrite.patch(index, node, |patch| alone(analysis, patch, node));
+            rewrite.patch(index, node, |patch| alone(analysis, patch, node, may_narrow));
         }
     }
     rewrite.finish()
 }
 
 /// The kernels that replace one composite each.
-fn alone(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<()> {
+fn alone(
+    analysis: &Analysis<'_>,
+    patch: &mut Patch<'_>,
+    node: &Node,
+    may_narrow: bool,
+) -> Option<()> {
     let (composite, inputs) = node.composite()?;
     let result = node.results[0];
     match (composite, inputs) {
@@ -36,7 +50,7 @@ fn alone(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<
             patch.call(Call::Norm(call), &[&[input], &operands[..]].concat(), &[result]);
         }
         (&Composite::Rope(layout), _) => patch.call(Call::Rope(layout), inputs, &[result]),
-        (Composite::Attention { .. }, _) => attention::attend(analysis, patch, node)?,
+        (Composite::Attention { .. }, _) => attention::attend(analysis, patch, node, may_narrow)?,
         (Composite::Step { .. }, _) => attention::step(analysis, patch, node)?,
         (Composite::Write { .. }, _) => {
             let Write { layout, start, new, cache } = Write::of(analysis, result)?;

@@ -7,7 +7,7 @@ use zmlc_kernel_abi::{Call, ConvCall, Method};
 
 use crate::{
     fusing::{analysis::Analysis, rewrite::Rewrite},
-    ir::{Block, Node, Op, ValueId},
+    ir::{Block, Node, ValueId},
 };
 
 /// An image between two layers needs this many floats before it is worth keeping in the cache.
@@ -30,10 +30,7 @@ struct Layer {
 
 impl Layer {
     fn of((index, node): (usize, &Node)) -> Option<Layer> {
-        let Op::Kernel(kernel) = &node.op else { return None };
-        let Call::Conv(call) = &kernel.description.call else { return None };
-        let places = kernel.description.buffers.iter();
-        let operands = places.map(|&place| node.operands[usize::from(place) - 1]).collect();
+        let (Call::Conv(call), operands) = node.kernel()? else { return None };
         let suits = call.layout.runs_in_strips() && call.layout.filter.packed_len() <= FILTER;
         suits.then_some(Layer { index, call: **call, operands, result: node.results[0] })
     }

@@ -16,7 +16,9 @@ use crate::{
 
 /// The bytes in the smallest value that it holds, and in the smallest workspace.
 const SMALLEST_VALUE: usize = 32 << 10;
-const SMALLEST: usize = 4 << 20;
+const SMALLEST: usize = 512 << 10;
+/// Up to this many bytes of the workspace are set apart for values of one size each.
+const SET_APART: usize = 8 << 20;
 const ALIGNMENT: usize = 64;
 
 pub(super) fn stage(graph: &mut Graph) {
@@ -82,17 +84,30 @@ fn lay_out(block: &Block) -> (Vec<Option<Range<usize>>>, usize) {
     let (mut places, mut bytes) = (vec![None; origins.len()], 0);
     // By their start, each with its end and its value.
     let mut taken: BTreeMap<usize, (usize, ValueId)> = BTreeMap::new();
+    // Threads share a value by its rows. Where one of the same size lay before, each thus writes what is in its own cache.
+    let (mut slots, mut top) = (BTreeMap::<usize, Vec<usize>>::new(), 0);
     for (index, node) in block.nodes.iter().enumerate() {
         for &id in node.results.iter().filter(|&&id| ends[id].is_some()) {
             taken.retain(|_, &mut (_, value)| ends[value] >= Some(index));
-            // The first gap is the likeliest to be in the cache.
-            let (len, mut start) = (block.types[id].byte_size(), 0);
-            for (&next, &(end, _)) in &taken {
-                if next - start >= len {
-                    break;
+            let len = block.types[id].byte_size();
+            let is_free = |&start: &usize| {
+                taken.range(..start + len).next_back().is_none_or(|(_, &(end, _))| end <= start)
+            };
+            let own = slots.entry(len).or_default();
+            let start = own.iter().copied().find(is_free).unwrap_or_else(|| {
+                if 4 * len <= SET_APART
+                    && top + len <= SET_APART
+                    && is_free(&top)
+                    && std::env::var_os("NOSLOT").is_none()
+                {
+                    own.push(top);
+                    let end = (top + len).next_multiple_of(ALIGNMENT);
+                    return std::mem::replace(&mut top, end);
                 }
-                start = end.next_multiple_of(ALIGNMENT);
-            }
+                // The first gap is the likeliest to be in the cache.
+                let ends = taken.values().map(|it| it.0.next_multiple_of(ALIGNMENT));
+                [0].into_iter().chain(ends).find(is_free).expect("there is room after the last")
+            });
             taken.insert(start, (start + len, id));
             (places[id], bytes) = (Some(start..start + len), bytes.max(start + len));
         }

@@ -150,6 +150,16 @@ impl Node {
         Some((composite, self.operands.split_last()?.1))
     }
 
+    /// What it asks of a kernel, and the operands in the order that the kernel takes them.
+    pub fn kernel(&self) -> Option<(&zmlc_kernel_abi::Call, Vec<ValueId>)> {
+        let Op::Kernel(kernel) = &self.op else { return None };
+        let places = kernel.description.buffers.iter();
+        Some((
+            &kernel.description.call,
+            places.map(|&it| self.operands[usize::from(it) - 1]).collect(),
+        ))
+    }
+
     /// The function that its region applies to its two arguments, if it does nothing else.
     pub fn combiner(&self) -> Option<Binary> {
         let [Region { block, .. }] = &self.regions[..] else { return None };

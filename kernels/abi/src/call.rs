@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Activation, AttentionLayout, BlockCall, Byte, BytesCall, ConvCall, DotLayout, Encoding, Float,
-    IntegerCall, IntegerMatrices, MapCall, PackCall, PoolLayout, RecurrentCall, RopeLayout,
-    StepLayout, WriteLayout,
+    IntegerCall, IntegerMatrices, LinkedCall, MapCall, PackCall, PoolLayout, RecurrentCall,
+    RopeLayout, StepLayout, WriteLayout,
 };
 
 /// The most outputs of one [`Call::Project`].
@@ -90,7 +90,7 @@ pub enum Call {
     Step(Box<StepCall>),
     /// Since version 5. A step whose scaled scores become `cap * tanh(score / cap)`.
     CappedStep(Box<StepCall>, f32),
-    /// Since version 6, as are the next four.
+    /// Since version 6, as are the next six.
     Map(Box<MapCall>),
     /// A map without a fold, whose output is the low byte of each value. That must be whole, or NaN for 0.
     MapToBytes(Box<MapCall>),
@@ -98,6 +98,9 @@ pub enum Call {
     Recurrent(RecurrentCall),
     /// Each has an output.
     LookUps(Vec<LookUpCall>),
+    Linked(Box<LinkedCall>),
+    /// Attention whose products may round their operands to bf16.
+    NarrowAttention(Box<AttentionCall>),
 }
 
 /// Takes an array that holds the ids, then the table's operands.
@@ -247,7 +250,9 @@ impl Description {
             | Call::MapToBytes(_)
             | Call::Bytes(_)
             | Call::Recurrent(_)
-            | Call::LookUps(_) => 6,
+            | Call::LookUps(_)
+            | Call::Linked(_)
+            | Call::NarrowAttention(_) => 6,
         };
         let parts = self.staging.as_ref().map_or(if self.parts.is_empty() { 1 } else { 2 }, |_| 6);
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)

@@ -97,6 +97,25 @@ pub enum BinaryInstruction {
     Quantize(i16, i16),
 }
 
+impl MapCall {
+    /// Whether each nest's last loop is a run within a row of this width, and its other loops go through all rows in order.
+    pub fn makes_rows(&self, width: usize) -> bool {
+        let rows = |nest: &Nest| {
+            let (&columns, sizes) = nest.sizes.split_last()?;
+            let (last, walks) = nest.out.walks.split_last()?;
+            let end = usize::try_from(nest.out.start).ok()?.checked_add(columns)?;
+            (*last == Walk::UNIT && end <= width && matches!(walks.last()?, Walk::Stride(_)))
+                .then_some(())?;
+            sizes.iter().zip(walks).try_rfold(width, |stride, (&size, walk)| {
+                (size == 1 || *walk == Walk::Stride(stride.try_into().ok()?)).then_some(())?;
+                stride.checked_mul(size)
+            })
+        };
+        let len = self.nests.iter().map(Nest::turns).fold(0, usize::saturating_add);
+        self.fold.is_none() && self.nests.iter().all(|nest| rows(nest) == Some(len))
+    }
+}
+
 impl Walk {
     /// Along a loop that stays on one element.
     pub const STILL: Walk = Walk::Stride(0);

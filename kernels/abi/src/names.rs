@@ -34,6 +34,15 @@ impl fmt::Display for Call {
                 let AttentionLayout { queries: [_, heads, len], keys: [_, span], .. } = layout;
                 write!(f, "attention, {heads} heads, {len} by {span}")
             }
+            Call::NarrowAttention(call) => write!(f, "{} in bf16", Call::Attention(call.clone())),
+            Call::Linked(call) => {
+                match &call.input {
+                    LinkedInput::Wide => Ok(()),
+                    LinkedInput::Narrow => f.write_str("from bf16, "),
+                    LinkedInput::Mapped(map) => write!(f, "{map}, then "),
+                }?;
+                write!(f, "{}{}", call.conv, if call.narrows { ", to bf16" } else { "" })
+            }
             Call::Step(call) => {
                 let StepLayout { tokens, heads: [heads, _], cells, page, .. } = call.layout;
                 let rope = if call.ropes.iter().any(Option::is_some) { "rope, " } else { "" };

@@ -1,10 +1,10 @@
-//! Windows that slide over images: convolutions and pooling. All are since version 2.
+//! Windows that slide over images: convolutions and pooling. All are since version 2, unless they say otherwise.
 //!
 //! A result is dense f32 `[images, height, width, channels]`. A signal is an image one pixel high.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Activation, Float};
+use crate::{Activation, Float, MapCall};
 
 /// A packed filter's output channels are padded to a multiple of this.
 pub const PACKED_CHANNELS: usize = 16;
@@ -154,6 +154,27 @@ pub struct ConvCall {
     pub bias: bool,
     pub residual: Option<Residual>,
     pub activation: Option<Activation>,
+}
+
+/// Since version 6. A convolution as a product, whose dense input or whose result is not stored in f32.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct LinkedCall {
+    pub input: LinkedInput,
+    pub conv: ConvCall,
+    /// Whether it stores each two channels as bf16, in the place of one f32. It then has no residual.
+    pub narrows: bool,
+}
+
+/// What a [`LinkedCall`] takes before its packed filter.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum LinkedInput {
+    /// The input in f32.
+    Wide,
+    /// What a call that narrows stored. The method is [`Method::BF16`].
+    Narrow,
+    /// The operands of a map that [makes](MapCall::makes_rows) the input's pixels.
+    Mapped(MapCall),
 }
 
 /// What pooling makes of a window. Padding counts as minus infinity, or as zero.

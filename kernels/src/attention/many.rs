@@ -3,10 +3,11 @@
 
 use std::{f32::consts::LOG2_E, ops::Range};
 
-use super::{Head, Mask};
+use super::{Head, Mask, narrow::Narrowed};
 use crate::{
     Out,
     panel::{
+        narrow::write_pairs,
         part, rows_at,
         tile::{Pass, Run, Start},
     },
@@ -16,13 +17,18 @@ use crate::{
 };
 
 /// The most keys in a batch.
-const KEYS: usize = 128;
+pub(super) const KEYS: usize = 128;
 
 /// There are at most [`Simd::PANEL`] queries.
-pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
+pub(super) fn attend<S: Simd>(
+    s: S,
+    head: &Head<'_>,
+    narrowed: Option<Narrowed<'_>>,
+    queries: Range<usize>,
+) {
     let (attention, lanes) = (head.attention, S::LANES);
     let ([width, value_width], count) = (attention.layout.widths, queries.len());
-    let across = count.next_multiple_of(lanes);
+    let (across, is_paired) = (count.next_multiple_of(lanes), narrowed.is_some());
     let mut scratch = Scratch::take(Use::Task);
     let [packed, scores, mixed, spare, masks] = scratch.floats([
         width * across,
@@ -36,6 +42,15 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
         if count < across {
             packed.fill(0.0);
         }
+        if is_paired {
+            let (scaled, rest) = spare.split_at_mut(width);
+            for (query, row) in rest.chunks_exact_mut(width / 2).take(count).enumerate() {
+                let given = &attention.queries[start + query * stride..][..width];
+                scaled.iter_mut().zip(given).for_each(|(to, x)| *to = x * attention.scale);
+                write_pairs(s, scaled, row);
+            }
+            return s.transpose((rest, width / 2), (packed, across), [count, width / 2]);
+        }
         s.transpose((&attention.queries[start..], stride), (packed, across), [count, width]);
         for vector in packed.chunks_exact_mut(lanes) {
             s.write(vector, s.mul(s.read(vector), s.splat(attention.scale)));
@@ -47,13 +62,24 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
     let mut running = [Running { most: [f32::MIN; WIDEST], total: [0.0; WIDEST] }; 4];
     let (visible, mut room) = (attention.visible(head.batch, queries.clone()), [[0; 2]; KEYS]);
     let batches = visible.len().div_ceil(KEYS);
-    for batch in (0..batches).map(|index| part(visible.len(), batches, index)) {
+    for index in 0..batches {
+        let batch = match is_paired {
+            true => index * KEYS..visible.len().min((index + 1) * KEYS),
+            false => part(visible.len(), batches, index),
+        };
         let (first, len) = (visible.start + batch.start, batch.len());
-        let keys = rows(s, head, 1, first..first + len, spare);
-        let (runs, out) = ([Run { input: 0, line: 0, len: width }], Out::from(&mut *scores));
-        let pass = Pass::new((keys.values, &runs), (packed, across), (&out, across));
+        let pairs = narrowed.map(|it| it.of(head, &batch));
+        let (keys, stride, depth) = match pairs {
+            Some([(keys, stride), _]) => (keys, stride, width / 2),
+            None => {
+                let keys = rows(s, head, 1, first..first + len, spare);
+                (keys.values, keys.stride, width)
+            }
+        };
+        let (runs, out) = ([Run { input: 0, line: 0, len: depth }], Out::from(&mut *scores));
+        let pass = Pass { is_paired, ..Pass::new((keys, &runs), (packed, across), (&out, across)) };
         // SAFETY: the scratch memory is this task's own.
-        unsafe { pass.run(s, rows_at(&mut room, 0..len, [keys.stride, across]), None) };
+        unsafe { pass.run(s, rows_at(&mut room, 0..len, [stride, across]), None) };
 
         let scores = &mut scores[..len * across];
         vectorized!(s, {
@@ -69,7 +95,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
                     (scores, across),
                     masks,
                 );
-                let shrink = running.absorb(s, (scores, across));
+                let shrink = running.absorb(s, (scores, across), is_paired);
                 for row in mixed.chunks_exact_mut(across) {
                     let sums = &mut row[at..];
                     s.write(sums, s.mul(s.read(sums), shrink));
@@ -77,14 +103,21 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
             }
         });
 
-        let values = rows(s, head, 2, first..first + len, spare);
+        // With the strides from one feature to the next, and from one key or pair of keys to the next.
+        let (values, [stride, step], len) = match pairs {
+            Some([_, (values, stride)]) => (values, [stride, 1], len.div_ceil(2)),
+            None => {
+                let values = rows(s, head, 2, first..first + len, spare);
+                (values.values, [1, values.stride], len)
+            }
+        };
         let (runs, out) = ([Run { input: 0, line: 0, len }], Out::from(&mut *mixed));
-        let pass = Pass::new((values.values, &runs), (scores, across), (&out, across));
-        let pass = Pass { step: values.stride, start: Start::Resume, ..pass };
+        let pass = Pass::new((values, &runs), (scores, across), (&out, across));
+        let pass = Pass { step, is_paired, start: Start::Resume, ..pass };
         for feature in (0..value_width).step_by(KEYS) {
             let features = feature..value_width.min(feature + KEYS);
             // SAFETY: the scratch memory is this task's own, and was filled.
-            unsafe { pass.run(s, rows_at(&mut room, features, [1, across]), None) };
+            unsafe { pass.run(s, rows_at(&mut room, features, [stride, across]), None) };
         }
     }
 
@@ -109,7 +142,7 @@ pub(super) fn attend<S: Simd>(s: S, head: &Head<'_>, queries: Range<usize>) {
 }
 
 /// Some keys (1) or values (2) as f32: where they lie, or else gathered into `spare`.
-fn rows<'a, S: Simd>(
+pub(super) fn rows<'a, S: Simd>(
     s: S,
     head: &Head<'a>,
     operand: usize,
@@ -210,8 +243,14 @@ struct Running {
 
 impl Running {
     /// Turns the first vector of each line of scores into weights, and gives the factor by which the earlier weights shrink.
+    /// If they are to be `paired`, each two lines become one.
     #[inline(always)]
-    fn absorb<S: Simd>(&mut self, s: S, (scores, stride): (&mut [f32], usize)) -> S::F {
+    fn absorb<S: Simd>(
+        &mut self,
+        s: S,
+        (scores, stride): (&mut [f32], usize),
+        paired: bool,
+    ) -> S::F {
         let lines = (scores.len() + stride - S::LANES) / stride;
         let (before, scores) = (s.read(&self.most), scores.as_mut_ptr());
         // SAFETY: that many lines have a whole vector.
@@ -226,11 +265,26 @@ impl Running {
             let most = s.max(s.max(four[0], four[1]), s.max(four[2], four[3]));
             let shrink = s.exp(s.sub(before, most));
             let mut total = s.mul(s.read(&self.total), shrink);
-            for line in 0..lines {
-                let vector = scores.add(line * stride);
-                let weights = s.exp2(s.mul(s.sub(s.load(vector), most), s.splat(LOG2_E)));
-                s.store(vector, weights);
-                total = s.add(total, weights);
+            macro_rules! weights {
+                ($line:expr) => {{
+                    let weights = s.exp2(
+                        s.mul(s.sub(s.load(scores.add($line * stride)), most), s.splat(LOG2_E)),
+                    );
+                    total = s.add(total, weights);
+                    weights
+                }};
+            }
+            if S::PAIRS && paired {
+                for pair in 0..lines.div_ceil(2) {
+                    let first = weights!(2 * pair);
+                    let second =
+                        if 2 * pair + 1 < lines { weights!(2 * pair + 1) } else { s.zero() };
+                    s.store(scores.add(pair * stride), s.zip_to_pairs(first, second));
+                }
+            } else {
+                for line in 0..lines {
+                    s.store(scores.add(line * stride), weights!(line));
+                }
             }
             *self = Running { most: s.lanes(most), total: s.lanes(total) };
             shrink

@@ -2,16 +2,18 @@
 
 mod few;
 mod many;
+mod narrow;
 mod step;
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use self::step::Ragged;
 pub use self::step::Sequences;
+use self::{narrow::Narrowed, step::Ragged};
 use crate::{
     Activation, AttentionLayout, Cpu, Floats, Misfit, Out,
     activation::activate,
     fits, reach,
+    scratch::{Scratch, Use},
     simd::{Simd, dispatch_floats},
     volume,
 };
@@ -48,6 +50,8 @@ pub struct Attention<'a> {
     pub scale: f32,
     pub causal: Option<Causal<'a>>,
     pub mask: Option<Mask<'a>>,
+    /// Whether its products may round their operands to bf16.
+    pub may_narrow: bool,
 }
 
 impl Cpu {
@@ -79,9 +83,15 @@ impl Cpu {
         }
         dispatch_floats!(self.level, |s| {
             few::attend(s, &self.pool, job, &lone);
+            let mut scratch = Scratch::take(Use::Job);
+            let narrowed = job
+                .attention
+                .may_narrow
+                .then(|| Narrowed::new(s, &self.pool, job, &mut scratch))
+                .flatten();
             self.pool.for_each(heads * runs.len(), work, |task| {
                 let (item, queries) = runs[task % runs.len()].clone();
-                many::attend(s, &job.head(item, task / runs.len()), queries);
+                many::attend(s, &job.head(item, task / runs.len()), narrowed, queries);
             });
         });
     }

@@ -125,7 +125,16 @@ impl Cpu {
         };
         let (keys, values) = (Floats::new(float, caches[0])?, Floats::new(float, caches[1])?);
         let causal = Some(Causal { starts, window });
-        let attention = &Attention { layout, queries, keys, values, scale, causal, mask: None };
+        let attention = &Attention {
+            layout,
+            queries,
+            keys,
+            values,
+            scale,
+            causal,
+            mask: None,
+            may_narrow: false,
+        };
         self.run(Job { attention, cap, ragged: ragged.as_ref(), out: &out });
         Ok(())
     }

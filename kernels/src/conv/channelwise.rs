@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use zmlc_kernel_abi::{PACKED_CHANNELS, Pooling, Slide};
 
-use super::{phase::Phase, sliding};
+use super::{phase::Phase, sliding::Sliding};
 use crate::{
     Cpu, Out,
     finish::{self, Finish},
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The outputs of one task, in floats.
-const TASK: usize = 8 << 10;
+const TASK: usize = 16 << 10;
 /// The pixels that share each load of a weight.
 const PIXELS: usize = 4;
 
@@ -54,10 +54,15 @@ impl Channelwise<'_> {
     pub fn run<S: Simd>(&self, s: S, cpu: &Cpu) {
         let ([down, across], phases) = (self.slides, self.slides.each_ref().map(Phase::all));
         let (rows, row) = (self.images * down.outputs, across.outputs * self.channels);
-        let (bands, cuts) = (rows.div_ceil((TASK / row).max(1)), (row / (4 * TASK)).max(1));
+        let (bands, cuts) = (rows.div_ceil((TASK / row).max(1)), (row / (2 * TASK)).max(1));
+        let bands = bands.next_multiple_of(cpu.pool.threads()).min(rows);
         let work = volume([self.out.len(), down.taps, across.taps, 4]);
         cpu.pool.for_each(bands * cuts, work, |task| {
             let (mut lines, mut taps) = (Vec::new(), Vec::new());
+            let mut sliding = match self.combine {
+                Combine::Weigh(weights) => Sliding::new::<S>(self, weights),
+                Combine::Pool(_) => None,
+            };
             for row in part(rows, bands, task / cuts) {
                 let (image, y) = (row / down.outputs, row % down.outputs);
                 let within = phases[0][y % down.spread].taps_within(y / down.spread, down.inputs);
@@ -65,10 +70,8 @@ impl Channelwise<'_> {
                 lines.extend(within.map(|[tap, y]| {
                     [(image * down.inputs + y) * across.inputs, tap * across.taps]
                 }));
-                let outputs = part(across.outputs, cuts, task % cuts);
-                if let Combine::Weigh(weights) = self.combine
-                    && (sliding::Row { job: self, weights, row, lines: &lines, outputs }).run(s)
-                {
+                if let Some(sliding) = &mut sliding {
+                    sliding.run(s, (row, &lines), part(across.outputs, cuts, task % cuts));
                     continue;
                 }
                 for phase in &phases[1] {

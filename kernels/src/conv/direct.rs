@@ -1,28 +1,32 @@
 //! A convolution as a product whose rows are windows.
 //!
 //! Windows are read where they lie. If some reach into the padding, or the channels do not lie
-//! innermost or must be rounded, each task first copies the patch of the input that it needs, with zeros around it.
+//! innermost or must be rounded or computed, each task first copies the patch of the input that it needs, with zeros around it.
 
 use std::ops::Range;
 
 use zmlc_kernel_abi::{ConvLayout, Filter, Method, Slide};
 
-use super::{Convolution, phase::Phase};
+use super::{Convolution, linked::Source, phase::Phase};
 use crate::{
-    Cpu, Floats,
+    Cpu, Floats, Out,
     gather::Strided,
     panel::{
         self, BAND, Panels, Product, Terms, cuts,
-        narrow::{Lines, pair_up},
+        narrow::{Lines, pair_up, write_pairs},
         part,
-        tile::Run,
+        tile::{Place, Run},
     },
+    pool::Pool,
     scratch::{Scratch, Use},
-    simd::Simd,
+    simd::{Simd, vectorized},
     volume,
 };
 
-pub(super) fn convolve<S: Simd>(s: S, cpu: &Cpu, convolution: &Convolution<'_>) {
+/// Where the values come from, and whether the result is stored as pairs of bf16.
+type Ends<'a> = (Source<'a>, bool);
+
+pub(super) fn convolve<S: Simd>(s: S, cpu: &Cpu, convolution: &Convolution<'_>, ends: Ends<'_>) {
     let mut layout = *convolution.layout;
     let [images, height, width, channels] = layout.input_sizes();
     if layout.slides.iter().all(|it| *it == Slide::pointwise(it.inputs)) && layout.is_dense() {
@@ -34,7 +38,7 @@ pub(super) fn convolve<S: Simd>(s: S, cpu: &Cpu, convolution: &Convolution<'_>) 
     let [down, across] = layout.slides.each_ref().map(Phase::without_padding);
     for down in &down {
         for across in &across {
-            Job::new(s, convolution, [down, across]).run(s, cpu);
+            Job::new(s, &cpu.pool, convolution, ends, [down, across]).run(s, cpu);
         }
     }
 }
@@ -42,11 +46,14 @@ pub(super) fn convolve<S: Simd>(s: S, cpu: &Cpu, convolution: &Convolution<'_>) 
 /// The outputs of one phase of each axis.
 struct Job<'a> {
     convolution: &'a Convolution<'a>,
+    ends: Ends<'a>,
     phases: [&'a Phase; 2],
     /// The images, and the outputs down and across.
     sizes: [usize; 3],
     /// Into how many parts each of those is cut.
     parts: [usize; 3],
+    /// Into how many parts the panels are cut.
+    cuts: usize,
     /// Whether tasks copy their patch.
     staged: bool,
     stored: Lines,
@@ -56,7 +63,13 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new<S: Simd>(s: S, convolution: &'a Convolution<'a>, phases: [&'a Phase; 2]) -> Job<'a> {
+    fn new<S: Simd>(
+        s: S,
+        pool: &Pool,
+        convolution: &'a Convolution<'a>,
+        ends: Ends<'a>,
+        phases: [&'a Phase; 2],
+    ) -> Job<'a> {
         let &ConvLayout { images, slides, filter, strides } = convolution.layout;
         let Filter { sizes: [outputs, inputs, _, taps_across], groups, .. } = filter;
         let stored = Lines::new(s, filter.method == Method::BF16);
@@ -65,19 +78,46 @@ impl<'a> Job<'a> {
         let sizes = [images, down.count, across.count];
         let read = |phase: &Phase| phase.advance.min(phase.taps.len());
         let weights = outputs * inputs * down.taps.len() * across.taps.len();
-        let mut room = panel::band(channels * read(down) * read(across), weights);
+        let inside = |axis: usize| {
+            let reach = phases[axis].reach(&(0..phases[axis].count));
+            reach.start >= 0 && reach.end <= slides[axis].inputs as isize
+        };
+        let (strides, is_ready) = match ends.0 {
+            Source::Floats => {
+                (strides, stored != Lines::Paired && (strides[3] == 1 || channels == 1))
+            }
+            Source::Pairs => (strides.map(|it| it / 2), true),
+            Source::Made(_) => (strides, false),
+        };
+        let staged = !(is_ready && inside(0) && inside(1));
+
+        let (rows, values) = (volume(sizes), channels * read(down) * read(across));
+        let (mut room, threads) = (panel::band(values, weights), pool.threads());
+        let keeps_rows = panel::keeps_rows(pool, rows, values + outputs, weights);
+        if keeps_rows {
+            // A patch would be copied again for each cut, so its bands are made short instead.
+            let bands = if staged { (rows / threads / 48).clamp(1, 4) } else { 1 };
+            room = room.min(rows.div_ceil(bands * threads));
+        }
         let mut parts = [1; 3];
         for axis in (0..3).rev() {
             parts[axis] = sizes[axis].div_ceil(room);
             room = if parts[axis] > 1 { 1 } else { room / sizes[axis] };
         }
-
-        let inside = |axis: usize| {
-            let reach = phases[axis].reach(&(0..phases[axis].count));
-            reach.start >= 0 && reach.end <= slides[axis].inputs as isize
+        if keeps_rows
+            && let Some(axis) = (0..3).find(|&axis| parts[axis] < sizes[axis] && parts[axis] > 1)
+        {
+            let ends_together =
+                |&it: &usize| (volume(parts) / parts[axis] * it).is_multiple_of(threads);
+            let mut more = parts[axis]..=sizes[axis].min(2 * parts[axis]);
+            parts[axis] = more.find(ends_together).unwrap_or(parts[axis]);
+        }
+        let panels = groups * (outputs / groups).div_ceil(S::PANEL);
+        let cuts = match staged {
+            true if keeps_rows && volume(parts).is_multiple_of(threads) => 1,
+            true => cuts(pool, 4 * volume(parts), panels),
+            false => cuts(pool, volume(parts), panels),
         };
-        let staged = stored == Lines::Paired
-            || !(inside(0) && inside(1) && (strides[3] == 1 || channels == 1));
         let strides = if staged {
             let span = |axis: usize| {
                 phases[axis].reach(&(0..sizes[axis + 1].div_ceil(parts[axis + 1]))).len()
@@ -96,9 +136,11 @@ impl<'a> Job<'a> {
         });
         Job {
             convolution,
+            ends,
             phases,
             sizes,
             parts,
+            cuts,
             staged,
             stored,
             strides,
@@ -110,8 +152,7 @@ impl<'a> Job<'a> {
         let Filter { sizes: [outputs, inputs, ..], groups, .. } = self.convolution.layout.filter;
         let (regions, panels) =
             (volume(self.parts), groups * (outputs / groups).div_ceil(S::PANEL));
-        // A patch is copied again for each cut.
-        let cuts = cuts(&cpu.pool, if self.staged { 4 * regions } else { regions }, panels);
+        let cuts = self.cuts;
         let taps = self.phases[0].taps.len() * self.phases[1].taps.len();
         let work = volume([volume(self.sizes), outputs, inputs, taps.max(1)]);
         cpu.pool.for_each(regions * cuts, work, |task| {
@@ -149,11 +190,12 @@ impl<'a> Job<'a> {
             for (y, row) in rows.clone().enumerate() {
                 let from = n * strides[0] + y * down.advance * strides[1];
                 let to = (image * height + down.output(row)) * width;
-                for (x, column) in columns.clone().enumerate() {
-                    let from = from + x * across.advance * strides[2];
-                    places[count] = [read * from, (to + across.output(column)) * outputs];
-                    count += 1;
+                let mut place = [read * from, (to + across.output(columns.start)) * outputs];
+                let steps = [read * across.advance * strides[2], across.outputs[1] * outputs];
+                for slot in &mut places[count..count + columns.len()] {
+                    (*slot, place) = (place, [place[0] + steps[0], place[1] + steps[1]]);
                 }
+                count += columns.len();
             }
         }
 
@@ -168,7 +210,14 @@ impl<'a> Job<'a> {
             let (input, column) = (&input[read * group * inputs..], group * columns);
             let product = Product { input, terms: &self.terms, weights, out, column, finish };
             // SAFETY: no other task has both these pixels and these panels.
-            unsafe { product.run(s, &places[..count], own) };
+            unsafe {
+                match self.ends {
+                    (_, true) => {
+                        own.for_each(|index| narrowed(s, &product, &places[..count], index))
+                    }
+                    (_, false) => product.run(s, &places[..count], own),
+                }
+            }
         }
     }
 
@@ -195,18 +244,68 @@ impl<'a> Job<'a> {
                 line[end..].fill(0.0);
                 let first =
                     image * strides[0] + y as usize * strides[1] + real.start as usize * strides[2];
-                if self.stored == Lines::Paired {
-                    let values = &self.convolution.input[first..][..2 * (end - start)];
-                    pair_up(s, values, &mut line[start..end]);
-                    continue;
-                }
-                let values = Floats::F32(self.convolution.input);
-                let source = Strided { values, start: first, strides: [strides[2], strides[3]] };
-                match source.strides == [channels, 1] {
-                    true => source.gather(s, [1, end - start], &mut line[start..], 0),
-                    false => source.gather(s, [real.len(), channels], &mut line[start..], channels),
+                let (input, is_paired) = (self.convolution.input, self.stored == Lines::Paired);
+                let pixels = || first / strides[2]..first / strides[2] + real.len();
+                match self.ends.0 {
+                    Source::Floats if is_paired => {
+                        pair_up(s, &input[first..][..2 * (end - start)], &mut line[start..end])
+                    }
+                    Source::Pairs => {
+                        line[start..end].copy_from_slice(&input[first / 2..][..end - start])
+                    }
+                    Source::Made(make) if is_paired => {
+                        let mut scratch = Scratch::take(Use::Piece);
+                        let values = scratch.slice(2 * (end - start));
+                        make(pixels(), values);
+                        pair_up(s, values, &mut line[start..end]);
+                    }
+                    Source::Made(make) => make(pixels(), &mut line[start..end]),
+                    Source::Floats => {
+                        let values = Floats::F32(input);
+                        let source =
+                            Strided { values, start: first, strides: [strides[2], strides[3]] };
+                        match source.strides == [channels, 1] {
+                            true => source.gather(s, [1, end - start], &mut line[start..], 0),
+                            false => source.gather(
+                                s,
+                                [real.len(), channels],
+                                &mut line[start..],
+                                channels,
+                            ),
+                        }
+                    }
                 }
             }
         }
     }
+}
+
+/// Computes one panel in scratch memory, and stores it as pairs.
+///
+/// # Safety
+/// As for [`Product::run`], with places that count halves.
+unsafe fn narrowed<S: Simd>(s: S, product: &Product<'_>, places: &[Place], index: usize) {
+    let (start, columns, _) = product.weights.panel::<S>(index);
+    let (mut scratch, first) = (Scratch::take(Use::Piece), product.column + columns.start);
+    let (sums, mut own) = (scratch.slice(first + places.len() * S::PANEL), [[0; 2]; BAND]);
+    for (row, (own, place)) in own.iter_mut().zip(places).enumerate() {
+        *own = [place[0], row * S::PANEL];
+    }
+    let weights = Panels {
+        values: &product.weights.values[start..],
+        columns: columns.len(),
+        ..product.weights
+    };
+    let out = &Out::from(&mut *sums);
+    // SAFETY: the scratch memory is this task's own.
+    unsafe {
+        Product { weights, out, column: first, ..*product }.run(s, &own[..places.len()], 0..1)
+    };
+    vectorized!(s, {
+        for (place, sums) in places.iter().zip(sums[first..].chunks_exact(S::PANEL)) {
+            // SAFETY: the caller's promise.
+            let pairs = unsafe { product.out.part((place[1] + first) / 2, columns.len() / 2) };
+            write_pairs(s, &sums[..columns.len()], pairs);
+        }
+    });
 }

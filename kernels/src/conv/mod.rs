@@ -4,14 +4,18 @@ mod bytes;
 mod chain;
 mod channelwise;
 mod direct;
+mod linked;
 mod phase;
 mod sliding;
 pub(crate) mod winograd;
 
 use zmlc_kernel_abi::{ConvLayout, Filter, Method, PoolLayout, Slide};
 
-pub use self::bytes::FloatWindow;
-use self::channelwise::{Channelwise, Combine};
+pub use self::{bytes::FloatWindow, linked::Image};
+use self::{
+    channelwise::{Channelwise, Combine},
+    linked::Source,
+};
 use crate::{Cpu, Misfit, Out, finish::Finish, fits, reach, simd::dispatch_floats, volume};
 
 /// No size, step or reach along one axis passes this, which keeps all arithmetic on them in range.
@@ -90,7 +94,8 @@ impl Stage<'_> {
         let &ConvLayout { images, slides, filter, .. } = layout;
         let convolution = Convolution { layout, input, weights, finish, out };
         dispatch_floats!(cpu.level, |s| match filter.method {
-            Method::Direct | Method::BF16 => direct::convolve(s, cpu, &convolution),
+            Method::Direct | Method::BF16 =>
+                direct::convolve(s, cpu, &convolution, (Source::Floats, false)),
             Method::Depthwise => {
                 let (channels, combine) = (filter.sizes[0], Combine::Weigh(weights));
                 Channelwise { images, slides, channels, input, combine, finish, out }.run(s, cpu);

@@ -1,15 +1,10 @@
-//! What is done to a tile's sums before they are stored.
+//! What is done to a block's sums before they are stored.
 
 use std::ops::Range;
 
 use zmlc_kernel_abi::Byte;
 
-use super::{
-    IntegerBranch, Room, Rows, Tail, WIDTH,
-    pack::Panel,
-    tile::{Sums, Touched},
-    tokens::Tokens,
-};
+use super::{IntegerBranch, Room, Rows, Tail, WIDTH, pack::Panel, tile::Touched, tokens::Tokens};
 use crate::simd::Integers;
 
 /// `tail(sum * factor * scale + bias)`.
@@ -101,11 +96,11 @@ impl<'a> Columns<'a> {
         &self,
         s: S,
         (tokens, rows): (&Tokens<'_>, Range<usize>),
-        sums: &mut Sums,
+        sums: &mut [[i32; WIDTH]],
         room: &Room<'_>,
     ) {
         let (top, height, len) = (rows.start, rows.len(), self.columns.len());
-        let sums = sums.0[..height].as_mut_ptr().cast::<i32>();
+        let sums = sums[..height].as_mut_ptr().cast::<i32>();
         // SAFETY: the arrays hold a panel's columns, and the caller's promise covers the rest.
         unsafe {
             macro_rules! each {
@@ -143,11 +138,16 @@ impl<'a> Columns<'a> {
             };
             macro_rules! rescale {
                 (|$row:pat_param, $sum:ident| $scaled:expr) => {
-                    each!(|$row, column, vector| {
-                        let $sum = s.to_floats(sum!(column, vector));
-                        let y = s.mul($scaled, s.load(self.scales.as_ptr().add(column)));
-                        s.store(vector.cast(), s.add(y, s.load(self.bias.as_ptr().add(column))))
-                    })
+                    for column in (0..len).step_by(S::LANES) {
+                        let offsets = s.load_i32(self.offsets.as_ptr().add(column));
+                        let (scales, bias) =
+                            (s.read(&self.scales[column..]), s.read(&self.bias[column..]));
+                        for at in 0..height {
+                            let ($row, vector) = (top + at, sums.add(at * WIDTH + column));
+                            let $sum = s.to_floats(s.add_i32(s.load_i32(vector), offsets));
+                            s.store(vector.cast(), s.add(s.mul($scaled, scales), bias));
+                        }
+                    }
                 };
             }
             if factors.len() == 1 {

@@ -26,7 +26,7 @@ pub(crate) use self::tail::{Room, Rows};
 use self::{
     finish::Columns,
     pack::Panel,
-    tile::{ROWS, Sums},
+    tile::{BLOCK, ROWS, Sums},
     tokens::{Source, Tokens},
 };
 pub use self::{
@@ -37,10 +37,10 @@ pub use self::{
 };
 use crate::{
     Cpu, Misfit, OutBytes, fits,
-    panel::{cuts, part},
+    panel::{cuts, keeps_rows, part},
     prefetch,
     scratch::{Scratch, Use},
-    simd::{Integers, dispatch, vectorized},
+    simd::{Integers, amx::SIDE, dispatch, vectorized},
     volume,
 };
 
@@ -141,15 +141,22 @@ fn multiply<S: Integers>(
     let work = volume([batch, count, depth, panels, S::PANEL]);
     // With enough bands for all threads, each task prepares its own tokens, and they stay in its cache.
     let share = count / cpu.pool.threads();
-    let is_cached = panels * S::PANEL * depth <= CACHED;
-    let is_apart = share >= 8 * if is_cached { ROWS } else { BAND };
-    let height = if is_apart { (share / 8).clamp(2 * ROWS, BAND) / ROWS * ROWS } else { BAND };
-    let (bands, mut scratch) = (count.div_ceil(height), Scratch::take(Use::Job));
+    let weights = panels * S::PANEL * depth;
+    let is_apart = share >= 8 * if weights <= CACHED { ROWS } else { BAND }
+        || keeps_rows(&cpu.pool, count, depth + panels * S::PANEL, weights / 2);
+    // Bands are whole tiles, and come out even among the threads.
+    let unit = if s.amx().is_some() { SIDE } else { ROWS };
+    let (units, mut scratch) = (count.div_ceil(unit), Scratch::take(Use::Job));
+    let bands = match is_apart {
+        true => (share.div_ceil(BAND).max((share / BLOCK).min(4)) * cpu.pool.threads()).min(units),
+        false => count.div_ceil(BAND),
+    };
     let shared = form.in_place().or_else(|| (!is_apart).then(|| form.of_all(s, cpu, &mut scratch)));
     let cuts = if is_apart { 1 } else { cuts(&cpu.pool, batch * bands, panels) };
     cpu.pool.for_each(batch * bands * cuts, work, |task| {
         let (matrix, band) = (task / cuts / bands, task / cuts % bands);
-        let rows = matrix * count + band * height..matrix * count + count.min((band + 1) * height);
+        let (own, first) = (part(units, bands, band), matrix * count);
+        let rows = first + own.start * unit..first + count.min(own.end * unit);
         let mut scratch = Scratch::take(Use::Task);
         let tokens = shared.unwrap_or_else(|| form.of_some(s, rows.clone(), &mut scratch));
         let (wanted, mut first) = (part(panels, cuts, task % cuts), 0);
@@ -179,14 +186,25 @@ unsafe fn run<S: Integers>(
 ) {
     prefetch::note(panel.lines);
     let columns = vectorized!(s, Columns::new::<S>(branch, panel, tokens, first));
-    let mut sums = Sums::default();
+    let (mut scratch, wanted) = (Scratch::take(Use::Piece), (panel, columns.len()));
+    let sums = scratch.slice(BLOCK * WIDTH).as_chunks_mut().0;
     while !rows.is_empty() {
-        let height = tile::height(rows.len());
-        let tile = rows.start..rows.start + height;
-        let touched = &columns.touched(room, tile.start);
-        sums.multiply(s, (tokens, tile.clone()), (panel, columns.len()), touched);
+        let block = rows.start..rows.end.min(rows.start + BLOCK);
+        let in_blocks = |amx| Sums(sums).multiply_blocks::<S>(amx, (tokens, block.clone()), wanted);
+        let mut row = block.start + s.amx().map_or(0, in_blocks);
+        while row < block.end {
+            let (tile, touched) =
+                (row..row + tile::height(block.end - row), &columns.touched(room, row));
+            Sums(&mut sums[row - block.start..]).multiply(
+                s,
+                (tokens, tile.clone()),
+                wanted,
+                touched,
+            );
+            row = tile.end;
+        }
+        rows.start = block.end;
         // SAFETY: the caller's promise.
-        vectorized!(s, unsafe { columns.finish(s, (tokens, tile), &mut sums, room) });
-        rows.start += height;
+        vectorized!(s, unsafe { columns.finish(s, (tokens, block), sums, room) });
     }
 }

@@ -3,7 +3,11 @@
 use std::ops::Range;
 
 use super::{LINES, WIDTH, pack::Panel, tokens::Tokens};
-use crate::simd::{Integers, vectorized};
+use crate::simd::{
+    Integers,
+    amx::{Amx, Blocks, SIDE, Words},
+    vectorized,
+};
 
 /// The most tokens in a tile.
 pub(super) const ROWS: usize = 6;
@@ -12,25 +16,48 @@ const AHEAD: usize = 512;
 /// The square of the greatest sum that 16 bits hold.
 const NARROW: i64 = i16::MAX as i64 * i16::MAX as i64;
 
+/// The most tokens whose sums are finished together. They make whole tiles, and whole blocks for matrix registers.
+pub(super) const BLOCK: usize = 48;
+
 /// For each token of a tile and each column of a panel.
-#[repr(C, align(64))]
-pub(super) struct Sums(pub [[i32; WIDTH]; ROWS]);
+pub(super) struct Sums<'a>(pub &'a mut [[i32; WIDTH]]);
 
 /// The output and the residual of a tile: where each starts, and the bytes between its rows.
 pub(super) type Touched = [(*const u8, usize); 2];
-
-impl Default for Sums {
-    fn default() -> Sums {
-        Sums([[0; WIDTH]; ROWS])
-    }
-}
 
 /// How many of the tokens that are left the next tile takes.
 pub(super) fn height(left: usize) -> usize {
     if left >= ROWS { ROWS } else { left.min(2) }
 }
 
-impl Sums {
+impl Sums<'_> {
+    /// Like [`multiply`](Self::multiply) in matrix registers, for as many tokens as fill whole blocks. Gives their count.
+    pub fn multiply_blocks<S: Integers>(
+        &mut self,
+        amx: Amx,
+        (tokens, rows): (&Tokens<'_>, Range<usize>),
+        (panel, columns): (&Panel<'_>, usize),
+    ) -> usize {
+        let (count, spans) = (rows.len() / SIDE * SIDE, tokens.spans);
+        if count == 0 || tokens.stride < spans * LINES {
+            return 0;
+        }
+        assert!(
+            panel.lines.len() == spans * LINES * S::PANEL && columns <= S::PANEL && LINES == SIDE
+        );
+        let blocks = Blocks {
+            words: Words::Bytes,
+            left: (tokens.records(rows.start, count).as_ptr().cast(), tokens.stride),
+            right: (panel.lines.as_ptr().cast(), S::PANEL),
+            sums: (self.0[..count].as_mut_ptr().cast(), WIDTH),
+            sizes: [count / SIDE, columns.div_ceil(SIDE), spans],
+            resumes: false,
+        };
+        // SAFETY: each record and the panel have every span, and a row of sums is as long as any panel.
+        unsafe { amx.open().multiply(&blocks) };
+        count
+    }
+
     /// Multiplies the tokens' distances from their centre. There must be a [`height`] of them.
     /// Only so many of the panel's columns are wanted.
     #[inline(always)]
@@ -117,7 +144,7 @@ impl Sums {
                 };
             }
             // Each branch has its own sums, so a loop that is not unrolled keeps no other's out of registers.
-            let totals = self.0.as_mut_ptr().cast::<i32>();
+            let totals = self.0[..R].as_mut_ptr().cast::<i32>();
             let total = |r: usize, v: usize| totals.add(r * WIDTH + v * S::LANES);
             if S::DOT || tokens.whole {
                 let mut sums = [[zero; V]; R];
@@ -168,7 +195,7 @@ impl Sums {
         panel: &Panel<'_>,
     ) {
         let (vectors, zero) = (S::PANEL / S::LANES, s.splat_i32(0));
-        for (token, totals) in rows.zip(&mut self.0) {
+        for (token, totals) in rows.zip(&mut *self.0) {
             let (outliers, mut sums) = (tokens.outliers(token), [zero; 4]);
             for &[line, cut] in outliers {
                 let line = &panel.lines[line.cast_unsigned() as usize * S::PANEL..][..S::PANEL];

@@ -65,6 +65,30 @@ impl<'a> Machine<'a> {
         }
     }
 
+    /// Computes some rows of a nest that [makes rows](zmlc_kernel_abi::MapCall::makes_rows), of a result that would start at `whole`.
+    ///
+    /// # Safety
+    /// The nest must have been checked against the operands, and those rows must be there, where nothing else may use them.
+    pub unsafe fn rows<S: Integers>(&mut self, s: S, mut rows: Range<usize>, whole: *mut f32) {
+        let (tiling, mut tile) = (self.tiling, self.tiling.tile(0));
+        let (access, width) = (&tiling.nest.out, tiling.nest.sizes[tiling.nest.sizes.len() - 1]);
+        while !rows.is_empty() {
+            for column in (0..width).step_by(tiling.sides[1]) {
+                tiling.place(&mut tile, [rows.start, column], rows.len());
+                let to =
+                    Window::new(access, &tile, tile.sides).rows(whole).expect("its rows are runs");
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let value = self.evaluate(s, &tile, Some(to));
+                    if value != to {
+                        arithmetic::copy(s, value, to, tile.sides);
+                    }
+                }
+            }
+            rows.start += tile.sides[0];
+        }
+    }
+
     /// The results go where the nest says, or with `slots` to a slot for each unit, counted from there.
     ///
     /// # Safety
@@ -115,7 +139,6 @@ impl<'a> Machine<'a> {
     ///
     /// # Safety
     /// The nest must have been checked, and `direct` must have room for the tile.
-    #[inline(always)]
     unsafe fn evaluate<S: Integers>(&mut self, s: S, tile: &Tile, direct: Option<Rows>) -> Rows {
         let (code, sides) = (&self.tiling.nest.code, tile.sides);
         for (at, instruction) in code.iter().enumerate() {

@@ -8,12 +8,15 @@ mod machine;
 mod moves;
 mod tiling;
 
+use std::ops::Range;
+
 use zmlc_kernel_abi::{Access, Byte, Element, Fold, Instruction, MapCall, Nest, Walk};
 
 use self::{machine::Machine, tiling::Tiling};
 use crate::{
     Cpu, Floats, Misfit, Out, OutBytes, fits,
     integer::Room,
+    panel::part,
     scratch::{Scratch, Use},
     simd::{Integers, dispatch_floats},
 };
@@ -80,9 +83,7 @@ impl Cpu {
         len: usize,
         out: Target<'_>,
     ) -> Result<(), Misfit> {
-        call.nests.iter().try_for_each(|nest| check(nest, operands, len))?;
-        let turns = call.nests.iter().map(Nest::turns).fold(0, usize::saturating_add);
-        fits(turns == len || call.fold.is_some() && turns > 0, "output")?;
+        check_all(call, operands, len)?;
         dispatch_floats!(self.level, |s| run(s, self, call, operands, (out, len)));
         Ok(())
     }
@@ -91,6 +92,17 @@ impl Cpu {
 enum Target<'a> {
     Floats(Out<'a>),
     Bytes(Room<'a>),
+}
+
+/// Whether it fits these operands and an output of this length.
+pub(crate) fn check_all(
+    call: &MapCall,
+    operands: &[Elements<'_>],
+    len: usize,
+) -> Result<(), Misfit> {
+    call.nests.iter().try_for_each(|nest| check(nest, operands, len))?;
+    let turns = call.nests.iter().map(Nest::turns).fold(0, usize::saturating_add);
+    fits(turns == len || call.fold.is_some() && turns > 0, "output")
 }
 
 fn check(nest: &Nest, operands: &[Elements<'_>], out: usize) -> Result<(), Misfit> {
@@ -127,34 +139,70 @@ fn run<S: Integers>(
     let tilings = Vec::from_iter(call.nests.iter().map(|it| Tiling::new(it, call.fold.is_some())));
     // Where several units have a share in one result, they leave it in a slot of their own.
     let shared = call.fold.filter(|_| !matches!(&tilings[..], [it] if it.owns(len)));
-    // Each nest's first task and first slot.
-    let (mut firsts, mut end) = (Vec::new(), [0; 2]);
+    // Each nest's first slot.
+    let (mut firsts, mut end) = (Vec::new(), 0);
     for tiling in &tilings {
         firsts.push(end);
-        end = [end[0] + tiling.tasks(), end[1] + tiling.units() * tiling.slot()];
+        end += tiling.units() * tiling.slot();
     }
     let mut scratch = Scratch::take(Use::Job);
-    let slots: &mut [f32] = scratch.slice(if shared.is_some() { end[1] } else { 0 });
+    let slots: &mut [f32] = scratch.slice(if shared.is_some() { end } else { 0 });
     let room = Out::from(&mut *slots);
     let work = call.nests.iter().map(|it| it.turns().saturating_mul(8 * it.code.len()));
-    cpu.pool.for_each(end[0], work.fold(0, usize::saturating_add), |task| {
-        let at = firsts.partition_point(|first| first[0] <= task) - 1;
-        let (tiling, mut scratch) = (&tilings[at], Scratch::take(Use::Task));
-        let (mut machine, units) =
-            (Machine::new(tiling, operands, &mut scratch), tiling.task(task - firsts[at][0]));
-        // SAFETY: the nest was checked, and no other task has these units.
-        unsafe {
-            match (call.fold, &out) {
-                (None, _) | (_, Target::Bytes(_)) => machine.map(s, units, &out),
-                (Some(fold), Target::Floats(out)) => match shared {
-                    None => machine.fold(s, fold, units, (out, None)),
-                    Some(_) => machine.fold(s, fold, units, (&room, Some(firsts[at][1]))),
-                },
+    // A task takes the same part of every nest. Nests often share their rows, which then stay with one thread.
+    let tasks =
+        tilings.iter().map(Tiling::tasks).fold(1, usize::max).next_multiple_of(cpu.pool.threads());
+    cpu.pool.for_each(tasks, work.fold(0, usize::saturating_add), |task| {
+        let mut scratch = Scratch::take(Use::Map);
+        for (tiling, &first) in tilings.iter().zip(&firsts) {
+            let units = part(tiling.units(), tasks, task);
+            if units.is_empty() {
+                continue;
+            }
+            let mut machine = Machine::new(tiling, operands, &mut scratch);
+            // SAFETY: the nest was checked, and no other task has these units.
+            unsafe {
+                match (call.fold, &out) {
+                    (None, _) | (_, Target::Bytes(_)) => machine.map(s, units, &out),
+                    (Some(fold), Target::Floats(out)) => match shared {
+                        None => machine.fold(s, fold, units, (out, None)),
+                        Some(_) => machine.fold(s, fold, units, (&room, Some(first))),
+                    },
+                }
             }
         }
     });
     if let (Some(fold), Target::Floats(out)) = (shared, out) {
         gather(fold, &tilings, slots, out.zeroed());
+    }
+}
+
+/// Makes any rows of a map's result, for the kernel that reads them.
+pub(crate) struct RowMaker<'a> {
+    tilings: Vec<Tiling<'a>>,
+    operands: &'a [Elements<'a>],
+    width: usize,
+}
+
+impl<'a> RowMaker<'a> {
+    /// The map must [make rows](MapCall::makes_rows) of this width.
+    pub fn new(call: &'a MapCall, operands: &'a [Elements<'a>], width: usize) -> RowMaker<'a> {
+        let tilings = call.nests.iter().map(|it| Tiling::new(it, false)).collect();
+        RowMaker { tilings, operands, width }
+    }
+
+    /// # Safety
+    /// The map must have been checked, and its result must have these rows.
+    pub unsafe fn make<S: Integers>(&self, s: S, rows: Range<usize>, to: &mut [f32]) {
+        assert!(to.len() == rows.len() * self.width);
+        let (mut scratch, whole) =
+            (Scratch::take(Use::Map), to.as_mut_ptr().wrapping_sub(rows.start * self.width));
+        for tiling in &self.tilings {
+            // SAFETY: the caller's promise, and the nest writes only within the rows that it is asked for.
+            unsafe {
+                Machine::new(tiling, self.operands, &mut scratch).rows(s, rows.clone(), whole)
+            };
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Cutting a nest into tiles, units and tasks. None of them depends on the threads or the instruction set.
+//! Cutting a nest into tiles and units. Neither depends on the threads or the instruction set.
 //!
 //! A unit is one tile, or in a fold, a run of tiles that have the same results.
 
@@ -97,11 +97,6 @@ impl<'a> Tiling<'a> {
         steps.div_ceil(3 * TASK_TILES * TILE).min(self.units())
     }
 
-    /// The units of a task.
-    pub fn task(&self, task: usize) -> Range<usize> {
-        part(self.units(), self.tasks(), task)
-    }
-
     /// The tiles of a unit.
     pub fn tiles(&self, unit: usize) -> Range<usize> {
         let [_, folded, parts] = self.counts;
@@ -138,6 +133,18 @@ impl<'a> Tiling<'a> {
             (tile.turns[at], index) = (index % count * step, index / count);
         }
         self.measure(tile);
+    }
+
+    /// Moves to a row, which is counted through all loops but the last, and takes no more than `most` of them.
+    #[inline(always)]
+    pub fn place(&self, tile: &mut Tile, [mut row, column]: [usize; 2], most: usize) {
+        let last = self.order.len() - 1;
+        for at in (1..last).rev() {
+            (tile.turns[at], row) = (row % self.nest.sizes[at], row / self.nest.sizes[at]);
+        }
+        (tile.turns[0], tile.turns[last]) = (row, column);
+        self.measure(tile);
+        tile.sides[0] = tile.sides[0].min(most);
     }
 
     /// Moves on to the next tile, without dividing.

@@ -3,6 +3,7 @@
 //! A panel is [`Simd::PANEL`] columns of a matrix, with a line of them for each term of the sum.
 //! Panels follow each other in memory, in the order in which they are read.
 
+mod matrices;
 pub(crate) mod narrow;
 mod pack;
 pub(crate) mod tile;
@@ -21,7 +22,7 @@ use crate::{
     pool::Pool,
     prefetch,
     scratch::{Scratch, Use},
-    simd::{Simd, vectorized},
+    simd::{Simd, amx::SIDE, vectorized},
 };
 
 /// The most rows in one task.
@@ -71,7 +72,7 @@ impl Terms {
     /// Joins the runs that continue each other, and cuts them into passes of equal length.
     pub fn new<S: Simd>(given: impl Iterator<Item = Run> + Clone) -> Terms {
         let total: usize = given.clone().map(|run| run.len).sum();
-        let limit = total.div_ceil(total.div_ceil(pass_lines::<S>()).max(1));
+        let limit = total.div_ceil(total.div_ceil(pass_lines::<S>()).max(1)).next_multiple_of(SIDE);
         let (mut runs, mut ends, mut room) = (Vec::<Run>::new(), Vec::new(), limit);
         for mut run in given {
             while run.len > 0 {
@@ -193,6 +194,14 @@ pub(crate) fn cuts(pool: &Pool, bands: usize, panels: usize) -> usize {
     let wanted = if pool.threads() > 1 { TASKS * pool.threads() } else { 1 };
     let least = wanted.div_ceil(bands).min(panels);
     (least..panels).find(|&cuts| panels.is_multiple_of(cuts)).unwrap_or(panels)
+}
+
+/// Whether each thread should take its own `rows` and read all `weights`, instead of the reverse. A row has `values` in its input and its result.
+///
+/// A thread then reads what it wrote itself in the last layer. That is far faster to get than another core's
+/// values, which unlike weights cannot be fetched ahead.
+pub(crate) fn keeps_rows(pool: &Pool, rows: usize, values: usize, weights: usize) -> bool {
+    pool.threads() > 1 && rows >= 20 * pool.threads() && weights <= 3 * rows * values
 }
 
 /// The part with this index, of `parts` nearly equal ones.

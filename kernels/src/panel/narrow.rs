@@ -5,7 +5,10 @@
 
 use half::bf16;
 
-use crate::simd::{Simd, vectorized};
+use crate::{
+    output::Slot,
+    simd::{Simd, vectorized},
+};
 
 /// How a panel's lines are stored.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,18 +47,27 @@ impl Lines {
     }
 }
 
-/// Rounds an input to pairs.
+/// Rounds an even number of values to pairs.
 pub(crate) fn pair_up<S: Simd>(s: S, values: &[f32], pairs: &mut [f32]) {
-    vectorized!(s, {
-        let (whole, out) = (values.chunks_exact(2 * S::LANES), pairs.chunks_exact_mut(S::LANES));
-        let rest = whole.remainder();
-        for (two, out) in whole.zip(out) {
-            s.write(out, s.round_to_pairs(s.read(two), s.read(&two[S::LANES..])));
+    vectorized!(s, write_pairs(s, values, pairs))
+}
+
+#[inline(always)]
+pub(crate) fn write_pairs<S: Simd, T: Slot>(s: S, values: &[f32], pairs: &mut [T]) {
+    if !s.multiplies_pairs() {
+        for (two, pair) in values.as_chunks::<2>().0.iter().zip(pairs) {
+            *pair = T::of(bytemuck::cast(two.map(bf16::from_f32)));
         }
-        if !rest.is_empty() {
-            let (first, second) = rest.split_at(rest.len().min(S::LANES));
-            let out = &mut pairs[(values.len() - rest.len()) / 2..values.len() / 2];
-            s.write(out, s.round_to_pairs(s.read(first), s.read(second)));
-        }
-    })
+        return;
+    }
+    let (whole, out) = (values.chunks_exact(2 * S::LANES), pairs.chunks_exact_mut(S::LANES));
+    let rest = whole.remainder();
+    for (two, out) in whole.zip(out) {
+        s.write(out, s.round_to_pairs(s.read(two), s.read(&two[S::LANES..])));
+    }
+    if !rest.is_empty() {
+        let (first, second) = rest.split_at(rest.len().min(S::LANES));
+        let out = &mut pairs[(values.len() - rest.len()) / 2..values.len() / 2];
+        s.write(out, s.round_to_pairs(s.read(first), s.read(second)));
+    }
 }

@@ -6,7 +6,7 @@
 use crate::{
     Out,
     activation::clamp,
-    simd::{Simd, prefetch_far, vectorized},
+    simd::{Simd, amx::SIDE, prefetch_far, vectorized},
 };
 
 /// The most rows in a tile.
@@ -122,15 +122,32 @@ impl<'a> Pass<'a> {
         assert!(from + reach <= self.input.len());
         assert!(to + self.column + self.columns <= self.out.len());
 
+        // The choice must not depend on the rows, which depend on the threads.
+        let (runs, rest);
+        let has_blocks = || self.step == 1 && self.runs.iter().any(|run| run.len >= SIDE);
+        let pass = match self.is_paired.then(|| s.amx()).flatten().filter(|_| has_blocks()) {
+            Some(amx) => {
+                // SAFETY: the caller's promise, and all sizes were checked above.
+                runs = unsafe { self.sum_blocks(s, amx, places) };
+                lines = runs.iter().map(|run| run.len).sum();
+                if lines == 0 && self.residual.is_none() && self.limits.is_none() {
+                    return then.into_iter().for_each(|then| then(places));
+                }
+                rest = Pass { runs: &runs, start: Start::Resume, next: &[], ..*self };
+                &rest
+            }
+            None => self,
+        };
+
         // Tiles of nearly equal height, since a short one cannot keep the multipliers busy.
         let tiles = places.len().div_ceil(ROWS) as u32;
         let height = (places.len() as u32).div_ceil(tiles) as usize;
         let shorter = height * tiles as usize - places.len();
         let (tall, short) = places.split_at(places.len() - shorter * (height - 1));
         let share =
-            (size_of_val(self.next) as u32).div_ceil((tiles * lines as u32).max(1)) as usize;
+            (size_of_val(pass.next) as u32).div_ceil((tiles * lines as u32).max(1)) as usize;
         // Prefetching an address that is not mapped would walk the page tables each time.
-        let mut fetch = if self.next.is_empty() { self.panel } else { self.next }.as_ptr().addr();
+        let mut fetch = if pass.next.is_empty() { pass.panel } else { pass.next }.as_ptr().addr();
         for (places, height) in [(tall, height), (short, height - 1)] {
             macro_rules! tiles {
                 ($rows:literal) => {
@@ -142,7 +159,7 @@ impl<'a> Pass<'a> {
                     }
                 };
                 ($rows:literal, $vectors:literal) => {
-                    match S::ROOMY && self.is_paired {
+                    match S::PAIRS && self.is_paired {
                         true => tiles!($rows, $vectors, true),
                         false => tiles!($rows, $vectors, false),
                     }
@@ -152,7 +169,7 @@ impl<'a> Pass<'a> {
                         for rows in places.as_chunks::<$rows>().0 {
                             // SAFETY: the caller's promise, and all sizes were checked above.
                             unsafe {
-                                self.tile::<S, $rows, $vectors, $paired>(s, rows, [fetch, share])
+                                pass.tile::<S, $rows, $vectors, $paired>(s, rows, [fetch, share])
                             };
                             fetch += share * lines;
                             if let Some(then) = then {
@@ -227,7 +244,7 @@ impl<'a> Pass<'a> {
                 let (mut from, mut line) =
                     (run.input, self.panel.as_ptr().wrapping_add(run.line * stride));
                 macro_rules! multiply {
-                    () => {
+                    ($step:expr) => {
                         let mut weights = [s.zero(); V];
                         for v in 0..V {
                             weights[v] = s.load(line.add(v * S::LANES));
@@ -241,16 +258,16 @@ impl<'a> Pass<'a> {
                                 };
                             }
                         }
-                        (from, line) = (from + step, line.wrapping_add(stride));
+                        (from, line) = (from + $step, line.wrapping_add(stride));
                     };
                 }
                 // Two lines to a turn, where one prefetch covers both, leave less beside the multiplications.
-                let pairs = if R + 1 >= ROWS && share <= 32 { run.len / 2 } else { 0 };
+                let pairs = if R + 1 >= ROWS && share <= 32 && step == 1 { run.len / 2 } else { 0 };
                 for _ in 0..pairs {
                     prefetch_far(fetch);
                     fetch += 2 * share;
-                    multiply!();
-                    multiply!();
+                    multiply!(1);
+                    multiply!(1);
                 }
                 for _ in 2 * pairs..run.len {
                     prefetch_far(fetch);
@@ -258,7 +275,7 @@ impl<'a> Pass<'a> {
                         prefetch_far(fetch + half);
                     }
                     fetch += share;
-                    multiply!();
+                    multiply!(step);
                 }
             }
 

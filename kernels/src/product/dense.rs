@@ -142,7 +142,7 @@ pub(crate) fn multiply<S: Simd>(s: S, rows: Rows<'_, f32>, x: Packed<'_>, sums: 
             let width = left.min(if S::ROOMY && left != 4 { 3 } else { 2 });
             macro_rules! tile {
                 ($rows:literal, $vectors:literal) => {
-                    match S::ROOMY && x.is_paired {
+                    match S::PAIRS && x.is_paired {
                         true => tile!($rows, $vectors, true),
                         false => tile!($rows, $vectors, false),
                     }

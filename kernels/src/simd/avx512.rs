@@ -1,13 +1,14 @@
 use std::arch::{asm, x86_64::*};
 
+use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Rounded, Simd, avx2::Avx2, intrinsics, memory_intrinsics};
+use super::{Rounded, Simd, amx::Amx, avx2::Avx2, intrinsics, memory_intrinsics};
 use crate::Isa;
 
-/// With whether it has the instructions for bf16.
+/// With whether it has the instructions for bf16, and any matrix registers.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const VNNI: bool>(Avx2, bool);
+pub(crate) struct Avx512<const VNNI: bool>(Avx2, bool, Option<Amx>);
 
 impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
@@ -17,7 +18,11 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         let has_bf16 = VNNI && is_x86_feature_detected!("avx512bf16");
-        Avx2::detect().filter(|_| present).map(|it| Avx512(it, has_bf16))
+        Avx2::detect().filter(|_| present).map(|it| Avx512(it, has_bf16, None))
+    }
+
+    pub fn with(self, amx: Amx) -> Option<Self> {
+        self.1.then_some(Avx512(self.0, true, Some(amx)))
     }
 
     intrinsics! {
@@ -54,16 +59,21 @@ unsafe fn fma_pairs(a: F, b: F, mut c: F) -> F {
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const ROOMY: bool = true;
+    const PAIRS: bool = true;
     type Floats = Avx512<false>;
     type F = F;
     type I = I;
 
     fn floats(self) -> Avx512<false> {
-        Avx512(self.0, self.1)
+        Avx512(self.0, self.1, self.2)
     }
 
     fn isa(self) -> Isa {
-        if VNNI { Isa::Avx512 } else { Isa::Avx512Bw }
+        match (VNNI, self.2) {
+            (_, Some(_)) => Isa::Amx,
+            (true, None) => Isa::Avx512,
+            (false, None) => Isa::Avx512Bw,
+        }
     }
 
     #[inline(always)]
@@ -98,6 +108,25 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         assert!(self.1);
         // SAFETY: just checked.
         unsafe { round_to_pairs(a, b) }
+    }
+
+    #[inline(always)]
+    fn zip_to_pairs(self, a: F, b: F) -> F {
+        let order: [u16; 32] = const {
+            let (mut order, mut at) = ([0; 32], 0);
+            while at < 32 {
+                order[at as usize] = at / 2 + at % 2 * 16;
+                at += 1;
+            }
+            order
+        };
+        // SAFETY: `self` proves that the processor has the instruction.
+        cast(unsafe { _mm512_permutexvar_epi16(cast(order), cast(self.round_to_pairs(a, b))) })
+    }
+
+    #[inline(always)]
+    fn amx(self) -> Option<Amx> {
+        self.2.filter(|it| it.is_granted())
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@
 //! one is `#[inline(always)]`, down from the closure given to [`Simd::run`]: only there does the
 //! compiler have those instructions enabled.
 
+pub(crate) mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -110,11 +111,15 @@ impl Level {
     pub fn best(limit: Isa) -> Level {
         let levels = [
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect().and_then(|it| it.with(amx::Amx::detect()?)).map(Level::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Level::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Level::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().and_then(Neon::with_bf16).map(Level::Dotprod),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().map(Level::Dotprod),
             #[cfg(target_arch = "aarch64")]
@@ -123,6 +128,15 @@ impl Level {
         ];
         let best = levels.into_iter().flatten().find(|level| level.isa() <= limit);
         best.unwrap_or(Level::Portable(Portable))
+    }
+
+    /// AVX-512 with a stand-in for the matrix registers.
+    #[cfg(test)]
+    pub fn with_stand_in() -> Option<Level> {
+        #[cfg(target_arch = "x86_64")]
+        return Avx512::detect()?.with(amx::Amx::StandIn).map(Level::Avx512Vnni);
+        #[cfg(not(target_arch = "x86_64"))]
+        None
     }
 
     pub fn isa(self) -> Isa {
@@ -180,6 +194,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const ROOMY: bool;
     /// The columns in a panel of packed weights: as many vectors as a tile has registers for.
     const PANEL: usize = Self::LANES * if Self::ROOMY { 4 } else { 2 };
+    /// Whether any processor of this level [multiplies pairs](Self::multiplies_pairs).
+    const PAIRS: bool = false;
     /// The level without its extensions for integers.
     type Floats: Integers;
     /// A vector of f32.
@@ -258,7 +274,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn accumulate<const Q8: bool>(self, sums: Self::I, weights: Self::I, x: i32) -> Self::I;
     fn finish<const Q8: bool>(self, sums: Self::I, x: &Rounded) -> Self::F;
 
-    /// Whether it has the next two, for which each lane holds a pair of bf16.
+    /// Whether it has the next three, for which each lane holds a pair of bf16.
     #[inline(always)]
     fn multiplies_pairs(self) -> bool {
         false
@@ -269,12 +285,23 @@ pub(crate) trait Simd: Copy + Send + Sync {
         unreachable!("{:?} has no bf16", self.isa())
     }
 
+    /// Each lane of `a`, with that of `b`.
+    fn zip_to_pairs(self, _a: Self::F, _b: Self::F) -> Self::F {
+        unreachable!("{:?} has no bf16", self.isa())
+    }
+
     /// `c` plus both products of each pair.
     ///
     /// # Safety
     /// It must [have that instruction](Self::multiplies_pairs).
     unsafe fn fma_pairs(self, _a: Self::F, _b: Self::F, _c: Self::F) -> Self::F {
         unreachable!("{:?} has no bf16", self.isa())
+    }
+
+    /// Its matrix registers, if it has them and may use them.
+    #[inline(always)]
+    fn amx(self) -> Option<amx::Amx> {
+        None
     }
 
     /// Any address will do.

@@ -9,8 +9,9 @@ use half::{bf16, f16};
 use super::{Integers, Rounded, Simd, intrinsics, memory_intrinsics};
 use crate::Isa;
 
+/// With whether it has the instructions for bf16.
 #[derive(Clone, Copy)]
-pub(crate) struct Neon<const DOTPROD: bool>(());
+pub(crate) struct Neon<const DOTPROD: bool>(bool);
 
 type F = [float32x4_t; 2];
 type I = [int32x4_t; 2];
@@ -37,8 +38,29 @@ impl<const DOTPROD: bool> Neon<DOTPROD> {
     pub fn detect() -> Option<Self> {
         let present = is_aarch64_feature_detected!("neon")
             && (!DOTPROD || is_aarch64_feature_detected!("dotprod"));
-        present.then_some(Neon(()))
+        present.then_some(Neon(false))
     }
+
+    pub fn with_bf16(self) -> Option<Self> {
+        is_aarch64_feature_detected!("bf16").then_some(Neon(true))
+    }
+}
+
+/// Rounds a vector to bf16, in one register.
+///
+/// # Safety
+/// The processor must have the instructions.
+#[inline(always)]
+unsafe fn narrow([low, high]: F) -> uint16x8_t {
+    let halves;
+    // SAFETY: the caller's promise, and only the operands are touched.
+    unsafe {
+        pure_asm!(
+            ".arch_extension bf16", "bfcvtn {0:v}.4h, {1:v}.4s", "bfcvtn2 {0:v}.8h, {2:v}.4s",
+            out(vreg) halves, in(vreg) low, in(vreg) high
+        )
+    };
+    halves
 }
 
 /// The first byte of each 16-bit half of a vector, and the second.
@@ -103,16 +125,54 @@ fn sdot_word(mut sums: int32x4_t, a: int32x4_t, b: i32) -> int32x4_t {
 impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     const LANES: usize = 8;
     const ROOMY: bool = false;
+    const PAIRS: bool = true;
     type Floats = Neon<false>;
     type F = F;
     type I = I;
 
     fn floats(self) -> Neon<false> {
-        Neon(())
+        Neon(self.0)
     }
 
     fn isa(self) -> Isa {
-        if DOTPROD { Isa::Dotprod } else { Isa::Neon }
+        match (DOTPROD, self.0) {
+            (_, true) => Isa::Bfdot,
+            (true, false) => Isa::Dotprod,
+            (false, false) => Isa::Neon,
+        }
+    }
+
+    #[inline(always)]
+    fn multiplies_pairs(self) -> bool {
+        self.0
+    }
+
+    #[inline(always)]
+    fn round_to_pairs(self, a: F, b: F) -> F {
+        assert!(self.0);
+        // SAFETY: just checked.
+        cast(unsafe { [narrow(a), narrow(b)] })
+    }
+
+    #[inline(always)]
+    fn zip_to_pairs(self, a: F, b: F) -> F {
+        let [a, b] = cast(self.round_to_pairs(a, b));
+        // SAFETY: `self` proves that the processor has the instructions.
+        cast(unsafe { [vzip1q_u16(a, b), vzip2q_u16(a, b)] })
+    }
+
+    #[inline(always)]
+    unsafe fn fma_pairs(self, a: F, b: F, mut c: F) -> F {
+        for half in 0..2 {
+            // SAFETY: the caller's promise, and only the operands are touched.
+            unsafe {
+                pure_asm!(
+                    ".arch_extension bf16", "bfdot {:v}.4s, {:v}.8h, {:v}.8h",
+                    inout(vreg) c[half], in(vreg) a[half], in(vreg) b[half]
+                )
+            };
+        }
+        c
     }
 
     #[inline(always)]

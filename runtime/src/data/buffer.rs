@@ -20,6 +20,13 @@ pub struct Buffer {
     pub(crate) placement: Option<Arc<Placement>>,
 }
 
+/// What [`Buffer::into_host_memory`] gives. The bytes at its address are its owner's, who may write to them.
+#[doc(hidden)]
+pub struct HostMemory {
+    pub address: usize,
+    _buffer: Buffer,
+}
+
 impl Buffer {
     /// Takes its bytes from `reserved`, which must be on the shard's device.
     #[inline]
@@ -94,6 +101,20 @@ impl Buffer {
             Some(bytes) => Ok(read(bytes)),
             None => Ok(read(self.to_array()?.bytes())),
         }
+    }
+
+    /// Gives up a result of a call, for a host array to take its memory, if that holds the bytes of [`to_array`](Self::to_array).
+    /// It then no longer counts against the device's limit.
+    #[doc(hidden)]
+    pub fn into_host_memory(mut self) -> std::result::Result<HostMemory, Box<Buffer>> {
+        let dtype = self.shape.dtype();
+        let is_plain = self.placement.is_none() && dtype.bits() >= 8;
+        let Some(bytes) = is_plain.then(|| self.shards[0].on_host(&self.shape)).flatten() else {
+            return Err(Box::new(self));
+        };
+        let (address, shard) = (bytes.as_ptr().expose_provenance(), &mut self.shards[0]);
+        shard.client.devices[shard.device].ledger.release(std::mem::take(&mut shard.counted));
+        Ok(HostMemory { address, _buffer: self })
     }
 
     /// Copies the elements to the host. `T` must be the buffer's own type.

@@ -12,11 +12,11 @@ use std::{
 use xxhash_rust::xxh3::xxh3_128;
 use zmlc_ffi::internal::{KernelHost, KernelOutput};
 use zmlc_kernel_abi::{
-    AttentionCall, BranchCall, Call, Description, Feeder, NormCall, StepCall, UpdateCall,
-    ZeroPoints,
+    AttentionCall, BranchCall, Call, Description, Feeder, LinkedInput, NormCall, StepCall,
+    UpdateCall, ZeroPoints,
 };
 use zmlc_kernels::{
-    Attention, Blocks, Branch, Causal, Cpu, Elements, Floats, Isa, LookUp, Mask, Misfit, Out,
+    Attention, Blocks, Branch, Causal, Cpu, Floats, Image, Isa, LookUp, Mask, Misfit, Out,
     Recurrence, RopeLayout, Sequences, Stage,
 };
 
@@ -97,7 +97,9 @@ impl Kernels {
                 let input = given.slice()?;
                 cpu.normalize(&given.norm(norm)?, input, floats(out)?)
             }
-            (Call::Attention(call), [out, more @ ..]) => self.attend(call, given, out, more),
+            (Call::Attention(attention) | Call::NarrowAttention(attention), [out, more @ ..]) => {
+                self.attend((attention, matches!(call, Call::NarrowAttention(_))), given, out, more)
+            }
             (Call::Step(step) | Call::CappedStep(step, _), [out, more @ ..]) => {
                 let cap = if let &Call::CappedStep(_, cap) = call { Some(cap) } else { None };
                 self.step(step, cap, given, out, more)
@@ -141,6 +143,18 @@ impl Kernels {
                     calls.iter().map(|call| given.stage(call)).collect();
                 cpu.convolve_chain(&stages?, input, floats(out)?)
             }
+            (Call::Linked(call), [out]) => {
+                let operands;
+                let image = match &call.input {
+                    LinkedInput::Wide => Image::Wide(given.slice()?),
+                    LinkedInput::Narrow => Image::Narrow(given.slice()?),
+                    LinkedInput::Mapped(map) => {
+                        operands = given.elements(map)?;
+                        Image::Mapped(map, &operands)
+                    }
+                };
+                cpu.convolve_linked(&given.stage(&call.conv)?, image, call.narrows, floats(out)?)
+            }
             (Call::Pool(layout), [out]) => cpu.pool(layout, given.slice()?, floats(out)?),
             (Call::PackIntegers(matrices), [out]) => {
                 cpu.pack_integers(matrices, given.bytes()?, floats(out)?)
@@ -148,8 +162,7 @@ impl Kernels {
             (Call::Integer(call), outputs) => integer::multiply(cpu, call, given, outputs),
             (Call::Bytes(call), [out]) => integer::slide(cpu, call, given, out),
             (Call::Map(map) | Call::MapToBytes(map), [out]) => {
-                let operands = map.operands.iter().map(|&it| Elements::new(it, given.bytes()?));
-                let operands = &operands.collect::<Result<Vec<_>, _>>()?;
+                let operands = &given.elements(map)?;
                 match call {
                     Call::Map(_) => cpu.map(map, operands, floats(out)?),
                     _ => cpu.map_to_bytes(map, operands, bytes(out)),
@@ -229,7 +242,7 @@ impl Kernels {
 
     fn attend<'a>(
         &self,
-        call: &AttentionCall,
+        (call, may_narrow): (&AttentionCall, bool),
         mut given: Operands<'a>,
         out: &mut KernelOutput<'_>,
         more: &'a mut [KernelOutput<'_>],
@@ -259,7 +272,10 @@ impl Kernels {
             None => None,
         };
         let queries = cast(queries)?;
-        cpu.attend(&Attention { layout, queries, keys, values, scale, causal, mask }, floats(out)?)
+        cpu.attend(
+            &Attention { layout, queries, keys, values, scale, causal, mask, may_narrow },
+            floats(out)?,
+        )
     }
 
     fn step<'a>(

@@ -5,11 +5,13 @@ use std::{ops::Range, slice};
 use bytemuck::Pod;
 use zmlc_ffi::internal::KernelOutput;
 use zmlc_kernels::{
-    Affine, Branch, Finish, Float, Floats, Ids, LookUp, Matrix, Misfit, Norm, Out, OutBytes, Stage,
+    Affine, Branch, Elements, Finish, Float, Floats, Ids, LookUp, Matrix, Misfit, Norm, Out,
+    OutBytes, Stage,
 };
 
 use zmlc_kernel_abi::{
-    AffineCall, BranchCall, ConvCall, Description, LookUpCall, MatrixCall, NormCall, Residual,
+    AffineCall, BranchCall, ConvCall, Description, LookUpCall, MapCall, MatrixCall, NormCall,
+    Residual,
 };
 
 #[inline]
@@ -85,6 +87,10 @@ impl<'a> Operands<'a> {
             None => {}
         }
         Ok(Stage { layout: call.layout, weights, finish })
+    }
+
+    pub fn elements(&mut self, map: &MapCall) -> Result<Vec<Elements<'a>>, Misfit> {
+        map.operands.iter().map(|&it| Elements::new(it, self.bytes()?)).collect()
     }
 
     pub fn look_up<'b>(&mut self, call: &LookUpCall, out: Out<'b>) -> Result<LookUp<'b>, Misfit>

@@ -25,24 +25,21 @@ pub(in crate::cpu) fn select(analysis: &Analysis<'_>) -> Option<Block> {
     let mut taken = vec![false; analysis.block.nodes.len()];
     // Of two that are added, the later takes the sum.
     for (index, node) in analysis.live().rev() {
-        let Op::Kernel(kernel) = &node.op else { continue };
-        let places = kernel.description.buffers.iter();
-        let mut operands = Vec::from_iter(places.map(|&it| node.operands[usize::from(it) - 1]));
-        let (mut call, input) =
-            match (&kernel.description.call, float_window(&kernel.description.call)) {
-                (Call::Bytes(call), _) => ((**call).clone(), None),
-                (_, Some(window)) if let Some(input) = Images::of(analysis, operands[0], false) => {
-                    let call = BytesCall {
-                        byte: input.byte(),
-                        window,
-                        steps: Vec::new(),
-                        quantize: None,
-                        table: false,
-                    };
-                    (call, Some(input))
-                }
-                _ => continue,
-            };
+        let Some((kernel, mut operands)) = node.kernel() else { continue };
+        let (mut call, input) = match (kernel, float_window(kernel)) {
+            (Call::Bytes(call), _) => ((**call).clone(), None),
+            (_, Some(window)) if let Some(input) = Images::of(analysis, operands[0], false) => {
+                let call = BytesCall {
+                    byte: input.byte(),
+                    window,
+                    steps: Vec::new(),
+                    quantize: None,
+                    table: false,
+                };
+                (call, Some(input))
+            }
+            _ => continue,
+        };
         let mut tail = Tail::after(analysis, index, &taken);
         let table = tail.quantized.and_then(|_| Table::after(analysis, tail.result, &taken));
         if let Some(table) = &table {

@@ -10,6 +10,7 @@ mod order;
 use zmlc_kernel_abi::{Call, MapCall};
 use zmlc_runtime::DType;
 
+pub(super) use self::order::change_walks;
 use self::{
     forms::{Form, form},
     nests::Writer,

@@ -49,7 +49,7 @@ fn reach(nest: &Nest, access: &Access) -> usize {
     access.walks.iter().zip(&nest.sizes).filter(|it| *it.0 != Walk::STILL).map(|it| it.1).product()
 }
 
-fn change_walks(nest: &mut Nest, change: impl Fn(&mut Vec<Walk>)) {
+pub(in crate::cpu) fn change_walks(nest: &mut Nest, change: impl Fn(&mut Vec<Walk>)) {
     change(&mut nest.out.walks);
     for instruction in &mut nest.code {
         if let Instruction::Read(_, access) = instruction {
