@@ -37,6 +37,15 @@ impl Strided<'_> {
                         values.widen(s, start + row * down, &mut to[row * stride..][..columns]);
                     }
                 }
+                // The planes of a colour image.
+                Floats::F32(all) if [down, columns, stride] == [1, 3, 3] => {
+                    let [red, green, blue] =
+                        [0, 1, 2].map(|plane| &all[start + plane * across..][..rows]);
+                    for (row, pixel) in to[..3 * rows].as_chunks_mut::<3>().0.iter_mut().enumerate()
+                    {
+                        *pixel = [red[row], green[row], blue[row]];
+                    }
+                }
                 Floats::F32(all) if down == 1 => {
                     s.transpose((&all[start..], across), (to, stride), [columns, rows]);
                 }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use zmlc_kernel_abi::{Access, Call, ConvCall, LinkedCall, LinkedInput, Method, Nest, Slide, Walk};
 
-use super::map::change_walks;
+use super::map::{change_walks, reorder};
 use crate::{
     fusing::{
         analysis::Analysis,
@@ -90,8 +90,12 @@ fn mapped(
         .then_some((LinkedInput::Mapped(map), own))
 }
 
-/// Makes two loops of a last one that runs through several rows.
+/// Puts its loops in the order of the result, and makes two of a last one that runs through several rows.
 fn cut_into_rows(nest: &mut Nest, width: usize) {
+    let mut order = Vec::from_iter(0..nest.sizes.len());
+    order
+        .sort_by_key(|&at| (nest.sizes[at] > 1, -nest.out.walks[at].at(nest.sizes[at].min(2) - 1)));
+    reorder(nest, &order);
     let last = nest.sizes.len() - 1;
     let (turns, is_even) =
         (nest.sizes[last], |it: &Access| matches!(it.walks[last], Walk::Stride(_)));

@@ -1,12 +1,12 @@
 //! Choosing how each convolution is computed. Winograd's methods trade memory for multiplications.
 
-use zmlc_kernel_abi::{Filter, Method, Slide};
+use zmlc_kernel_abi::{Filter, Method, PACKED_CHANNELS, Slide};
 use zmlc_runtime::ProductType;
 
 use crate::fusing::matrices::SHORTEST;
 
 /// Winograd's methods need this many channels on each side to repay their transforms.
-const CHANNELS: usize = 32;
+const CHANNELS: usize = 16;
 
 /// Reading one float of a filter from memory takes about as long as this many multiplications.
 const FETCH: f64 = 12.0;
@@ -32,24 +32,34 @@ impl Choice {
         let Filter { sizes: [outputs, inputs, ..], groups, .. } = self.filter;
         let is_plain = |it: &Slide| [it.taps, it.stride, it.dilation, it.spread] == [3, 1, 1, 1];
         self.may_transform
-            && groups == 1
-            && outputs.min(inputs) >= CHANNELS
+            && inputs.min(outputs / groups) >= CHANNELS
             && self.slides.iter().all(is_plain)
     }
 
     /// Its time with a method, in multiplications.
     fn cost(&self, method: Method) -> f64 {
-        let [outputs, inputs, ..] = self.filter.sizes.map(|size| size as f64);
+        let Filter { sizes: [outputs, inputs, ..], groups, .. } = self.filter;
+        let env = |name: &str, or: f64| std::env::var(name).map_or(or, |it| it.parse().unwrap());
+        let (transform, fetch) = (env("TRANSFORM", TRANSFORM), env("FETCH", FETCH));
+        let outputs = (outputs / groups).next_multiple_of(PACKED_CHANNELS);
+        // One vector of outputs cannot keep the multipliers busy, and threads that share one panel each read all of it.
+        let slowness = if outputs == PACKED_CHANNELS { 1.5 } else { 1.0 };
+        let fetch = if outputs * groups <= 4 * PACKED_CHANNELS {
+            env("NARROW", 2.0) * fetch
+        } else {
+            fetch
+        };
+        let [outputs, inputs] = [outputs, inputs].map(|size| size as f64);
         // The outputs along a tile's side, the products for a tile, and the work around each.
         let (side, products, transforms) = match method {
-            Method::Winograd2 => (2, 16.0, TRANSFORM * (inputs + outputs)),
-            Method::Winograd4 => (4, 36.0, TRANSFORM * (inputs + outputs)),
+            Method::Winograd2 => (2, 16.0, transform * (inputs + outputs)),
+            Method::Winograd4 => (4, 36.0, transform * (inputs + outputs)),
             Method::BF16 => (1, 9.0 / 2.0, 0.0),
             _ => (1, 9.0, 0.0),
         };
         let tiles = self.slides.iter().map(|it| it.outputs.div_ceil(side) as f64).product::<f64>();
-        let each = (inputs * outputs + transforms) * tiles * self.images as f64;
-        products * (each + FETCH * inputs * outputs)
+        let each = (slowness * inputs * outputs + transforms) * tiles * self.images as f64;
+        products * groups as f64 * (each + fetch * inputs * outputs)
     }
 
     fn bytes(&self, method: Method) -> usize {
@@ -103,7 +113,7 @@ fn filters_that_save_the_most_for_their_size_are_transformed_first() {
     };
     let methods = |weights| {
         let mut layers =
-            [layer(16, 56), layer(64, 1), layer(1024, 8), layer(512, 16), layer(64, 56)];
+            [layer(8, 56), layer(64, 1), layer(1024, 8), layer(512, 16), layer(64, 56)];
         choose(&mut layers, weights, ProductType::F32);
         layers.map(|layer| layer.filter.method)
     };

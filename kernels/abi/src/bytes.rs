@@ -24,9 +24,9 @@ pub struct BytesCall {
 /// See [`BytesCall`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ByteWindow {
-    /// Exact sums with a filter of this type, in one group and with no spread. The input may have a scale for each image.
+    /// Exact sums with a filter of this type, with no spread. The input may have a scale for each image.
     ///
-    /// It takes what [`Call::PackIntegers`](crate::Call::PackIntegers) made of a row of taps and inputs for each output, then
+    /// It takes what [`Call::PackIntegers`](crate::Call::PackIntegers) made of a row of taps and inputs for each output, with a matrix for each group, then
     /// the filter's zero points, its scales and a bias. Each of those has one value for each output, or one for all.
     Integers(ConvLayout, Byte),
     /// A float convolution that [runs in strips](ConvLayout::runs_in_strips) and has no residual.

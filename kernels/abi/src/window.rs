@@ -38,7 +38,7 @@ pub enum Method {
     Direct,
     /// Each channel is a group of its own, with one output.
     Depthwise,
-    /// Winograd's F(2x2, 3x3), for one group and no stride, dilation or spread.
+    /// Winograd's F(2x2, 3x3), for no stride, dilation or spread. Before version 6, for one group.
     Winograd2,
     /// F(4x4, 3x3), likewise.
     Winograd4,
@@ -64,7 +64,11 @@ impl Filter {
     }
 
     pub(crate) fn version(&self) -> u32 {
-        if self.method == Method::BF16 { 6 } else { 2 }
+        match self.method {
+            Method::BF16 => 6,
+            Method::Winograd2 | Method::Winograd4 if self.groups > 1 => 6,
+            _ => 2,
+        }
     }
 
     /// The f32 values in its packed form. Their order is each runtime's own, so they are never stored.
@@ -75,8 +79,8 @@ impl Filter {
             Method::Direct => [groups, padded(outputs / groups), inputs, down, across],
             Method::BF16 => [groups, padded(outputs / groups), inputs / 2, down, across],
             Method::Depthwise => [1, padded(outputs), 1, down, across],
-            Method::Winograd2 => [1, padded(outputs), inputs, 4, 4],
-            Method::Winograd4 => [1, padded(outputs), inputs, 6, 6],
+            Method::Winograd2 => [groups, padded(outputs / groups), inputs, 4, 4],
+            Method::Winograd4 => [groups, padded(outputs / groups), inputs, 6, 6],
         };
         factors.into_iter().fold(1, usize::saturating_mul)
     }

@@ -1,8 +1,18 @@
-//! Float windows over images of bytes. Each strip of rows is widened, computed and stored while it is in the cache.
+//! Float windows over images of bytes. The usual depthwise ones read the bytes themselves. For any other, each strip
+//! of rows is widened, computed and stored while it is in the cache.
 
-use zmlc_kernel_abi::{ConvLayout, PoolLayout};
+use std::ops::Range;
 
-use super::{Stage, chain::strip, check_slides};
+use zmlc_kernel_abi::{ConvLayout, Method, PoolLayout};
+
+use super::{
+    Stage,
+    chain::strip,
+    channelwise::find_lines,
+    check_slides,
+    phase::Phase,
+    sliding::{Images, PIXELS, Sliding},
+};
 use crate::{
     Cpu, Misfit, Out, OutBytes, Scaling, Tail, fits,
     integer::{Room, Rows},
@@ -60,8 +70,25 @@ impl Cpu {
         let height = (STRIP / (rows[0] * down.stride + rows[1])).min(share).max(2);
         let (strips, work) =
             (down.outputs.div_ceil(height), volume([len, down.taps, across.taps, 4]));
+        let strips = if images == 1 {
+            strips.next_multiple_of(self.pool.threads()).min(down.outputs)
+        } else {
+            strips
+        };
         self.pool.for_each(images * strips, work, |task| {
             let (image, made) = (task / strips, part(down.outputs, strips, task % strips));
+            if let FloatWindow::Conv(stage) = window {
+                let (rows, input) = (
+                    image * down.outputs + made.start..image * down.outputs + made.end,
+                    Images::Bytes(input, scaling),
+                );
+                // SAFETY: all was checked, and no other task has these rows.
+                if dispatch_floats!(self.level, |s| unsafe {
+                    slide_directly(s, stage, input, rows, (tail, room))
+                }) {
+                    return;
+                }
+            }
             let (read, slide) = strip(down, &made);
             let bytes =
                 &input[(image * down.inputs + read.start) * rows[0]..][..read.len() * rows[0]];
@@ -82,17 +109,47 @@ impl Cpu {
             }
             let start = (image * down.outputs + made.start) * rows[1];
             for at in (0..len).step_by(PIECE) {
-                let (piece, first) = (PIECE.min(len - at), start + at);
-                for (skip, sides) in [(0, [piece / 16, 16]), (piece / 16 * 16, [1, piece % 16])] {
-                    let values = values[at + skip..].as_mut_ptr();
-                    let rows = Rows { values, sides, first: first + skip, strides: [16; 2] };
-                    // SAFETY: the tail was checked, and no other task has these rows of this image.
-                    dispatch_floats!(self.level, |s| unsafe { tail.finish(s, rows, room) });
-                }
+                let rows = Rows::line(&mut values[at..len.min(at + PIECE)], start + at);
+                // SAFETY: the tail was checked, and no other task has these rows of this image.
+                dispatch_floats!(self.level, |s| unsafe { tail.finish(s, rows, room) });
             }
         });
         Ok(())
     }
+}
+
+/// Computes some rows, which are counted through all images, or gives false if there is no loop for this window.
+///
+/// # Safety
+/// All must fit, and nothing else may use these rows of the room meanwhile.
+unsafe fn slide_directly<S: Integers>(
+    s: S,
+    &Stage { layout: ConvLayout { slides, filter, .. }, weights, finish }: &Stage<'_>,
+    input: Images<'_>,
+    rows: Range<usize>,
+    (tail, room): (&Tail<'_>, &Room<'_>),
+) -> bool {
+    let (channels, width) = (filter.sizes[0], slides[1].outputs);
+    let sliding = (filter.method == Method::Depthwise)
+        .then(|| Sliding::new::<S>((slides, channels), input, (weights, finish)));
+    let Some(mut sliding) = sliding.flatten() else { return false };
+    let (mut scratch, pixels) =
+        (Scratch::take(Use::Piece), (PIECE / channels / PIXELS).max(1) * PIXELS);
+    let ([values], phases, mut lines) =
+        (scratch.floats([pixels * channels]), Phase::all(&slides[0]), Vec::new());
+    for row in rows {
+        find_lines(&slides, &phases, row, &mut lines);
+        for first in (0..width).step_by(pixels) {
+            let outputs = first..width.min(first + pixels);
+            let values = &mut values[..outputs.len() * channels];
+            // SAFETY: the caller's promise, and the scratch memory is this task's own.
+            unsafe {
+                sliding.run(s, &lines, outputs, (&Out::from(&mut *values), 0));
+                tail.finish(s, Rows::line(values, (row * width + first) * channels), room);
+            }
+        }
+    }
+    true
 }
 
 /// `wide` has room for whole vectors.

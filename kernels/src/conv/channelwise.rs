@@ -4,12 +4,15 @@ use std::ops::Range;
 
 use zmlc_kernel_abi::{PACKED_CHANNELS, Pooling, Slide};
 
-use super::{phase::Phase, sliding::Sliding};
+use super::{
+    phase::Phase,
+    sliding::{Images, Sliding},
+};
 use crate::{
     Cpu, Out,
     finish::{self, Finish},
     panel::part,
-    simd::{Simd, vectorized},
+    simd::{Integers, Simd, vectorized},
     volume,
 };
 
@@ -50,8 +53,23 @@ struct Pixels<'a> {
     steps: [usize; 2],
 }
 
+/// The first pixel and tap of each line of the windows of a row, which is counted through all images.
+pub(super) fn find_lines(
+    [down, across]: &[Slide; 2],
+    phases: &[Phase],
+    row: usize,
+    lines: &mut Vec<Tap>,
+) {
+    let (image, y) = (row / down.outputs, row % down.outputs);
+    let within = phases[y % down.spread].taps_within(y / down.spread, down.inputs);
+    lines.clear();
+    lines.extend(
+        within.map(|[tap, y]| [(image * down.inputs + y) * across.inputs, tap * across.taps]),
+    );
+}
+
 impl Channelwise<'_> {
-    pub fn run<S: Simd>(&self, s: S, cpu: &Cpu) {
+    pub fn run<S: Integers>(&self, s: S, cpu: &Cpu) {
         let ([down, across], phases) = (self.slides, self.slides.each_ref().map(Phase::all));
         let (rows, row) = (self.images * down.outputs, across.outputs * self.channels);
         let (bands, cuts) = (rows.div_ceil((TASK / row).max(1)), (row / (2 * TASK)).max(1));
@@ -60,18 +78,20 @@ impl Channelwise<'_> {
         cpu.pool.for_each(bands * cuts, work, |task| {
             let (mut lines, mut taps) = (Vec::new(), Vec::new());
             let mut sliding = match self.combine {
-                Combine::Weigh(weights) => Sliding::new::<S>(self, weights),
+                Combine::Weigh(weights) => Sliding::new::<S>(
+                    (self.slides, self.channels),
+                    Images::Floats(self.input),
+                    (weights, self.finish),
+                ),
                 Combine::Pool(_) => None,
             };
             for row in part(rows, bands, task / cuts) {
-                let (image, y) = (row / down.outputs, row % down.outputs);
-                let within = phases[0][y % down.spread].taps_within(y / down.spread, down.inputs);
-                lines.clear();
-                lines.extend(within.map(|[tap, y]| {
-                    [(image * down.inputs + y) * across.inputs, tap * across.taps]
-                }));
+                find_lines(&self.slides, &phases[0], row, &mut lines);
                 if let Some(sliding) = &mut sliding {
-                    sliding.run(s, (row, &lines), part(across.outputs, cuts, task % cuts));
+                    let outputs = part(across.outputs, cuts, task % cuts);
+                    let start = (row * across.outputs + outputs.start) * self.channels;
+                    // SAFETY: no other task has these outputs, and the operands fit.
+                    unsafe { sliding.run(s, &lines, outputs, (self.out, start)) };
                     continue;
                 }
                 for phase in &phases[1] {

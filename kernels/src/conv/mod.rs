@@ -119,7 +119,7 @@ pub(crate) fn check_filter(&Filter { sizes, groups, method }: &Filter) -> Result
         Method::Direct => true,
         Method::BF16 => sizes[1].is_multiple_of(2),
         Method::Depthwise => sizes[..2] == [groups, 1],
-        Method::Winograd2 | Method::Winograd4 => groups == 1 && sizes[2..] == [3, 3],
+        Method::Winograd2 | Method::Winograd4 => sizes[2..] == [3, 3],
     };
     fits(suits && volume(sizes) > 0 && groups > 0 && sizes[0].is_multiple_of(groups), "filter")
 }

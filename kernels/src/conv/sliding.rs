@@ -6,102 +6,148 @@ use std::ops::Range;
 
 use zmlc_kernel_abi::{PACKED_CHANNELS, Slide};
 
-use super::channelwise::Channelwise;
 use crate::{
-    Floats,
+    Finish, Floats, Out, Scaling,
     activation::clamp,
     scratch::{Scratch, Use},
-    simd::{Simd, vectorized},
+    simd::{Integers, vectorized},
 };
 
 /// The outputs in a tile. With their weights, they fit 16 registers.
-const PIXELS: usize = 7;
+pub(super) const PIXELS: usize = 7;
 /// The most lines in a window, and columns in the windows of a tile.
 const LINES: usize = 7;
 const COLUMNS: usize = 17;
 
-/// A job that it has a loop for.
+/// Dense images.
+#[derive(Clone, Copy)]
+pub(super) enum Images<'a> {
+    Floats(&'a [f32]),
+    Bytes(&'a [u8], Scaling),
+}
+
+/// A convolution that it has a loop for.
 pub(super) struct Sliding<'a> {
-    job: &'a Channelwise<'a>,
+    across: Slide,
+    channels: usize,
+    input: Images<'a>,
     weights: &'a [f32],
     bias: Option<&'a [f32]>,
-    /// A pixel of zeros, and one for the outputs past a row's end.
+    finish: Finish<'a>,
+    /// A pixel of zeros, one of padding, and one for the outputs past a row's end.
     scratch: Scratch,
 }
 
 impl<'a> Sliding<'a> {
-    pub fn new<S: Simd>(job: &'a Channelwise<'a>, weights: &'a [f32]) -> Option<Sliding<'a>> {
-        let [down, Slide { taps, stride, dilation, spread, .. }] = job.slides;
-        let is_usual =
-            matches!([taps, stride, dilation, spread], [3 | 5, 1 | 2, 1, 1] | [7, 1, 1, 1]);
-        let bias = match job.finish.bias {
+    pub fn new<S: Integers>(
+        ([down, across], channels): ([Slide; 2], usize),
+        input: Images<'a>,
+        (weights, finish): (&'a [f32], Finish<'a>),
+    ) -> Option<Sliding<'a>> {
+        let is_usual = match [across.taps, across.stride, across.dilation, across.spread] {
+            [3, 1 | 2, 1, 1] | [5, 1, 1, 1] => true,
+            [5, 2, 1, 1] | [7, 1, 1, 1] => matches!(input, Images::Floats(_)),
+            _ => false,
+        };
+        let bias = match finish.bias {
             Some(Floats::F32(bias)) => Some(bias),
             Some(_) => return None,
             None => None,
         };
-        (is_usual && down.taps <= LINES && job.channels >= S::LANES).then(|| {
+        (is_usual && down.taps <= LINES && channels >= S::LANES).then(|| {
             let mut scratch = Scratch::take(Use::Task);
-            scratch.floats([job.channels; 2])[0].fill(0.0);
-            Sliding { job, weights, bias, scratch }
+            let [zeros, padding, _] = scratch.floats([channels; 3]);
+            zeros.fill(0.0);
+            bytemuck::cast_slice_mut(padding).fill(if let Images::Bytes(_, it) = input {
+                it.zero
+            } else {
+                0
+            });
+            Sliding { across, channels, input, weights, bias, finish, scratch }
         })
     }
 
-    /// Some outputs of one row. `lines` has the first pixel and tap of each line of its windows.
-    pub fn run<S: Simd>(&mut self, s: S, row: (usize, &[[usize; 2]]), outputs: Range<usize>) {
-        match [self.job.slides[1].taps, self.job.slides[1].stride] {
-            [3, 1] => self.tiles::<S, 3, 1>(s, row, outputs),
-            [3, _] => self.tiles::<S, 3, 2>(s, row, outputs),
-            [5, 1] => self.tiles::<S, 5, 1>(s, row, outputs),
-            [5, _] => self.tiles::<S, 5, 2>(s, row, outputs),
-            _ => self.tiles::<S, 7, 1>(s, row, outputs),
+    /// Computes some outputs of one row, of which the first goes to `start`. `lines` has the first pixel and tap of each line of their windows.
+    ///
+    /// # Safety
+    /// Nothing else may use that part of `out` meanwhile, and an array to add must be as long as `out`.
+    pub unsafe fn run<S: Integers>(
+        &mut self,
+        s: S,
+        lines: &[[usize; 2]],
+        outputs: Range<usize>,
+        to: (&Out<'_>, usize),
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.input, self.across.taps, self.across.stride) {
+                (Images::Floats(_), 3, 1) => self.tiles::<S, 3, 1, false>(s, lines, outputs, to),
+                (Images::Floats(_), 3, _) => self.tiles::<S, 3, 2, false>(s, lines, outputs, to),
+                (Images::Floats(_), 5, 1) => self.tiles::<S, 5, 1, false>(s, lines, outputs, to),
+                (Images::Floats(_), 5, _) => self.tiles::<S, 5, 2, false>(s, lines, outputs, to),
+                (Images::Floats(_), ..) => self.tiles::<S, 7, 1, false>(s, lines, outputs, to),
+                (Images::Bytes(..), 3, 1) => self.tiles::<S, 3, 1, true>(s, lines, outputs, to),
+                (Images::Bytes(..), 3, _) => self.tiles::<S, 3, 2, true>(s, lines, outputs, to),
+                (Images::Bytes(..), ..) => self.tiles::<S, 5, 1, true>(s, lines, outputs, to),
+            }
         }
     }
 
-    fn tiles<S: Simd, const TAPS: usize, const STRIDE: usize>(
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn tiles<S: Integers, const TAPS: usize, const STRIDE: usize, const BYTES: bool>(
         &mut self,
         s: S,
-        (row, lines): (usize, &[[usize; 2]]),
+        lines: &[[usize; 2]],
         outputs: Range<usize>,
+        (out, start): (&Out<'_>, usize),
     ) {
-        let &Channelwise { slides: [_, across], channels, input, finish, out, .. } = self.job;
-        let (pitch, ((added, limits), costly)) =
-            (channels.next_multiple_of(PACKED_CHANNELS), finish.split());
-        let [zeros, spare] = self.scratch.floats([channels; 2]).map(|it| it.as_mut_ptr());
-        let (zeros, weights) = (zeros.cast_const(), self.weights);
+        let Sliding { across, channels, weights, finish, .. } = *self;
+        let (input, scaling): (&[u8], _) = match self.input {
+            Images::Floats(values) => (bytemuck::cast_slice(values), None),
+            Images::Bytes(bytes, scaling) => (bytes, Some(scaling)),
+        };
+        let (size, pitch) = (if BYTES { 1 } else { 4 }, channels.next_multiple_of(PACKED_CHANNELS));
+        let [zeros, padding, spare] = self.scratch.floats([channels; 3]).map(|it| it.as_mut_ptr());
+        let (zeros, padding, ((added, limits), costly)) =
+            (zeros.cast_const(), padding.cast_const().cast::<u8>(), finish.split());
         let bias = self.bias.map_or(zeros, |bias| bias[..channels].as_ptr());
         // For each line, its weights and its pixels.
-        let mut table = [(zeros, [zeros; COLUMNS]); LINES];
+        let mut table = [(zeros, [padding; COLUMNS]); LINES];
         let table = &mut table[..lines.len()];
         for (entry, &[pixel, tap]) in table.iter_mut().zip(lines) {
-            assert!((pixel + across.inputs) * channels <= input.len());
+            assert!((pixel + across.inputs) * channels * size <= input.len());
             entry.0 = weights[tap * pitch..][..TAPS * pitch].as_ptr();
         }
-        assert!((row * across.outputs + outputs.end) * channels <= out.len());
-        // SAFETY: each entry leads to a pixel of a line that was checked, or to scratch memory. No other task has these outputs.
+        assert!(start + outputs.len() * channels <= out.len() && scaling.is_some() == BYTES);
+        // SAFETY: the caller's promise, and each entry leads to a pixel of a line that was checked, or to scratch memory.
         vectorized!(s, unsafe {
             let (channels, pitch, bias, added, limits) = (channels, pitch, bias, added, limits);
+            let scaling = scaling.filter(|_| BYTES);
             for first in outputs.clone().step_by(PIXELS) {
-                let (left, count) =
-                    (((first * STRIDE) as i64 - across.pad) as usize, outputs.end - first);
+                let left = ((first * STRIDE) as i64 - across.pad) as usize;
+                let (start, count) =
+                    (start + (first - outputs.start) * channels, PIXELS.min(outputs.end - first));
                 for ((_, pixels), &[line, _]) in table.iter_mut().zip(lines) {
                     for column in 0..(PIXELS - 1) * STRIDE + TAPS {
                         let x = left.wrapping_add(column);
                         let pixel = input
                             .as_ptr()
-                            .wrapping_add(line.wrapping_add(x).wrapping_mul(channels));
-                        pixels[column] = if x < across.inputs { pixel } else { zeros };
+                            .wrapping_add(line.wrapping_add(x).wrapping_mul(channels * size));
+                        pixels[column] = if x < across.inputs { pixel } else { padding };
                     }
                 }
                 let (mut results, mut residuals) = ([spare; PIXELS], [zeros; PIXELS]);
-                for output in 0..PIXELS.min(count) {
-                    let at = (row * across.outputs + first + output) * channels;
+                for output in 0..count {
+                    let at = start + output * channels;
                     results[output] = out.start().add(at);
                     residuals[output] = added.map_or(zeros, |it| it.as_ptr().add(at));
                 }
                 for vector in 0..channels.div_ceil(S::LANES) {
                     // The last vector moves back, and makes some values again.
                     let channel = (vector * S::LANES).min(channels - S::LANES);
-                    let mut sums = [s.load(bias.add(channel)); PIXELS];
+                    let bias = s.load(bias.add(channel));
+                    let mut sums = [if BYTES { s.zero() } else { bias }; PIXELS];
                     for (line, pixels) in &*table {
                         let mut weights = [s.zero(); TAPS];
                         for tap in 0..TAPS {
@@ -110,7 +156,10 @@ impl<'a> Sliding<'a> {
                         macro_rules! columns {
                             ($($column:literal)*) => {$(
                                 if $column < (PIXELS - 1) * STRIDE + TAPS {
-                                    let x = s.load(pixels[$column].add(channel));
+                                    let x = match BYTES {
+                                        true => scaling.unwrap_unchecked().steps(s, pixels[$column].add(channel), S::LANES),
+                                        false => s.load(pixels[$column].cast::<f32>().add(channel)),
+                                    };
                                     for output in 0..PIXELS {
                                         if let Some(&weight) = weights.get(usize::wrapping_sub($column, output * STRIDE)) {
                                             sums[output] = s.fma(x, weight, sums[output]);
@@ -120,6 +169,11 @@ impl<'a> Sliding<'a> {
                             )*};
                         }
                         columns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
+                    }
+                    if let Some(Scaling { scale, .. }) = scaling {
+                        for output in 0..PIXELS {
+                            sums[output] = s.fma(sums[output], s.splat(scale), bias);
+                        }
                     }
                     if added.is_some() {
                         for output in 0..PIXELS {
@@ -137,13 +191,7 @@ impl<'a> Sliding<'a> {
                     }
                 }
                 if let Some(costly) = costly {
-                    let start = (row * across.outputs + first) * channels;
-                    costly.apply_in_place(
-                        s,
-                        out,
-                        std::iter::once(start),
-                        PIXELS.min(count) * channels,
-                    );
+                    costly.apply_in_place(s, out, std::iter::once(start), count * channels);
                 }
             }
         });

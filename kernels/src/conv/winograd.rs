@@ -6,15 +6,15 @@
 
 use std::ops::Range;
 
-use zmlc_kernel_abi::Method;
+use zmlc_kernel_abi::{Filter, Method};
 
 use super::Convolution;
 use crate::{
     Cpu, Out,
     finish::{self, Finish},
-    panel::{BAND, Panels, Product, Terms, narrow::Lines, part, rows_at, tile::Run},
+    panel::{BAND, Panels, Product, Terms, keeps_rows, narrow::Lines, part, rows_at, tile::Run},
     scratch::{Scratch, Use},
-    simd::{Simd, vectorized},
+    simd::{Simd, prefetch_far, vectorized},
     volume,
 };
 
@@ -23,6 +23,8 @@ const A: f32 = 0.625;
 const B: f32 = 1.5;
 /// The floats of transformed input that a task should have: a part of the second-level cache.
 const TRANSFORMED: usize = 48 << 10;
+/// The floats of weights that it has room for beside them.
+const FETCHED: usize = 48 << 10;
 
 /// The transforms along one axis.
 trait Transform<const M: usize, const N: usize> {
@@ -123,12 +125,20 @@ struct Tiles<'a, const M: usize, const N: usize>(&'a Convolution<'a>);
 impl<const M: usize, const N: usize> Tiles<'_, M, N> {
     fn run<S: Simd, T: Transform<M, N>>(&self, s: S, cpu: &Cpu) {
         let (layout, threads) = (self.0.layout, cpu.pool.threads());
-        let ([outputs, inputs, ..], [down, across]) = (layout.filter.sizes, self.grid());
-        let (tiles, panels) = (layout.images * down * across, outputs.div_ceil(S::PANEL));
+        let (Filter { sizes: [outputs, inputs, ..], groups, .. }, [down, across]) =
+            (layout.filter, self.grid());
+        let (tiles, panels) =
+            (layout.images * down * across, groups * (outputs / groups).div_ceil(S::PANEL));
         // Each band reads the whole filter, so one that the cache cannot keep wants fewer and longer ones.
-        let least = if self.0.weights.len() > 160 << 10 { 50 } else { 12 };
-        let bands = tiles.div_ceil((TRANSFORMED / (N * N * inputs)).clamp(least, BAND));
-        let (bands, cuts) = match bands < threads {
+        let least = if self.0.weights.len() > 160 << 10 && groups == 1 { 50 } else { 12 };
+        let bands = tiles.div_ceil((TRANSFORMED / (N * N * inputs * groups)).clamp(least, BAND));
+        let keeps_rows = keeps_rows(
+            &cpu.pool,
+            tiles,
+            M * M * (inputs * groups + outputs),
+            4 * self.0.weights.len(),
+        );
+        let (bands, cuts) = match bands < threads && !keeps_rows {
             true => (bands, threads.div_ceil(bands).min(panels)),
             false => (bands.next_multiple_of(threads).min(tiles), 1),
         };
@@ -164,30 +174,48 @@ impl<const M: usize, const N: usize> Tiles<'_, M, N> {
         tiles: Range<usize>,
         panels: Range<usize>,
     ) {
-        let [outputs, inputs, ..] = self.0.layout.filter.sizes;
-        let pitch = inputs.next_multiple_of(16);
+        let Filter { sizes: [outputs, inputs, ..], groups, .. } = self.0.layout.filter;
+        let (pitch, each) =
+            ((inputs * groups).next_multiple_of(16), (outputs / groups).div_ceil(S::PANEL));
+        let panel = |index: usize| {
+            let (group, values) = (index / each, self.0.weights);
+            let values = &values[group * (values.len() / groups)..];
+            let all = Panels {
+                values,
+                lines: N * N * inputs,
+                columns: outputs / groups,
+                stored: Lines::Wide,
+            };
+            let ((start, columns, _), first) = (all.panel::<S>(index % each), group * all.columns);
+            (
+                Panels { values: &values[start..], columns: columns.len(), ..all },
+                first + columns.start..first + columns.end,
+            )
+        };
         // Planes a power of two apart would share the sets of the cache.
         let planes = [pitch, S::PANEL].map(|width| (tiles.len() * width) | 16);
         let mut scratch = Scratch::take(Use::Task);
         let [zeros, transformed, sums] =
             scratch.floats([pitch, N * N * planes[0], N * N * planes[1]]);
         zeros.fill(0.0);
+        // Memory would idle meanwhile, so the first weights are fetched.
+        let first = panel(panels.start).0.values;
+        let first = &first[..first.len().min(FETCHED)];
+        let mut fetched = first.chunks(first.len().div_ceil(tiles.len()).min(4 * N * N * pitch));
         for (index, tile) in tiles.clone().enumerate() {
+            fetched
+                .next()
+                .into_iter()
+                .flat_map(|it| it.iter().step_by(16))
+                .for_each(|it| prefetch_far(std::ptr::from_ref(it).addr()));
             self.spread::<S, T>(s, tile, zeros, (&mut transformed[index * pitch..], planes[0]));
         }
         let mut room = [[0; 2]; BAND];
         let places = rows_at(&mut room, 0..tiles.len(), [pitch, S::PANEL]);
-        let all = Panels {
-            values: self.0.weights,
-            lines: N * N * inputs,
-            columns: outputs,
-            stored: Lines::Wide,
-        };
         for index in panels {
-            let (start, columns, _) = all.panel::<S>(index);
-            let weights = Panels { values: &all.values[start..], columns: columns.len(), ..all };
+            let (weights, columns) = panel(index);
             for (position, terms) in terms.iter().enumerate() {
-                let input = &transformed[position * planes[0]..];
+                let input = &transformed[position * planes[0] + index / each * inputs..];
                 let out = &Out::from(&mut sums[position * planes[1]..]);
                 let product =
                     Product { input, terms, weights, out, column: 0, finish: Finish::default() };
@@ -209,7 +237,7 @@ impl<const M: usize, const N: usize> Tiles<'_, M, N> {
         (to, plane): (&mut [f32], usize),
     ) {
         let (layout, [image, top, left]) = (self.0.layout, self.origin(tile));
-        let ([down, across], channels) = (&layout.slides, layout.filter.sizes[1]);
+        let ([down, across], channels) = (&layout.slides, layout.input_sizes()[3]);
         assert!(
             (N * N - 1) * plane + zeros.len() <= to.len()
                 && channels.next_multiple_of(16) == zeros.len()

@@ -48,9 +48,10 @@ impl<'a> Columns<'a> {
         branch: &'a IntegerBranch<'a>,
         panel: &Panel<'_>,
         tokens: &Tokens<'_>,
-        first: usize,
+        columns: Range<usize>,
     ) -> Columns<'a> {
-        let (columns, shift) = (first..branch.outputs.min(first + S::PANEL), tokens.shift());
+        let (columns, shift) =
+            (columns.start..columns.end.min(columns.start + S::PANEL), tokens.shift());
         let mut offsets = spread(branch.offsets, &columns);
         for (offset, sum) in offsets.iter_mut().zip(panel.sums) {
             *offset = offset.wrapping_add(sum.wrapping_mul(shift));

@@ -84,11 +84,12 @@ impl IntegerBranch<'_> {
     fn check<'a>(
         &self,
         [batch, tokens, depth]: [usize; 3],
+        groups: usize,
         out: OutBytes<'a>,
     ) -> Result<Room<'a>, Misfit> {
         let is_vector = |len: usize| len == 1 || len == self.outputs;
         let len = volume([batch, tokens, self.outputs]);
-        let words = IntegerMatrices::packed_len([batch, self.outputs, depth]);
+        let words = IntegerMatrices::packed_len([batch * groups, self.outputs / groups, depth]);
         fits(self.outputs > 0 && self.packed.len() == words, "matrix")?;
         fits(is_vector(self.zeros.1.len()), "zero point")?;
         fits(self.offsets.is_none_or(|it| is_vector(it.len())), "offset")?;
@@ -113,7 +114,13 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         input.check(sizes)?;
         dispatch!(self.level, |s| {
-            multiply(s, self, sizes, Source { input, windows: None, whole: has_dot(s) }, branches)
+            multiply(
+                s,
+                self,
+                sizes,
+                Source { input, windows: None, group: 0, whole: has_dot(s) },
+                branches,
+            )
         })
     }
 }
@@ -131,7 +138,7 @@ fn multiply<S: Integers>(
     branches: Vec<(IntegerBranch<'_>, OutBytes<'_>)>,
 ) -> Result<(), Misfit> {
     fits(!branches.is_empty(), "list of outputs")?;
-    let branches = branches.into_iter().map(|(it, out)| Ok((it, it.check(sizes, out)?)));
+    let branches = branches.into_iter().map(|(it, out)| Ok((it, it.check(sizes, 1, out)?)));
     let branches: Vec<(IntegerBranch<'_>, Room<'_>)> = branches.collect::<Result<_, _>>()?;
     let has_zeros = branches.iter().any(|it| it.0.has_zeros());
     let form = Tokens::form::<S>(source, [batch * count, depth], has_zeros);
@@ -163,8 +170,9 @@ fn multiply<S: Integers>(
         for (branch, room) in &branches {
             let end = first + panels_of(branch);
             for index in wanted.start.max(first)..wanted.end.min(end) {
-                let panel = Panel::of::<S>(branch, depth, [matrix, index - first]);
-                let columns = (index - first) * S::PANEL;
+                let panel =
+                    Panel::of::<S>(branch.packed, [branch.outputs, depth], [matrix, index - first]);
+                let columns = (index - first) * S::PANEL..branch.outputs;
                 // SAFETY: no other task has both these rows and this panel of this branch.
                 unsafe { run(s, (&tokens, rows.clone()), (&panel, columns), (branch, room)) };
             }
@@ -174,18 +182,18 @@ fn multiply<S: Integers>(
     Ok(())
 }
 
-/// Some tokens times the panel that starts at column `first`.
+/// Some tokens times the panel that has the first of these columns.
 ///
 /// # Safety
 /// The branch must have been checked, and nothing else may use that part of its room meanwhile.
 unsafe fn run<S: Integers>(
     s: S,
     (tokens, mut rows): (&Tokens<'_>, Range<usize>),
-    (panel, first): (&Panel<'_>, usize),
+    (panel, columns): (&Panel<'_>, Range<usize>),
     (branch, room): (&IntegerBranch<'_>, &Room<'_>),
 ) {
     prefetch::note(panel.lines);
-    let columns = vectorized!(s, Columns::new::<S>(branch, panel, tokens, first));
+    let columns = vectorized!(s, Columns::new::<S>(branch, panel, tokens, columns));
     let (mut scratch, wanted) = (Scratch::take(Use::Piece), (panel, columns.len()));
     let sums = scratch.slice(BLOCK * WIDTH).as_chunks_mut().0;
     while !rows.is_empty() {

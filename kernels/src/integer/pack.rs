@@ -2,7 +2,7 @@
 
 use zmlc_kernel_abi::{Byte, IntegerMatrices};
 
-use super::{IntegerBranch, LINES, WIDTH};
+use super::{LINES, WIDTH};
 use crate::{
     Cpu, Misfit, Out, fits, reach,
     simd::{Simd, dispatch_floats, vectorized},
@@ -31,13 +31,13 @@ fn parts<S: Simd>(depth: usize) -> ([usize; 4], usize) {
 
 impl<'a> Panel<'a> {
     pub fn of<S: Simd>(
-        branch: &IntegerBranch<'a>,
-        depth: usize,
+        packed: &'a [i32],
+        [outputs, depth]: [usize; 2],
         [matrix, index]: [usize; 2],
     ) -> Panel<'a> {
         let (lens, stride) = parts::<S>(depth);
-        let panels = branch.outputs.next_multiple_of(WIDTH) / S::PANEL;
-        let mut rest = &branch.packed[(matrix * panels + index) * stride..];
+        let panels = outputs.next_multiple_of(WIDTH) / S::PANEL;
+        let mut rest = &packed[(matrix * panels + index) * stride..];
         let [lines, span_sums, sums, energies] = lens.map(|len| {
             let part;
             (part, rest) = rest.split_at(len);

@@ -35,8 +35,18 @@ impl Scaling {
     #[inline(always)]
     pub(crate) unsafe fn load<S: Integers>(self, s: S, from: *const u8, count: usize) -> S::F {
         // SAFETY: the caller's promise.
+        s.mul(unsafe { self.steps(s, from, count) }, s.splat(self.scale))
+    }
+
+    /// Likewise, without the scale.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    #[inline(always)]
+    pub(crate) unsafe fn steps<S: Integers>(self, s: S, from: *const u8, count: usize) -> S::F {
+        // SAFETY: the caller's promise.
         let unsigned = unsafe { s.load_some_u8(from, count, self.flip()) };
-        s.mul(s.sub(unsigned, s.splat((self.zero ^ self.flip()).into())), s.splat(self.scale))
+        s.sub(unsigned, s.splat((self.zero ^ self.flip()).into()))
     }
 
     /// Likewise, of bytes that are held as floats.
@@ -93,6 +103,13 @@ pub(crate) struct Rows {
     pub strides: [usize; 2],
 }
 
+impl Rows {
+    /// One row, in memory that goes on to the end of a vector.
+    pub fn line(values: &mut [f32], first: usize) -> Rows {
+        Rows { values: values.as_mut_ptr(), sides: [1, values.len()], first, strides: [0; 2] }
+    }
+}
+
 impl<'a> Tail<'a> {
     /// The result is bytes if there is a `quantize`, and else f32.
     pub fn new(mut steps: Vec<Step<'a>>, quantize: Option<Quantize>) -> Tail<'a> {
@@ -142,24 +159,33 @@ impl<'a> Tail<'a> {
     /// # Safety
     /// It must have been checked for a result that has these rows, and nothing else may use them meanwhile.
     pub(crate) unsafe fn finish<S: Integers>(&self, s: S, rows: Rows, room: &Room<'_>) {
-        // The columns are the outer loop, so that the inner one has no choice to make.
+        // Rows that follow each other are one.
+        let rows = match rows {
+            Rows { sides: [height, len], strides, .. } if strides == [len; 2] => {
+                Rows { sides: [1, height * len], ..rows }
+            }
+            _ => rows,
+        };
         macro_rules! each {
             (|$vector:ident, $at:pat_param, $count:pat_param| $body:expr) => {{
                 let Rows { values, sides: [height, len], first, strides } = rows;
-                macro_rules! down {
-                    ($column:expr, $lanes:expr) => {
-                        for row in 0..height {
-                            let $vector = values.add(row * strides[0] + $column);
-                            let ($at, $count) = (first + row * strides[1] + $column, $lanes);
-                            $body;
-                        }
+                macro_rules! one {
+                    ($row:expr, $column:expr, $lanes:expr) => {
+                        let $vector = values.add($row * strides[0] + $column);
+                        let ($at, $count) = (first + $row * strides[1] + $column, $lanes);
+                        $body;
                     };
                 }
-                for vector in 0..len / S::LANES {
-                    down!(vector * S::LANES, S::LANES);
-                }
-                if len % S::LANES > 0 {
-                    down!(len - len % S::LANES, len % S::LANES);
+                let whole = len - len % S::LANES;
+                for row in 0..height {
+                    let mut column = 0;
+                    while column < whole {
+                        one!(row, column, S::LANES);
+                        column += S::LANES;
+                    }
+                    if whole < len {
+                        one!(row, whole, len - whole);
+                    }
                 }
             }};
         }

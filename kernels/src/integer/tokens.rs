@@ -48,6 +48,8 @@ pub(super) struct Source<'a> {
     pub input: &'a IntegerInput<'a>,
     /// With this, a token is a window of the input, and not a row.
     pub windows: Option<&'a ConvLayout>,
+    /// The group of channels that the windows cover.
+    pub group: usize,
     /// Leaves the inputs unlimited, for a level whose `dot` takes any.
     pub whole: bool,
 }
@@ -121,7 +123,7 @@ impl<'a> Tokens<'a> {
 
     /// With the input itself as the records, if they would be no more than that.
     pub fn in_place(&self) -> Option<Tokens<'a>> {
-        let Source { input, windows, whole } = self.source;
+        let Source { input, windows, whole, .. } = self.source;
         let is_rows =
             windows.is_none_or(|it| it.slides.iter().all(|it| *it == Slide::pointwise(it.inputs)));
         let is_ready = whole
@@ -163,7 +165,10 @@ impl<'a> Tokens<'a> {
             let (form, input) = (*self, *self.source.input);
             let (flip, depth, row) =
                 (input.zero ^ form.zero, form.depth, form.depth * input.size());
-            let mut windows = form.source.windows.map(|layout| Windows::new(layout, &input, first));
+            let mut windows = form
+                .source
+                .windows
+                .map(|layout| Windows::new(layout, &input, [first, form.source.group]));
             for (token, record) in (first..).zip(records.chunks_exact_mut(form.stride)) {
                 let bytes: &mut [u8] = bytemuck::cast_slice_mut(record);
                 match &mut windows {

@@ -33,7 +33,7 @@ impl Rows {
     }
 }
 
-/// Fills `$to` with a function of the vectors of some rows, and gives it.
+/// Fills `$to` with a function of the vectors of some rows.
 macro_rules! each {
     ($s:ident, $from:expr, $to:expr, $sides:expr, |$vectors:pat_param| $value:expr) => {
         // SAFETY: the caller's promise.
@@ -57,7 +57,7 @@ unsafe fn sweep<S: Simd, const N: usize>(
     to: Rows,
     [rows, columns]: [usize; 2],
     function: impl Fn([S::F; N]) -> S::F,
-) -> Rows {
+) {
     let whole = columns / S::LANES * S::LANES;
     for row in 0..rows {
         let mut vectors = [s.zero(); N];
@@ -80,7 +80,6 @@ unsafe fn sweep<S: Simd, const N: usize>(
             }
         }
     }
-    to
 }
 
 pub(super) unsafe fn fill<S: Simd>(s: S, value: f32, to: Rows, sides: [usize; 2]) {
@@ -97,7 +96,7 @@ pub(super) unsafe fn unary<S: Integers>(
     from: Rows,
     to: Rows,
     sides: [usize; 2],
-) -> Rows {
+) {
     use UnaryInstruction as U;
     match function {
         U::Abs => each!(s, [from], to, sides, |[x]| abs(s, x)),
@@ -122,7 +121,7 @@ pub(super) unsafe fn binary<S: Integers>(
     from: [Rows; 2],
     to: Rows,
     sides: [usize; 2],
-) -> Rows {
+) {
     use BinaryInstruction as B;
     match function {
         B::Add => each!(s, from, to, sides, |[a, b]| s.add(a, b)),
@@ -141,7 +140,7 @@ pub(super) unsafe fn binary<S: Integers>(
     }
 }
 
-pub(super) unsafe fn select<S: Simd>(s: S, from: [Rows; 3], to: Rows, sides: [usize; 2]) -> Rows {
+pub(super) unsafe fn select<S: Simd>(s: S, from: [Rows; 3], to: Rows, sides: [usize; 2]) {
     each!(s, from, to, sides, |[holds, yes, no]| s.if_less(s.zero(), holds, yes, no))
 }
 

@@ -139,6 +139,7 @@ impl<'a> Machine<'a> {
     ///
     /// # Safety
     /// The nest must have been checked, and `direct` must have room for the tile.
+    #[inline(always)]
     unsafe fn evaluate<S: Integers>(&mut self, s: S, tile: &Tile, direct: Option<Rows>) -> Rows {
         let (code, sides) = (&self.tiling.nest.code, tile.sides);
         for (at, instruction) in code.iter().enumerate() {
@@ -162,13 +163,16 @@ impl<'a> Machine<'a> {
                         row
                     }
                     Instruction::Unary(function, x) => {
-                        arithmetic::unary(s, function, value(x), to, sides)
+                        arithmetic::unary(s, function, value(x), to, sides);
+                        to
                     }
                     Instruction::Binary(function, pair) => {
-                        arithmetic::binary(s, function, pair.map(value), to, sides)
+                        arithmetic::binary(s, function, pair.map(value), to, sides);
+                        to
                     }
                     Instruction::Select(three) => {
-                        arithmetic::select(s, three.map(value), to, sides)
+                        arithmetic::select(s, three.map(value), to, sides);
+                        to
                     }
                 }
             };

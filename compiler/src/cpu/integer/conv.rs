@@ -9,6 +9,9 @@ use crate::{
     ir::{Conv, Node, ValueId},
 };
 
+/// A group with fewer outputs than this leaves most of a vector empty, and is padded to many times its size.
+const NARROWEST: usize = 8;
+
 pub(in crate::cpu) struct IntegerConv<'a> {
     input: Images<'a>,
     filter: Dequantized,
@@ -17,7 +20,9 @@ pub(in crate::cpu) struct IntegerConv<'a> {
 impl<'a> IntegerConv<'a> {
     /// The node must have its channels innermost.
     pub fn of(analysis: &Analysis<'a>, node: &Node, conv: &Conv) -> Option<IntegerConv<'a>> {
-        let is_plain = conv.groups == 1 && conv.spread.iter().all(|&it| it == 1);
+        let each = analysis.sizes(node.operands[1])[conv.filter[0]] / conv.groups;
+        let is_plain =
+            (conv.groups == 1 || each >= NARROWEST) && conv.spread.iter().all(|&it| it == 1);
         let is_wide = analysis.shape(node.results[0]).dtype() == DType::F32;
         (is_plain && is_wide && conv.input == conv.output).then_some(())?;
         let (weights, axis) = (node.operands[1], conv.filter[0]);
@@ -44,10 +49,14 @@ impl<'a> IntegerConv<'a> {
         result: ValueId,
     ) {
         let ([outputs, rest @ ..], byte) = (layout.filter.sizes, self.filter.byte);
-        let depth = rest.iter().product();
+        let (each, depth) = (outputs / conv.groups, rest.iter().product());
         let order = [&conv.filter[..1], &conv.filter[2..], &conv.filter[1..2]].concat();
         let rows = patch.build().transposed(self.filter.bytes, &order);
-        let matrix = IntegerMatrices { byte, sizes: [1, outputs, depth], strides: [0, depth, 1] };
+        let matrix = IntegerMatrices {
+            byte,
+            sizes: [conv.groups, each, depth],
+            strides: [each * depth, depth, 1],
+        };
         let packed = patch.room(IntegerMatrices::packed_len(matrix.sizes));
         patch.call(Call::PackIntegers(matrix), &[rows], &[packed]);
 

@@ -10,7 +10,7 @@ mod order;
 use zmlc_kernel_abi::{Call, MapCall};
 use zmlc_runtime::DType;
 
-pub(super) use self::order::change_walks;
+pub(super) use self::order::{change_walks, reorder};
 use self::{
     forms::{Form, form},
     nests::Writer,

@@ -59,7 +59,7 @@ pub(in crate::cpu) fn change_walks(nest: &mut Nest, change: impl Fn(&mut Vec<Wal
 }
 
 /// Those that `order` lacks must have one turn.
-fn reorder(nest: &mut Nest, order: &[usize]) {
+pub(in crate::cpu) fn reorder(nest: &mut Nest, order: &[usize]) {
     change_walks(nest, |walks| *walks = order.iter().map(|&at| walks[at].clone()).collect());
     nest.sizes = order.iter().map(|&at| nest.sizes[at]).collect();
 }
