@@ -112,6 +112,8 @@ impl Costly<'_> {
         match self.activation {
             Some(Activation::Silu) => apply!(Some(Activation::Silu)),
             Some(Activation::Gelu) => apply!(Some(Activation::Gelu)),
+            Some(Activation::GeluTanh) => apply!(Some(Activation::GeluTanh)),
+            Some(Activation::HardSwish) => apply!(Some(Activation::HardSwish)),
             other => apply!(other),
         }
     }

@@ -12,7 +12,7 @@ const CHANNELS: usize = 16;
 const FETCH: f64 = 12.0;
 
 /// Transforming one float of a tile, on its way in or out, takes about as long as this many.
-const TRANSFORM: f64 = 24.0;
+const TRANSFORM: f64 = 16.0;
 
 /// Transformed filters may add a third to the weights, or this many bytes if that is more.
 const ROOM: usize = 32 << 20;
@@ -39,27 +39,20 @@ impl Choice {
     /// Its time with a method, in multiplications.
     fn cost(&self, method: Method) -> f64 {
         let Filter { sizes: [outputs, inputs, ..], groups, .. } = self.filter;
-        let env = |name: &str, or: f64| std::env::var(name).map_or(or, |it| it.parse().unwrap());
-        let (transform, fetch) = (env("TRANSFORM", TRANSFORM), env("FETCH", FETCH));
         let outputs = (outputs / groups).next_multiple_of(PACKED_CHANNELS);
-        // One vector of outputs cannot keep the multipliers busy, and threads that share one panel each read all of it.
+        // One vector of outputs cannot keep the multipliers busy.
         let slowness = if outputs == PACKED_CHANNELS { 1.5 } else { 1.0 };
-        let fetch = if outputs * groups <= 4 * PACKED_CHANNELS {
-            env("NARROW", 2.0) * fetch
-        } else {
-            fetch
-        };
         let [outputs, inputs] = [outputs, inputs].map(|size| size as f64);
         // The outputs along a tile's side, the products for a tile, and the work around each.
         let (side, products, transforms) = match method {
-            Method::Winograd2 => (2, 16.0, transform * (inputs + outputs)),
-            Method::Winograd4 => (4, 36.0, transform * (inputs + outputs)),
+            Method::Winograd2 => (2, 16.0, TRANSFORM * (inputs + outputs)),
+            Method::Winograd4 => (4, 36.0, TRANSFORM * (inputs + outputs)),
             Method::BF16 => (1, 9.0 / 2.0, 0.0),
             _ => (1, 9.0, 0.0),
         };
         let tiles = self.slides.iter().map(|it| it.outputs.div_ceil(side) as f64).product::<f64>();
         let each = (slowness * inputs * outputs + transforms) * tiles * self.images as f64;
-        products * groups as f64 * (each + fetch * inputs * outputs)
+        products * groups as f64 * (each + FETCH * inputs * outputs)
     }
 
     fn bytes(&self, method: Method) -> usize {
@@ -75,6 +68,8 @@ pub(super) fn choose(choices: &mut [Choice], weights: usize, products: ProductTy
         let Filter { sizes: [outputs, inputs, ..], groups, .. } = choice.filter;
         if groups > 1 && [outputs, inputs] == [groups, 1] {
             choice.filter.method = Method::Depthwise;
+        } else if choice.filter.has_narrow_groups() {
+            choice.filter.method = Method::Grouped;
         }
         if products == ProductType::BF16
             && choice.may_transform

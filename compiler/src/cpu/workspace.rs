@@ -85,7 +85,6 @@ fn lay_out(block: &Block) -> (Vec<Option<Range<usize>>>, usize) {
     // By their start, each with its end and its value.
     let mut taken: BTreeMap<usize, (usize, ValueId)> = BTreeMap::new();
     // Threads share a value by its rows. Where one of the same size lay before, each thus writes what is in its own cache.
-    let apart = std::env::var("APART").map_or(SET_APART, |it| it.parse::<usize>().unwrap() << 20);
     let (mut slots, mut top) = (BTreeMap::<usize, Vec<usize>>::new(), 0);
     for (index, node) in block.nodes.iter().enumerate() {
         for &id in node.results.iter().filter(|&&id| ends[id].is_some()) {
@@ -96,7 +95,7 @@ fn lay_out(block: &Block) -> (Vec<Option<Range<usize>>>, usize) {
             };
             let own = slots.entry(len).or_default();
             let start = own.iter().copied().find(is_free).unwrap_or_else(|| {
-                if 4 * len <= apart && top + len <= apart && is_free(&top) {
+                if 4 * len <= SET_APART && top + len <= SET_APART && is_free(&top) {
                     own.push(top);
                     let end = (top + len).next_multiple_of(ALIGNMENT);
                     return std::mem::replace(&mut top, end);

@@ -203,7 +203,7 @@ impl fmt::Display for ConvCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Filter { sizes, groups, method } = self.layout.filter;
         match method {
-            Method::Direct | Method::BF16 => {
+            Method::Direct | Method::BF16 | Method::Grouped => {
                 write!(
                     f,
                     "conv {}{sizes:?}",

@@ -44,6 +44,8 @@ pub enum Method {
     Winograd4,
     /// Since version 6. As a matrix product in bf16 with sums in f32, for an even number of inputs to a group.
     BF16,
+    /// Since version 6. For a filter that [has narrow groups](Filter::has_narrow_groups).
+    Grouped,
 }
 
 /// The sizes of a filter, and the method that it is for.
@@ -63,9 +65,15 @@ impl Filter {
         Filter { sizes: [rows, columns, 1, 1], groups: 1, method }
     }
 
+    /// Whether each of several groups has 2, 4 or 8 outputs, and no more inputs than that.
+    pub fn has_narrow_groups(&self) -> bool {
+        let [outputs, inputs, ..] = self.sizes;
+        self.groups > 1 && matches!(outputs / self.groups, each @ (2 | 4 | 8) if inputs <= each)
+    }
+
     pub(crate) fn version(&self) -> u32 {
         match self.method {
-            Method::BF16 => 6,
+            Method::BF16 | Method::Grouped => 6,
             Method::Winograd2 | Method::Winograd4 if self.groups > 1 => 6,
             _ => 2,
         }
@@ -79,6 +87,7 @@ impl Filter {
             Method::Direct => [groups, padded(outputs / groups), inputs, down, across],
             Method::BF16 => [groups, padded(outputs / groups), inputs / 2, down, across],
             Method::Depthwise => [1, padded(outputs), 1, down, across],
+            Method::Grouped => [1, padded(outputs), inputs, down, across],
             Method::Winograd2 => [groups, padded(outputs / groups), inputs, 4, 4],
             Method::Winograd4 => [groups, padded(outputs / groups), inputs, 6, 6],
         };
@@ -137,7 +146,7 @@ impl ConvLayout {
 
     /// Whether it can be computed for some rows of its result at a time.
     pub fn runs_in_strips(&self) -> bool {
-        matches!(self.filter.method, Method::Direct | Method::BF16 | Method::Depthwise)
+        !matches!(self.filter.method, Method::Winograd2 | Method::Winograd4)
             && self.slides[0].spread == 1
     }
 }

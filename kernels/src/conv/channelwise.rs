@@ -1,10 +1,11 @@
-//! Windows that keep channels apart: depthwise convolutions and pooling. The lanes of a vector are channels.
+//! Windows that keep channels apart, or nearly: depthwise and narrowly grouped convolutions, and pooling. The lanes of a vector are channels.
 
 use std::ops::Range;
 
-use zmlc_kernel_abi::{PACKED_CHANNELS, Pooling, Slide};
+use zmlc_kernel_abi::{Filter, PACKED_CHANNELS, Pooling, Slide};
 
 use super::{
+    grouped,
     phase::Phase,
     sliding::{Images, Sliding},
 };
@@ -25,6 +26,8 @@ const PIXELS: usize = 4;
 pub(super) enum Combine<'a> {
     /// By a line of weights for each tap.
     Weigh(&'a [f32]),
+    /// By a line for each tap and each input of a group.
+    Mix(&'a Filter, &'a [f32]),
     Pool(Pooling),
 }
 
@@ -43,14 +46,14 @@ pub(super) struct Channelwise<'a> {
 type Tap = [usize; 2];
 
 /// Pixels in a row whose windows have the same taps.
-struct Pixels<'a> {
+pub(super) struct Pixels<'a> {
     /// Those of the first.
-    taps: &'a [Tap],
-    count: usize,
+    pub taps: &'a [Tap],
+    pub count: usize,
     /// The first's place in the output.
-    first: usize,
+    pub first: usize,
     /// From one to the next, in the input and in the output.
-    steps: [usize; 2],
+    pub steps: [usize; 2],
 }
 
 /// The first pixel and tap of each line of the windows of a row, which is counted through all images.
@@ -83,7 +86,7 @@ impl Channelwise<'_> {
                     Images::Floats(self.input),
                     (weights, self.finish),
                 ),
-                Combine::Pool(_) => None,
+                Combine::Mix(..) | Combine::Pool(_) => None,
             };
             for row in part(rows, bands, task / cuts) {
                 find_lines(&self.slides, &phases[0], row, &mut lines);
@@ -108,7 +111,7 @@ impl Channelwise<'_> {
     }
 
     /// Some outputs of one phase of a row. `lines` has the first pixel and tap of each line of its windows.
-    fn row<S: Simd>(
+    fn row<S: Integers>(
         &self,
         s: S,
         (row, lines): (usize, &[Tap]),
@@ -117,7 +120,12 @@ impl Channelwise<'_> {
         taps: &mut Vec<Tap>,
     ) {
         let (across, channels) = (&self.slides[1], self.channels);
-        let stride = channels.next_multiple_of(PACKED_CHANNELS);
+        // The channels of the input, and the lines for each tap.
+        let (read, each) = match self.combine {
+            Combine::Mix(filter, _) => (filter.groups * filter.sizes[1], filter.sizes[1]),
+            _ => (channels, 1),
+        };
+        let stride = each * channels.next_multiple_of(PACKED_CHANNELS);
         while !outputs.is_empty() {
             let (within, reach) = (
                 phase.taps_within(outputs.start, across.inputs),
@@ -126,7 +134,7 @@ impl Channelwise<'_> {
             taps.clear();
             for &[pixel, first] in lines {
                 taps.extend(
-                    within.clone().map(|[tap, x]| [(pixel + x) * channels, (first + tap) * stride]),
+                    within.clone().map(|[tap, x]| [(pixel + x) * read, (first + tap) * stride]),
                 );
             }
             // A window that is whole is followed by more, until one meets the padding.
@@ -135,11 +143,13 @@ impl Channelwise<'_> {
                 _ => 1,
             };
             let first = (row * across.outputs + phase.output(outputs.start)) * channels;
-            let steps = [phase.advance * channels, phase.outputs[1] * channels];
+            let steps = [phase.advance * read, phase.outputs[1] * channels];
             let pixels = Pixels { taps, count, first, steps };
-            let last = |at: usize, step: usize| at + (count - 1) * step + channels;
-            assert!(taps.last().is_none_or(|tap| last(tap[0], steps[0]) <= self.input.len()));
-            assert!(last(first, steps[1]) <= self.out.len());
+            let last = |at: usize, step: usize| at + (count - 1) * step;
+            assert!(
+                taps.last().is_none_or(|tap| last(tap[0], steps[0]) + read <= self.input.len())
+            );
+            assert!(last(first, steps[1]) + channels <= self.out.len());
             macro_rules! combine {
                 ($weights:expr, $start:expr, |$sum:ident, $x:ident, $weight:pat_param| $next:expr) => {
                     // SAFETY: the taps ascend and the last lies in the input, each has a line of weights,
@@ -153,6 +163,10 @@ impl Channelwise<'_> {
                 Combine::Weigh(weights) => {
                     combine!(Some(weights), 0.0, |sum, x, weight| s.fma(x, weight, sum))
                 }
+                // SAFETY: as in the macro.
+                Combine::Mix(filter, weights) => unsafe {
+                    grouped::mix(s, self, &pixels, (filter, weights))
+                },
                 Combine::Pool(Pooling::Sum) => combine!(None, 0.0, |sum, x, _| s.add(sum, x)),
                 Combine::Pool(Pooling::Max) => {
                     combine!(None, f32::NEG_INFINITY, |most, x, _| s.greatest(most, x))

@@ -4,6 +4,7 @@ mod bytes;
 mod chain;
 mod channelwise;
 mod direct;
+mod grouped;
 mod linked;
 mod phase;
 mod sliding;
@@ -96,8 +97,14 @@ impl Stage<'_> {
         dispatch_floats!(cpu.level, |s| match filter.method {
             Method::Direct | Method::BF16 =>
                 direct::convolve(s, cpu, &convolution, (Source::Floats, false)),
-            Method::Depthwise => {
-                let (channels, combine) = (filter.sizes[0], Combine::Weigh(weights));
+            Method::Depthwise | Method::Grouped => {
+                let (channels, is_depthwise) =
+                    (filter.sizes[0], filter.method == Method::Depthwise);
+                let combine = if is_depthwise {
+                    Combine::Weigh(weights)
+                } else {
+                    Combine::Mix(&filter, weights)
+                };
                 Channelwise { images, slides, channels, input, combine, finish, out }.run(s, cpu);
             }
             Method::Winograd2 | Method::Winograd4 => winograd::convolve(s, cpu, &convolution),
@@ -114,10 +121,13 @@ struct Convolution<'a> {
     out: &'a Out<'a>,
 }
 
-pub(crate) fn check_filter(&Filter { sizes, groups, method }: &Filter) -> Result<(), Misfit> {
+pub(crate) fn check_filter(
+    filter @ &Filter { sizes, groups, method }: &Filter,
+) -> Result<(), Misfit> {
     let suits = match method {
         Method::Direct => true,
         Method::BF16 => sizes[1].is_multiple_of(2),
+        Method::Grouped => filter.has_narrow_groups(),
         Method::Depthwise => sizes[..2] == [groups, 1],
         Method::Winograd2 | Method::Winograd4 => sizes[2..] == [3, 3],
     };

@@ -123,26 +123,28 @@ impl<'a> Sliding<'a> {
         // SAFETY: the caller's promise, and each entry leads to a pixel of a line that was checked, or to scratch memory.
         vectorized!(s, unsafe {
             let (channels, pitch, bias, added, limits) = (channels, pitch, bias, added, limits);
-            let scaling = scaling.filter(|_| BYTES);
+            let (input, width, padding, scaling) =
+                (input.as_ptr(), across.inputs, padding, scaling.filter(|_| BYTES));
+            let (spare, results) = (spare, out.start());
             for first in outputs.clone().step_by(PIXELS) {
                 let left = ((first * STRIDE) as i64 - across.pad) as usize;
                 let (start, count) =
                     (start + (first - outputs.start) * channels, PIXELS.min(outputs.end - first));
                 for ((_, pixels), &[line, _]) in table.iter_mut().zip(lines) {
+                    let mut pixel =
+                        input.wrapping_add(line.wrapping_add(left).wrapping_mul(channels * size));
                     for column in 0..(PIXELS - 1) * STRIDE + TAPS {
-                        let x = left.wrapping_add(column);
-                        let pixel = input
-                            .as_ptr()
-                            .wrapping_add(line.wrapping_add(x).wrapping_mul(channels * size));
-                        pixels[column] = if x < across.inputs { pixel } else { padding };
+                        pixels[column] = std::hint::select_unpredictable(
+                            left.wrapping_add(column) < width,
+                            pixel,
+                            padding,
+                        );
+                        pixel = pixel.wrapping_add(channels * size);
                     }
                 }
-                let (mut results, mut residuals) = ([spare; PIXELS], [zeros; PIXELS]);
-                for output in 0..count {
-                    let at = start + output * channels;
-                    results[output] = out.start().add(at);
-                    residuals[output] = added.map_or(zeros, |it| it.as_ptr().add(at));
-                }
+                let or_spare = |array: *mut f32, output: usize| {
+                    if output < count { array.add(start + output * channels) } else { spare }
+                };
                 for vector in 0..channels.div_ceil(S::LANES) {
                     // The last vector moves back, and makes some values again.
                     let channel = (vector * S::LANES).min(channels - S::LANES);
@@ -175,10 +177,12 @@ impl<'a> Sliding<'a> {
                             sums[output] = s.fma(sums[output], s.splat(scale), bias);
                         }
                     }
-                    if added.is_some() {
+                    if let Some(added) = added {
                         for output in 0..PIXELS {
-                            sums[output] =
-                                s.add(sums[output], s.load(residuals[output].add(channel)));
+                            sums[output] = s.add(
+                                sums[output],
+                                s.load(or_spare(added.as_ptr().cast_mut(), output).add(channel)),
+                            );
                         }
                     }
                     if let Some(limits) = limits {
@@ -187,7 +191,7 @@ impl<'a> Sliding<'a> {
                         }
                     }
                     for output in 0..PIXELS {
-                        s.store(results[output].add(channel), sums[output]);
+                        s.store(or_spare(results, output).add(channel), sums[output]);
                     }
                 }
                 if let Some(costly) = costly {

@@ -12,7 +12,7 @@ use zmlc_kernel_abi::{BinaryInstruction, Fold, UnaryInstruction};
 use crate::{
     Activation,
     activation::{abs, activate, clamp, tanh},
-    simd::{Integers, Simd, vectorized},
+    simd::{Integers, Simd, WIDEST, vectorized},
 };
 
 /// Evenly spaced runs of neighbours.
@@ -26,6 +26,13 @@ pub(super) struct Rows {
 
 impl Rows {
     pub const NOWHERE: Rows = Rows { start: std::ptr::null_mut(), stride: 0, step: 1 };
+
+    /// What changes nothing as this operand of [`affine`].
+    #[inline(always)]
+    pub fn neutral(slot: usize) -> Rows {
+        static ALL: [[f32; WIDEST]; 4] = [[0.0; _], [0.0; _], [1.0; _], [-0.0; _]];
+        Rows { start: ALL[slot].as_ptr().cast_mut(), stride: 0, step: 0 }
+    }
 
     #[inline(always)]
     pub fn row(self, row: usize) -> *mut f32 {
@@ -138,6 +145,17 @@ pub(super) unsafe fn binary<S: Integers>(
         B::LessOrEqual => each!(s, from, to, sides, |[a, b]| at_most(s, a, b)),
         B::Equal => each!(s, from, to, sides, |[a, b]| s.if_less(a, b, s.zero(), at_most(s, a, b))),
     }
+}
+
+#[inline(always)]
+pub(super) unsafe fn affine<S: Simd>(
+    s: S,
+    (from, limits): ([Rows; 4], Option<[f32; 2]>),
+    to: Rows,
+    sides: [usize; 2],
+) {
+    let limits = limits.unwrap_or([f32::NEG_INFINITY, f32::INFINITY]);
+    each!(s, from, to, sides, |[x, a, b, c]| clamp(s, s.add(s.mul(s.sub(x, a), b), c), limits))
 }
 
 pub(super) unsafe fn select<S: Simd>(s: S, from: [Rows; 3], to: Rows, sides: [usize; 2]) {

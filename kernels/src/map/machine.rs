@@ -8,6 +8,7 @@ use super::{
     Elements, Target,
     arithmetic::{self, Rows},
     moves::{self, Window},
+    steps::{Affine, Work},
     tiling::{TILE, Tile, Tiling},
 };
 use crate::{
@@ -144,8 +145,21 @@ impl<'a> Machine<'a> {
         let (code, sides) = (&self.tiling.nest.code, tile.sides);
         for (at, instruction) in code.iter().enumerate() {
             let direct = direct.filter(|_| at + 1 == code.len());
-            let to = direct.unwrap_or_else(|| self.register(self.tiling.registers[at]));
+            let to = direct.unwrap_or_else(|| self.register(self.tiling.steps[at].register));
             let value = |index: u8| self.values[usize::from(index)];
+            match self.tiling.steps[at].work {
+                Work::Plain => {}
+                Work::Joined => continue,
+                Work::Affine(Affine { operands, limits }) => {
+                    let from = std::array::from_fn(|slot| {
+                        operands[slot].map_or(Rows::neutral(slot), value)
+                    });
+                    // SAFETY: as below.
+                    unsafe { arithmetic::affine(s, (from, limits), to, sides) };
+                    self.values[at] = to;
+                    continue;
+                }
+            }
             // SAFETY: the caller's promise. Earlier values cover the tile, and a register holds any.
             self.values[at] = unsafe {
                 match *instruction {
@@ -154,8 +168,11 @@ impl<'a> Machine<'a> {
                     }
                     Instruction::Number(bits) => {
                         let step = usize::from(at + 1 == code.len());
-                        let row =
-                            Rows { stride: 0, step, ..self.register(self.tiling.registers[at]) };
+                        let row = Rows {
+                            stride: 0,
+                            step,
+                            ..self.register(self.tiling.steps[at].register)
+                        };
                         if self.held[at].replace(Default::default()).is_none() {
                             let sides = [1, if step == 0 { WIDEST } else { self.tiling.sides[1] }];
                             arithmetic::fill(s, f32::from_bits(bits), row, sides);
@@ -199,7 +216,7 @@ impl<'a> Machine<'a> {
         {
             return rows;
         }
-        let mut to = self.register(self.tiling.registers[at]);
+        let mut to = self.register(self.tiling.steps[at].register);
         if *window.walks[1] == Walk::STILL && at + 1 < self.values.len() {
             (window.corner[1], window.sides[1], to.stride, to.step) =
                 (0, WIDEST, WIDEST as isize, 0);

@@ -6,6 +6,7 @@
 mod arithmetic;
 mod machine;
 mod moves;
+mod steps;
 mod tiling;
 
 use std::ops::Range;

@@ -4,8 +4,9 @@
 
 use std::ops::Range;
 
-use zmlc_kernel_abi::{Access, Instruction, Nest, Walk};
+use zmlc_kernel_abi::{Access, Nest, Walk};
 
+use super::steps::{Step, steps};
 use crate::{panel::part, simd::WIDEST};
 
 /// The most floats in a tile.
@@ -25,8 +26,8 @@ pub(super) struct Tiling<'a> {
     pub sides: [usize; 2],
     /// Whether the rows are folded, and the columns.
     pub folds: [bool; 2],
-    /// For each instruction, its register. Those that compute take one that is free again, so that all stay in the first-level cache.
-    pub registers: Vec<usize>,
+    /// One for each instruction.
+    pub steps: Vec<Step>,
     /// From the outermost: a loop, and its turns in one tile. Folded ones are last.
     order: Vec<[usize; 2]>,
     /// The tiles of results, the tiles that are folded into each, and the units that share those.
@@ -82,7 +83,7 @@ impl<'a> Tiling<'a> {
             nest,
             sides,
             folds,
-            registers: registers(&nest.code),
+            steps: steps(&nest.code),
             order,
             counts: [kept, folded, parts],
         }
@@ -165,23 +166,4 @@ impl<'a> Tiling<'a> {
         let (corner, sizes) = (tile.corner(), &self.nest.sizes[self.order.len() - 2..]);
         tile.sides = [0, 1].map(|side| self.sides[side].min(sizes[side] - corner[side]));
     }
-}
-
-/// What is read keeps its register, since it may serve many tiles.
-fn registers(code: &[Instruction]) -> Vec<usize> {
-    let (mut registers, mut free) = (Vec::from_iter(0..code.len()), Vec::new());
-    let mut last = registers.clone();
-    for (at, instruction) in code.iter().enumerate() {
-        instruction.operands().iter().for_each(|&it| last[usize::from(it)] = at);
-    }
-    for (at, instruction) in code.iter().enumerate().filter(|it| !it.1.operands().is_empty()) {
-        for operand in instruction.operands().iter().map(|&it| usize::from(it)) {
-            if last[operand] == at && !code[operand].operands().is_empty() {
-                free.push(registers[operand]);
-                last[operand] = usize::MAX;
-            }
-        }
-        registers[at] = free.pop().unwrap_or(at);
-    }
-    registers
 }

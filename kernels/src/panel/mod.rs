@@ -165,6 +165,10 @@ impl Product<'_> {
                 let finish = rest.filter(|_| last).map(|rest| {
                     let len = columns.len();
                     move |rows: &[Place]| {
+                        // Rows that follow each other are one.
+                        let are_one = rows.windows(2).all(|two| two[0][1] + len == two[1][1]);
+                        let (rows, len) =
+                            if are_one { (&rows[..1], rows.len() * len) } else { (rows, len) };
                         let starts = rows.iter().map(|&[_, to]| to + column);
                         // SAFETY: the caller's promise, and these rows were just written.
                         unsafe { rest.apply_in_place(s, out, starts, len) };
@@ -182,8 +186,8 @@ impl Product<'_> {
 /// while `weights` floats pass by.
 pub(crate) fn band(inputs: usize, weights: usize) -> usize {
     match weights <= 48 << 10 {
-        // The weights stay there too, and short bands keep the output's stream in order.
-        true => 48,
+        // The weights stay there too, and short bands keep the output's stream in order. But a task must repay its start.
+        true => ((128 << 10) / weights.max(1)).clamp(48, 240),
         // 400 KiB of inputs, but enough rows to repay fetching the weights.
         false => ((100 << 10) / inputs.max(1)).clamp(96, BAND),
     }

@@ -43,7 +43,7 @@ struct Packing<'a> {
 impl Packing<'_> {
     fn run<S: Simd>(&self, s: S, cpu: &Cpu, out: &mut [f32]) {
         let Filter { sizes: [outputs, inputs, down, across], groups, method } = self.filter;
-        if method == Method::Depthwise {
+        if matches!(method, Method::Depthwise | Method::Grouped) {
             return self.taps(s, 0..outputs, out, outputs.next_multiple_of(PACKED_CHANNELS));
         }
         let (columns, size) = (outputs / groups, out.len() / groups);

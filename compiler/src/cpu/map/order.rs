@@ -35,6 +35,7 @@ pub(super) fn arranged(mut nest: Nest, is_fold: bool, wide: bool) -> Nest {
     let mut candidates = vec![nest.clone()];
     if let [_, .., outer, inner] = nest.sizes[..]
         && outer * inner <= TILE
+        && !(is_fold && hides_fold(&nest))
     {
         let last = nest.sizes.len() - 1;
         merge(&mut nest, last);
@@ -42,6 +43,13 @@ pub(super) fn arranged(mut nest: Nest, is_fold: bool, wide: bool) -> Nest {
     }
     let tiled = candidates.into_iter().map(|it| tiled(it, wide));
     tiled.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is a candidate").1
+}
+
+/// Whether merging its last two loops would leave most of a fold to be done value by value, after the tiles.
+fn hides_fold(nest: &Nest) -> bool {
+    let (rest, two) = nest.out.walks.split_at(nest.sizes.len() - 2);
+    let folded = rest.iter().zip(&nest.sizes).filter(|it| *it.0 == Walk::STILL).map(|it| it.1);
+    (two[0] == Walk::STILL) != (two[1] == Walk::STILL) && folded.product::<usize>() < 2 * LANES
 }
 
 /// How many turns take different elements, at most.
