@@ -84,7 +84,7 @@ check() {
     echo "== $1: unit tests"
     cross test --lib 2>&1 | tee "$scratch/log"
     local skipped
-    skipped=$(sed -n 's/.*NOT TESTED: this processor lacks //p' "$scratch/log")
+    skipped=$(sed -n 's/.*NOT TESTED: this processor lacks //p' "$scratch/log" | xargs)
     if [ "$skipped" != "$3" ]; then
         echo "error: on $1 the kernels' tests left out '$skipped' instead of '$3'" >&2
         exit 1
@@ -93,8 +93,9 @@ check() {
     ZMLC_TEST_ISA=$2 cross test --test arm -- --ignored
 }
 
-check cortex-a53 neon dotprod
-check neoverse-n1 dotprod ""
+check cortex-a53 neon "dotprod bfdot"
+check neoverse-n1 dotprod bfdot
+check max,sve=off bfdot ""
 
 echo "== neoverse-n1, held to neon"
 ZMLC_KERNEL_ISA=neon ZMLC_TEST_ISA=neon cross test --test arm -- --ignored resnets

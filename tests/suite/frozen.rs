@@ -118,6 +118,12 @@ fn kernels_of_version_6_run_in_each_form_and_agree_with_the_portable_one() {
     forms_agree(&frozen, "recurrent", (shape![5, 2, 4; f32], 1.0), &["lstm, 5 steps"]);
     forms_agree(&frozen, "look_ups", (shape![6, 2; f32], 1.0), &["and 1 more"]);
     forms_agree(&frozen, "paired", (shape![6, 32; f32], 1.0), &["matmul in bf16"]);
+
+    let frozen = include_artifact!("../fixtures/frozen/links-v6.zmlc").unwrap();
+    frozen.verify().unwrap();
+    let links = [", then conv in bf16", "to bf16", "from bf16", "in 8 groups", "winograd"];
+    forms_agree(&frozen, "images", image(), &links);
+    forms_agree(&frozen, "attention", (shape![2, 40, 16; f32], 0.9), &["40 by 40 in bf16"]);
 }
 
 /// On an input with values up to `size`, the forms with kernels call those that are `wanted`.

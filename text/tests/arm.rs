@@ -173,6 +173,8 @@ fn frozen_artifacts_agree_with_their_portable_forms() {
         ("bytes-v6", "recurrent", sines(shape![5, 2, 4; f32], 1.0), "lstm"),
         ("bytes-v6", "look_ups", sines(shape![6, 2; f32], 1.0), "and 1 more"),
         ("bytes-v6", "paired", sines(shape![6, 32; f32], 1.0), "in bf16"),
+        ("links-v6", "images", sines(shape![1, 16, 16, 16; f32], 1.0), "from bf16"),
+        ("links-v6", "attention", sines(shape![2, 40, 16; f32], 0.9), "in bf16"),
     ];
     for (file, entry, input, kernel) in cases {
         let frozen = Artifact::open(format!("{FIXTURES}/frozen/{file}.zmlc")).unwrap();

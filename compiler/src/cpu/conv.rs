@@ -92,12 +92,13 @@ fn select_in(analysis: &Analysis<'_>, products: ProductType) -> Option<Block> {
             rewrite.patch(tail.end, node, |patch| {
                 let (Choice { images, slides, filter, .. }, [outputs, inputs, ..]) =
                     (choice, choice.filter.sizes);
-                let row = slides[1].inputs * inputs;
+                let pixel = inputs * filter.groups;
+                let row = slides[1].inputs * pixel;
                 let layout = ConvLayout {
                     images,
                     slides,
                     filter,
-                    strides: [slides[0].inputs * row, row, inputs, 1],
+                    strides: [slides[0].inputs * row, row, pixel, 1],
                 };
                 let folded = tail.folded(&mut patch.build(), outputs);
                 integers.call(patch, (conv, layout), folded, tail.result);

@@ -101,7 +101,10 @@ fn version_2() {
         Slide { inputs: 1, outputs: 2, taps: 3, stride: 4, dilation: 5, spread: 6, pad: -7 },
         Slide::pointwise(8),
     ];
-    let filter = |method| Filter { sizes: [9, 10, 11, 12], groups: 13, method };
+    let filter = |method| {
+        let groups = if matches!(method, Method::Direct | Method::Depthwise) { 13 } else { 1 };
+        Filter { sizes: [9, 10, 11, 12], groups, method }
+    };
     let conv = |method, residual, activation| {
         let layout =
             ConvLayout { images: 14, slides, filter: filter(method), strides: [15, 16, 17, 18] };
@@ -144,7 +147,7 @@ fn version_2() {
                 "0301020100034010010903000140ac0200",
             ),
             (alone(Call::Dot(dot.into())), "0301020100060101020304050600010708090a"),
-            (alone(Call::Pack(pack.into())), "030102010007090a0b0c0d03020102030401"),
+            (alone(Call::Pack(pack.into())), "030102010007090a0b0c0103020102030401"),
             (
                 conv(Method::Direct, None, HardSigmoid),
                 "0301020100080e0102030405060d08080101010100090a0b0c0d000f10111201000107",
@@ -155,16 +158,21 @@ fn version_2() {
             ),
             (
                 conv(Method::Winograd2, Some(Residual::AfterActivation), Sigmoid),
-                "0301020100080e0102030405060d08080101010100090a0b0c0d020f1011120101010109",
+                "0301020100080e0102030405060d08080101010100090a0b0c01020f1011120101010109",
             ),
             (pool(Pooling::Max), "030102010009130102030405060d080801010101001400"),
             (pool(Pooling::Sum), "030102010009130102030405060d080801010101001401"),
         ],
     );
     // Programs declare these sizes.
-    let methods = [Method::Direct, Method::Depthwise, Method::Winograd2, Method::Winograd4];
-    let lens =
-        methods.map(|method| Filter { sizes: [34, 5, 3, 3], groups: 2, method }.packed_len());
+    let methods = [
+        (Method::Direct, 2),
+        (Method::Depthwise, 2),
+        (Method::Winograd2, 1),
+        (Method::Winograd4, 1),
+    ];
+    let lens = methods
+        .map(|(method, groups)| Filter { sizes: [34, 5, 3, 3], groups, method }.packed_len());
     assert_eq!(lens, [2 * 32 * 5 * 9, 48 * 9, 48 * 5 * 16, 48 * 5 * 36]);
 }
 
@@ -338,6 +346,72 @@ fn version_6_of_bytes_and_sequences() {
             (
                 alone(Call::MapToBytes(MapCall { operands: vec![], fold: None, nests }.into())),
                 "03010201001300000100000001030901040304",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn version_6_of_links() {
+    let conv = |method| {
+        let filter = Filter { sizes: [4, 2, 3, 3], groups: 2, method };
+        let layout = ConvLayout {
+            images: 1,
+            slides: [Slide::pointwise(2); 2],
+            filter,
+            strides: [7, 8, 9, 10],
+        };
+        ConvCall { layout, bias: true, residual: None, activation: None }
+    };
+    let linked = |input| {
+        alone(Call::Linked(LinkedCall { input, conv: conv(Method::Direct), narrows: true }.into()))
+    };
+    let layout = AttentionLayout {
+        queries: [1, 2, 3],
+        keys: [4, 5],
+        widths: [6, 7],
+        strides: [[8; 3]; 3],
+        heads_inside: true,
+    };
+    let attention = AttentionCall {
+        layout,
+        keys: Float::F32,
+        values: Float::F16,
+        update: None,
+        scale: 0.5,
+        window: None,
+        mask: None,
+    };
+    pin(
+        6,
+        vec![
+            (
+                linked(LinkedInput::Wide),
+                "030102010017000102020101010100020201010101000402030302000708090a01000001",
+            ),
+            (
+                linked(LinkedInput::Narrow),
+                "030102010017010102020101010100020201010101000402030302000708090a01000001",
+            ),
+            (
+                linked(LinkedInput::Mapped(MapCall {
+                    operands: vec![],
+                    fold: None,
+                    nests: vec![],
+                })),
+                "030102010017020000000102020101010100020201010101000402030302000708090a01000001",
+            ),
+            (
+                alone(Call::NarrowAttention(attention.into())),
+                "03010201001801020304050607080808080808080808010001000000003f0000",
+            ),
+            (
+                alone(Call::Conv(conv(Method::Grouped).into())),
+                "0301020100080102020101010100020201010101000402030302050708090a010000",
+            ),
+            (
+                alone(Call::Conv(conv(Method::Winograd2).into())),
+                "0301020100080102020101010100020201010101000402030302020708090a010000",
             ),
         ],
     );

@@ -4,15 +4,10 @@ use fastrand::Rng;
 use zmlc_kernel_abi::{BlockCall, Byte, IntegerMatrices, QuantizeCall, ZeroPoints};
 
 use super::*;
-use crate::{Activation, Blocks, Float, Floats, Isa, simd::Portable};
+use crate::{Activation, Blocks, Float, Floats, Isa, simd::Portable, tests::CPUS};
 
-fn cpus() -> Vec<Cpu> {
-    Isa::ALL
-        .into_iter()
-        .map(|isa| (isa, Cpu::new(isa, 2)))
-        .filter(|(isa, cpu)| cpu.isa() == *isa)
-        .map(|it| it.1)
-        .collect()
+fn cpus() -> Vec<&'static Cpu> {
+    CPUS.iter().skip(1).step_by(2).collect()
 }
 
 fn value(byte: Byte, bits: u8) -> i32 {
@@ -46,7 +41,7 @@ fn room<T: bytemuck::Pod>(values: &mut [T]) -> OutBytes<'_> {
 /// Checks the sums at every level, and in the form that VNNI takes.
 #[track_caller]
 fn check(
-    cpus: &[Cpu],
+    cpus: &[&Cpu],
     input: &IntegerInput<'_>,
     matrices: &IntegerMatrices,
     weights: &[u8],
@@ -74,7 +69,7 @@ fn check(
                 Portable,
                 cpu,
                 sizes,
-                Source { input, windows: None, whole: true },
+                Source { input, windows: None, group: 0, whole: true },
                 branches,
             )
             .unwrap(),

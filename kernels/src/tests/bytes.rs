@@ -85,9 +85,15 @@ fn layout(
     [outputs, inputs, groups]: [usize; 3],
     method: Method,
 ) -> ConvLayout {
-    let is_pointwise = rng.usize(..4) == 0;
+    let (is_pointwise, is_usual) = (rng.usize(..4) == 0, method == Method::Depthwise && rng.bool());
     let slides @ [down, across] = longest.map(|longest| match is_pointwise {
         true => Slide::pointwise(rng.usize(1..=longest)),
+        false if is_usual => Slide {
+            taps: [3, 3, 5][rng.usize(..3)],
+            stride: rng.usize(1..3),
+            pad: rng.i64(0..3),
+            ..Slide::pointwise(rng.usize(1..=longest))
+        },
         false => Slide { spread: 1, ..slide(rng, longest, false) },
     });
     let (filter, row) = (
@@ -134,7 +140,9 @@ proptest! {
         channels in sizes(&[1, 16, 24, 48, 65, 130], 20),
     ) {
         let rng = &mut Rng::with_seed(seed);
-        let layout = layout(rng, longest, [channels, inputs, 1], Method::Direct);
+        let groups = rng.usize(..5).max(2) - 1;
+        let (own, channels) = (channels, channels * groups);
+        let layout = layout(rng, longest, [channels, inputs, groups], Method::Direct);
         let (depth, images) = (layout.filter.sizes[1..].iter().product::<usize>(), layout.images);
         let (input, mut filter) = (Bytes::new(rng, layout.input_sizes().iter().product(), 1.0), Bytes::new(rng, channels * depth, 1.0));
         // Longer sums would not fit an f32.
@@ -152,7 +160,7 @@ proptest! {
             *y = *y * f64::from(factors[at / each] * scales[at % scales.len()]) + f64::from(bias[at % channels]);
         }
         check_with_tail(rng, values, |cpu, tail, out| {
-            let matrix = IntegerMatrices { byte: filter.scaling.byte, sizes: [1, channels, depth], strides: [0, depth, 1] };
+            let matrix = IntegerMatrices { byte: filter.scaling.byte, sizes: [groups, own, depth], strides: [own * depth, depth, 1] };
             let mut packed = vec![f32::NAN; IntegerMatrices::packed_len(matrix.sizes)];
             cpu.pack_integers(&matrix, &filter.bits, (&mut packed).into()).unwrap();
             let (rescale, zeros) = (Some(Rescale { factors: &factors, scales: &scales, bias: Some(&bias), tail }), [filter.scaling.zero]);

@@ -208,3 +208,30 @@ proptest! {
         });
     }
 }
+
+#[test]
+fn chains_that_become_one_step_round_as_their_parts_do() {
+    let (rng, functions) = (&mut Rng::with_seed(1), [B::Subtract, B::Multiply, B::Add]);
+    let mut numbers = random(rng, 3 * 41, 3.0);
+    numbers[..6].copy_from_slice(&[0.0, -0.0, f32::NAN, f32::INFINITY, -3e38, 1e-30]);
+    let access = |strides: [i64; 2]| Access { start: 0, walks: strides.map(Walk::Stride).into() };
+    for _ in 0..2000 {
+        let mut code =
+            Vec::from([[41, 1], [0, 1], [1, 0]].map(|it| Instruction::Read(0, access(it))));
+        for at in 3..rng.u8(4..12) {
+            let mut pair = [if rng.usize(..4) > 0 { at - 1 } else { rng.u8(..at) }, rng.u8(..at)];
+            rng.shuffle(&mut pair);
+            code.push(match functions.get(rng.usize(..4)) {
+                Some(&function) => Instruction::Binary(function, pair),
+                None => Instruction::Unary(
+                    U::Activation(Activation::Clamp((-2f32).to_bits(), 1f32.to_bits())),
+                    at - 1,
+                ),
+            });
+        }
+        let call = call(None, Nest { sizes: vec![3, 41], out: access([41, 1]), code });
+        check(&interpret(&call, std::slice::from_ref(&numbers), 3 * 41), 0.0, |cpu, out| {
+            cpu.map(&call, &[Elements::Floats(Floats::F32(&numbers))], out).unwrap();
+        });
+    }
+}

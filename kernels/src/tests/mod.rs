@@ -1,6 +1,7 @@
 //! Holds every instruction set to the portable path, and that to plain f64 arithmetic, on awkward sizes.
 
 mod bytes;
+mod linked;
 mod maps;
 mod packed;
 mod recurrent;
@@ -13,20 +14,27 @@ use fastrand::Rng;
 use proptest::prelude::*;
 use zmlc_shape::{Array, DType, Quantization, shape};
 
-use crate::*;
+use crate::{pool::Pool, simd::Level, *};
 
 /// The portable path on one thread, then each instruction set of this machine on one and on three.
-static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
-    let present = Isa::ALL.into_iter().filter(|&isa| {
-        let present = Cpu::new(isa, 1).isa() == isa;
-        if !present {
-            // Past the test harness's capture, so that a passing run says it too.
-            let notice = format!("NOT TESTED: this processor lacks {}\n", isa.name());
-            std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
-        }
-        present
-    });
-    present.flat_map(|isa| [Cpu::new(isa, 1), Cpu::new(isa, 3)]).collect()
+pub(crate) static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
+    // Past the test harness's capture, so that a passing run says it too.
+    let say = |notice: String| {
+        std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap()
+    };
+    let levels =
+        Isa::ALL.into_iter().filter_map(|isa| match (Level::best(isa), Level::with_stand_in()) {
+            (level, _) if level.isa() == isa => Some(level),
+            (_, Some(level)) if level.isa() == isa => {
+                say(format!("TESTED WITH A STAND-IN: this processor has no {}\n", isa.name()));
+                Some(level)
+            }
+            _ => {
+                say(format!("NOT TESTED: this processor lacks {}\n", isa.name()));
+                None
+            }
+        });
+    levels.flat_map(|level| [1, 3].map(|threads| Cpu { level, pool: Pool::new(threads) })).collect()
 });
 
 const ENCODINGS: [Encoding; 9] = [
@@ -322,9 +330,10 @@ proptest! {
         len in sizes(&[1, 1, 3, 4, 16, 17, 33], 40),
         span in sizes(&[1, 127, 128, 129, 300, 513], 40),
         widths in [sizes(&[32, 64, 65], 20), sizes(&[32, 64, 65], 20)],
-        heads_inside: bool,
+        (heads_inside, may_narrow) in (any::<bool>(), prop::bool::weighted(0.3)),
     ) {
         let (rng, heads) = (&mut Rng::with_seed(seed), shared * group);
+        let len = if may_narrow { len + 31 } else { len };
         let mut strides = |heads: usize, len: usize, width: usize| match rng.bool() {
             true => [heads * len * width, len * width, width],
             false => [heads * len * width, width, heads * width],
@@ -332,7 +341,11 @@ proptest! {
         let strides = [strides(heads, len, widths[0]), strides(shared, span, widths[0]), strides(shared, span, widths[1])];
         let layout = AttentionLayout { queries: [batch, heads, len], keys: [shared, span], widths, strides, heads_inside };
         let queries = random(rng, batch * heads * len * widths[0], 2.0);
-        let [keys, values] = widths.map(|width| Stored::vector(rng, batch * shared * span * width));
+        let [keys, values] = widths.map(|width| match (may_narrow, batch * shared * span * width) {
+            (true, len) => Stored::new(rng, Encoding::Dense(Float::BF16), [1, len], 1.0),
+            (false, len) => Stored::vector(rng, len),
+        });
+        let queries = if may_narrow { narrowed(queries) } else { queries };
         let starts: Vec<i32> = (0..if rng.bool() { 1 } else { batch }).map(|_| rng.i32(-3..span as i32 + 3)).collect();
         let window = if rng.bool() { u32::MAX } else { rng.u32(0..150) };
         let causal = rng.bool().then_some(Causal { starts: &starts, window });
@@ -364,8 +377,9 @@ proptest! {
                 out.iter_mut().zip(&values.exact[at(2, h / group, k)..]).for_each(|(out, value)| *out += weight / total * value);
             }
         }
-        let attention = Attention { layout, queries: &queries, keys: keys.floats(), values: values.floats(), scale: 0.5, causal, mask };
-        check(&expected, 1e-5, |cpu, out| cpu.attend(&attention, out).unwrap());
+        let attention = Attention { layout, queries: &queries, keys: keys.floats(), values: values.floats(), scale: 0.5, causal, mask, may_narrow };
+        // Each weight is then rounded to bf16, and no value passes 1.
+        check(&expected, if may_narrow { 1.0 / 256.0 } else { 1e-5 }, |cpu, out| cpu.attend(&attention, out).unwrap());
     }
 
     #[test]

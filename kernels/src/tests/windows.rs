@@ -60,7 +60,8 @@ pub(super) fn outputs(
     all
 }
 
-const METHODS: [Method; 6] = [
+const METHODS: [Method; 7] = [
+    Method::Grouped,
     Method::BF16,
     Method::Direct,
     Method::Direct,
@@ -86,7 +87,8 @@ proptest! {
         let (groups, inputs, each) = match method {
             Method::Depthwise => (each, 1, 1),
             Method::BF16 => (rng.usize(1..3), inputs.next_multiple_of(2), each),
-            _ => (if winograd || rng.bool() { 1 } else { rng.usize(2..4) }, inputs, each),
+            Method::Grouped => (each.min(20) + 1, rng.usize(1..=2 << (seed % 3)), 2 << (seed % 3)),
+            _ => (if rng.bool() { 1 } else { rng.usize(2..4) }, inputs, each),
         };
         let filter = Filter { sizes: [groups * each, inputs, down.taps, across.taps], groups, method };
         let (filter_strides, len) = shuffled(rng, &filter.sizes);

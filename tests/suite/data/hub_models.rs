@@ -104,10 +104,12 @@ fn rounding_activations_adds_under_one_percent_to_perplexity() {
     let (sandbox, text) = (Sandbox::new(), std::fs::read_to_string(repository("LICENSE")).unwrap());
     let files = zmlc::runtime::weights::ModelFiles::open(SMOL).unwrap();
     let compiled = |source: &str, flags: &str| {
-        let shapes = "--context 1024 --lengths 1 --batches 1 --target portable";
+        let shapes = "--context 2048 --lengths 1 --batches 1 --target portable";
         sandbox.zmlc(&format!("compile {source} -o m.zmlc {shapes} {flags}")).succeeds();
         Artifact::open(sandbox.path("m.zmlc")).unwrap()
     };
+    // Rounding moves each token's surprise by about 0.09, so the mean of these is known to 0.2%.
+    const MANY: usize = 2048;
     // The CPU is slow at a GPU's forms.
     const FEW: usize = 64;
     let surprises = |model: LoadedArtifact, tokens: usize| {
@@ -138,9 +140,10 @@ fn rounding_activations_adds_under_one_percent_to_perplexity() {
     quantized.unwrap().save(sandbox.path("decoded/model.safetensors")).unwrap();
     let (blocks, narrow) = (compiled(SMOL, "--quantize q4_0"), compiled(SMOL, ""));
     let [decoded, wide] = [compiled("decoded", ""), compiled(SMOL, "--dtype f32")];
-    let [decoded, wide] = [(decoded, 512), (wide, FEW)].map(|it| surprises(it.0.load(cpu()), it.1));
+    let [decoded, wide] =
+        [(decoded, MANY), (wide, FEW)].map(|it| surprises(it.0.load(cpu()), it.1));
     for (form, rounded, exact) in [
-        ("the CPU's q4_0", surprises(blocks.load(cpu()), 512), &decoded),
+        ("the CPU's q4_0", surprises(blocks.load(cpu()), MANY), &decoded),
         ("a GPU's q4_0", surprises(as_on_a_gpu(&blocks, cpu()), FEW), &decoded),
         ("a GPU's bf16", surprises(as_on_a_gpu(&narrow, cpu()), FEW), &wide),
     ] {

@@ -59,6 +59,22 @@ fn images_stay_bytes_from_layer_to_layer() {
 }
 
 #[test]
+fn groups_of_eight_outputs_or_more_are_summed_as_integers() {
+    for (groups, name) in [
+        (2, "conv i8[48, 24, 3, 3]"),
+        (6, "conv i8[48, 8, 3, 3]"),
+        (12, "widen, conv [48, 4, 3, 3]"),
+    ] {
+        let calls = calls_of(&no_weights(), &[noise(1, shape![2, 48, 30, 14; f32])], 0.0, |x| {
+            let bytes = |x| stored(x, DType::U8, 0.0625, 100);
+            let options = Convolution::new().pad(1).groups(groups);
+            vec![bytes(bytes(x[0]).conv(filter(1, [48, 48 / groups, 3, 3]), &options))]
+        });
+        assert!(calls.iter().any(|it| it.contains(name)), "{calls:?}");
+    }
+}
+
+#[test]
 fn what_else_reads_a_value_between_two_layers_still_gets_it() {
     let x = [noise(1, shape![2, 16, 12, 12; f32])];
     calls_of(&no_weights(), &x, 0.0, |x| {

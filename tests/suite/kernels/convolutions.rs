@@ -2,7 +2,7 @@
 
 use zmlc::{
     nn::{BatchNorm, Conv},
-    ops::{Convolution, Precision, Window},
+    ops::{Convolution, Interpolation, Precision, Window},
     prelude::*,
 };
 
@@ -31,6 +31,8 @@ fn cases() -> Vec<Case> {
         ("x conv [8, 5, 3, 3]", &[2, 9, 8, 5], &[8, 5, 3, 3], plain().axes(3, [1, 2]).pad(1)),
         ("in 3 groups", &[2, 12, 9, 9], &[18, 4, 3, 3], plain().groups(3).pad(1)),
         ("in 6 groups", &[2, 6, 9, 9], &[12, 1, 3, 3], plain().groups(6).pad(1)),
+        ("in 9 groups", &[2, 36, 9, 17], &[36, 4, 3, 3], plain().groups(9).pad(1)),
+        ("in 5 groups", &[1, 15, 6, 7], &[15, 8, 2, 2], plain().stride(2).groups(5).transposed(0)),
         ("depthwise", &[2, 21, 9, 10], &[21, 1, 3, 3], plain().groups(21).pad(1)),
         ("depthwise", &[1, 32, 11, 11], &[32, 1, 5, 5], plain().groups(32).stride(2).pad(2)),
         ("to 12x14", &[2, 9, 6, 7], &[9, 17, 4, 4], plain().stride(2).pad(1).transposed(0)),
@@ -99,7 +101,7 @@ fn wide_filters_of_three_by_three_use_winograd_unless_precision_is_asked_for() {
         (64, 28, Precision::Default, "x winograd conv", WINOGRAD),
         (33, 15, Precision::Default, "x winograd conv", WINOGRAD),
         (64, 28, Precision::Highest, "x conv", REORDERED),
-        (16, 28, Precision::Default, "x conv", REORDERED),
+        (12, 28, Precision::Default, "x conv", REORDERED),
     ] {
         let lowering = Lowering::of(&[noise(0, image(&[2, channels, side, side]))], |supply, x| {
             let options = Convolution::new().pad(1).precision(precision);
@@ -107,6 +109,45 @@ fn wide_filters_of_three_by_three_use_winograd_unless_precision_is_asked_for() {
         });
         lowering.assert_is_one_call(name);
         lowering.assert_agrees(share);
+    }
+}
+
+#[test]
+fn wide_groups_use_winograd_too() {
+    let lowering = Lowering::of(&[noise(0, image(&[2, 72, 20, 20]))], |supply, x| {
+        x[0].conv(supply.weight(&[72, 24, 3, 3]), &Convolution::new().pad(1).groups(3))
+    });
+    lowering.assert_is_one_call("x winograd conv");
+    lowering.assert_agrees(WINOGRAD);
+}
+
+#[test]
+fn a_pointwise_layer_computes_the_map_that_only_it_reads() {
+    let functions: [fn(&Supply, Tensor) -> Tensor; 4] = [
+        |supply, x| batch_norm(supply, Tensor::concat([x, x * 0.5, x.slice(1, 3..)], 1)).relu(),
+        |_, x| x * x.mean([2, 3]).sigmoid().reshape([2, 24, 1, 1]),
+        |_, x| (x + x.abs()).tanh(),
+        |_, x| {
+            Tensor::concat(
+                [
+                    x,
+                    x.slice(2, ..6)
+                        .slice(3, ..5)
+                        .resize([(2, 12), (3, 10)], Interpolation::Nearest),
+                ],
+                1,
+            )
+        },
+    ];
+    for (function, is_shared) in functions.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let lowering = Lowering::of(&[noise(0, image(&[2, 8, 12, 10]))], |supply, x| {
+            let between = function(supply, normed(supply, x[0], 24, 3, 1));
+            let y = normed(supply, between, 20, 1, 1);
+            if is_shared { y + normed(supply, between, 20, 3, 1) } else { y }
+        });
+        let is_linked = lowering.maps.iter().any(|it| it.ends_with(", linked"));
+        assert_eq!(is_linked, !is_shared, "{:?}", lowering.maps);
+        lowering.assert_agrees(WINOGRAD);
     }
 }
 

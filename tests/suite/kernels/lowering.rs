@@ -7,6 +7,17 @@ use zmlc::prelude::*;
 use super::{both_ways, is_map, noise, traced};
 use crate::support::*;
 
+/// A convolution that computes a map counts as both. That map's name then ends in `, linked`.
+fn unlinked(call: String) -> Vec<String> {
+    match call.split_once(", then ").filter(|_| is_map(&call)) {
+        Some((map, conv)) => {
+            let count = map.split(' ').next().unwrap();
+            vec![format!("{map}, linked"), format!("{count} x {conv}")]
+        }
+        None => vec![call],
+    }
+}
+
 /// Makes random weights as a function asks for them.
 #[derive(Default)]
 pub struct Supply(RefCell<BTreeMap<String, Array>>);
@@ -53,7 +64,7 @@ impl Lowering {
         let bucket = &artifact.manifest().entries[0].buckets[0];
         let section = bucket.lowered.first().map_or(bucket.portable, |form| form.section);
         let text = String::from_utf8(artifact.section(section).unwrap().into()).unwrap();
-        let (maps, calls) = calls.into_iter().partition(|call| is_map(call));
+        let (maps, calls) = calls.into_iter().flat_map(unlinked).partition(|call| is_map(call));
         Lowering { calls, maps, got, expected, text }
     }
 

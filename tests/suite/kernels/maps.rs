@@ -7,13 +7,14 @@ use super::*;
 /// The calls for a function of images. It follows a convolution, since a program without a kernel gets no map.
 #[track_caller]
 fn between(sizes: [usize; 4], function: impl FnOnce(Tensor) -> Tensor) -> Vec<String> {
-    let filter = noise(2, shape![sizes[1], sizes[1], 1, 1; f32]);
+    let filter = noise(2, shape![sizes[1], sizes[1], 3, 1; f32]);
     let inputs = [noise(1, Shape::new(DType::F32, sizes))];
     let convolve = |x: Tensor| {
-        let sums = Tensor::ones(shape![4, x.dim(1), 1, 1; f32]) / x.dim(1);
+        // A pointwise one would compute the last map itself.
+        let sums = Tensor::ones(shape![4, x.dim(1), 2, 1; f32]) / x.dim(1);
         x.conv(sums, &Convolution::new())
     };
-    let first = |x: Tensor| x.conv(Tensor::constant(&filter), &Convolution::new());
+    let first = |x: Tensor| x.conv(Tensor::constant(&filter), &Convolution::new().pad_same());
     let calls = calls_of(&no_weights(), &inputs, 1e-4, |x| vec![convolve(function(first(x[0])))]);
     calls.into_iter().filter(|it| !it.contains("conv") && !it.contains("pack")).collect()
 }

@@ -79,6 +79,51 @@ fn layer(
 }
 
 #[test]
+fn what_only_bf16_filters_read_is_stored_in_bf16() {
+    for is_shared in [false, true] {
+        let x = [noise(1, shape![2, 32, 9, 9; f32])];
+        let program = traced(&x, |x| {
+            let layer = |x: Tensor, seed, taps| {
+                x.conv(
+                    Tensor::constant(&noise(seed, shape![32, 32, taps, taps; f32])),
+                    &Convolution::new().stride(taps),
+                )
+            };
+            let y = layer(x[0], 2, 1).relu();
+            vec![
+                layer(y, 3, 2)
+                    + if is_shared { y.sum([0, 1, 2, 3]) * 1e-3 } else { layer(y, 4, 2) },
+            ]
+        });
+        let (error, calls) = error((program, no_weights(), x), ProductType::BF16);
+        assert_eq!(
+            [count(&calls, "to bf16"), count(&calls, "from bf16")],
+            if is_shared { [0, 0] } else { [1, 2] },
+            "{calls:?}"
+        );
+        assert!((3e-4..5e-3).contains(&error), "{error}");
+    }
+}
+
+#[test]
+fn attention_rounds_unless_a_product_has_a_precision_of_its_own() {
+    for (precision, rounds) in [(Precision::Default, 1), (Precision::Highest, 0)] {
+        let x = [noise(1, shape![3, 4, 70, 32; f32])];
+        let program = traced(&x, |x| {
+            let [q, k, v] = [0, 1, 2].map(|at| x[0].at(0, at));
+            let scores =
+                q.dot_general(k, Dot::new().batch(0, 0).contract(2, 2).precision(precision));
+            vec![(scores / 4).softmax(2).matmul(v)]
+        });
+        let (error, calls) = error((program, no_weights(), x), ProductType::BF16);
+        assert!(
+            count(&calls, "70 by 70 in bf16") == rounds && error < [1e-6, 5e-3][rounds],
+            "{error}, {calls:?}"
+        );
+    }
+}
+
+#[test]
 fn in_int8_each_token_has_its_own_range() {
     let values = noise(2, shape![40, 64; f32]).to_vec::<f32>().unwrap();
     let values = values
