@@ -41,7 +41,7 @@ enum Kind<'a> {
     Conv(&'a Conv),
     /// Its filter stays as it is, but reading bytes lets the layer before write them.
     Grouped,
-    Product(Product),
+    Product(Box<Product>),
 }
 
 fn sites<'a>(analysis: &Analysis<'a>) -> Vec<Site<'a>> {
@@ -63,7 +63,7 @@ fn sites<'a>(analysis: &Analysis<'a>) -> Vec<Site<'a>> {
             _ => {
                 let product = Product::of(analysis, node).filter(Product::may_round)?;
                 product.matrix.counts().iter().all(|&it| it >= FEWEST).then_some(())?;
-                ([product.input.value, product.matrix.value], Kind::Product(product))
+                ([product.input.value, product.matrix.value], Kind::Product(product.into()))
             }
         };
         let is_float = Images::of(analysis, input, true).is_none() && !analysis.is_fixed(input);
@@ -151,7 +151,7 @@ fn quantize_in(analysis: &Analysis<'_>, ranges: &[Calibrated]) -> Option<Block> 
         |(at, site): (usize, &Site<'_>)| site.calibrated(analysis, range(at)) == ranges[at];
     let is_calibrated = ranges.len() == sites.len() && sites.iter().enumerate().all(is_own);
     // By each input, and the axes that its tokens are made of.
-    let mut rounded: HashMap<(ValueId, Option<&[Vec<usize>; 2]>), ValueId> = HashMap::new();
+    let mut rounded = HashMap::new();
     for (at, site) in sites.iter().enumerate() {
         let (range, &Site { index, node, input, .. }) = (is_calibrated.then(|| range(at)), site);
         if range.is_none() && site.reuse(analysis) < REPAID {

@@ -145,7 +145,7 @@ fn what_is_fused_rounds_as_plain_arithmetic_does() {
         IntegerMatrices { byte: Byte::U8, sizes: [1, outputs, depth], strides: [0, depth, 1] };
     for cpu in cpus() {
         let (packed, steps) = (
-            &packed(&cpu, &matrices, &weights),
+            &packed(cpu, &matrices, &weights),
             [Step::Activate(Activation::Relu), Step::Add(&residual)],
         );
         let tails = [None, Some(quantize(after))].map(|it| Tail::new(steps.into(), it));

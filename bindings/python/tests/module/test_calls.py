@@ -81,13 +81,19 @@ def test_a_result_stays_as_it_was_when_later_calls_reuse_small_inputs(program):
 def test_a_large_result_is_its_callers_own_and_outlives_its_model(program):
     type = "tensor<1024x512xf32>"
     text = f"(%a: {type}) -> ({type}, {type}) {{ return %a, %a : {type}, {type} }}"
-    model, x = zmlc.load(program(text)), np.frombuffer(mmap.mmap(-1, 2 << 20), "f4").reshape(1024, -1)
+    model, x = (
+        zmlc.load(program(text)),
+        np.frombuffer(mmap.mmap(-1, 2 << 20), "f4").reshape(1024, -1),
+    )
     results = [it for _ in range(3) for it in model(x).values()]
     del model
     assert not any(it.flags.owndata for it in results)
     for at, result in enumerate(results):
         result += at
-    assert [(it.min(), it.max()) for it in [x, *results]] == [(0, 0), *((at, at) for at in range(6))]
+    assert [(it.min(), it.max()) for it in [x, *results]] == [
+        (0, 0),
+        *((at, at) for at in range(6)),
+    ]
 
 
 def test_scalars_and_empty_arrays_work(same):
