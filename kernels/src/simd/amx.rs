@@ -43,7 +43,7 @@ pub(crate) struct Blocks {
 /// No other architecture has them.
 #[cfg(not(target_arch = "x86_64"))]
 #[derive(Clone, Copy)]
-pub(crate) enum Amx {}
+pub(crate) struct Amx(std::convert::Infallible);
 
 #[cfg(not(target_arch = "x86_64"))]
 impl Amx {
