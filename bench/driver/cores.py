@@ -29,7 +29,7 @@ def serial(call: Answer) -> float:
 
 def rehearsed(bench: Bench, artifact: pathlib.Path, inputs: pathlib.Path, threads: int) -> Answer:
     """The quickest of some calls whose jobs are cut for so many threads, but run on one."""
-    with Server(bench.ours, "network", artifact, ZMLC_THREADS=str(threads)) as zmlc:
+    with Server(bench.ours, "network", artifact, threads) as zmlc:
         return min((zmlc.ask("rehearse", inputs) for _ in range(4)), key=lambda it: it["seconds"])
 
 

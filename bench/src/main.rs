@@ -30,7 +30,10 @@ fn main() -> Result<()> {
         ["crowd", artifact, prompt] => crowd::serve(artifact, prompt),
         ["chain", weights] => chain::serve(weights),
         ["export", model, weights, artifact] => export::write(model, weights, artifact),
-        ["network", artifact] => network::serve(artifact),
+        ["network", artifact] => network::serve(artifact, &Default::default()),
+        ["network", artifact, threads] => {
+            network::serve(artifact, &zmlc::PlatformOptions::default().threads(threads.parse()?))
+        }
         ["transcribe", artifact, audio] => transcribe::serve(artifact, audio),
         ["add", count] => add::serve(protocol::number(count)?),
         _ => bail!("unknown job {args:?}\n  help: `make bench` runs this program"),

@@ -4,17 +4,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
-use zmlc::{Arg, prelude::*};
+use zmlc::{Arg, PlatformKind, PlatformOptions, prelude::*};
 
 use crate::protocol::{self, measure};
 
 /// Times calls from inputs on the host to the result on the host. A case names a file of inputs,
 /// whose shapes pick the bucket.
-pub fn serve(path: &str) -> Result<()> {
+pub fn serve(path: &str, options: &PlatformOptions) -> Result<()> {
     let artifact = Artifact::open(path)?;
     let entry = artifact.entries().next().context("the artifact has no entry")?;
     let bucket = entry.buckets().next().context("the entry has no bucket")?;
-    let model = artifact.load(&Platform::cpu()?);
+    let model = artifact.load(&Platform::new(&options.clone().kind(PlatformKind::Cpu))?);
     protocol::serve(|case, args| {
         let [file] = args else { bail!("the case {case} takes one file of inputs") };
         let file = Weights::open(file)?;
