@@ -89,7 +89,7 @@ test-tpu: setup
 
 # Kernels on against kernels off, for many more random graphs than `test` draws.
 test-graphs: setup
-	cargo test --locked --workspace --test suite -- --ignored kernels::differential:: kernels::maps::
+	cargo test --locked --workspace --test suite -- --ignored kernels::differential:: kernels::maps:: sizes::
 
 # The server under five minutes of load, and two of them behind nginx.
 test-load: setup

@@ -24,7 +24,10 @@ def output(*command: object) -> str:
 def metadata(program: Path, version: str) -> str:
     plugins = json.loads(output(program, "plugin", "list", "--json"))
     (cpu,) = (it for it in plugins if it["name"] == "cpu")
-    extras = {"torch": ["torch>=2.9", "onnx", "onnxscript"], "jax": ["jax>=0.8", "safetensors"]}
+    extras = {
+        "torch": ["torch>=2.9", "onnx", "onnxscript"],
+        "jax": ["jax>=0.8", "onnx", "safetensors"],
+    }
     needs = ["numpy>=2", cpu["pinned"].replace(" ", "==")]
     needs += [f'{it}; extra == "{extra}"' for extra, each in extras.items() for it in each]
     fields = [

@@ -33,6 +33,8 @@ mod manual {
     struct Models;
     #[doc = include_str!("../docs/runtime.md")]
     struct Runtime;
+    #[doc = include_str!("../docs/sizes.md")]
+    struct Sizes;
     #[doc = include_str!("../docs/custom-calls.md")]
     struct CustomCalls;
     #[doc = include_str!("../docs/sharding.md")]

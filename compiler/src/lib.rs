@@ -21,6 +21,7 @@ pub mod ops;
 mod passes;
 mod program;
 mod sharding;
+mod sizes;
 mod spec;
 mod stablehlo;
 mod tensor;
@@ -45,7 +46,7 @@ pub use {claims::Retrace, zmlc_kernel_abi::Cell};
 /// What nearly every model needs: `use zmlc::prelude::*`.
 pub mod prelude {
     pub use zmlc_runtime::{
-        Array, Artifact, Buffer, DType, Executable, Platform, Shape, Value, Weights, shape,
+        Array, Artifact, Buffer, DType, Executable, Platform, Shape, Size, Value, Weights, shape,
     };
 
     pub use crate::{

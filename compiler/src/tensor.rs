@@ -2,11 +2,11 @@ use std::fmt;
 
 use zmlc_runtime::{
     Axis, DType, Shape,
-    shapes::{Escaped, Quantization},
+    shapes::{Escaped, Quantization, take_misread},
     weights::internal::WeightId,
 };
 
-use crate::{intern, ir::ValueId, trace::site};
+use crate::{error::Fault, intern, ir::ValueId, trace::site};
 
 /// A value in a traced program, or a weight that such a program can use.
 ///
@@ -96,9 +96,19 @@ impl Tensor {
 
     /// The size of an axis. If there is no such axis, this gives 1 and the trace fails; outside a
     /// trace, the thread's next one does. `shape().dim(axis)` returns a `Result` instead.
+    ///
+    /// The trace also fails if the size varies. [`size`](Self::size) reads any.
     #[track_caller]
     pub fn dim<'a>(self, axis: impl Into<Axis<'a>>) -> usize {
+        let axis = axis.into();
         match self.shape.dim(axis) {
+            Ok(size)
+                if self.shape.varies() && site::is_between_ops() && take_misread().is_some() =>
+            {
+                let Fault(problem) = site::misread(self.size(axis));
+                site::report("dim", self, Fault(format!("axis `{axis}`: {problem}")));
+                size
+            }
             Ok(size) => size,
             Err(error) => {
                 site::report("dim", self, error.into());

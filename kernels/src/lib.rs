@@ -30,8 +30,10 @@ mod rope;
 mod rows;
 mod scratch;
 mod simd;
+mod suppress;
 #[cfg(test)]
 mod tests;
+mod trees;
 
 pub use attention::{Attention, Causal, Mask, Sequences};
 pub use blocks::Blocks;
@@ -48,6 +50,8 @@ pub use pool::rehearsal::{Rehearsed, rehearse};
 pub use product::{Affine, Branch};
 pub use recurrent::Recurrence;
 pub use rows::{Ids, LookUp};
+pub use suppress::largest;
+pub use trees::Trees;
 pub use zmlc_kernel_abi::{
     Activation, AttentionLayout, Encoding, Float, RopeLayout, StepLayout, WriteLayout,
 };

@@ -81,6 +81,12 @@ pub enum Error {
     #[error("{op}: {problem}")]
     #[non_exhaustive]
     Check { op: String, problem: String },
+    /// A size that follows the data, and has no bound of its own, is above the limit that the program was compiled with.
+    #[error(
+        "{op}: it gives the size {size}, which is above the limit of {limit}\n  help: compile the model with a higher --limit"
+    )]
+    #[non_exhaustive]
+    Limit { op: String, size: u64, limit: u64 },
     /// A custom op returned an error or panicked. The message names it.
     #[error("{0}")]
     Callback(String),

@@ -31,6 +31,7 @@ pub use call::{
     executable::{Executable, MemoryNeeds},
     sharded::Mesh,
     signature::{Output, Parameter, Role, Signature},
+    varying::Range,
 };
 pub use compile::{
     cache::{CacheUsage, CompileCache},
@@ -55,7 +56,7 @@ pub use profile::{
 pub use zmlc_pjrt_plugins::{self as plugins, PlatformKind};
 pub use zmlc_shape::{
     self as shapes, Array, Axis, Bytes, Complex, DType, Dim, Element, F8E4M3FN, F8E5M2, I4, Scalar,
-    Shape, U4, bf16, f16, shape,
+    Shape, Size, U4, bf16, f16, shape,
 };
 pub use zmlc_weights::{self as weights, Weights};
 
@@ -74,6 +75,7 @@ pub mod internal {
         call::{
             check::{Check, Rule},
             sources::{WeightFiles, WeightSource},
+            varying::{Extent, Function, Requirement, Varying},
         },
         compile::{
             compile, compile_native,

@@ -22,6 +22,7 @@ mod print;
 mod quantization;
 mod scalar;
 mod shape;
+mod size;
 
 pub use aligned::{ALIGNMENT, AlignedBytes};
 pub use array::Array;
@@ -37,3 +38,9 @@ pub use quantization::Quantization;
 pub use quantization::{Field, Planes, Steps};
 pub use scalar::Scalar;
 pub use shape::{Axis, Dim, Shape};
+pub use size::Size;
+#[doc(hidden)]
+pub use {
+    shape::take_misread,
+    size::{Step, Symbol},
+};

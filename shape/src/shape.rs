@@ -1,8 +1,8 @@
-use std::{fmt, sync::Arc};
+use std::{cell::Cell, fmt, ops::RangeInclusive, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Escaped};
+use crate::{DType, Error, Escaped, Size};
 
 /// Picks an axis by name, or by position; negative positions count from the end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,11 +39,24 @@ impl fmt::Display for Axis<'_> {
     }
 }
 
-/// One axis of a shape: a size, and perhaps a name. Converts from `3` and from `("rows", 3)`.
+thread_local! {
+    static MISREAD: Cell<Option<Size>> = const { Cell::new(None) };
+}
+
+/// The first size that varies, and that this thread has read as a plain number since the last such call.
+#[doc(hidden)]
+pub fn take_misread() -> Option<Size> {
+    MISREAD.take()
+}
+
+/// One axis of a shape: a size, and perhaps a name. Converts from `3`, from `("rows", 3)`, and from
+/// `("rows", 1..=8)`, whose size each call chooses.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Dim {
     name: Option<Arc<str>>,
+    /// If it varies, the most that it can be.
     size: usize,
+    varying: Option<Arc<Size>>,
 }
 
 impl Dim {
@@ -52,31 +65,68 @@ impl Dim {
         self.name.as_deref()
     }
 
-    /// The number of positions along the axis.
+    /// The number of positions along the axis. If that varies, the trace that asks fails; see [`extent`](Self::extent).
+    #[inline]
     pub fn size(&self) -> usize {
+        if let Some(size) = &self.varying {
+            MISREAD.set(MISREAD.get().or(Some(**size)));
+        }
         self.size
+    }
+
+    /// Its size, whether that varies or not.
+    pub fn extent(&self) -> Size {
+        self.varying.as_deref().copied().unwrap_or(self.size.into())
     }
 
     /// The same name with another size.
     pub fn with_size(&self, size: usize) -> Dim {
-        Dim { name: self.name.clone(), size }
+        Dim { name: self.name.clone(), size, varying: None }
+    }
+
+    /// The same name with another size, which may vary.
+    pub fn with_extent(&self, size: impl Into<Size>) -> Dim {
+        Dim { name: self.name.clone(), ..size.into().into() }
     }
 
     /// The same size with another name, or with none.
     pub fn with_name(&self, name: Option<&str>) -> Dim {
-        Dim { name: name.map(Arc::from), size: self.size }
+        Dim { name: name.map(Arc::from), size: self.size, varying: self.varying.clone() }
     }
 }
 
 impl From<usize> for Dim {
     fn from(size: usize) -> Dim {
-        Dim { name: None, size }
+        Dim { name: None, size, varying: None }
+    }
+}
+
+impl From<Size> for Dim {
+    fn from(size: Size) -> Dim {
+        // No shape can be as large as a negative number becomes.
+        Dim {
+            name: None,
+            size: size.most() as usize,
+            varying: size.fixed().is_none().then(|| size.into()),
+        }
     }
 }
 
 impl From<(&str, usize)> for Dim {
     fn from((name, size): (&str, usize)) -> Dim {
-        Dim { name: Some(name.into()), size }
+        Dim { name: Some(name.into()), size, varying: None }
+    }
+}
+
+impl From<(&str, Size)> for Dim {
+    fn from((name, size): (&str, Size)) -> Dim {
+        Dim { name: Some(name.into()), ..size.into() }
+    }
+}
+
+impl From<(&str, RangeInclusive<usize>)> for Dim {
+    fn from((name, sizes): (&str, RangeInclusive<usize>)) -> Dim {
+        (name, Size::range(name, sizes)).into()
     }
 }
 
@@ -88,9 +138,11 @@ impl From<&Dim> for Dim {
 
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.name {
-            Some(name) => write!(f, "{}={}", Escaped(name), self.size),
-            None => write!(f, "{}", self.size),
+        self.name().map_or(Ok(()), |name| write!(f, "{}=", Escaped(name)))?;
+        let Some(size) = &self.varying else { return write!(f, "{}", self.size) };
+        match size.symbol().filter(|it| Some(it.name) == self.name()) {
+            Some(range) => write!(f, "{}..{}", range.least, range.most),
+            None => write!(f, "{size}"),
         }
     }
 }
@@ -130,7 +182,8 @@ impl Shape {
             }
         }
         // An empty axis does not excuse the others: strides are still computed from them.
-        let span = self.sizes().fold(self.dtype.size(), |n, size| n.saturating_mul(size.max(1)));
+        let fixed = self.dims.iter().filter(|dim| dim.varying.is_none());
+        let span = fixed.fold(self.dtype.size(), |n, dim| n.saturating_mul(dim.size.max(1)));
         if span > isize::MAX as usize {
             return Err(Error::TooLarge { shape: self.clone() });
         }
@@ -152,6 +205,16 @@ impl Shape {
         self.dims.iter().map(Dim::size)
     }
 
+    /// Likewise, whether they vary or not.
+    pub fn extents(&self) -> impl ExactSizeIterator<Item = Size> + DoubleEndedIterator + Clone {
+        self.dims.iter().map(Dim::extent)
+    }
+
+    /// Whether the size of some axis varies from call to call.
+    pub fn varies(&self) -> bool {
+        self.dims.iter().any(|dim| dim.varying.is_some())
+    }
+
     /// The number of axes.
     pub fn rank(&self) -> usize {
         self.dims.len()
@@ -162,9 +225,9 @@ impl Shape {
         self.sizes().fold(1, usize::saturating_mul)
     }
 
-    /// Whether some axis has size 0.
+    /// Whether some axis always has size 0.
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.dims.iter().any(|dim| dim.size == 0)
     }
 
     /// The bytes that a host array of this shape takes.
@@ -190,7 +253,7 @@ impl Shape {
 
     /// The size of an axis.
     pub fn dim<'a>(&self, axis: impl Into<Axis<'a>>) -> Result<usize, Error> {
-        Ok(self.dims[self.axis(axis)?].size)
+        Ok(self.dims[self.axis(axis)?].size())
     }
 
     /// The same axes with another dtype.
@@ -200,12 +263,15 @@ impl Shape {
 
     /// The same dtype and sizes, without axis names.
     pub fn unnamed(&self) -> Shape {
-        Shape::new(self.dtype, self.sizes())
+        Shape::new(self.dtype, self.dims.iter().map(|dim| dim.with_name(None)))
     }
 
     /// Whether dtypes and sizes are equal, whatever the axes are called.
     pub fn same_type(&self, other: &Shape) -> bool {
-        self.dtype == other.dtype && self.sizes().eq(other.sizes())
+        let alike = |(a, b): (&Dim, &Dim)| a.size == b.size && a.varying == b.varying;
+        self.dtype == other.dtype
+            && self.rank() == other.rank()
+            && self.dims.iter().zip(other.dims()).all(alike)
     }
 
     /// Whether a value of shape `given` may stand where this shape is expected: the same type, and
@@ -256,8 +322,10 @@ impl TryFrom<Stored> for Shape {
             return Err(format!("a shape has {} sizes but {} axis names", dims.len(), axes.len()));
         }
         let names = axes.into_iter().chain(std::iter::repeat(None));
-        let shape =
-            Shape::new(dtype, dims.into_iter().zip(names).map(|(size, name)| Dim { name, size }));
+        let shape = Shape::new(
+            dtype,
+            dims.into_iter().zip(names).map(|(size, name)| Dim { name, size, varying: None }),
+        );
         shape.validate().map_err(|error| error.to_string())?;
         Ok(shape)
     }
@@ -271,6 +339,7 @@ impl TryFrom<Stored> for Shape {
 /// let (batch, dtype) = (8, DType::BF16);
 /// assert_eq!(shape![b = batch, 28, 28; u8].to_string(), "u8[b=8, 28, 28]");
 /// assert_eq!(shape![d = 2 * batch; dtype].to_string(), "bf16[d=16]");
+/// assert_eq!(shape![b = 1..=8, 4; f32].to_string(), "f32[b=1..8, 4]");
 /// assert_eq!(shape![; f32].rank(), 0);
 /// ```
 #[macro_export]

@@ -20,7 +20,7 @@ use crate::{ArtifactBuilder, onnx};
 /// Compile a model into an artifact, or add targets to one
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  zmlc compile model.onnx -o model.zmlc --dim batch=1,8 --batch batch\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json\n  zmlc compile batch1.mlir batch8.mlir -o model.zmlc --batch arg0:0"
+    after_help = "Examples:\n  zmlc compile model.onnx -o model.zmlc --dim batch=1..8 --dim length=1..512\n  zmlc compile hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smol.zmlc\n  zmlc compile model.mlir -o model.zmlc --weights model.safetensors --arg-names names.json\n  zmlc compile batch1.mlir batch8.mlir -o model.zmlc --batch arg0:0"
 )]
 pub(super) struct Args {
     /// An ONNX file, hf://org/name[/path/to/file], a model folder, a GGUF file, a .zmlc file, a Cargo package that uses `export_main`, or StableHLO files, one for each bucket
@@ -82,9 +82,12 @@ pub(super) struct Flags {
     /// The most tokens that the model takes; a generator's default is 2048
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
-    /// The sizes of a named dimension; there is a bucket for each combination. May be repeated
-    #[arg(long = "dim", value_name = "NAME=N[,N...]")]
+    /// The range of a named dimension, or its only sizes as NAME=N[,N...]; may be repeated
+    #[arg(long = "dim", value_name = "NAME=LOW..HIGH")]
     pub dims: Vec<String>,
+    /// The most that a size may be which follows the data and has no bound in the model; the default is 16384
+    #[arg(long, value_name = "N")]
+    pub limit: Option<usize>,
     /// Zeros at the end of this dimension change no other position, so calls are padded to the next bucket; may be repeated
     #[arg(long = "pad", value_name = "NAME")]
     pub padded: Vec<String>,
@@ -112,6 +115,9 @@ impl Flags {
         builder.kernels(!self.no_kernels).around_recompiling(remarks::hide);
         if let Some(precision) = self.precision {
             builder.precision(precision);
+        }
+        if let Some(limit) = self.limit {
+            builder.limit(limit);
         }
         for target in &self.targets {
             builder.target(target)?;
@@ -307,6 +313,7 @@ impl Args {
             ("--no-kernels", self.flags.no_kernels, kind != Source::Artifact),
             ("--precision", self.flags.precision.is_some(), kind != Source::Artifact),
             ("--dim", !self.flags.dims.is_empty(), package || onnx),
+            ("--limit", self.flags.limit.is_some(), package || onnx),
             ("--tap", !self.taps.is_empty(), onnx),
             ("--fix", self.flags.fix.is_some(), package || stablehlo || onnx),
             ("--tensor-parallel", self.tensor_parallel.is_some(), model),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::Parser;
-use zmlc_runtime::{Weights, artifact::Dims, shapes::Escaped};
+use zmlc_runtime::{Size, Weights, artifact::Dims, shapes::Escaped};
 
 use super::{compile::Flags, parse_and_run};
 use crate::{ArtifactBuilder, Error};
@@ -31,7 +31,7 @@ pub struct Export {
 }
 
 impl Export {
-    /// The sizes that `--dim` gives to any of these dimensions, which are those that the package
+    /// The sizes that `--dim` lists for any of these dimensions, which are those that the package
     /// takes. A `--dim` that it never asks for is an error.
     pub fn given_dims(&mut self, names: &[&str]) -> crate::Result<Dims> {
         self.asked.extend(names.iter().map(|&name| name.to_owned()));
@@ -39,16 +39,32 @@ impl Export {
         for (name, sizes) in self.dims.iter().filter(|(name, _)| names.contains(name)) {
             dims.insert(name, sizes.iter().copied())?;
         }
+        if let Some((name, _)) = self.dims.ranges().find(|(name, _)| names.contains(name)) {
+            return Err(Error::Invalid(format!(
+                "the package takes a list of sizes for `{}`, not a range\n  help: its `main` must read it with `given_sizes`",
+                Escaped(name)
+            )));
+        }
         Ok(dims)
     }
 
+    /// The sizes to trace for along one dimension: the one that stands for its range, or those that `--dim` lists, or none.
+    pub fn given_sizes(&mut self, name: &str) -> Vec<Size> {
+        self.asked.insert(name.to_owned());
+        let listed = self.dims.get(name).into_iter().flatten().map(|&size| Size::from(size));
+        listed.chain(self.dims.ranges().filter(|it| it.0 == name).map(|it| it.1)).collect()
+    }
+
     fn check_dims_were_used(&self) -> anyhow::Result<()> {
-        let Some((name, _)) = self.dims.iter().find(|(name, _)| !self.asked.contains(*name)) else {
+        let mut names = self.dims.iter().map(|it| it.0).chain(self.dims.ranges().map(|it| it.0));
+        let Some(name) = names.find(|name| !self.asked.contains(*name)) else {
             return Ok(());
         };
         let known: Vec<String> = self.asked.iter().map(|it| format!("`{}`", Escaped(it))).collect();
         let help = match known.is_empty() {
-            true => "help: its `main` must read the sizes with `given_dims`".to_owned(),
+            true => {
+                "help: its `main` must read the sizes with `given_sizes` or `given_dims`".to_owned()
+            }
             false => format!("there are: {}", known.join(", ")),
         };
         anyhow::bail!("the package has no dimension `{}` for --dim\n  {help}", Escaped(name))
@@ -91,8 +107,7 @@ impl DerefMut for Export {
 /// fn main() -> std::process::ExitCode {
 ///     zmlc::export_main(|builder| {
 ///         let mut programs = Vec::new();
-///         for sizes in builder.given_dims(&["n"])?.combinations() {
-///             let n = sizes.get("n").copied().unwrap_or(4);
+///         for n in builder.given_sizes("n") {
 ///             programs.push(trace_fn(|x| x * 2, shape![n = n; f32])?);
 ///         }
 ///         builder.buckets("double", &programs);

@@ -4,8 +4,7 @@ use std::{collections::HashSet, path::Path};
 
 use anyhow::{Result, bail};
 use zmlc_runtime::{
-    Array, DType, Parameter, Role, Signature, Weights, artifact::Entry, shapes::Escaped,
-    weights::Format,
+    Array, DType, Parameter, Signature, Weights, artifact::Entry, shapes::Escaped, weights::Format,
 };
 
 /// The most arrays of a file that a message lists.
@@ -74,7 +73,7 @@ impl File {
             _ => {}
         }
         let parameters = signature.parameters().iter().enumerate();
-        let inputs = parameters.filter(|(_, input)| input.role != Role::Weight).enumerate();
+        let inputs = parameters.filter(|(_, input)| input.role.is_input()).enumerate();
         let key = |(index, (position, input)): (usize, (usize, &Parameter))| {
             let aliases = [format!("arg{position}"), format!("arr_{index}")];
             let aliases = aliases.into_iter().filter(|alias| !names.contains(alias.as_str()));

@@ -26,6 +26,7 @@ pub(super) fn compile(source: &Path, flags: &Flags) -> Result<()> {
     }
     cargo.args(flags.dtype.map(|dtype| format!("--dtype={dtype}")));
     cargo.args(flags.quantize.map(|blocks| format!("--quantize={blocks}")));
+    cargo.args(flags.limit.map(|most| format!("--limit={most}")));
     cargo.args(flags.context.map(|tokens| format!("--context={tokens}")));
     cargo.args(flags.precision.map(|precision| format!("--precision={precision}")));
     cargo.args(flags.no_kernels.then_some("--no-kernels"));

@@ -39,6 +39,9 @@ pub(super) struct Args {
     /// Fail instead of compiling if there is no native code for this machine
     #[arg(long)]
     strict: bool,
+    /// Makes the model's random operators repeatable
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// Print the results in full, as one JSON value
     #[arg(long)]
     json: bool,
@@ -57,6 +60,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let (signature, inputs) = inputs::read(entry, args.input.as_deref())?;
 
     let options = load_options(&artifact, &args.file, signature, args.weights.as_deref())?;
+    let options = args.seed.into_iter().fold(options, LoadOptions::seed);
     let loaded = artifact.load_with(&platform_for(&artifact)?, options.strict(args.strict));
     let outputs = call(&loaded.entry_point(entry.name())?, signature, &inputs)?;
     if let Some(path) = &args.output {

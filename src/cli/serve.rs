@@ -47,6 +47,9 @@ pub(super) struct Args {
     /// Fail instead of compiling if there is no native code for this machine
     #[arg(long)]
     strict: bool,
+    /// Makes the random operators of a model repeatable, for requests that come in the same order
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// Map snapshots of the files, which processes share, instead of copying them into memory
     #[arg(long)]
     map: bool,
@@ -98,7 +101,11 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let platform = plugin::platform(&PlatformOptions::default().cpu_devices(devices))?;
     for (path, artifact) in args.files.iter().zip(&artifacts) {
         let stem = path.file_stem().filter(|_| !stdin::is_stdin(path));
-        let loaded = artifact.load_with(&platform, LoadOptions::default().strict(args.strict));
+        let options = args
+            .seed
+            .into_iter()
+            .fold(LoadOptions::default().strict(args.strict), LoadOptions::seed);
+        let loaded = artifact.load_with(&platform, options);
         server.add(&stem.map_or("model".into(), |stem| stem.to_string_lossy()), &loaded)?;
     }
     Ok(server.run()?)

@@ -6,6 +6,7 @@ import onnxruntime
 from onnx import helper, numpy_helper, parser
 
 CASES: dict[str, tuple[onnx.ModelProto, dict[str, np.ndarray]]] = {}
+DOMAINS = {"": "", "ms": "com.microsoft", "ml": "ai.onnx.ml"}
 RANDOM = np.random.default_rng(0)
 
 
@@ -49,14 +50,14 @@ def add(name: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> Non
 def node(
     operator: str, *inputs: object, outputs: str = "y", version: int = 21, **rest: object
 ) -> None:
-    """One node. `ms.` is com.microsoft; None is an input left out, and `_` an output."""
+    """One node. `ms.` and `ml.` are domains; None is an input left out, and `_` an output."""
     domain, _, operator = operator.rpartition(".")
     names = ["" if value is None else f"x{at}" for at, value in enumerate(inputs)]
     given = dict(zip(names, inputs, strict=True))
     fed = {name: np.asarray(it) for name, it in given.items() if name and type(it) is not Stored}
     made = [name.strip("_") for name in outputs.split()]
     graph = helper.make_graph(
-        [helper.make_node(operator, names, made, domain=domain and "com.microsoft", **rest)],
+        [helper.make_node(operator, names, made, domain=DOMAINS[domain], **rest)],
         operator,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(it.dtype), it.shape)
@@ -70,6 +71,7 @@ def node(
         ],
     )
     opsets = [helper.make_opsetid("", version), helper.make_opsetid("com.microsoft", 1)]
+    opsets.append(helper.make_opsetid("ai.onnx.ml", 3))
     add(operator, helper.make_model(graph, opset_imports=opsets), fed)
 
 

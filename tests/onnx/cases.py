@@ -2,10 +2,12 @@
 
 Usage: cases.py standard|newest|runtime FOLDER
        cases.py random FOLDER FIRST_SEED END_SEED
+       cases.py ranged FOLDER SET [ARGUMENT...]
 
 `standard` is the node tests of the last onnx package that shipped them. `newest` is those that the
 current one generates for later opsets. `runtime` is small models of our own, with ONNX Runtime's
 results, and `random` is a drawn graph for each seed, likewise.
+`ranged` is one of those sets, with ranges around the sizes of the inputs.
 Each line of FOLDER/cases.jsonl is one case.
 """
 
@@ -15,6 +17,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import following
 import microsoft
 import models
 import numpy as np
@@ -39,7 +42,6 @@ DTYPES = {
 PLAIN_TYPES = {*range(1, 14), TensorProto.BFLOAT16} - {TensorProto.STRING}
 # PyTorch and ONNX Runtime agree with each other on these, and not with the stored results.
 OVERRULED = {f"test_resize_downsample_scales_{it}_align_corners" for it in ("linear", "cubic")}
-NOT_PLAIN = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "ImageDecoder", "Bernoulli"}
 
 
 def encoded(name: str, array: np.ndarray) -> dict | None:
@@ -55,17 +57,21 @@ def results(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list:
 
 
 def is_plain(name: str, model: onnx.ModelProto) -> bool:
-    """Ordinary tensors, the default domain, static shapes and nothing random."""
+    """Ordinary tensors, the standard's domains and nothing random."""
     graph = model.graph
     types = {value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]}
     operators = {node.op_type for node in graph.node}
     return (
         types <= PLAIN_TYPES
-        and all(node.domain == "" for node in graph.node)
-        and not operators & NOT_PLAIN
-        and not any(operator.startswith("Random") for operator in operators)
-        and "training_dropout" not in name
+        and all(node.domain in ("", "ai.onnx.ml") for node in graph.node)
+        and "ImageDecoder" not in operators
+        and not is_random(name)
     )
+
+
+def is_random(name: str) -> bool:
+    """Its stored results are one draw, which no other runtime repeats."""
+    return bool(re.search("bernoulli|random|training_dropout(?!_zero)", name))
 
 
 def standard(_: Path) -> Iterator[dict]:
@@ -91,6 +97,7 @@ def standard(_: Path) -> Iterator[dict]:
             "model": str(folder / "model.onnx"),
             "required": is_plain(folder.name, model),
             "absolute": 1e-5,
+            "random": is_random(folder.name),
             "inputs": stored(data, "input", model.graph.input),
             "outputs": of_runtime(model, data)
             if folder.name in OVERRULED
@@ -120,13 +127,14 @@ def newest(folder: Path) -> Iterator[dict]:
                 "model": str(folder / f"{case.name}.onnx"),
                 "required": is_plain(case.name, model),
                 "absolute": 1e-5,
+                "random": is_random(case.name),
                 "inputs": stored(inputs, model.graph.input),
                 "outputs": stored(outputs, model.graph.output),
             }
 
 
 def own_models() -> dict[str, tuple[onnx.ModelProto, dict[str, np.ndarray]]]:
-    for group in (*models.GROUPS, *microsoft.GROUPS):
+    for group in (*models.GROUPS, *microsoft.GROUPS, *following.GROUPS):
         group()
     return CASES
 
@@ -161,8 +169,31 @@ def random(folder: Path, first: str, end: str) -> Iterator[dict]:
         }
 
 
+def ranged(folder: Path, name: str, *rest: str) -> Iterator[dict]:
+    """The inputs stay as they are, so each lies somewhere inside a bucket."""
+    for case in SETS[name](folder, *rest):
+        rng = np.random.default_rng(list(case["name"].encode()))
+        model, ranges = onnx.load(case["model"]), {}
+        for at, value in enumerate(model.graph.input):
+            kind = value.type.tensor_type
+            is_list = len(kind.shape.dim) == 1 and at > 0
+            for axis, dim in enumerate([] if is_list else kind.shape.dim):
+                size = dim.dim_value
+                # Axes of one size mostly share a name. One of size 1 may be broadcast.
+                key = f"n{size}" + f"_{at}_{axis}" * (rng.random() < 0.15)
+                is_open = rng.random() < (0.8 if key in ranges or at == 0 else 0.3)
+                if size > 1 and is_open and (key in ranges or len(ranges) < 3):
+                    low = rng.choice([0, 1, 1, size, rng.integers(1, size + 1)])
+                    ranges.setdefault(key, f"{key}={low}..{size + rng.integers(1, size + 9)}")
+                    dim.dim_param = key
+        if ranges and case["required"]:
+            onnx.save(model, path := folder / f"ranged {case['name']}.onnx")
+            yield case | {"model": str(path), "dims": list(ranges.values())}
+
+
+SETS = {it.__name__: it for it in (standard, newest, runtime, random, ranged)}
+
 if __name__ == "__main__":
-    sets = {it.__name__: it for it in (standard, newest, runtime, random)}
     folder = Path(sys.argv[2])
     with (folder / "cases.jsonl").open("w") as lines:
-        lines.writelines(json.dumps(it) + "\n" for it in sets[sys.argv[1]](folder, *sys.argv[3:]))
+        lines.writelines(json.dumps(it) + "\n" for it in SETS[sys.argv[1]](folder, *sys.argv[3:]))

@@ -127,6 +127,27 @@ fn kernels_of_version_6_run_in_each_form_and_agree_with_the_portable_one() {
 }
 
 /// On an input with values up to `size`, the forms with kernels call those that are `wanted`.
+#[test]
+fn ranges_run_in_each_form_and_agree_with_the_portable_one() {
+    let frozen = include_artifact!("../fixtures/frozen/sizes-v6.zmlc").unwrap();
+    frozen.verify().unwrap();
+    for [height, width] in [[17, 19], [20, 20]] {
+        forms_agree(
+            &frozen,
+            "image",
+            (shape![1, 8, height, width; f32], 1.0),
+            &["conv", "max pool", "padding", "attention", "or less"],
+        );
+    }
+    forms_agree(
+        &frozen,
+        "boxes",
+        (shape![29, 4; f32], 1.0),
+        &["true positions", "largest", "suppression"],
+    );
+    forms_agree(&frozen, "trees", (shape![29, 4; f32], 1.0), &["trees"]);
+}
+
 fn forms_agree(frozen: &Artifact, entry: &str, (shape, size): (Shape, f64), wanted: &[&str]) {
     let values = (0..shape.len()).map(|at| size * (at as f64).sin());
     forms_agree_on(frozen, entry, &Array::from_scalars(shape, values).unwrap(), wanted);

@@ -27,6 +27,7 @@ mod ops;
 mod runtime;
 mod server;
 mod sharding;
+mod sizes;
 mod snapshots;
 mod stand_in_driver;
 mod support;

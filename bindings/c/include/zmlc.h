@@ -296,6 +296,9 @@ struct zmlc_error *zmlc_load_options_set_strict(struct zmlc_load_options *option
 // Runs on this device of the platform, instead of device 0.
 struct zmlc_error *zmlc_load_options_set_device(struct zmlc_load_options *options, size_t device);
 
+// Makes the model's random operators repeatable.
+struct zmlc_error *zmlc_load_options_set_seed(struct zmlc_load_options *options, uint64_t seed);
+
 // Frees them.
 void zmlc_load_options_free(struct zmlc_load_options *options);
 

@@ -22,6 +22,7 @@ pub struct zmlc_platform(Platform);
 pub struct zmlc_load_options {
     strict: bool,
     device: usize,
+    seed: Option<u64>,
     pub(crate) ops: Bindings,
 }
 
@@ -91,6 +92,15 @@ pub extern "C" fn zmlc_load_options_set_device(
     guarded(|| given("options", options).map(|it| it.device = device))
 }
 
+/// Makes the model's random operators repeatable.
+#[unsafe(no_mangle)]
+pub extern "C" fn zmlc_load_options_set_seed(
+    options: Option<&mut zmlc_load_options>,
+    seed: u64,
+) -> Option<Box<zmlc_error>> {
+    guarded(|| given("options", options).map(|it| it.seed = Some(seed)))
+}
+
 /// Frees them.
 #[unsafe(no_mangle)]
 pub extern "C" fn zmlc_load_options_free(options: Option<Box<zmlc_load_options>>) {
@@ -109,8 +119,9 @@ pub extern "C" fn zmlc_model_load(
         let (artifact, platform) =
             (&given("artifact", artifact)?.artifact, &given("platform", platform)?.0);
         let defaults = zmlc_load_options::default();
-        let zmlc_load_options { strict, device, ops } = options.unwrap_or(&defaults);
+        let zmlc_load_options { strict, device, seed, ops } = options.unwrap_or(&defaults);
         let options = LoadOptions::default().strict(*strict).bind_ops(ops);
+        let options = seed.iter().copied().fold(options, LoadOptions::seed);
         let loaded = zmlc_bindings::load(artifact, platform, *device, options)?;
         let callers =
             artifact.entries().map(|it| Ok((it.name().into(), Caller::new(&loaded, it.name())?)));

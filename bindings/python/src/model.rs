@@ -50,11 +50,13 @@ impl Model {
         device: usize,
         strict: bool,
         weights: Option<PathBuf>,
+        seed: Option<u64>,
     ) -> Result<Model> {
         released(py, || {
             let weights = weights.map(Weights::open).transpose()?;
             let options =
                 weights.iter().fold(LoadOptions::default().strict(strict), LoadOptions::weights);
+            let options = seed.into_iter().fold(options, LoadOptions::seed);
             zmlc_bindings::load(&Artifact::open(path)?, &platform.0, device, options).map(Model)
         })
     }
@@ -116,6 +118,10 @@ impl Caller {
             )
         });
         all.collect()
+    }
+
+    fn ranges(&self) -> Vec<(&str, usize, usize)> {
+        self.caller.entry.entry().ranges().iter().map(|it| (&*it.name, it.least, it.most)).collect()
     }
 
     fn preload(&self, py: Python<'_>) -> Result<()> {

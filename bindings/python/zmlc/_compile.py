@@ -38,6 +38,7 @@ def compile(
     quantize: str | None = None,
     context: int | None = None,
     dims: Mapping[str, int | Iterable[int]] | None = None,
+    limit: int | None = None,
     pad: Names = None,
     batch: Names = None,
     fix: PathLike | None = None,
@@ -61,17 +62,16 @@ def compile(
     axes that vary, as `{0: "batch"}`; by default, the first axis of each is the `batch` dimension.
     `params` is a JAX function's first argument, and is stored as weights. `output_names` is for a
     PyTorch module. The artifact is run beside the module or function, and is not written if their
-    results differ.
+    results differ. A `range` in `dims` takes each of its sizes, in a few programs.
     """
-    sizes = Sizes(
-        {name: _numbers(it) for name, it in (dims or {}).items()}, _list(batch), _list(pad)
-    )
+    sizes = _sizes(dims or {}, _list(batch), _list(pad))
     values = {
         "target": target,
         "weights": weights,
         "dtype": dtype,
         "quantize": quantize,
         "context": context,
+        "limit": limit,
         "fix": fix,
         "precision": precision,
         "calibrate": calibrate,
@@ -128,6 +128,18 @@ def _draft(output: Path, source: PathLike | None) -> Iterator[Path]:
         draft.replace(real)
 
 
+def _sizes(dims: Mapping[str, int | Iterable[int]], batch: list[str], pad: list[str]) -> Sizes:
+    """Beside a declared batch or padding, a range is the list of its sizes."""
+    sizes = Sizes({}, batch, pad)
+    for name, it in dims.items():
+        if isinstance(it, range) and it.step == 1 and len(it) > 1 and not (batch or pad):
+            sizes.dims[name] = [it[0], it[-1]]
+            sizes.ranges.add(name)
+        else:
+            sizes.dims[name] = _numbers(it)
+    return sizes
+
+
 def _flags(values: Mapping[str, object]) -> list[str]:
     return [f"--{name}={it}" for name, value in values.items() for it in _list(value)]
 
@@ -155,7 +167,10 @@ def _run(
 
     The messages call the output `shown`.
     """
-    dims = [f"{name}={_commas(it)}" for name, it in sizes.dims.items()]
+    dims = [
+        f"{name}={it[0]}..{it[1]}" if name in sizes.ranges else f"{name}={_commas(it)}"
+        for name, it in sizes.dims.items()
+    ]
     flags = _flags({"output": output, "dim": dims, "pad": sizes.pad, "batch": sizes.batch}) + flags
     log, message = logging.getLogger("zmlc"), ""
 

@@ -25,6 +25,8 @@ class Sizes:
     dims: dict[str, list[int]]
     batch: list[str]
     pad: list[str]
+    # Those that take every size in a range. `dims` has just their ends.
+    ranges: set[str] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass
@@ -106,7 +108,7 @@ def _axes(inputs: dict[str, Any], dynamic: DynamicShapes | None, sizes: Sizes) -
             if dimension not in {*sizes.dims, *sizes.batch, *sizes.pad}:
                 raise ArgumentError(
                     f"`dynamic_shapes` lets {dimension!r} vary, but `dims` gives it no sizes\n"
-                    f"  help: list them, as in dims={{{dimension!r}: [{shape[axis]}, ...]}}"
+                    f"  help: give a range: dims={{{dimension!r}: range(1, {2 * shape[axis] + 1})}}"
                 )
             sizes.dims.setdefault(dimension, [shape[axis]])
             found.add(dimension)

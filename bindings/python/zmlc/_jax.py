@@ -1,4 +1,4 @@
-"""Exporting a JAX function as StableHLO, once for each combination of sizes."""
+"""Exporting a JAX function."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import ArgumentError
-from ._export import Arrays, DynamicShapes, Examples, Export, Sizes, explained, require
+from ._errors import ArgumentError, CompileError
+from ._export import Arrays, Axes, DynamicShapes, Examples, Export, Sizes, explained, require
+
+# Files, the flags and the dimensions that go with them, and the floats that they compute with.
+_Written = tuple[list[Path], list[str], Sizes, set[str]]
 
 _MOST_BUCKETS = 4096
+_MOST_FOR_A_RANGE = 64
 _FLOATS = {"f16": "float16", "bf16": "bfloat16", "f8E": "float8"}
 
 
@@ -54,19 +58,105 @@ def export(
             [it for it in donated if it >= len(weights)],
         )
         jitted = jax.jit(flat, donate_argnums=given_up, keep_unused=keep)
-        files, dtypes, kept = [], set(), set()
-        for at, combination in enumerate(itertools.product(*sizes.dims.values())):
-            size_of, types = dict(zip(sizes.dims, combination, strict=True)), dict(leaves)
-            for name in filter(axes.get, leaves):
-                shape = enumerate(leaves[name].shape)
-                resized = [size_of.get(axes[name].get(axis, ""), it) for axis, it in shape]
-                types[name] = jax.ShapeDtypeStruct(resized, leaves[name].dtype)
-            exporter = jax.export.export(jitted, platforms=["cpu"])
-            exported = exporter(*weights.values(), *types.values())
-            files.append(folder / f"function{at}.mlir")
-            files[-1].write_text(text := exported.mlir_module(), "utf-8")
-            dtypes |= {it for name, it in _FLOATS.items() if f"x{name}" in text}
-            kept.add(exported.module_kept_var_idx)
+        written = (
+            _for_ranges(jitted, weights, leaves, axes, sizes, folder) if sizes.ranges else None
+        )
+        files, flags, passed, dtypes = written or _for_lists(
+            jitted, weights, leaves, axes, sizes, folder
+        )
+
+    def call(arrays: Arrays) -> list[NDArray[Any]]:
+        values = [*weights.values(), *(_like(arrays[name], it) for name, it in leaves.items())]
+        # A donation would consume the user's own arrays.
+        own = [jax.numpy.array(it) if at in donated else it for at, it in enumerate(values)]
+        with jax.default_matmul_precision("highest"):
+            return list(map(_array, jax.tree.leaves(flat(*own))))
+
+    arrays = {name: _array(it) for name, it in leaves.items()}
+    yield Export(list(map(str, files)), flags, passed, arrays, axes, call, dtypes)
+
+
+def _for_ranges(
+    jitted: Any,  # noqa: ANN401
+    weights: dict[str, Any],
+    leaves: dict[str, Any],
+    axes: dict[str, Axes],
+    sizes: Sizes,
+    folder: Path,
+) -> _Written | None:
+    """One ONNX file. If the function cannot have one, short ranges become lists instead."""
+    require("jax", "a function for a range", ["onnx"])
+    import jax
+
+    from . import _jaxpr
+
+    symbols = {name: f"d{at}" for at, name in enumerate(sizes.dims)}
+    ends = [
+        (it, max(min(sizes.dims[name]), 1), max(sizes.dims[name])) for name, it in symbols.items()
+    ]
+    scope = jax.export.SymbolicScope(
+        [rule for it, low, high in ends for rule in (f"{it} >= {low}", f"{it} <= {high}")]
+    )
+    shapes = {
+        name: [axes[name].get(*it) for it in enumerate(np.shape(_array(leaf)))]
+        for name, leaf in leaves.items()
+    }
+    types = dict(leaves)
+    for name in filter(axes.get, leaves):
+        spelled = ",".join(symbols[it] if isinstance(it, str) else str(it) for it in shapes[name])
+        types[name] = jax.ShapeDtypeStruct(
+            jax.export.symbolic_shape(spelled, scope=scope), leaves[name].dtype
+        )
+    try:
+        traced = jitted.trace(*weights.values(), *types.values())
+        names = [f"result{at}" for at in range(len(traced.jaxpr.out_avals))]
+        stored = {name: _array(it) for name, it in weights.items()}
+        _jaxpr.write(traced.jaxpr, stored, shapes, symbols, names, folder / "function.onnx")
+    except (NotImplementedError, TypeError, ValueError) as cause:
+        listed = {
+            name: range(it[0], it[1] + 1) if name in sizes.ranges else it
+            for name, it in sizes.dims.items()
+        }
+        if math.prod(map(len, listed.values())) > _MOST_FOR_A_RANGE:
+            raise CompileError(
+                f"the function cannot have ranges, because of {cause}\n"
+                "  help: list its sizes in `dims` instead"
+            ) from cause
+        sizes.dims, sizes.ranges = {name: list(it) for name, it in listed.items()}, set()
+        return None
+    text = str(traced.jaxpr)
+    return (
+        [folder / "function.onnx"],
+        [],
+        sizes,
+        {it for name, it in _FLOATS.items() if f":{name.lower()}" in text},
+    )
+
+
+def _for_lists(
+    jitted: Any,  # noqa: ANN401
+    weights: dict[str, Any],
+    leaves: dict[str, Any],
+    axes: dict[str, Axes],
+    sizes: Sizes,
+    folder: Path,
+) -> _Written:
+    """StableHLO, once for each combination of sizes."""
+    import jax
+
+    files, dtypes, kept = [], set(), set()
+    for at, combination in enumerate(itertools.product(*sizes.dims.values())):
+        size_of, types = dict(zip(sizes.dims, combination, strict=True)), dict(leaves)
+        for name in filter(axes.get, leaves):
+            shape = enumerate(leaves[name].shape)
+            resized = [size_of.get(axes[name].get(axis, ""), it) for axis, it in shape]
+            types[name] = jax.ShapeDtypeStruct(resized, leaves[name].dtype)
+        exporter = jax.export.export(jitted, platforms=["cpu"])
+        exported = exporter(*weights.values(), *types.values())
+        files.append(folder / f"function{at}.mlir")
+        files[-1].write_text(text := exported.mlir_module(), "utf-8")
+        dtypes |= {it for name, it in _FLOATS.items() if f"x{name}" in text}
+        kept.add(exported.module_kept_var_idx)
     if len(kept) > 1:
         raise ArgumentError(
             "the function uses other arguments at some sizes than at others\n"
@@ -82,18 +172,10 @@ def export(
         save_file({name: _array(it) for name, it in weights.items()}, folder / "params.safetensors")
         flags.append(f"--weights={folder / 'params.safetensors'}")
 
-    def call(arrays: Arrays) -> list[NDArray[Any]]:
-        values = [*weights.values(), *(_like(arrays[name], it) for name, it in leaves.items())]
-        # A donation would consume the user's own arrays.
-        own = [jax.numpy.array(it) if at in donated else it for at, it in enumerate(values)]
-        with jax.default_matmul_precision("highest"):
-            return list(map(_array, jax.tree.leaves(flat(*own))))
-
     # The files have no names for their axes, so one axis stands for all of a dimension's.
     places = {dim: f"{name}:{at}" for name in reversed(leaves) for at, dim in axes[name].items()}
     batch, pad = ([places[it] for it in each] for each in (sizes.batch, sizes.pad))
-    arrays = {name: _array(it) for name, it in leaves.items()}
-    yield Export(list(map(str, files)), flags, Sizes({}, batch, pad), arrays, axes, call, dtypes)
+    return files, flags, Sizes({}, batch, pad), dtypes
 
 
 def _in_order(

@@ -30,6 +30,7 @@ class LoadOptions(TypedDict, total=False):
     device: int
     strict: bool
     weights: PathLike | None
+    seed: int | None
 
 
 class Parameter(NamedTuple):
@@ -83,6 +84,7 @@ def load(path: PathLike, **options: Unpack[LoadOptions]) -> Model:
     `platform` is "cpu", "cuda", "rocm" or "tpu"; the default is the best there is. `threads` is for
     the CPU, and `device` counts the platform's devices. `strict` refuses to compile a program that
     has no native code for this machine. `weights` is a file for an artifact that stores none.
+    `seed` makes the model's random operators repeatable.
     """
     return Model(path, **options)
 
@@ -110,11 +112,12 @@ class Model(Reloading):
         device: int = 0,
         strict: bool = False,
         weights: PathLike | None = None,
+        seed: int | None = None,
     ) -> None:
-        check_counts(threads=threads, device=device)
+        check_counts(threads=threads, device=device, seed=seed)
         self.path = Path(path).absolute()
         self._platform = platform, threads
-        self._options = device, strict, None if weights is None else Path(weights).absolute()
+        self._options = device, strict, None if weights is None else Path(weights).absolute(), seed
         self._handle  # noqa: B018
 
     @functools.cached_property
@@ -160,7 +163,7 @@ class Model(Reloading):
 
 
 class Entry:
-    """Something to call. It has a program for each combination of sizes."""
+    """Something to call. It has a few programs, of which the sizes of a call pick one."""
 
     def __init__(self, model: Model, name: str) -> None:
         self.model, self.name = model, name
@@ -176,6 +179,11 @@ class Entry:
             Signature(*([Parameter(a, b, tuple(c), d) for a, b, c, d in side] for side in sides))
             for sides in self._caller.signatures()
         ]
+
+    @property
+    def ranges(self) -> dict[str, range]:
+        """The sizes that each call chooses. A signature has the largest for such an axis."""
+        return {name: range(least, most + 1) for name, least, most in self._caller.ranges()}
 
     def __call__(self, /, *inputs: object, **named: object) -> dict[str, NDArray[Any]]:
         """Takes NumPy arrays, DLPack tensors, buffers, numbers and lists, by place or by name."""

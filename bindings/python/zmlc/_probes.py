@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,19 @@ def points(export: Export, sizes: Sizes) -> list[Point]:
         for name, axes in export.axes.items()
         for axis, dimension in axes.items()
     }
-    found = [least, most]
-    if math.prod(map(len, sizes.dims.values())) <= 2 * _MOST_SIZES:
+    # All ranges at their ends together could be more than the source can hold.
+    own |= {it: min(max(own[it], least[it]), most[it]) for it in sizes.ranges}
+    found = [least, most | {it: own[it] for it in sizes.ranges}]
+    if not sizes.ranges and math.prod(map(len, sizes.dims.values())) <= 2 * _MOST_SIZES:
         every = itertools.product(*sizes.dims.values())
         found += [dict(zip(sizes.dims, it, strict=True)) for it in every]
     for name, buckets in sizes.dims.items():
         tried = _spread(sorted(buckets))
+        if name in sizes.ranges:
+            within = range(least[name], most[name] + 1)
+            tried = _spread(within) + [
+                it for it in (*export.turning_points, own[name] + 1) if it in within
+            ]
         if name in sizes.batch or name in sizes.pad:
             is_batch = name in sizes.batch
             tried += _spread(
@@ -52,15 +59,16 @@ def points(export: Export, sizes: Sizes) -> list[Point]:
             tried += [it for it in (*export.turning_points, own[name]) if it <= reach]
         # The source may not take the smallest of the others.
         usual = {it: min(sizes.dims[it], key=lambda size: abs(size - own[it])) for it in least}
+        usual |= {it: own[it] for it in sizes.ranges}
         found += [usual | {name: it} for it in tried]
     return [it for at, it in enumerate(found) if it not in found[:at]]
 
 
-def _spread(sizes: list[int]) -> list[int]:
+def _spread(sizes: Sequence[int]) -> list[int]:
     """The first few, where code often has special cases, and some evenly up to the last."""
     if len(sizes) <= _MOST_SIZES:
-        return sizes
-    first, rest = sizes[:3], sizes[3:]
+        return list(sizes)
+    first, rest = list(sizes[:3]), sizes[3:]
     return first + [rest[round(it)] for it in np.linspace(0, len(rest) - 1, _MOST_SIZES - 3)]
 
 

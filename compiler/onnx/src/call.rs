@@ -121,10 +121,16 @@ impl<'m> Call<'_, 'm> {
     }
 
     /// An attribute by its name, a constant input by its index, or whichever of the two is there.
+    /// Sizes need not be constant.
     pub fn get<T: Setting<'m>>(&self, key: impl Into<Key>) -> Result<Option<T>> {
         let key = key.into();
         let items = match (key.attribute.and_then(|name| self.attribute(name)), key.input) {
             (Some(attribute), _) => items(attribute).map_err(|fault| key.blame(fault))?,
+            (None, Some(index))
+                if self.has(index) && T::VARIES && self.constant(index).is_none() =>
+            {
+                self.input(index)?.to_sizes().into_iter().map(Item::Size).collect()
+            }
             (None, Some(index)) if self.has(index) => {
                 let array = self.known(index)?;
                 ensure!(array.shape().len() <= MAX_ITEMS, "{key} is too long: {}", array.shape());

@@ -1,10 +1,13 @@
 //! Turning a model into one program for each bucket.
 
+use crate::ops::Noise;
+use std::collections::BTreeSet;
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, HashSet},
     sync::Arc,
 };
+use zmlc_runtime::Size;
 
 use zmlc_compiler::{ArtifactBuilder, Program, Retrace, Tensor, labelled, trace, trace_with_taps};
 use zmlc_runtime::{Weights, shapes::Escaped};
@@ -74,6 +77,8 @@ struct Importer<'m> {
     fixed: Vec<(&'m str, Value)>,
     outputs: Vec<&'m str>,
     taps: bool,
+    seeds: BTreeSet<Option<u32>>,
+    ranges: Vec<(&'m str, Size)>,
 }
 
 pub(crate) fn import(model: &Arc<Parsed>, options: &ImportOptions) -> Result<Imported> {
@@ -131,8 +136,7 @@ impl<'m> Importer<'m> {
         ensure!(!outputs.is_empty(), "it has no outputs");
         let (inputs, of_inputs) = inputs::read(graph, &options.dims, options.fixed.as_ref());
         let functions = Functions::of(&model.proto);
-        let of_nodes =
-            survey::unsupported(&model.proto, &functions, &graph.nodes, &inputs, &outputs)?;
+        let of_nodes = survey::unsupported(&model.proto, &functions, &graph.nodes, &outputs)?;
         match &[of_nodes, of_inputs].concat()[..] {
             [] => {}
             [only] => refuse!("{only}"),
@@ -156,6 +160,8 @@ impl<'m> Importer<'m> {
             fixed,
             outputs,
             taps: options.taps,
+            ranges: options.dims.ranges().collect(),
+            seeds: Noise::seeds(&model.proto),
         })
     }
 
@@ -168,9 +174,11 @@ impl<'m> Importer<'m> {
             inputs: &inputs,
             unrolls,
             wants_unrolling: Cell::new(false),
+            rehearses: Cell::new(false),
             nodes: Cell::new(0),
             orders: RefCell::default(),
             read: Cell::new(0),
+            noise: RefCell::default(),
         };
         let rolled = walk(false);
         let program =
@@ -189,7 +197,12 @@ impl<'m> Importer<'m> {
         let forward = |(): &(), inputs| {
             self.forward(walk, inputs).map_err(|it| failure = Some(it)).unwrap_or_default()
         };
-        let shapes = Vec::from_iter(self.inputs.iter().map(|input| input.shape(sizes)));
+        let sizes = sizes
+            .iter()
+            .map(|(&name, &size)| (name, size.into()))
+            .chain(self.ranges.iter().copied())
+            .collect();
+        let shapes = Vec::from_iter(self.inputs.iter().map(|input| input.shape(&sizes)));
         shapes.iter().try_for_each(|shape| shape.validate())?;
         let program = if self.taps {
             trace_with_taps(&(), forward, shapes)
@@ -200,6 +213,7 @@ impl<'m> Importer<'m> {
     }
 
     fn forward(&self, walk: &Walk<'_, 'm>, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        walk.noise.replace(Noise::new(&self.seeds));
         let mut scope = Scope::root(walk, self.version);
         scope.bind_initializers(self.graph);
         self.fixed.iter().for_each(|(name, value)| scope.bind(name, value.clone(), None));
@@ -231,9 +245,11 @@ impl<'m> Importer<'m> {
         };
         let mut places = Vec::new();
         for (own, other) in program.signature().outputs().iter().zip(other.signature().outputs()) {
-            let pairs = own.shape.sizes().zip(other.shape.sizes()).enumerate();
+            let pairs = own.shape.extents().zip(other.shape.extents()).enumerate();
             places.extend(
-                pairs.filter(|(_, (a, b))| a != b).map(|(axis, _)| (own.name.clone(), axis)),
+                pairs
+                    .filter(|(_, (a, b))| a != b && a.fixed().is_some())
+                    .map(|(axis, _)| (own.name.clone(), axis)),
             );
         }
         places

@@ -1,6 +1,7 @@
 //! The shapes of a model's inputs, and the dimensions that are open in them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use zmlc_runtime::Size;
 
 use zmlc_runtime::{DType, Shape, Weights, artifact::Dims, shapes::Escaped};
 
@@ -13,11 +14,11 @@ use crate::{
 pub(crate) struct Input<'m> {
     pub name: &'m str,
     dtype: DType,
-    axes: Vec<Size>,
+    axes: Vec<Axis>,
 }
 
 #[derive(Clone, PartialEq)]
-enum Size {
+enum Axis {
     Fixed(usize),
     /// With its name, which is `INPUT:AXIS` if it has none.
     Open(String),
@@ -33,20 +34,18 @@ impl<'m> Input<'m> {
             .as_ref()
             .ok_or_else(|| fault!("only tensors are supported, and it is none"))?;
         let unnamed = |axis: usize| format!("{name}:{axis}");
-        let axes: Vec<Size> = match &tensor.shape {
+        let axes: Vec<Axis> = match &tensor.shape {
             Some(shape) => {
                 let size = |(axis, dim): (usize, &Dimension)| match (dim.size, &*dim.name) {
-                    (Some(size @ 0..), _) => Size::Fixed(size as usize),
-                    (_, "" | "?") => Size::Open(unnamed(axis)),
-                    (_, name) => Size::Open(name.into()),
+                    (Some(size @ 0..), _) => Axis::Fixed(size as usize),
+                    (_, "" | "?") => Axis::Open(unnamed(axis)),
+                    (_, name) => Axis::Open(name.into()),
                 };
                 shape.dims.iter().enumerate().map(size).collect()
             }
-            None => (0..)
-                .map(unnamed)
-                .take_while(|name| dims.get(name).is_some())
-                .map(Size::Open)
-                .collect(),
+            None => {
+                (0..).map(unnamed).take_while(|name| dims.contains(name)).map(Axis::Open).collect()
+            }
         };
         ensure!(
             tensor.shape.is_some() || !axes.is_empty(),
@@ -60,16 +59,16 @@ impl<'m> Input<'m> {
     /// Each open dimension's name and axis.
     pub fn open(&self) -> impl Iterator<Item = (&str, usize)> {
         self.axes.iter().enumerate().filter_map(|(axis, size)| match size {
-            Size::Open(name) => Some((&**name, axis)),
-            Size::Fixed(_) => None,
+            Axis::Open(name) => Some((&**name, axis)),
+            Axis::Fixed(_) => None,
         })
     }
 
     /// `sizes` has every open dimension.
-    pub fn shape(&self, sizes: &BTreeMap<&str, usize>) -> Shape {
-        let size = |size: &Size| match size {
-            Size::Fixed(size) => *size,
-            Size::Open(name) => sizes[&**name],
+    pub fn shape(&self, sizes: &BTreeMap<&str, Size>) -> Shape {
+        let size = |size: &Axis| match size {
+            Axis::Fixed(size) => (*size).into(),
+            Axis::Open(name) => sizes[&**name],
         };
         Shape::new(self.dtype, self.axes.iter().map(size))
     }
@@ -80,9 +79,9 @@ fn flag(name: &str) -> String {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c));
     let name = Escaped(name).to_string();
     if is_plain {
-        format!("--dim {name}=N")
+        format!("--dim {name}=LOW..HIGH")
     } else {
-        format!("--dim '{}=N'", name.replace('\'', r"'\''"))
+        format!("--dim '{}=LOW..HIGH'", name.replace('\'', r"'\''"))
     }
 }
 
@@ -137,17 +136,17 @@ pub(crate) fn read<'m>(
 
     let mut open = BTreeSet::new();
     for input in &inputs {
-        for (name, _) in
-            input.open().filter(|&(name, _)| open.insert(name) && dims.get(name).is_none())
+        for (name, _) in input.open().filter(|&(name, _)| open.insert(name) && !dims.contains(name))
         {
             let (dimension, input) = (Escaped(name), Escaped(input.name));
             problems.push(format!(
-                "dimension `{dimension}` of input `{input}` needs a size: add {}",
+                "dimension `{dimension}` of input `{input}` needs a range or a size: add {}",
                 flag(name)
             ));
         }
     }
-    for (name, _) in dims.iter().filter(|(name, _)| !open.contains(name)) {
+    let names = dims.iter().map(|it| it.0).chain(dims.ranges().map(|it| it.0));
+    for name in names.filter(|name| !open.contains(name)) {
         let known = Vec::from_iter(open.iter().map(|name| format!("`{}`", Escaped(name))));
         let among = if known.is_empty() {
             "there are none".into()

@@ -4,10 +4,10 @@
 //! use zmlc_compiler::{Dims, prelude::*};
 //! use zmlc_onnx::{ImportOptions, Model};
 //!
-//! let options = ImportOptions::default().dims(Dims::parse(["batch=1,8"])?);
+//! let options = ImportOptions::default().dims(Dims::parse(["batch=1..8"])?);
 //! let mut builder = Artifact::builder();
 //! Model::open("model.onnx")?.import(&options)?.add_to(&mut builder, "main");
-//! builder.batch("batch").write("model.zmlc")?;
+//! builder.write("model.zmlc")?;
 //! # Ok::<(), zmlc_compiler::Error>(())
 //! ```
 
@@ -22,6 +22,7 @@ mod inputs;
 mod model;
 mod ops;
 mod order;
+mod positions;
 mod proto;
 mod setting;
 mod source;

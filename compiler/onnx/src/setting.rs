@@ -1,6 +1,7 @@
 //! Reading attributes and constant inputs as the types that operators want.
 
 use std::fmt;
+use zmlc_runtime::Size;
 
 use zmlc_runtime::{DType, Scalar};
 
@@ -57,6 +58,8 @@ pub(crate) const MAX_ITEMS: usize = 1 << 20;
 pub(crate) enum Item<'m> {
     Number(Scalar),
     Text(&'m str),
+    /// An integer that differs from call to call.
+    Size(Size),
 }
 
 pub(crate) fn items(attribute: &Attribute) -> Result<Vec<Item<'_>>> {
@@ -73,6 +76,9 @@ pub(crate) fn items(attribute: &Attribute) -> Result<Vec<Item<'_>>> {
 
 /// A type that an attribute or a constant input can be read as.
 pub(crate) trait Setting<'m>: Sized {
+    /// Whether it may differ from call to call.
+    const VARIES: bool = false;
+
     fn read(items: &[Item<'m>]) -> Result<Self>;
 }
 
@@ -87,7 +93,7 @@ impl<'m> Setting<'m> for Scalar {
     fn read(items: &[Item<'m>]) -> Result<Scalar> {
         match only(items)? {
             Item::Number(number) => Ok(number),
-            Item::Text(_) => refuse!("it must be a number, not text"),
+            _ => refuse!("it must be a number, not text"),
         }
     }
 }
@@ -96,7 +102,7 @@ impl<'m> Setting<'m> for &'m str {
     fn read(items: &[Item<'m>]) -> Result<&'m str> {
         match only(items)? {
             Item::Text(text) => Ok(text),
-            Item::Number(_) => refuse!("it must be text, not a number"),
+            _ => refuse!("it must be text, not a number"),
         }
     }
 }
@@ -131,6 +137,18 @@ impl<'m> Setting<'m> for usize {
     }
 }
 
+impl<'m> Setting<'m> for Size {
+    const VARIES: bool = true;
+
+    fn read(items: &[Item<'m>]) -> Result<Size> {
+        match only(items)? {
+            Item::Size(size) => Ok(size),
+            // Exporters write the ends of i64 for "no end", and sums with those must not overflow.
+            _ => Ok(i64::read(items)?.clamp(-1 << 60, 1 << 60).into()),
+        }
+    }
+}
+
 impl<'m> Setting<'m> for DType {
     fn read(items: &[Item<'m>]) -> Result<DType> {
         dtype(i64::read(items)?)
@@ -138,6 +156,8 @@ impl<'m> Setting<'m> for DType {
 }
 
 impl<'m, T: Setting<'m>> Setting<'m> for Vec<T> {
+    const VARIES: bool = T::VARIES;
+
     fn read(items: &[Item<'m>]) -> Result<Vec<T>> {
         items.chunks(1).map(T::read).collect()
     }

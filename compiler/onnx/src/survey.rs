@@ -6,8 +6,7 @@ use zmlc_runtime::shapes::Escaped;
 
 use crate::{
     fault::{Result, ensure},
-    inputs::Input,
-    ops::{self, DEPENDS_ON_DATA, MICROSOFT, NEWEST_OPSET},
+    ops::{self, NEWEST_OPSET},
     order::{label, needed, output_names, subgraphs},
     proto::{Counted, Function, Model, Node, Opset},
 };
@@ -44,12 +43,12 @@ pub(crate) fn unsupported<'m>(
     model: &'m Model,
     functions: &Functions<'m>,
     nodes: &'m [Counted<Node>],
-    inputs: &[Input<'m>],
+
     outputs: &[&str],
 ) -> Result<Vec<String>> {
     let mut survey = Survey { functions, visited: HashSet::new(), found: BTreeMap::new() };
     survey.visit(nodes, outputs, 0)?;
-    survey.follow_data(&needed(nodes, outputs)?, inputs.iter().map(|input| input.name).collect());
+
     let mut lines = Vec::new();
     let opsets = model.functions.iter().map(|function| &function.opsets).chain([&model.opsets]);
     if let Some(newest) =
@@ -94,45 +93,23 @@ impl<'m> Survey<'_, 'm> {
         Ok(())
     }
 
-    /// Finds the nodes of the main graph that select by what the inputs hold. `data` starts as those inputs.
-    fn follow_data(&mut self, nodes: &[&'m Node], mut data: HashSet<&'m str>) {
-        for node in nodes {
-            let is_data =
-                |at: usize| node.inputs.get(at).is_some_and(|name| data.contains(&**name));
-            match &*node.operator {
-                "Shape" | "Size" => continue,
-                name @ ("NonZero" | "Compress") if is_data(usize::from(name == "Compress")) => {
-                    self.report(missing(name, DEPENDS_ON_DATA), node);
-                }
-                _ => {}
-            }
-            if (0..node.inputs.len()).any(is_data) {
-                data.extend(
-                    node.outputs.iter().map(String::as_str).filter(|name| !name.is_empty()),
-                );
-            }
-        }
-    }
-
     fn report(&mut self, problem: String, node: &Node) {
         self.found.entry(problem).or_insert_with(|| (label(node), 0)).1 += 1;
     }
-}
-
-fn missing(operator: &str, reason: &str) -> String {
-    format!("the operator {operator} is not supported, since {reason}")
 }
 
 fn problem(node: &Node) -> Option<String> {
     let (domain, name) = (domain(&node.domain), Escaped(&node.operator));
     let Some(operator) = ops::find(domain, &node.operator) else {
         return Some(match (domain, ops::why_missing(&node.operator)) {
-            ("", Some(reason)) => missing(&node.operator, reason),
+            ("" | ops::ML, Some(reason)) => {
+                format!("the operator {name} is not supported, since {reason}")
+            }
             ("", None) => format!("the operator {name} is not supported"),
             _ => format!("the operator {}.{name} is not supported", Escaped(domain)),
         });
     };
     let unknown = node.attributes.iter().find(|attribute| !operator.takes(&attribute.name))?;
-    let prefix = if domain == MICROSOFT { "com.microsoft." } else { "" };
+    let prefix = if domain.is_empty() { String::new() } else { format!("{domain}.") };
     Some(format!("the attribute `{}` of {prefix}{name} is not supported", Escaped(&unknown.name)))
 }

@@ -28,7 +28,9 @@ pub(crate) enum Value {
 
 impl Value {
     pub fn folded(tensor: Tensor) -> Value {
-        let known = (tensor.shape().len() <= FOLDED).then(|| tensor.constant_value()).flatten();
+        let known = (!tensor.shape().varies() && tensor.shape().len() <= FOLDED)
+            .then(|| tensor.constant_value())
+            .flatten();
         known.map_or(Value::Traced(tensor), Value::Known)
     }
 

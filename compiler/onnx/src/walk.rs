@@ -1,5 +1,7 @@
 //! Tracing a graph, node by node.
 
+use crate::ops::Noise;
+use crate::positions::Positions;
 use std::{
     cell::{Cell, RefCell},
     collections::{HashMap, HashSet, hash_map::Entry},
@@ -36,11 +38,14 @@ pub(crate) struct Walk<'w, 'm> {
     pub unrolls: bool,
     /// Whether a loop has failed to trace as a loop.
     pub wants_unrolling: Cell<bool>,
+    /// Whether only the shapes of what is traced now matter.
+    pub rehearses: Cell<bool>,
     pub nodes: Cell<usize>,
     /// By the address of a graph's nodes, since a loop may run it many times.
     pub orders: RefCell<HashMap<*const Counted<Node>, Rc<[&'m Node]>>>,
     /// The sources of all that the current node has read.
     pub read: Cell<Sources>,
+    pub noise: RefCell<Noise>,
 }
 
 impl<'m> Walk<'_, 'm> {
@@ -70,6 +75,7 @@ pub(crate) struct Scope<'s, 'm> {
     bindings: HashMap<&'m str, Binding<'m>>,
     /// Integers that may be given as f32.
     pub widened: HashSet<&'m str>,
+    pub positions: Positions<'m>,
 }
 
 #[derive(Clone)]
@@ -90,6 +96,7 @@ impl<'s, 'm> Scope<'s, 'm> {
             depth: 0,
             bindings: HashMap::new(),
             widened: HashSet::new(),
+            positions: Positions::default(),
         }
     }
 
@@ -102,6 +109,7 @@ impl<'s, 'm> Scope<'s, 'm> {
             depth,
             bindings: HashMap::new(),
             widened: HashSet::new(),
+            positions: Positions::default(),
             ..*self
         })
     }
@@ -186,6 +194,12 @@ impl<'s, 'm> Scope<'s, 'm> {
                         Fault { message: format!("{label}: {}", fault.message), is_placed: true }
                     }
                 })?;
+            if let (Some(input), Some(result), None) =
+                (node.inputs.first(), values.first(), self.walk.functions.called_by(node))
+            {
+                let input = self.get(input)?;
+                self.positions.note(node, &input, result);
+            }
             for (name, value) in node.outputs.iter().zip(values) {
                 self.bindings.insert(name, self.binding_for(value));
             }
@@ -203,6 +217,7 @@ impl<'s, 'm> Scope<'s, 'm> {
         });
         let values = match self.walk.functions.called_by(node) {
             Some(function) => self.inline(function, attributes.collect(), inputs)?,
+            None if let Some(known) = self.positions.repeated(node) => vec![known],
             None => ops::find(domain(&node.domain), &node.operator)
                 .ok_or_else(|| fault!("its operator is not supported"))?
                 .apply(Call {

@@ -159,7 +159,11 @@ impl Assembly {
                 buckets.iter().map(|bucket| inputs(&bucket.signature)).collect();
             if buckets.is_empty() {
                 return invalid("entry", name, "has no program");
-            } else if distinct.len() < buckets.len() {
+            } else if distinct.len() < buckets.len()
+                && buckets
+                    .iter()
+                    .all(|it| it.signature.varying().is_none_or(|it| it.limit.is_none()))
+            {
                 return invalid("entry", name, "has two buckets with the same input shapes");
             }
         }

@@ -31,6 +31,10 @@ impl ArtifactBuilder {
         for examples in &self.examples {
             let mut is_used = false;
             for ((_, programs), ranges) in self.entries.iter().zip(&mut found) {
+                let programs = programs
+                    .iter()
+                    .map(|it| it.for_examples(examples, self.limit))
+                    .collect::<Result<Vec<_>>>()?;
                 let fitting =
                     programs.iter().filter_map(|it| Some((it, calls(it.signature(), examples)?)));
                 let Some((program, calls)) = fitting.min_by_key(|it| it.1.count) else { continue };

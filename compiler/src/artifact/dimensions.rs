@@ -22,7 +22,14 @@ pub(super) fn resolve(
         let invalid =
             |problem| Error::Invalid(format!("entry `{}`: {problem}", Escaped(&entry.name)));
         let signatures: Vec<&Signature> = entry.buckets.iter().map(|it| &it.signature).collect();
-        if signatures.iter().all(|it| same_names(it, signatures[0])) {
+        if signatures.iter().any(|it| {
+            it.varying().is_some_and(|it| {
+                !it.ranges.is_empty() || it.limit.is_some() || !it.outputs.is_empty()
+            })
+        }) {
+            // Its buckets' sizes are bounds.
+            continue;
+        } else if signatures.iter().all(|it| same_names(it, signatures[0])) {
             let mut finder = Finder::new(&signatures, &dimensions).map_err(invalid)?;
             finder.find_varying(declared);
             for (name, &declaration) in declared {

@@ -7,6 +7,7 @@ mod declared;
 mod dimensions;
 mod ensemble;
 mod machine_code;
+mod ranges;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -58,6 +59,7 @@ pub struct ArtifactBuilder {
     targets: Vec<Target>,
     platform: Option<Platform>,
     no_kernels: bool,
+    limit: Option<usize>,
     precision: Option<ProductType>,
     examples: Vec<Weights>,
     probing: declared::Probing,
@@ -210,6 +212,7 @@ impl ArtifactBuilder {
         let mut builder = self.with_inputs_fixed()?;
         builder.number_namesakes()?;
         builder.find_ranges()?;
+        builder.bound_sizes()?;
         builder.assemble_as_it_is()
     }
 
@@ -269,6 +272,9 @@ impl ArtifactBuilder {
         assembly.check_names()?;
         if assembly.sources.iter().any(|it| !it.portable.signature.checks().is_empty()) {
             assembly.manifest.requires.push(internal::CHECKS.into());
+        }
+        if assembly.sources.iter().any(|it| it.portable.signature.varying().is_some()) {
+            assembly.manifest.requires.push(internal::VARYING.into());
         }
         for (name, dimension) in &self.dimensions {
             if assembly.manifest.entries.iter().all(|entry| entry.name != *name) {

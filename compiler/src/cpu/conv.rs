@@ -36,7 +36,7 @@ pub(super) fn suits(analysis: &Analysis<'_>, node: &Node) -> bool {
 
 /// Whether the kernels take it.
 pub(super) fn is_bounded(slide: &Slide) -> bool {
-    let &Slide { inputs, outputs, taps, stride, dilation, spread, pad } = slide;
+    let &Slide { inputs, outputs, taps, stride, dilation, spread, pad, .. } = slide;
     let spans = [[inputs, spread], [outputs, stride], [taps, dilation]];
     spans.iter().all(|&[count, step]| (1..=LONGEST).contains(&count.saturating_mul(step)))
         && pad.unsigned_abs() <= LONGEST as u64
@@ -56,6 +56,7 @@ fn slides(analysis: &Analysis<'_>, node: &Node) -> Option<[Slide; 2]> {
         dilation: conv.dilation[axis],
         spread: conv.spread[axis],
         pad: conv.padding[axis][0],
+        after: conv.padding[axis][1],
     };
     let slides = match conv.strides.len() {
         1 => [Slide::pointwise(1), slide(0)],

@@ -4,6 +4,7 @@
 //! that. An op that can work in any layout reads past the transpose and does the same, so the
 //! transposes that anything still needs are those at the edges of a network.
 
+use super::map::is_sized_gather;
 use super::{conv, map::FEWEST_ELEMENTS, pool};
 use crate::{
     fusing::analysis::Analysis,
@@ -40,7 +41,9 @@ pub(super) fn sink_transposes(analysis: &Analysis<'_>) -> Option<Block> {
     let mut is_fixed = Vec::from_iter(block.types.iter().map(|it| it.len() < FEWEST_ELEMENTS));
     block.results.iter().for_each(|&id| is_fixed[id] = true);
     for node in block.nodes.iter().rev() {
-        let is_memory = matches!(node.op, Op::Kernel(_)) || node.op.is_control_flow();
+        let is_memory = matches!(node.op, Op::Kernel(_))
+            || node.op.is_control_flow()
+            || matches!(node.op, Op::Size(_));
         if is_memory || node.op == Op::Reshape && is_fixed[node.results[0]] {
             node.reads().for_each(|id| is_fixed[id] = true);
         }
@@ -64,6 +67,15 @@ fn rewrite(analysis: &Analysis<'_>, is_fixed: Option<&[bool]>) -> Block {
         let order = arrays.iter().find_map(|&id| Some(&moved[id].as_ref()?.order[..]));
         let form = match (is_fixed, &node.op) {
             (None, _) => demanded(analysis, &node, order),
+            // A gather along an axis that varies has that axis first only until the transpose after it.
+            (_, Op::Transpose { .. })
+                if order.is_none()
+                    && analysis
+                        .maker(node.operands[0])
+                        .is_some_and(|it| is_sized_gather(analysis, it)) =>
+            {
+                None
+            }
             (_, Op::Transpose { order: turned }) if order.is_none() => {
                 carried(analysis, &node, &Vec::from_iter(0..turned.len()))
             }

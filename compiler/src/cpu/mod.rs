@@ -20,10 +20,12 @@ mod quantize;
 mod recurrent;
 mod select;
 mod sequence;
+mod sized;
 mod strips;
 mod volumes;
 mod workspace;
 
+use crate::sizes::is_bounded;
 use zmlc_kernel_abi::Plan;
 
 pub(crate) use self::quantize::observe;
@@ -58,7 +60,11 @@ const PIPELINE: &[Pass] = &[
     ("select composites", select::select),
     ("select dots", |graph| rewrite_blocks(graph, dot::select)),
     ("unmark", |graph| each_block(&mut graph.main, unmark)),
-    ("split batches", |graph| each_block(&mut graph.main, batches::split)),
+    ("split batches", |graph| {
+        if !is_bounded(graph) {
+            each_block(&mut graph.main, batches::split)
+        }
+    }),
     ("chain convolutions", |graph| rewrite_blocks(graph, strips::chain)),
     ("derive weights", derive::derive),
     ("sink transposes", |graph| rewrite_blocks(graph, layout::sink_transposes)),
@@ -66,6 +72,7 @@ const PIPELINE: &[Pass] = &[
     ("select maps", map::select),
     ("link convolutions", |graph| rewrite_blocks(graph, link::link)),
     ("join weights", join::join),
+    ("pass sizes", sized::pass_sizes),
     ("isolate", isolate),
     ("sequence", sequence::sequence),
     ("stage", workspace::stage),

@@ -84,8 +84,18 @@ fn layout(analysis: &Analysis<'_>, node: &Node) -> Option<PoolLayout> {
     let (first, last) = (*pooled.iter().min()?, *pooled.iter().max()?);
     (last - first + 1 == pooled.len() && pooled.len() <= 2).then_some(())?;
     let slide = |axis: usize| {
-        let WindowAxis { size: taps, stride, padding: [pad, _], dilation, spread } = windows[axis];
-        Slide { inputs: input[axis], outputs: output[axis], taps, stride, dilation, spread, pad }
+        let WindowAxis { size: taps, stride, padding: [pad, after], dilation, spread } =
+            windows[axis];
+        Slide {
+            inputs: input[axis],
+            outputs: output[axis],
+            taps,
+            stride,
+            dilation,
+            spread,
+            pad,
+            after,
+        }
     };
     let slides = [if first < last { slide(first) } else { Slide::pointwise(1) }, slide(last)];
     let [images, channels] = [&input[..first], &input[last + 1..]].map(|it| it.iter().product());

@@ -1,6 +1,7 @@
 //! Swapping composite ops for calls of the kernels, fusing neighbours.
 
 use zmlc_kernel_abi::Call;
+use zmlc_kernel_abi::CopyCall;
 use zmlc_runtime::ProductType;
 
 use super::{
@@ -50,6 +51,24 @@ fn alone(
             patch.call(Call::Norm(call), &[&[input], &operands[..]].concat(), &[result]);
         }
         (&Composite::Rope(layout), _) => patch.call(Call::Rope(layout), inputs, &[result]),
+        // Passing the sizes completes it.
+        (Composite::Relaid, _) => {
+            patch.call(Call::Copy(CopyCall { loops: Vec::new(), run: 0 }), inputs, &[result])
+        }
+        (Composite::Positions, _) => patch.call(Call::Positions, inputs, &[result]),
+        (Composite::Largest, &[x]) => {
+            let [len, count] =
+                [x, result].map(|id| analysis.sizes(id).last().copied().unwrap_or(1));
+            patch.call(
+                Call::Largest([analysis.shape(x).len() / len, len, count]),
+                inputs,
+                &[result],
+            )
+        }
+        (Composite::Suppression, &[scores, ..]) => {
+            patch.call(Call::Suppress(analysis.sizes(scores).try_into().ok()?), inputs, &[result])
+        }
+        (&Composite::Trees(call), _) => patch.call(Call::Trees(call), inputs, &[result]),
         (Composite::Attention { .. }, _) => attention::attend(analysis, patch, node, may_narrow)?,
         (Composite::Step { .. }, _) => attention::step(analysis, patch, node)?,
         (Composite::Write { .. }, _) => {

@@ -165,10 +165,13 @@ impl<'c> Lowering<'c> {
         });
         let results =
             signature.outputs().iter().map(|it| Vec::from_iter(sharding(&it.shape, &it.split)));
+        let reported = signature.varying().filter(|it| it.reported() > 0).map(|_| Vec::new());
         let flag =
             signature.has_flag().then(|| Vec::from_iter(sharding(&Check::flag_shape(), &[])));
-        let lists: [(_, Vec<Vec<_>>); 2] =
-            [("arg_attrs", arguments.collect()), ("res_attrs", results.chain(flag).collect())];
+        let lists: [(_, Vec<Vec<_>>); 2] = [
+            ("arg_attrs", arguments.collect()),
+            ("res_attrs", results.chain(reported).chain(flag).collect()),
+        ];
         let mut attributes = Vec::new();
         for (name, list) in
             lists.into_iter().filter(|(_, list)| list.iter().any(|it| !it.is_empty()))

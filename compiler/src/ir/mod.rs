@@ -3,13 +3,14 @@
 mod elementwise;
 mod evaluate;
 mod op;
+mod sizes;
 
 use std::{fmt, panic::Location, sync::Arc};
 
 use zmlc_kernel_abi::{Argument, Plan};
 use zmlc_runtime::{ProductType, Shape};
 
-pub(crate) use self::{elementwise::*, evaluate::evaluate, op::*};
+pub(crate) use self::{elementwise::*, evaluate::evaluate, op::*, sizes::*};
 
 /// A value of one block: an index into [`Block::types`].
 pub(crate) type ValueId = usize;

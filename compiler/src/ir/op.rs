@@ -2,10 +2,10 @@
 
 use std::hash::{Hash, Hasher};
 
-use zmlc_kernel_abi::{Activation, Cell, Description, Encoding, RopeLayout, StepLayout};
-use zmlc_runtime::{Array, DType, internal::Rule, shapes::Quantization};
+use zmlc_kernel_abi::{Activation, Cell, Description, Encoding, RopeLayout, StepLayout, TreesCall};
+use zmlc_runtime::{Array, DType, Size, internal::Rule, shapes::Quantization};
 
-use super::{Binary, Compare, Unary};
+use super::{Binary, Compare, SizeOp, Unary};
 
 /// Operands and regions come in StableHLO's order.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -110,6 +110,7 @@ pub(crate) enum Op {
     /// the ops before it are the portable decomposition, and a target may call a kernel instead.
     Composite(Composite),
     Kernel(Box<KernelCall>),
+    Size(SizeOp),
 }
 
 impl Op {
@@ -186,6 +187,28 @@ impl WindowAxis {
     /// Along an axis that the window does not reach across.
     pub const STILL: WindowAxis =
         WindowAxis { size: 1, stride: 1, padding: [0; 2], dilation: 1, spread: 1 };
+
+    /// In an open graph: from the start of an axis to each of its positions.
+    pub const RUNNING: WindowAxis = WindowAxis { size: usize::MAX, ..WindowAxis::STILL };
+
+    /// How often it fits into an axis of this size, which may come out below 0.
+    pub fn outputs(&self, inputs: Size) -> Size {
+        let span = (inputs - 1) * self.spread + 1 + self.padding[0] + self.padding[1];
+        (span - (self.size - 1) * self.dilation - 1) / self.stride + 1
+    }
+}
+
+impl Conv {
+    /// Along one of its spatial axes, where its filter has so many taps.
+    pub fn window(&self, at: usize, size: usize) -> WindowAxis {
+        WindowAxis {
+            size,
+            stride: self.strides[at],
+            padding: self.padding[at],
+            dilation: self.dilation[at],
+            spread: self.spread[at],
+        }
+    }
 }
 
 /// Which slices of an array some indices stand for. The last axis of the indices holds a slice's
@@ -298,38 +321,71 @@ impl Hash for KernelCall {
 pub(crate) enum Composite {
     /// No function: its one operand, whose integers must keep a rule or else fail the call. `op` is
     /// for the message. Only a traced graph has these, and no pass sees them.
-    Check { op: &'static str, rule: Rule },
+    Check {
+        op: &'static str,
+        rule: Rule,
+    },
     /// The f32 values of interleaved blocks.
     Decode(Quantization),
     /// An input times a matrix, over the input's last axis and the matrix's columns. If it is
     /// `turned`, the result is only transposed. If it is `paired`, the matrix is bf16 and the input may become so.
-    Product { turned: bool, paired: bool },
+    Product {
+        turned: bool,
+        paired: bool,
+    },
     /// Of 8-bit tokens and an 8-bit matrix with a column for each output, then one zero point for
     /// the tokens, and one for the matrix or for each column.
     IntegerProduct,
     /// The f32 matrix of some bytes of codes, the scales of their blocks and perhaps their zero points.
-    Blocks { bits: u8 },
+    Blocks {
+        bits: u8,
+    },
     /// A matrix, given what the pack kernel made of it.
     Packed(Encoding),
     /// Of an f32 input.
     Activation(Activation),
     /// The last axis of an f32 input, with a weight and perhaps a bias.
-    Norm { centered: bool, eps: u32 },
+    Norm {
+        centered: bool,
+        eps: u32,
+    },
     /// Of an f32 input, cosines and sines.
     Rope(RopeLayout),
     /// Of the operands of its kernel's call, with the matrix as it is.
     Recurrent(Cell),
+    /// As its kernel has it, like the next three: of a vector of bools.
+    Positions,
+    Suppression,
+    Largest,
+    Trees(TreesCall),
+    /// The elements of a value that count, in their order, in the places where those of a second value count.
+    Relaid,
     /// Of i32 or i64 ids and a table.
-    LookUp { sizes: [usize; 2], blocks: Option<Quantization> },
+    LookUp {
+        sizes: [usize; 2],
+        blocks: Option<Quantization>,
+    },
     /// Of queries, keys and values as `[batch..., heads, positions, features]`, the i32 starts if
     /// there is a window, and any masks. With `heads_inside`, the result has its positions before its heads.
-    Attention { scale: u32, window: Option<u32>, heads_inside: bool },
+    Attention {
+        scale: u32,
+        window: Option<u32>,
+        heads_inside: bool,
+    },
     /// Of an i32 start, the new rows and the cache.
-    Write { axis: usize },
+    Write {
+        axis: usize,
+    },
     /// Each row along the first axis follows from the same row of each input, and from weights.
     Rowwise,
     /// A cache after a decoder's step. Of the new f32 rows, the cache, and the step's starts, with its counts and pages if it has any.
     Store,
     /// Of f32 queries, and the keys and the values that two [`Store`](Self::Store)s make.
-    Step { layout: StepLayout, cache: DType, scale: u32, cap: Option<u32>, window: u32 },
+    Step {
+        layout: StepLayout,
+        cache: DType,
+        scale: u32,
+        cap: Option<u32>,
+        window: u32,
+    },
 }

@@ -1,3 +1,4 @@
+use crate::ops::{Size, sizes::agreed};
 use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 use crate::{
@@ -123,17 +124,18 @@ impl<'a> Attention<'a> {
                 tensor.reshape([own, &inner].concat()).fit(&with_batch(&inner))
             };
             let (k, v) = (like_queries(keys)?, like_queries(values)?);
-            let ([heads, len, width], [shared, span]) =
-                ([-3, -2, -1].map(|axis| q.dim(axis)), [-3, -2].map(|axis| k.dim(axis)));
+            let ([heads, width], shared) = ([-3, -1].map(|axis| q.dim(axis)), k.dim(-3));
+            let (len, span) = (q.size(-2), k.size(-2));
             ensure!(
                 k.dim(-1) == width,
                 "queries have {width} features, but keys have {}",
                 k.dim(-1)
             );
-            ensure!(
-                [v.dim(-3), v.dim(-2)] == [shared, span],
-                "keys and values must have the same heads and length"
-            );
+            for axis in [-3, -2] {
+                agreed(k.size(axis), v.size(axis), || {
+                    "keys and values must have the same heads and length".into()
+                })?;
+            }
             ensure!(
                 shared > 0 && heads.is_multiple_of(shared),
                 "{heads} query heads cannot share {shared} key heads"
@@ -141,14 +143,14 @@ impl<'a> Attention<'a> {
 
             // The queries of one group become rows of one matrix, so keys and values are never repeated.
             let (rows, paired) = (
-                heads / shared * len,
+                len * (heads / shared),
                 (0..=batch.len()).fold(Dot::new(), |dot, axis| dot.batch(axis, axis)),
             );
-            let grouped = |tensor: Tensor, last: usize| {
-                tensor.reshape(batch.iter().map(Dim::size).chain([shared, rows, last]))
+            let grouped = |tensor: Tensor, last: Size| {
+                tensor.reshape(batch.iter().map(Dim::extent).chain([shared.into(), rows, last]))
             };
             let wide = if q.dtype().bits() < 32 { DType::F32 } else { q.dtype() };
-            let scores = grouped(q, width)
+            let scores = grouped(q, width.into())
                 .dot_general(k.unnamed(), paired.clone().contract(-1, -1).accumulate(wide));
             let scores = scores.reshape(
                 with_batch(&[("h", heads).into(), ("q", len).into(), ("k", span).into()]).dims(),
@@ -161,6 +163,7 @@ impl<'a> Attention<'a> {
             );
             let scores =
                 self.cap.into_iter().fold(scores * scale, |it, cap| (it / cap).tanh() * cap);
+            ensure!(scores.rank() >= 3, "its queries and keys do not fit");
             let weights = self.weights(scores, &mut inputs)?.convert(q.dtype());
             let mixed = grouped(weights, span).dot_general(v.unnamed(), paired.contract(-1, -2));
 
@@ -195,8 +198,7 @@ impl<'a> Attention<'a> {
         let fitted = self.masks.iter().map(|mask| mask.fit(scores.shape));
         let (mut masks, mut causal) = (fitted.collect::<Result<Vec<_>, _>>()?, None);
         if self.causal {
-            let start =
-                self.start.unwrap_or((scores.dim("k") as i64 - scores.dim("q") as i64).into());
+            let start = self.start.unwrap_or((scores.size("k") - scores.size("q")).into());
             let start = start.or_constant(DType::I32)?.signed_index()?.convert(DType::I32);
             let batch = Shape::new(DType::I32, &scores.shape.dims()[..scores.rank() - 3]);
             let start = start.fit(&batch)?;
@@ -223,7 +225,7 @@ impl<'a> Attention<'a> {
                 scores + mask.convert(scores.dtype())
             };
         }
-        let blind = scores.max("k").eq(f64::NEG_INFINITY).expand(-1, ("k", scores.dim("k")));
+        let blind = scores.max("k").eq(f64::NEG_INFINITY).expand(-1, ("k", scores.size("k")));
         Ok(blind.select(0, scores.softmax("k")))
     }
 }

@@ -1,3 +1,4 @@
+use crate::ops::sizes::agreed;
 use zmlc_runtime::{Axis, DType, internal::Rule};
 
 use crate::{
@@ -55,7 +56,7 @@ pub(super) fn with_features_last(layer: &'static str, x: Tensor) -> Tensor {
     op(layer, &[x], || {
         let named = x.shape.position("d").filter(|&at| at + 1 < x.rank());
         ensure!(
-            named.is_none_or(|at| x.dim(at) != x.dim(-1)),
+            named.is_none_or(|at| x.size(at) != x.size(-1)),
             "it takes the last axis for the features, but axis `d` has the same size\n\
              say which is meant with `forward_along`, or move it to the end"
         );
@@ -70,15 +71,12 @@ fn project(x: Tensor, axis: usize, weight: Tensor) -> Result<Tensor, Fault> {
         x.dtype().is_float() || x.dtype() == weight.dtype(),
         "the input must be floats, or have the weight's dtype"
     );
-    ensure!(
-        x.dim(axis) == weight.dim(1),
-        "axis {} is {}, but the weight takes {}",
-        label(x.shape, axis),
-        x.dim(axis),
-        weight.dim(1)
-    );
+    let (given, taken) = (x.size(axis), weight.size(1));
+    agreed(taken, given, || {
+        format!("axis {} is {given}, but the weight takes {taken}", label(x.shape, axis))
+    })?;
     let product = x.dot_general(weight.unnamed().convert(x.dtype()), Dot::new().contract(axis, 1));
-    product.move_axis(-1, axis).reshaped(resized(x.shape, axis, weight.dim(0)))
+    product.move_axis(-1, axis).reshaped(resized(x.shape, axis, weight.size(0)))
 }
 
 /// A table with one row for each token.

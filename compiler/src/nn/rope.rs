@@ -184,7 +184,7 @@ impl Rope {
                         marked.iter().fold(steps.ge(*original), |past, it| past | it.unsqueeze(-1));
                     angles = is_long.select(steps * frequencies(scaling)?, angles);
                 }
-                let half: Vec<Dim> = outer.sizes().chain([pairs]).map(Dim::from).collect();
+                let half: Vec<Dim> = outer.extents().chain([pairs.into()]).map(Dim::from).collect();
                 let tables = [angles.cos(), angles.sin()]
                     .map(|it| if self.gain == 1.0 { it } else { it * self.gain });
                 let (cos, sin) =
@@ -196,7 +196,7 @@ impl Rope {
                 } else {
                     ([pairs, 2], -1)
                 };
-                let paired = turning.reshape(outer.sizes().chain(inner));
+                let paired = turning.reshape(outer.extents().chain(inner.map(Into::into)));
                 let (a, b) = (paired.at(pair_axis, 0), paired.at(pair_axis, 1));
                 let turned = Tensor::stack([a * cos - b * sin, b * cos + a * sin], pair_axis, "_")
                     .reshape(turning.shape.dims());
@@ -218,6 +218,8 @@ impl Rope {
 
 /// How many neighbouring rows share a position, if the positions' axes lie side by side and in order.
 fn shared_run(rows: &Shape, positions: &Shape, mapping: &[usize]) -> Option<usize> {
+    // Once its sizes have bounds, a pass finds it again.
+    (!rows.varies()).then_some(())?;
     let long = positions.sizes().zip(mapping).filter(|&(size, _)| size != 1);
     let axes: Vec<usize> = long.map(|(_, &axis)| axis).collect();
     let rows_in = |axes: Range<usize>| rows.dims()[axes].iter().map(Dim::size).product::<usize>();

@@ -1,22 +1,35 @@
 //! Lining up the operands of elementwise ops.
 
-use zmlc_runtime::{Complex, DType, Dim, Scalar, Shape, bf16, f16};
+use zmlc_runtime::{Complex, DType, Dim, Scalar, Shape, Size, bf16, f16};
 
-use super::{axes::label, kinds::same_dtype};
+use super::{axes::label, kinds::same_dtype, sizes::agreed};
 use crate::{
     Tensor,
-    error::{Fault, ensure, refuse},
+    error::{Fault, refuse},
     ir::Op,
     trace::node::emit,
 };
 
 /// A tensor, or a Rust scalar that takes the dtype of the tensor beside it.
 #[derive(Debug, Clone, Copy)]
-pub struct Operand(Result<Tensor, Scalar>);
+pub struct Operand(Given);
+
+#[derive(Debug, Clone, Copy)]
+enum Given {
+    Tensor(Tensor),
+    Scalar(Scalar),
+    Size(Size),
+}
+
+impl From<Size> for Operand {
+    fn from(size: Size) -> Operand {
+        Operand(Given::Size(size))
+    }
+}
 
 impl From<Tensor> for Operand {
     fn from(tensor: Tensor) -> Operand {
-        Operand(Ok(tensor))
+        Operand(Given::Tensor(tensor))
     }
 }
 
@@ -24,7 +37,7 @@ macro_rules! from_scalars {
     ($($type:ty),*) => {$(
         impl From<$type> for Operand {
             fn from(value: $type) -> Operand {
-                Operand(Err(value.into()))
+                Operand(Given::Scalar(value.into()))
             }
         }
     )*};
@@ -52,16 +65,20 @@ from_scalars!(
 
 impl Operand {
     pub(crate) fn tensor(self) -> Option<Tensor> {
-        self.0.ok()
+        if let Given::Tensor(tensor) = self.0 { Some(tensor) } else { None }
     }
 
     pub(crate) fn is_float_scalar(self) -> bool {
-        matches!(self.0, Err(Scalar::Float(_)))
+        matches!(self.0, Given::Scalar(Scalar::Float(_)))
     }
 
     /// The tensor as it is, or the scalar as a constant of `dtype`.
     pub(crate) fn or_constant(self, dtype: DType) -> Result<Tensor, Fault> {
-        self.0.or_else(|scalar| Tensor::splat(Shape::scalar(dtype), scalar))
+        match self.0 {
+            Given::Tensor(tensor) => Ok(tensor),
+            Given::Scalar(scalar) => Tensor::splat(Shape::scalar(dtype), scalar),
+            Given::Size(size) => Ok(Tensor::from_size(size, dtype)),
+        }
     }
 }
 
@@ -114,14 +131,14 @@ pub(crate) fn common_axes(shapes: &[&Shape]) -> Result<(Vec<Dim>, Vec<Vec<usize>
         if shape.rank() > 0 && shape.dims() != common.dims() {
             let mut dims = common.dims().to_vec();
             for (dim, &at) in shape.dims().iter().zip(&mapping) {
-                let (mine, theirs) = (dim.size(), dims[at].size());
-                ensure!(
-                    mine == theirs || mine == 1 || theirs == 1,
-                    "axis {} has the sizes {theirs} and {mine}",
-                    label(&common, at)
-                );
+                let size = match (dim.extent(), dims[at].extent()) {
+                    (one, other) | (other, one) if one == 1 => other,
+                    (mine, theirs) => agreed(theirs, mine, || {
+                        format!("axis {} has the sizes {theirs} and {mine}", label(&common, at))
+                    })?,
+                };
                 let named = if dims[at].name().is_some() { &dims[at] } else { dim };
-                dims[at] = named.with_size(if mine == 1 { theirs } else { mine });
+                dims[at] = named.with_extent(size);
             }
             common = Shape::new(common.dtype(), dims);
         }
@@ -164,13 +181,11 @@ impl Tensor {
     /// Broadcasts to the axes of `target` by the rules of elementwise ops, without enlarging `target`.
     pub(crate) fn fit(self, target: &Shape) -> Result<Tensor, Fault> {
         let mapping = line_up(self.shape, target)?;
-        for (size, &at) in self.shape.sizes().zip(&mapping) {
-            let wanted = target.dims()[at].size();
-            ensure!(
-                size == wanted || size == 1,
-                "axis {} is {size} and cannot become {wanted}",
-                label(target, at)
-            );
+        for (size, &at) in self.shape.extents().zip(&mapping).filter(|it| it.0 != 1) {
+            let wanted = target.dims()[at].extent();
+            agreed(wanted, size, || {
+                format!("axis {} is {size} and cannot become {wanted}", label(target, at))
+            })?;
         }
         self.spread(&mapping, target.dims())
     }

@@ -1,4 +1,4 @@
-use zmlc_runtime::{Axis, Dim, Shape};
+use zmlc_runtime::{Axis, Dim, Shape, Size};
 
 use crate::error::{Fault, ensure};
 
@@ -69,7 +69,7 @@ crate::tree::for_tuples!(from_tuple);
 
 /// How messages refer to an axis: by name if it has one.
 pub(crate) fn label(shape: &Shape, axis: usize) -> String {
-    shape.dims()[axis].name().map_or(axis.to_string(), |name| format!("`{name}`"))
+    shape.dims().get(axis).and_then(Dim::name).map_or(axis.to_string(), |name| format!("`{name}`"))
 }
 
 /// The positions of `shape` that are not among `axes`.
@@ -94,6 +94,11 @@ pub(crate) fn spliced(
 }
 
 /// `shape` with another size for one axis.
-pub(crate) fn resized(shape: &Shape, axis: usize, size: usize) -> Shape {
-    spliced(shape, axis..axis + 1, [shape.dims()[axis].with_size(size)])
+pub(crate) fn resized(shape: &Shape, axis: usize, size: impl Into<Size>) -> Shape {
+    spliced(shape, axis..axis + 1, [shape.dims()[axis].with_extent(size)])
+}
+
+/// The number of positions along these axes together.
+pub(crate) fn volume(dims: &[Dim]) -> Size {
+    dims.iter().map(Dim::extent).product()
 }

@@ -1,5 +1,6 @@
 //! Batch normalization along a channel axis. Every other operand has one value for each channel.
 
+use super::sizes::agreed;
 use zmlc_runtime::Axis;
 
 use super::{
@@ -16,12 +17,15 @@ impl Tensor {
     /// Broadcasts a vector along one axis of this tensor.
     pub(crate) fn per_channel(self, axis: usize, vector: Tensor) -> Result<Tensor, Fault> {
         same_dtype(&[self, vector])?;
-        ensure!(
-            vector.shape.sizes().eq([self.dim(axis)]),
-            "axis {} is {}, which does not fit {vector}",
-            label(self.shape, axis),
-            self.dim(axis)
-        );
+        let problem = || {
+            format!(
+                "axis {} is {}, which does not fit {vector}",
+                label(self.shape, axis),
+                self.size(axis)
+            )
+        };
+        ensure!(vector.rank() == 1, "{}", problem());
+        agreed(vector.size(0), self.size(axis), problem)?;
         vector.spread(&[axis], self.shape.dims())
     }
 

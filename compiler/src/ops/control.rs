@@ -1,5 +1,6 @@
 //! Loops and branches that are decided when the program runs.
 
+use super::sizes::agreed;
 use zmlc_runtime::{Axis, DType, Shape};
 
 use super::{
@@ -33,10 +34,15 @@ fn conform(what: &str, tensors: Vec<Tensor>, wanted: &[Shape]) -> Result<Vec<Ten
         let ordered = order
             .map(|order| tensor.permuted(&order))
             .transpose()?
-            .filter(|ordered| ordered.shape.same_type(wanted));
-        ordered.map(|ordered| ordered.relabelled(wanted.clone())).ok_or_else(|| {
-            Fault(format!("{what} gives {tensor} as tensor {index}, instead of {wanted}"))
-        })
+            .filter(|ordered| ordered.dtype() == wanted.dtype());
+        let problem = || format!("{what} gives {tensor} as tensor {index}, instead of {wanted}");
+        let ordered = ordered.ok_or_else(|| Fault(problem()))?;
+        ordered
+            .shape
+            .extents()
+            .zip(wanted.extents())
+            .try_for_each(|(a, b)| agreed(a, b, problem).map(drop))?;
+        ordered.reshaped(wanted.clone())
     };
     tensors.into_iter().zip(wanted).enumerate().map(conform).collect()
 }
@@ -171,13 +177,10 @@ pub fn scan<'a, C: Tree, X: Tree, Y: Tree>(
             stacked.iter().map(|item| item.shape.axis(axis)).collect::<Result<Vec<_>, _>>()?;
         let steps = &stacked[0].shape.dims()[axes[0]];
         for (item, &at) in stacked.iter().zip(&axes) {
-            ensure!(
-                item.dim(at) == steps.size(),
-                "axis `{axis}` is {} in {} but {} in {item}",
-                steps.size(),
-                stacked[0],
-                item.dim(at)
-            );
+            let (ours, theirs) = (steps.extent(), item.size(at));
+            agreed(ours, theirs, || {
+                format!("axis `{axis}` is {ours} in {} but {theirs} in {item}", stacked[0])
+            })?;
         }
         let slices =
             stacked.iter().zip(&axes).map(|(item, &at)| spliced(item.shape, at..at + 1, []));
@@ -202,7 +205,7 @@ pub fn scan<'a, C: Tree, X: Tree, Y: Tree>(
             .iter()
             .map(|output| Tensor::zeros(spliced(output, 0..0, [steps.clone()])));
         let state: Vec<Tensor> = carry.iter().copied().chain(empty).collect();
-        if steps.size() == 0 {
+        if steps.extent() == 0 {
             return Ok(state);
         }
         let advance = |now: Vec<Tensor>| {
@@ -219,8 +222,12 @@ pub fn scan<'a, C: Tree, X: Tree, Y: Tree>(
             }
             Ok([vec![index + 1], next].concat())
         };
-        Ok(repeat(&[vec![Tensor::new(0)], state].concat(), |now| now[0].lt(steps.size()), advance)?
-            .split_off(1))
+        Ok(repeat(
+            &[vec![Tensor::new(0)], state].concat(),
+            |now| now[0].lt(steps.extent()),
+            advance,
+        )?
+        .split_off(1))
     };
     let outputs = op_or("scan", &[], |_| Vec::new(), build);
     body.finish(|body| body(initial, items), outputs)

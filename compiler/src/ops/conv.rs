@@ -1,5 +1,10 @@
 //! Convolutions, with PyTorch's kernel layouts.
 
+use super::{
+    axes::volume,
+    sizes::{agreed, at_least, at_most},
+};
+use zmlc_runtime::Size;
 use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 use super::{
@@ -177,7 +182,7 @@ impl<'a> Convolution<'a> {
         // Among three spatial axes, `d` is the depth.
         let features = (kernel.rank() < 5).then_some("d");
         let names = own.name().into_iter().chain(["c", "channels", "channel"]).chain(features);
-        let fits = |&at: &usize| Some(input.dims()[at].size()) == own.size().checked_mul(groups);
+        let fits = |&at: &usize| input.dims()[at].extent() == own.extent() * groups;
         if let Some(named) = names.filter_map(|name| input.position(name)).find(fits) {
             return Ok(named);
         }
@@ -196,7 +201,7 @@ impl<'a> Convolution<'a> {
         input: &Shape,
         spatial: &[usize],
         kernel: &Shape,
-    ) -> Result<(Vec<[i64; 2]>, Vec<Dim>), Fault> {
+    ) -> Result<(Vec<[Size; 2]>, Vec<Dim>), Fault> {
         let count = spatial.len();
         let (strides, dilations) =
             (self.stride.expand("stride", 1, count)?, self.dilation.expand("dilation", 1, count)?);
@@ -219,33 +224,31 @@ impl<'a> Convolution<'a> {
         );
         let (mut padding, mut dims) = (Vec::new(), Vec::new());
         for (i, (&axis, taps)) in spatial.iter().zip(kernel.sizes().skip(2)).enumerate() {
-            let (size, stride) = (input.dims()[axis].size() as i64, strides[i]);
-            ensure!(
-                taps > 0 && size > 0,
-                "axis {} is empty in the input or in the kernel",
-                label(input, axis)
-            );
-            let reach = (taps as i64 - 1) * dilations[i] + 1;
-            let same = ((size - 1) / stride * stride + reach - size).max(0);
-            let (before, after) = pad
-                .as_ref()
-                .map_or((same / 2, same - same / 2), |(before, after)| (before[i], after[i]));
+            let (size, stride) = (input.dims()[axis].extent(), strides[i]);
+            at_most(1, size.minimum(taps), || {
+                format!("axis {} is empty in the input or in the kernel", label(input, axis))
+            })?;
+            let reach = Size::from((taps as i64 - 1) * dilations[i] + 1);
+            let same = ((size - 1) / stride * stride + reach - size).maximum(0);
+            let (before, after) =
+                pad.as_ref().map_or((same / 2, same - same / 2), |(before, after)| {
+                    (before[i].into(), after[i].into())
+                });
             let (before, after, spread, step) = match &extra {
                 Some(extra) => {
                     (reach - 1 - before, reach - 1 - after + extra[i], (size - 1) * stride + 1, 1)
                 }
                 None => (before, after, size, stride),
             };
-            ensure!(
-                before + spread + after >= reach,
-                "axis {} is {size}, which leaves no output",
-                label(input, axis)
-            );
+            let count = if pad.is_some() {
+                (before + spread + after - reach) / step + 1
+            } else {
+                size.div_ceil(stride)
+            };
             padding.push([before, after]);
-            dims.push(
-                input.dims()[axis]
-                    .with_size(((before + spread + after - reach) / step + 1) as usize),
-            );
+            dims.push(input.dims()[axis].with_extent(at_least(count, 1, || {
+                format!("axis {} is {size}, which leaves no output", label(input, axis))
+            })?));
         }
         Ok((padding, dims))
     }
@@ -274,12 +277,13 @@ impl Tensor {
             } else {
                 kernel
             };
-            let (channels, taken) = (self.dim(axes[0]), kernel.dim(1) * groups);
-            ensure!(
-                channels == taken,
-                "the input has {channels} channels in axis {}, but the kernel takes {taken}",
-                label(self.shape, axes[0])
-            );
+            let (channels, taken) = (self.size(axes[0]), kernel.dim(1) * groups);
+            agreed(taken, channels, || {
+                format!(
+                    "the input has {channels} channels in axis {}, but the kernel takes {taken}",
+                    label(self.shape, axes[0])
+                )
+            })?;
 
             let (padding, mut dims) = options.geometry(self.shape, &axes[1..], kernel.shape)?;
             dims.insert(0, self.shape.dims()[axes[0]].with_size(kernel.dim(0)));
@@ -291,11 +295,21 @@ impl Tensor {
             if self.shape.is_empty() || result.is_empty() {
                 return Tensor::splat(result, 0)?.unpermuted(&order);
             }
-            let images =
-                Dim::from(pick(self.shape, &batch).iter().map(Dim::size).product::<usize>());
-            let input = self
-                .permuted(&order)?
-                .reshape([vec![images.clone()], pick(self.shape, &axes)].concat());
+            let images = Dim::from(volume(&pick(self.shape, &batch)));
+            let mut input = self.permuted(&order)?.reshape(
+                [vec![images.clone(), taken.into()], pick(self.shape, &axes[1..])].concat(),
+            );
+            // Padding that follows a size is added first.
+            let added = |(at, [before, after]): (usize, [Size; 2])| match [before, after]
+                .map(Size::fixed)
+            {
+                [Some(before), Some(after)] => [before, after],
+                _ => {
+                    input = input.pad(2 + at, before, after, 0);
+                    [0; 2]
+                }
+            };
+            let padding = padding.into_iter().enumerate().map(added).collect();
 
             let per_axis =
                 |values: &PerAxis| values.0.iter().copied().cycle().take(count).collect();

@@ -42,7 +42,7 @@ impl Tensor {
             } else if from < to {
                 let pieces = to / from;
                 ensure!(
-                    self.shape.sizes().next_back() == Some(pieces),
+                    self.shape.extents().next_back() == Some(pieces.into()),
                     "the last axis must be {pieces} to make {dtype}"
                 );
                 spliced(self.shape, rank - 1..rank, [])

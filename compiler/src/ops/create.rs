@@ -1,5 +1,6 @@
 //! Constants and ranges.
 
+use super::axes::volume;
 use zmlc_runtime::{
     Array, Axis, Complex, DType, Dim, Element, F8E4M3FN, F8E5M2, I4, Scalar, Shape, U4, bf16, f16,
 };
@@ -136,6 +137,11 @@ impl Tensor {
         op("linspace", &[], || {
             Kind::Float.check(dtype)?;
             let shape = Shape::new(dtype, [dim]);
+            if shape.varies() {
+                let shares = Tensor::iota(shape.with_dtype(DType::F64), 0)
+                    / (volume(shape.dims()) - 1).maximum(1);
+                return Ok(((1.0 - shares) * start + shares * end).convert(dtype));
+            }
             let fractions = (0..shape.len()).map(|i| i as f64 / (shape.len().max(2) - 1) as f64);
             Tensor::dense(&Array::from_scalars(
                 shape.clone(),

@@ -1,5 +1,6 @@
 //! Products that contract axes.
 
+use super::sizes::agreed;
 use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 use super::{
@@ -134,12 +135,13 @@ impl Tensor {
                 }
             }
             for (&l, &r) in ours.iter().zip(&theirs) {
-                let (left, right) = (self.dim(l), right.dim(r));
-                ensure!(
-                    left == right,
-                    "axis {} is {left} on the left but {right} on the right",
-                    label(self.shape, l)
-                );
+                let (left, right) = (self.size(l), right.size(r));
+                agreed(left, right, || {
+                    format!(
+                        "axis {} is {left} on the left but {right} on the right",
+                        label(self.shape, l)
+                    )
+                })?;
             }
 
             let ((left_sum, left_batch), (right_sum, right_batch)) =

@@ -1,5 +1,6 @@
 //! Einstein summation, by naming each axis after its letter.
 
+use super::sizes::agreed;
 use std::collections::BTreeMap;
 
 use zmlc_runtime::{Dim, Shape};
@@ -109,13 +110,16 @@ fn sizes(terms: &[Vec<String>], operands: &[Tensor]) -> Result<BTreeMap<String, 
         terms.iter().zip(operands).flat_map(|(term, operand)| term.iter().zip(operand.shape.dims()))
     {
         let known: &mut Dim = dims.entry(label.clone()).or_insert_with(|| dim.clone());
-        let (a, b) = (known.size(), dim.size());
-        ensure!(
-            a == b || a == 1 || b == 1,
-            "`{}` has the sizes {a} and {b}",
-            if label.starts_with('.') { "..." } else { label }
-        );
-        *known = Dim::from(if a == 1 { b } else { a }).with_name(known.name().or(dim.name()));
+        let size = match (known.extent(), dim.extent()) {
+            (one, other) | (other, one) if one == 1 => other,
+            (a, b) => agreed(a, b, || {
+                format!(
+                    "`{}` has the sizes {a} and {b}",
+                    if label.starts_with('.') { "..." } else { label }
+                )
+            })?,
+        };
+        *known = Dim::from(size).with_name(known.name().or(dim.name()));
     }
     Ok(dims)
 }
@@ -146,7 +150,7 @@ fn labelled(operand: Tensor, term: &[String], dims: &BTreeMap<String, Dim>) -> T
     let mut term: Vec<&str> = term.iter().map(String::as_str).collect();
     let mut tensor = operand
         .unnamed()
-        .broadcast_to(&Shape::new(operand.dtype(), term.iter().map(|&label| dims[label].size())));
+        .broadcast_to(&Shape::new(operand.dtype(), term.iter().map(|&label| dims[label].extent())));
     for axis in (0..term.len()).rev() {
         if let Some(first) = term[..axis].iter().position(|&label| label == term[axis]) {
             tensor = tensor.diagonal(first, axis);

@@ -1,5 +1,7 @@
 //! Reading and writing at positions that are known only when the program runs.
 
+use super::sizes::{agreed, at_most};
+use zmlc_runtime::Size;
 use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 use super::{
@@ -64,7 +66,7 @@ struct Access {
     /// Pairs of a tensor's axis and an axis of the indices, in the tensor's order.
     batch: Vec<(usize, usize)>,
     /// The extent of one slice along each of the tensor's axes.
-    extents: Vec<usize>,
+    extents: Vec<Size>,
     /// The tensor's axes that a slice keeps.
     kept: Vec<usize>,
     /// The shape of all slices together.
@@ -75,7 +77,7 @@ impl Access {
     fn new(tensor: Tensor, indices: Tensor, indexing: &Indexing<'_>) -> Result<Access, Fault> {
         let (shape, count) = (tensor.shape, indexing.coordinates.len());
         ensure!(
-            count > 0 && indices.shape.sizes().next_back() == Some(count),
+            count > 0 && indices.shape.extents().next_back() == Some(count.into()),
             "the last axis of the indices must hold {count} coordinate(s), and at least one"
         );
         let leading = Shape::new(shape.dtype(), &indices.shape.dims()[..indices.rank() - 1]);
@@ -96,36 +98,38 @@ impl Access {
         }
         batch.sort_unstable();
 
-        let (mut extents, mut collapsed): (Vec<usize>, _) = (shape.sizes().collect(), Vec::new());
+        let (mut extents, mut collapsed): (Vec<Size>, _) = (shape.extents().collect(), Vec::new());
         for (&axis, &(_, len)) in addressed.iter().zip(&indexing.coordinates) {
-            ensure!(
-                len.unwrap_or(1) <= extents[axis] || leading.is_empty(),
-                "axis {} is only {}",
-                label(shape, axis),
-                extents[axis]
-            );
-            extents[axis] = len.unwrap_or(1);
+            // An axis that varies may be empty if the indices are too.
+            let is_excused = leading.is_empty() || len.is_none() && extents[axis].fixed().is_none();
+            let size = extents[axis];
+            at_most(if is_excused { 0 } else { len.unwrap_or(1) }, size.maximum(0), || {
+                format!("axis {} is only {size}", label(shape, axis))
+            })?;
+            extents[axis] = len.unwrap_or(1).into();
             collapsed.extend(len.is_none().then_some(axis));
         }
         for &(axis, twin) in &batch {
-            let (ours, theirs) = (std::mem::replace(&mut extents[axis], 1), indices.dim(twin));
-            ensure!(
-                ours == theirs,
-                "axis {} is {ours} in the tensor but {theirs} in the indices",
-                label(shape, axis)
-            );
+            let (ours, theirs) =
+                (std::mem::replace(&mut extents[axis], 1.into()), indices.size(twin));
+            agreed(ours, theirs, || {
+                format!(
+                    "axis {} is {ours} in the tensor but {theirs} in the indices",
+                    label(shape, axis)
+                )
+            })?;
         }
         collapsed.sort_unstable();
         let kept = others(
             shape,
             &collapsed.iter().copied().chain(batch.iter().map(|pair| pair.0)).collect::<Vec<_>>(),
         );
-        let window = kept.iter().map(|&axis| shape.dims()[axis].with_size(extents[axis]));
+        let window = kept.iter().map(|&axis| shape.dims()[axis].with_extent(extents[axis]));
         let slices = Shape::new(shape.dtype(), leading.dims().iter().cloned().chain(window));
 
         let indices = indices.signed_index()?;
         let sizes = Tensor::stack(
-            addressed.iter().map(|&axis| Tensor::scalar(tensor.dim(axis), indices.dtype())),
+            addressed.iter().map(|&axis| Tensor::from_size(tensor.size(axis), indices.dtype())),
             0,
             "_",
         );
@@ -139,7 +143,7 @@ impl Access {
             addressed: self.addressed.clone(),
             collapsed: self.collapsed.clone(),
             batch: [ours, theirs],
-            extents: self.extents.clone(),
+            extents: self.extents.iter().map(|it| it.most() as usize).collect(),
         })
     }
 
@@ -147,7 +151,19 @@ impl Access {
         if self.slices.is_empty() {
             return Tensor::splat(self.slices.clone(), 0);
         }
-        emit(Op::Gather(self.addressing()), &[tensor, self.indices]).result(self.slices.clone())
+        // XLA moves a slice back within the axes, but knows only the bound of one that varies.
+        let lasts = Vec::from_iter(
+            self.addressed.iter().map(|&axis| tensor.size(axis) - self.extents[axis]),
+        );
+        let indices = match lasts.iter().all(|it| it.fixed().is_some()) {
+            true => self.indices,
+            false => self.indices.minimum(Tensor::stack(
+                lasts.into_iter().map(|it| Tensor::from_size(it, self.indices.dtype())),
+                0,
+                "_",
+            )),
+        };
+        emit(Op::Gather(self.addressing()), &[tensor, indices]).result(self.slices.clone())
     }
 
     /// `updates` has the shape `slices`.
@@ -187,7 +203,7 @@ impl Access {
             dims[axis] = if indices.shape.dims()[axis].name().is_some() {
                 indices.shape.dims()[axis].clone()
             } else {
-                dims[axis].with_size(indices.dim(axis))
+                dims[axis].with_extent(indices.size(axis))
             };
             indices = indices.unnamed().fit(&Shape::new(indices.dtype(), dims))?;
             indexing = others(tensor.shape, &[axis])

@@ -1,6 +1,8 @@
 //! Joining tensors, and cutting or repeating one.
 
+use super::sizes::agreed;
 use zmlc_runtime::{Axis, Dim, Shape};
+use zmlc_runtime::{DType, Size};
 
 use super::{
     align::line_up,
@@ -24,16 +26,32 @@ fn in_one_order(parts: &[Tensor], free: Option<usize>) -> Result<Vec<Tensor>, Fa
     let ordered = |part: &Tensor| {
         ensure!(part.rank() == first.rank(), "{first} and {part} have different numbers of axes");
         let part = part.permuted(&line_up(first, part.shape)?)?;
-        for (axis, (ours, theirs)) in first.sizes().zip(part.shape.sizes()).enumerate() {
-            ensure!(
-                ours == theirs || free == Some(axis),
-                "axis {} has the sizes {ours} and {theirs}",
-                label(first, axis)
-            );
+        for (axis, (ours, theirs)) in
+            first.extents().zip(part.shape.extents()).enumerate().filter(|it| free != Some(it.0))
+        {
+            agreed(ours, theirs, || {
+                format!("axis {} has the sizes {ours} and {theirs}", label(first, axis))
+            })?;
         }
         Ok(part)
     };
     parts.iter().map(ordered).collect()
+}
+
+/// Up to this many parts whose sizes vary are joined by reading each at every position, which is one pass.
+const MOST_PICKED: usize = 3;
+
+fn picked(parts: &[Tensor], axis: usize, size: Size) -> Result<Tensor, Fault> {
+    let (mut joined, mut start) = (parts[0], parts[0].size(axis));
+    if parts.len() > 1 {
+        joined = joined.taken_at(axis, size, |at| at)?;
+    }
+    for part in &parts[1..] {
+        let is_own = joined.along_axis(axis, Tensor::arange(size, DType::I32).ge(start))?;
+        joined = is_own.select(part.unnamed().taken_at(axis, size, |at| at - start)?, joined);
+        start = start + part.size(axis);
+    }
+    Ok(joined)
 }
 
 impl Tensor {
@@ -49,7 +67,13 @@ impl Tensor {
             ensure!(!parts.is_empty(), "there is nothing to join");
             let axis = parts[0].shape.axis(axis)?;
             let parts = in_one_order(&parts, Some(axis))?;
-            let size = parts.iter().map(|part| part.dim(axis)).fold(0, usize::saturating_add);
+            let size: Size = parts.iter().map(|part| part.size(axis)).sum();
+            let parts = Vec::from_iter(
+                parts.iter().copied().filter(|it| size.fixed().is_some() || it.size(axis) != 0),
+            );
+            if size.fixed().is_none() && parts.len() <= MOST_PICKED {
+                return picked(&parts, axis, size);
+            }
             emit(Op::Concat { axis }, &parts).result(resized(parts[0].shape, axis, size))
         })
     }
@@ -83,12 +107,13 @@ impl Tensor {
         let build = || {
             let axis = self.shape.axis(axis)?;
             let total = sizes.into_iter().fold(0, usize::saturating_add);
-            ensure!(
-                total == self.dim(axis),
-                "{sizes:?} does not add up to axis {}, which is {}",
-                label(self.shape, axis),
-                self.dim(axis)
-            );
+            let size = self.size(axis);
+            agreed(total, size, || {
+                format!(
+                    "{sizes:?} does not add up to axis {}, which is {size}",
+                    label(self.shape, axis)
+                )
+            })?;
             let mut end = 0;
             Ok(sizes.map(|size| {
                 end += size;
@@ -121,15 +146,14 @@ impl Tensor {
 
     fn equal_parts(self, axis: Axis<'_>, count: usize) -> Result<Vec<Tensor>, Fault> {
         let axis = self.shape.axis(axis)?;
-        let size = self.dim(axis);
-        ensure!(
-            count > 0 && size.is_multiple_of(count),
-            "axis {} is {size}, which has no {count} equal parts",
-            label(self.shape, axis)
-        );
-        Ok((0..count)
-            .map(|i| self.slice(axis, i * (size / count)..(i + 1) * (size / count)))
-            .collect())
+        let size = self.size(axis);
+        let problem = || {
+            format!("axis {} is {size}, which has no {count} equal parts", label(self.shape, axis))
+        };
+        ensure!(count > 0, "{}", problem());
+        let each = size / count;
+        agreed(size, each * count, problem)?;
+        Ok((0..count).map(|i| self.slice(axis, each * i..each * (i + 1))).collect())
     }
 
     /// One tensor for each position of an axis, which goes away.
@@ -145,20 +169,24 @@ impl Tensor {
     /// The whole axis, `count` times over.
     #[doc = example!(Tensor::new([1, 2]).repeat(0, 2) => "[1, 2, 1, 2]")]
     #[track_caller]
-    pub fn repeat<'a>(self, axis: impl Into<Axis<'a>>, count: usize) -> Tensor {
-        op("repeat", &[self], || self.repeated(self.shape.axis(axis)?, 0, count))
+    pub fn repeat<'a>(self, axis: impl Into<Axis<'a>>, count: impl Into<Size>) -> Tensor {
+        op("repeat", &[self], || self.repeated(self.shape.axis(axis)?, 0, count.into()))
     }
 
     /// Each position of an axis, `count` times in a row.
     #[doc = example!(Tensor::new([1, 2]).repeat_interleave(0, 2) => "[1, 1, 2, 2]")]
     #[track_caller]
-    pub fn repeat_interleave<'a>(self, axis: impl Into<Axis<'a>>, count: usize) -> Tensor {
-        op("repeat_interleave", &[self], || self.repeated(self.shape.axis(axis)?, 1, count))
+    pub fn repeat_interleave<'a>(
+        self,
+        axis: impl Into<Axis<'a>>,
+        count: impl Into<Size>,
+    ) -> Tensor {
+        op("repeat_interleave", &[self], || self.repeated(self.shape.axis(axis)?, 1, count.into()))
     }
 
     /// `side` is 0 to put the copies outside the axis, and 1 to put them inside.
-    fn repeated(self, axis: usize, side: usize, count: usize) -> Result<Tensor, Fault> {
-        let shape: Shape = resized(self.shape, axis, self.dim(axis).saturating_mul(count));
+    fn repeated(self, axis: usize, side: usize, count: Size) -> Result<Tensor, Fault> {
+        let shape: Shape = resized(self.shape, axis, self.size(axis) * count);
         self.expand((axis + side) as isize, count).reshaped(shape)
     }
 }

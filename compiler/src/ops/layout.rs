@@ -1,10 +1,11 @@
 //! Naming, reshaping, reordering and broadcasting axes.
 
-use zmlc_runtime::{Axis, DType, Dim, Shape};
+use zmlc_runtime::{Axis, DType, Dim, Shape, Size};
 
 use super::{
     Axes,
-    axes::{label, others, pick, spliced},
+    axes::{label, others, pick, spliced, volume},
+    sizes::agreed,
 };
 use crate::{
     Tensor,
@@ -71,11 +72,8 @@ impl Tensor {
 
     pub(crate) fn reshaped(self, shape: Shape) -> Result<Tensor, Fault> {
         shape.validate()?;
-        ensure!(
-            shape.len() == self.shape.len(),
-            "{} elements cannot become {shape}",
-            self.shape.len()
-        );
+        let len = volume(self.shape.dims());
+        agreed(len, volume(shape.dims()), || format!("{len} elements cannot become {shape}"))?;
         match self.shape.same_type(&shape) {
             true => Ok(self.relabelled(shape)),
             false => emit(Op::Reshape, &[self]).result(shape),
@@ -86,7 +84,7 @@ impl Tensor {
     #[doc = example!(Tensor::new([[1, 2], [3, 4]]).flatten() => "[1, 2, 3, 4]")]
     #[track_caller]
     pub fn flatten(self) -> Tensor {
-        op("flatten", &[self], || Ok(self.reshape([self.shape.len()])))
+        op("flatten", &[self], || Ok(self.reshape([volume(self.shape.dims())])))
     }
 
     /// Joins axes into one, which takes the place of the earliest. The first given varies slowest.
@@ -98,8 +96,7 @@ impl Tensor {
             let at = axes.iter().copied().min().unwrap_or(self.rank());
             let mut order = others(self.shape, &axes);
             order.splice(at..at, axes.iter().copied());
-            let (gathered, size) =
-                (self.permuted(&order)?, pick(self.shape, &axes).iter().map(Dim::size).product());
+            let (gathered, size) = (self.permuted(&order)?, volume(&pick(self.shape, &axes)));
             gathered.reshaped(spliced(
                 gathered.shape,
                 at..at + axes.len(),
@@ -120,20 +117,23 @@ impl Tensor {
             parts.into_iter().map(|(name, size)| (name, size.into())).collect();
         op("split_axis", &[self], || {
             let axis = self.shape.axis(axis)?;
-            let size = self.shape.dims()[axis].size();
+            let size = self.size(axis);
             let known = parts.iter().filter_map(|part| part.1).fold(1, usize::saturating_mul);
             let inferred = parts.iter().filter(|part| part.1.is_none()).count();
             ensure!(inferred <= 1, "only one size can be inferred");
-            let fits =
-                if inferred == 0 { size == known } else { known > 0 && size.is_multiple_of(known) };
-            ensure!(
-                fits,
-                "axis {} is {size}, which does not divide into {known}",
-                label(self.shape, axis)
-            );
-            let dims = parts
-                .iter()
-                .map(|&(name, part)| Dim::from((name, part.unwrap_or_else(|| size / known))));
+            let whole =
+                if inferred == 0 || known == 0 { known.into() } else { size / known * known };
+            let problem = || {
+                format!(
+                    "axis {} is {size}, which does not divide into {known}",
+                    label(self.shape, axis)
+                )
+            };
+            ensure!(inferred == 0 || known > 0, "{}", problem());
+            agreed(size, whole, problem)?;
+            let dims = parts.iter().map(|&(name, part)| {
+                Dim::from((name, part.map_or_else(|| size / known, Size::from)))
+            });
             self.reshaped(spliced(self.shape, axis..axis + 1, dims))
         })
     }
@@ -202,12 +202,9 @@ impl Tensor {
         op("squeeze", &[self], || {
             let axes = axes.into().resolve(self.shape)?;
             for (&axis, dim) in axes.iter().zip(pick(self.shape, &axes)) {
-                ensure!(
-                    dim.size() == 1,
-                    "axis {} is {}, not 1",
-                    label(self.shape, axis),
-                    dim.size()
-                );
+                agreed(1, dim.extent(), || {
+                    format!("axis {} is {}, not 1", label(self.shape, axis), dim.extent())
+                })?;
             }
             Ok(self.reshape(pick(self.shape, &others(self.shape, &axes))))
         })

@@ -1,5 +1,7 @@
 //! Making and applying masks.
 
+use super::sizes::agreed;
+use zmlc_runtime::Size;
 use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 use super::{Axes, Operand, axes::resized};
@@ -22,7 +24,7 @@ impl Tensor {
     #[track_caller]
     pub fn causal_mask(queries: impl Into<Dim>, keys: impl Into<Dim>) -> Tensor {
         let (queries, keys): (Dim, Dim) = (queries.into(), keys.into());
-        let offset = keys.size() as isize - queries.size() as isize;
+        let offset = keys.extent() - queries.extent();
         op("causal_mask", &[], || {
             Ok(Tensor::ones(Shape::new(DType::Bool, [queries, keys])).tril([0, 1], offset))
         })
@@ -41,15 +43,15 @@ impl Tensor {
     /// Zeros above a diagonal of the matrices in two axes, rows first. `offset` moves that diagonal up.
     #[doc = example!(Tensor::new([[1, 2], [3, 4]]).tril([0, 1], 0) => "[[1, 0], [3, 4]]")]
     #[track_caller]
-    pub fn tril<'a>(self, axes: impl Into<Axes<'a>>, offset: isize) -> Tensor {
-        op("tril", &[self], || Ok(self.diagonals(&axes.into())?.le(offset).select(self, 0)))
+    pub fn tril<'a>(self, axes: impl Into<Axes<'a>>, offset: impl Into<Size>) -> Tensor {
+        op("tril", &[self], || Ok(self.diagonals(&axes.into())?.le(offset.into()).select(self, 0)))
     }
 
     /// Zeros below that diagonal.
     #[doc = example!(Tensor::new([[1, 2], [3, 4]]).triu([0, 1], 1) => "[[0, 2], [0, 0]]")]
     #[track_caller]
-    pub fn triu<'a>(self, axes: impl Into<Axes<'a>>, offset: isize) -> Tensor {
-        op("triu", &[self], || Ok(self.diagonals(&axes.into())?.ge(offset).select(self, 0)))
+    pub fn triu<'a>(self, axes: impl Into<Axes<'a>>, offset: impl Into<Size>) -> Tensor {
+        op("triu", &[self], || Ok(self.diagonals(&axes.into())?.ge(offset.into()).select(self, 0)))
     }
 
     /// Each element's column less its row.
@@ -65,7 +67,9 @@ impl Tensor {
     pub fn diagonal<'a>(self, kept: impl Into<Axis<'a>>, dropped: impl Into<Axis<'a>>) -> Tensor {
         op("diagonal", &[self], || {
             let axes = Axes::from([kept.into(), dropped.into()]).resolve(self.shape)?;
-            ensure!(self.dim(axes[0]) == self.dim(axes[1]), "the two axes must have the same size");
+            agreed(self.size(axes[0]), self.size(axes[1]), || {
+                "the two axes must have the same size".into()
+            })?;
             let positions =
                 Tensor::iota(resized(self.shape, axes[1], 1).with_dtype(DType::I32), axes[0]);
             Ok(self.take_along(axes[1], positions).squeeze(axes[1]))

@@ -57,9 +57,12 @@ mod quantized;
 mod random;
 mod reduce;
 mod resize;
+pub(crate) mod sizes;
 mod slice;
 mod sort;
 mod statistics;
+mod suppression;
+mod trees;
 mod unary;
 mod window;
 
@@ -77,7 +80,9 @@ pub use random::Rng;
 pub use resize::Interpolation;
 pub use slice::{PadMode, Span};
 pub use window::Window;
-pub use zmlc_runtime::{Axis, Complex, Dim};
+pub use zmlc_runtime::{Axis, Complex, Dim, Size};
+#[doc(hidden)]
+pub use {sizes::rules, trees::Forest};
 
 #[cfg(doc)]
 use crate::Tensor;

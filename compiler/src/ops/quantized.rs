@@ -27,7 +27,7 @@ impl Tensor {
             let rows = if a.rank() == 1 { a.unsqueeze(0) } else { a };
             let columns = if b.rank() == 1 { b.unsqueeze(1) } else { b };
             let mut sums = centred_product([(rows, a_zero), (columns, b_zero)])?;
-            if a_zero.shape.len() == 1 && columns.rank() == 2 {
+            if a_zero.shape.extents().all(|it| it == 1) && columns.rank() == 2 {
                 sums =
                     sums.stands_for(Composite::IntegerProduct, &[rows, columns, a_zero, b_zero])?;
             }
@@ -87,7 +87,7 @@ fn centred_product([left, right]: [(Tensor, Tensor); 2]) -> Result<Tensor, Fault
             a.dot_general(b, (0..batch.len()).fold(dot, |dot, axis| dot.batch(axis, axis)))
         }
     };
-    let rows = a.convert(DType::I32).sum(-1).unsqueeze(-1) - a_zero * a.dim(-1);
+    let rows = a.convert(DType::I32).sum(-1).unsqueeze(-1) - a_zero * a.size(-1);
     Ok(product - a_zero * b.convert(DType::I32).sum(-2).unsqueeze(-2) - rows * b_zero)
 }
 

@@ -1,5 +1,6 @@
 //! Reductions. Each removes the axes that it reduces.
 
+use super::sizes::at_most;
 use zmlc_runtime::{Axis, DType, Scalar, Shape};
 
 use super::{
@@ -201,7 +202,7 @@ impl Tensor {
     ) -> Result<Tensor, Fault> {
         Kind::Ordered.check(self.dtype())?;
         let axis = self.shape.axis(axis)?;
-        ensure!(self.dim(axis) > 0, "axis {} is empty", label(self.shape, axis));
+        at_most(1, self.size(axis), || format!("axis {} is empty", label(self.shape, axis)))?;
         let initial = (Tensor::scalar(worst, self.dtype()), Tensor::scalar(i32::MAX, DType::I32));
         let (mut values, mut positions) = (self, self.positions(axis)?);
         // A NaN becomes the best number, and wins ties by the sign of its position.
@@ -221,7 +222,7 @@ impl Tensor {
     /// Each element's `i32` position along `axis`.
     pub(crate) fn positions(self, axis: usize) -> Result<Tensor, Fault> {
         ensure!(
-            i32::try_from(self.dim(axis)).is_ok(),
+            self.size(axis).fixed().is_none_or(|size| i32::try_from(size).is_ok()),
             "axis {} is too long for i32 positions",
             label(self.shape, axis)
         );

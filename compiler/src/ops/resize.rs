@@ -1,6 +1,8 @@
 //! Resampling, with PyTorch's `interpolate` conventions and no antialiasing.
 
+use super::sizes::{at_least, at_most};
 use zmlc_runtime::Axis;
+use zmlc_runtime::{DType, Size};
 
 use super::{axes::label, kinds::Kind};
 use crate::{
@@ -27,20 +29,27 @@ pub enum Interpolation {
     },
 }
 
+/// The cubic's coefficient, as PyTorch has it.
+const A: f64 = -0.75;
+
 fn cubic(distance: f64) -> f64 {
-    const A: f64 = -0.75;
     match distance.abs() {
         x if x <= 1.0 => ((A + 2.0) * x - (A + 3.0)) * x * x + 1.0,
         x => ((x - 5.0) * x + 8.0) * x * A - 4.0 * A,
     }
 }
 
-fn resample(x: Tensor, axis: Axis<'_>, count: usize, mode: Interpolation) -> Result<Tensor, Fault> {
+fn resample(x: Tensor, axis: Axis<'_>, count: Size, mode: Interpolation) -> Result<Tensor, Fault> {
     let axis = x.shape.axis(axis)?;
-    let size = x.dim(axis);
-    if size == count {
+    let count = at_least(count, 0, || format!("the size {count} is negative"))?;
+    if x.size(axis) == count {
         return Ok(x);
     }
+    let [Some(size), Some(count)] =
+        [x.size(axis), count].map(|it| it.fixed().map(|it| it as usize))
+    else {
+        return resample_any(x, axis, count, mode);
+    };
     ensure!(size > 0, "axis {} is empty", label(x.shape, axis));
     let (taps, weight, align_corners): (_, fn(f64) -> f64, _) = match mode {
         Interpolation::Nearest => {
@@ -74,6 +83,42 @@ fn resample(x: Tensor, axis: Axis<'_>, count: usize, mode: Interpolation) -> Res
     terms.try_fold(first, |sum, term: Result<Tensor, Fault>| Ok(sum + term?))
 }
 
+/// Likewise where a size varies, so that each call computes the positions and their weights.
+fn resample_any(x: Tensor, axis: usize, count: Size, mode: Interpolation) -> Result<Tensor, Fault> {
+    let size = x.size(axis);
+    at_most(1, size, || format!("axis {} is empty", label(x.shape, axis)))?;
+    let (taps, align_corners) = match mode {
+        Interpolation::Nearest => {
+            let step = Tensor::from_size(size, DType::F32) / count;
+            return x
+                .taken_at(axis, count, |at| (at.convert(DType::F32) * step).convert(DType::I32));
+        }
+        Interpolation::Bilinear { align_corners } => (0..=1, align_corners),
+        Interpolation::Bicubic { align_corners } => (-1..=2, align_corners),
+    };
+    let at = Tensor::arange(count, DType::F64);
+    let centres = if align_corners {
+        at * (size - 1) / (count - 1).maximum(1)
+    } else {
+        (at + 0.5) * size / count - 0.5
+    };
+    let term = |tap: i32| {
+        let (samples, x) = (
+            x.taken_at(axis, count, |_| centres.floor().convert(DType::I32) + tap)?,
+            (centres - centres.floor() - tap).abs(),
+        );
+        let weights = match mode {
+            Interpolation::Bicubic { .. } => x.le(1).select(
+                ((A + 2.0) * x - (A + 3.0)) * x * x + 1.0,
+                ((x - 5.0) * x + 8.0) * x * A - 4.0 * A,
+            ),
+            _ => 1.0 - x,
+        };
+        Ok(samples * samples.along_axis(axis, weights.convert(samples.dtype()))?)
+    };
+    taps.map(term).reduce(|sum, term| Ok(sum? + term?)).unwrap_or(Ok(x))
+}
+
 impl Tensor {
     /// Resamples each given axis to a new size.
     #[doc = example!(
@@ -83,7 +128,7 @@ impl Tensor {
     #[track_caller]
     pub fn resize<'a>(
         self,
-        sizes: impl IntoIterator<Item = (impl Into<Axis<'a>>, usize)>,
+        sizes: impl IntoIterator<Item = (impl Into<Axis<'a>>, impl Into<Size>)>,
         mode: Interpolation,
     ) -> Tensor {
         op("resize", &[self], || {
@@ -94,7 +139,7 @@ impl Tensor {
             self.widened(|x| {
                 sizes
                     .into_iter()
-                    .try_fold(x, |x, (axis, count)| resample(x, axis.into(), count, mode))
+                    .try_fold(x, |x, (axis, count)| resample(x, axis.into(), count.into(), mode))
             })
         })
     }

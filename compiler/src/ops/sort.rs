@@ -1,5 +1,8 @@
 //! Sorting. Every sort is stable, and NaN counts as larger than any number.
 
+use super::sizes::at_most;
+use crate::ir::Composite;
+use zmlc_runtime::Size;
 use zmlc_runtime::{Axis, DType};
 
 use super::{
@@ -46,6 +49,9 @@ fn sort_by<T: Tree>(
         emit(Op::Sort { axis }, &operands).region(comparator).results(shapes(&operands))?;
     Ok(rebuild(inputs, restored(sorted)))
 }
+
+/// A k that may be larger gets its room from each bucket.
+const MOST_FOR_THE_KERNEL: i64 = 1 << 14;
 
 fn less(a: Tensor, b: Tensor) -> Tensor {
     if a.dtype().is_float() { a.lt(b) | (b.is_nan() & !a.is_nan()) } else { a.lt(b) }
@@ -103,15 +109,16 @@ impl Tensor {
     /// The `k` largest elements, largest first, and their `i32` positions. The first of equals wins.
     #[doc = example!(Tensor::new([1.0f32, 9.0, 4.0, 9.0]).top_k(0, 3).1 => "[1, 3, 2]")]
     #[track_caller]
-    pub fn top_k<'a>(self, axis: impl Into<Axis<'a>>, k: usize) -> (Tensor, Tensor) {
+    pub fn top_k<'a>(self, axis: impl Into<Axis<'a>>, k: impl Into<Size>) -> (Tensor, Tensor) {
+        let k = k.into();
         let build = || {
             Kind::Ordered.check(self.dtype())?;
             let axis = self.shape.axis(axis)?;
-            ensure!(
-                k <= self.dim(axis),
-                "axis {} has fewer than {k} elements",
-                label(self.shape, axis)
-            );
+            let problem =
+                || format!("axis {} has fewer than {k} elements", label(self.shape, axis));
+            at_most(0, k, || format!("k is {k}"))
+                .and_then(|()| at_most(k, self.size(axis), problem))?;
+            let k = k.minimum(self.size(axis));
             if self.dtype() != DType::F32 || k == 0 || self.shape.is_empty() {
                 return Ok(self
                     .ranked(axis.into(), |a, b| less(b, a))?
@@ -121,10 +128,29 @@ impl Tensor {
             let order = [others(self.shape, &[axis]), vec![axis]].concat();
             let keys =
                 self.is_nan().select(f32::NAN, self.eq(0).select(0, self)).permuted(&order)?;
-            let shape = resized(keys.shape, keys.rank() - 1, k);
+            let (last, len) = (keys.rank() - 1, self.size(axis));
+            let is_plain = len.fixed().is_some() || k.most() > MOST_FOR_THE_KERNEL;
+            let room = if is_plain { k } else { k.most().into() };
+            let shape = resized(keys.shape, last, room);
             let top =
                 emit(Op::TopK, &[keys]).results([shape.clone(), shape.with_dtype(DType::I32)])?;
-            Ok((top[0].unpermuted(&order)?, top[1].unpermuted(&order)?))
+            if is_plain {
+                return Ok((top[0].unpermuted(&order)?, top[1].unpermuted(&order)?));
+            }
+            // A kernel looks only at the elements that there are.
+            let own = self.permuted(&order)?;
+            let places = top[1]
+                .stands_for(Composite::Largest, &[own])?
+                .slice(last, ..k)
+                .unpermuted(&order)?;
+            Ok((
+                if self.rank() == 1 {
+                    self.take(0, places.unnamed()).reshaped(places.shape.with_dtype(DType::F32))?
+                } else {
+                    self.take_along(axis, places)
+                },
+                places,
+            ))
         };
         op_or("top_k", &[self], |failed| (failed, failed), build)
     }

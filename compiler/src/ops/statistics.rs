@@ -1,11 +1,13 @@
 //! Means, norms and normalizations. Floats narrower than f32 are worked on in f32.
 
+use super::axes::volume;
 use super::{
     Axes,
     axes::{others, pick},
     kinds::Kind,
 };
 use crate::{Tensor, error::Fault, trace::site::op};
+use zmlc_runtime::Size;
 
 /// A tensor of floats, and the axes to reduce.
 #[derive(Clone, Copy)]
@@ -15,8 +17,8 @@ struct Over<'a> {
 }
 
 impl Over<'_> {
-    fn count(self) -> usize {
-        pick(self.x.shape, self.axes).iter().map(|dim| dim.size()).product()
+    fn count(self) -> Size {
+        volume(&pick(self.x.shape, self.axes))
     }
 
     /// Broadcasts a reduction's result back over the reduced axes.
@@ -66,7 +68,7 @@ impl Tensor {
     #[track_caller]
     pub fn variance<'a>(self, axes: impl Into<Axes<'a>>, correction: usize) -> Tensor {
         let variance = |over: Over<'_>| {
-            Ok(over.centred()?.square().sum(over.axes) / over.count().saturating_sub(correction))
+            Ok(over.centred()?.square().sum(over.axes) / (over.count() - correction).maximum(0))
         };
         self.over("variance", Kind::Float, axes.into(), variance)
     }

@@ -1,5 +1,7 @@
 //! Reductions over sliding windows: pooling and running totals.
 
+use super::{axes::resized, sizes::at_least};
+use zmlc_runtime::Size;
 use zmlc_runtime::{Array, Axis, DType, Dim, Scalar, Shape, shape};
 
 use super::{
@@ -107,6 +109,57 @@ impl Window {
     }
 }
 
+impl Window {
+    /// What divides `sums` to make means, along an axis of this size, which varies.
+    fn counts(self, sums: Tensor, axis: usize, size: Size) -> Result<Tensor, Fault> {
+        if !self.ceil && (self.count_pad || self.pad == (0, 0)) {
+            return Ok(Tensor::scalar(self.size, sums.dtype()));
+        }
+        let [start, end] = if self.count_pad {
+            [0.into(), size + self.pad.0 + self.pad.1]
+        } else {
+            [self.pad.0.into(), size + self.pad.0]
+        };
+        let at = Tensor::arange(sums.size(axis), DType::I32).unsqueeze(1) * self.stride
+            + Tensor::arange(self.size, DType::I32) * self.dilation;
+        sums.along_axis(axis, (at.ge(start) & at.lt(end)).convert(sums.dtype()).sum(1))
+    }
+
+    /// As [`fit`](Self::fit). Along an axis that varies, there must be at least one.
+    fn fit_any(self, size: Size) -> Result<(Size, i64), Fault> {
+        let (count, after) = self.fit(size.fixed().unwrap_or(1) as usize)?;
+        if size.fixed().is_some() {
+            return Ok((count.into(), after as i64));
+        }
+        // Rounding up is as much more padding as lets the last window still start before that.
+        let (reach, [before, after]) = (
+            ((self.size - 1) * self.dilation + 1) as i64,
+            [self.pad.0, self.pad.1].map(|it| it as i64),
+        );
+        let after = if self.ceil {
+            (after + self.stride as i64 - 1).min(after.max(reach - 1))
+        } else {
+            after
+        };
+        let window = WindowAxis {
+            size: self.size,
+            stride: self.stride,
+            padding: [before, after],
+            dilation: self.dilation,
+            spread: self.input_dilation,
+        };
+        let count = window.outputs(size);
+        Ok((
+            if window == WindowAxis::STILL {
+                size
+            } else {
+                at_least(count, 1, || format!("an axis of {size} is shorter than its window"))?
+            },
+            after,
+        ))
+    }
+}
+
 impl AsRef<[Window]> for Window {
     fn as_ref(&self) -> &[Window] {
         std::slice::from_ref(self)
@@ -131,10 +184,10 @@ impl Windows {
         axes.iter().zip(given.iter().cycle()).for_each(|(&axis, &window)| all[axis] = window);
         let (mut result, mut fitted) = (Vec::new(), Vec::new());
         for (dim, window) in shape.dims().iter().zip(&all) {
-            let (count, after) = window.fit(dim.size())?;
-            result.push(dim.with_size(count));
+            let (count, after) = window.fit_any(dim.extent())?;
+            result.push(dim.with_extent(count));
             let &Window { size, stride, dilation, input_dilation: spread, .. } = window;
-            let padding = [window.pad.0 as i64, after as i64];
+            let padding = [window.pad.0 as i64, after];
             fitted.push(WindowAxis { size, stride, padding, dilation, spread });
         }
         Ok(Windows { all: fitted, result })
@@ -188,9 +241,10 @@ impl Tensor {
     ) -> Result<Tensor, Fault> {
         let pooled =
             reduce_window(&self, &Tensor::scalar(initial, self.dtype()), axes, windows, combine)?;
-        for (axis, (before, after)) in self.shape.sizes().zip(pooled.shape.sizes()).enumerate() {
+        for (axis, (before, after)) in self.shape.extents().zip(pooled.shape.extents()).enumerate()
+        {
             ensure!(
-                after > 0 || before == 0,
+                after != 0 || before == 0,
                 "axis {} is {before}, which is shorter than its window",
                 label(self.shape, axis)
             );
@@ -220,6 +274,10 @@ impl Tensor {
                 for (axis, window) in axes.resolve(x.shape)?.into_iter().zip(windows.iter().cycle())
                 {
                     ensure!(window.input_dilation == 1, "it does not take an input dilation");
+                    if x.size(axis).fixed().is_none() {
+                        mean /= window.counts(mean, axis, x.size(axis))?;
+                        continue;
+                    }
                     let (start, end) = (window.pad.0, window.pad.0 + x.dim(axis));
                     let counted = if window.count_pad { 0..end + window.pad.1 } else { start..end };
                     let count = |at| {
@@ -255,6 +313,15 @@ impl Tensor {
     ) -> Tensor {
         let pool = |x: Tensor, (axis, count): (Axis<'_>, usize)| {
             let axis = x.shape.axis(axis)?;
+            if x.size(axis).fixed().is_none() && count > 0 {
+                let (size, one) = (x.size(axis), resized(x.shape, axis, 1));
+                let part = |i: usize| {
+                    x.slice(axis, size * i / count..(size * (i + 1)).div_ceil(count))
+                        .mean(axis)
+                        .reshape(one.dims())
+                };
+                return Ok(Tensor::concat((0..count).map(part), axis));
+            }
             let (size, kept) = (x.dim(axis), x.shape.dims()[axis].with_size(1));
             ensure!(
                 size > 0 && count > 0,
@@ -293,6 +360,7 @@ impl Tensor {
         op("select_and_scatter", &[self, source], || {
             same_dtype(&[self, source]).and(Kind::Real.check(self.dtype()))?;
             ensure!(self.rank() > 0, "a single value has no windows");
+            ensure!(!self.shape.varies(), "its sizes must not vary");
             let windows = Windows::new(self.shape, &axes.into(), windows.as_ref())?;
             ensure!(
                 windows.all.iter().all(|window| (window.dilation, window.spread) == (1, 1)),
@@ -324,9 +392,18 @@ impl Tensor {
     ) -> Tensor {
         op(name, &[self], || {
             kind.check(self.dtype())?;
-            match self.shape.dim(axis)? {
-                0 => Ok(self),
-                size => self.widened(|x| {
+            let at = self.shape.axis(axis)?;
+            match self.size(at).fixed().map(|size| size as usize) {
+                Some(0) => Ok(self),
+                None => self.widened(|x| {
+                    let windows = (0..x.rank())
+                        .map(|it| if it == at { WindowAxis::RUNNING } else { WindowAxis::STILL });
+                    let operands = [x, Tensor::scalar(initial(x), x.dtype())];
+                    emit(Op::ReduceWindow(windows.collect()), &operands)
+                        .region(combiner(&x, combine)?)
+                        .result(x.shape.clone())
+                }),
+                Some(size) => self.widened(|x| {
                     x.pool(
                         &axis.into(),
                         &[Window::new(size).stride(1).pad(size - 1, 0)],

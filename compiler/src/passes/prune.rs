@@ -1,6 +1,6 @@
 //! Dropping the nodes that nothing needs.
 
-use crate::ir::{Block, Foreign, Node, Op, ValueId};
+use crate::ir::{Block, Foreign, Node, Op, SizeOp, ValueId};
 
 pub(crate) fn prune(block: &mut Block) {
     let mut live = liveness(block, |node| &node.operands).0.into_iter();
@@ -26,7 +26,10 @@ fn has_effects(node: &Node) -> bool {
     let own = |node: &Node| match &node.op {
         Op::Custom(call) => call.side_effects,
         Op::Foreign(op) => matches!(**op, Foreign::Call { side_effects: true, .. }),
-        other => matches!(other, Op::Call { .. }),
+        other => matches!(
+            other,
+            Op::Call { .. } | Op::Size(SizeOp::Require { .. } | SizeOp::Define { .. })
+        ),
     };
     own(node) || node.regions.iter().any(|region| region.block.any(&own))
 }

@@ -6,14 +6,15 @@
 use std::collections::HashMap;
 
 use zmlc_runtime::{
-    Array, DType, Role, Scalar, Signature,
+    Array, DType, Scalar, Signature,
     internal::{Check, Rule},
 };
 
 use crate::{
     emit::stable_path,
     ir::{
-        Binary, Block, Compare, Composite, Function, Graph, Node, Op, Place, Region, Unary, ValueId,
+        Binary, Block, Compare, Composite, Function, Graph, Node, Op, Place, Region, SizeOp, Unary,
+        ValueId,
     },
     passes::{Builder, append},
 };
@@ -38,8 +39,7 @@ pub(super) fn lower(graph: &Graph, signature: &Signature) -> Option<(Graph, Vec<
     }
     let parameters =
         graph.main.arguments.iter().copied().zip(signature.parameters().iter().zip(0..));
-    let inputs =
-        parameters.filter(|(_, (it, _))| it.role != Role::Weight).map(|(id, (_, at))| (id, at));
+    let inputs = parameters.filter(|(_, (it, _))| it.role.is_input()).map(|(id, (_, at))| (id, at));
     let inputs = inputs.collect();
     if let Some(flag) = lowering.block(&mut graph.main, &inputs) {
         let mut new = builder(&mut graph.main, graph.location);
@@ -87,6 +87,10 @@ impl Lowering {
                 let (whole, part) = known.sliced(value);
                 let input = inputs.get(&whole).filter(|_| admits(rule, [0, 0]));
                 let op = match location {
+                    Place::Line(at) if rule == Rule::Requirement => {
+                        format!("{}:{}\n{op}", stable_path(at.file()), at.line())
+                    }
+                    Place::Label(label) if rule == Rule::Requirement => format!("{label}\n{op}"),
                     Place::Label(label) => label.to_owned(),
                     Place::Line(at) => format!("{op} at {}:{}", stable_path(at.file()), at.line()),
                 };
@@ -274,6 +278,8 @@ impl Known<'_> {
         while let Some(node) = self.maker(value) {
             let is_view = match node.op {
                 Op::Reshape | Op::Transpose { .. } | Op::Broadcast { .. } => true,
+                // An input is padded with zeros.
+                Op::Size(SizeOp::Within(_)) => self.block.arguments.contains(&node.operands[0]),
                 Op::Convert => {
                     let [from, to] = [node.operands[0], value].map(|it| self.of_dtype(it));
                     from.zip(to).is_some_and(|(from, to)| to[0] <= from[0] && from[1] <= to[1])
@@ -299,8 +305,15 @@ impl Known<'_> {
         let [from, to] = [operands[0], value].map(|id| self.block.types[id].dims());
         let cut =
             Vec::from_iter((0..from.len()).filter(|&axis| from[axis].size() != to[axis].size()));
+        let padded = self.maker(operands[0]).filter(|it| {
+            matches!(it.op, Op::Size(SizeOp::Within(_)))
+                && self.block.arguments.contains(&it.operands[0])
+        });
         match cut[..] {
-            [axis] if steps[axis] == 1 => (operands[0], Some([axis, starts[axis], limits[axis]])),
+            [axis] if steps[axis] == 1 => (
+                padded.map_or(operands[0], |it| it.operands[0]),
+                Some([axis, starts[axis], limits[axis]]),
+            ),
             _ => (value, None),
         }
     }

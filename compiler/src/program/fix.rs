@@ -5,7 +5,7 @@ use zmlc_runtime::{Array, Role, Weights, shapes::Escaped};
 use super::{Program, forms::Body};
 use crate::{
     Error, Result,
-    ir::{Graph, Node, Op},
+    ir::{Node, Op},
 };
 
 impl Program {
@@ -35,7 +35,7 @@ impl Program {
             let name = Escaped(&input.name);
             return Err(Error::Invalid(format!("cannot fix input `{name}`: {problem}")));
         }
-        let (Body::Traced(traced), false) = (&self.body, fixed.is_empty()) else {
+        let (Body::Traced(_) | Body::Open(_), false) = (&self.body, fixed.is_empty()) else {
             let program =
                 self.clone().with_weights(fixed.iter().map(|&(_, name, _)| (name, name)))?;
             let weights = fixed.into_iter().map(|(_, name, array)| (name.to_owned(), array));
@@ -46,7 +46,7 @@ impl Program {
         let mut parameters = self.signature.parameters().to_vec();
         let positions: Vec<usize> =
             (0..parameters.len()).filter(|&at| parameters[at].role != Role::Weight).collect();
-        let mut graph = Graph::clone(&traced.marked);
+        let mut graph = self.graph().clone();
         let mut constants = Vec::new();
         for (at, _, array) in fixed.into_iter().rev() {
             parameters.remove(positions[at]);
@@ -57,7 +57,9 @@ impl Program {
         graph.main.nodes.splice(..0, constants);
         let signature = self.resigned(parameters, self.signature.outputs().to_vec())?.signature;
         Ok((
-            Program::traced(graph.into(), signature).with_options(self.options.clone()),
+            Program::traced(graph.into(), signature)
+                .with_options(self.options.clone())
+                .with_limit(self.limit),
             Vec::new(),
         ))
     }

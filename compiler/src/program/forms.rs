@@ -1,5 +1,6 @@
 //! What a program is made from, and the StableHLO forms that are made from that.
 
+use std::borrow::Cow;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use zmlc_kernel_abi::Plan;
@@ -15,6 +16,7 @@ use crate::{
     gpu,
     ir::{Calibrated, Graph},
     passes::{self, Contraction, as_written},
+    sizes::{self, mask::masked},
     stablehlo::{self, Import},
 };
 
@@ -26,6 +28,8 @@ pub(crate) const GPU_FORMS: [&str; 3] =
 pub(super) enum Body {
     Traced(Arc<Traced>),
     Imported(Arc<Imported>),
+    /// A traced graph whose sizes vary. Only its buckets have forms.
+    Open(Arc<Graph>),
 }
 
 /// A graph, and its forms as they come to be needed.
@@ -66,7 +70,16 @@ impl WithKernels {
 impl Traced {
     /// The portable form's graph.
     fn as_written(&self) -> Result<Graph> {
-        as_written(passes::verified(&self.graph, "tracing")?.clone(), Contraction::Forbidden)
+        as_written(passes::verified(&*self.masked()?, "tracing")?.clone(), Contraction::Forbidden)
+    }
+
+    /// Its graph, as XLA alone can compute it.
+    fn masked(&self) -> Result<Cow<'_, Graph>> {
+        Ok(if sizes::is_bounded(&self.graph) {
+            Cow::Owned(masked(&self.graph)?)
+        } else {
+            Cow::Borrowed(&self.graph)
+        })
     }
 }
 
@@ -82,18 +95,36 @@ fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
 
 impl Program {
     pub(crate) fn traced(marked: Arc<Graph>, signature: Signature) -> Program {
+        if sizes::is_open(&marked) {
+            return Program {
+                body: Body::Open(marked),
+                signature,
+                options: CompileOptions::default(),
+                ranges: Arc::default(),
+                limit: sizes::DEFAULT_LIMIT,
+            };
+        }
         let (graph, checks) = checks::lower(&marked, &signature)
             .map_or_else(|| (marked.clone(), Vec::new()), |(graph, checks)| (graph.into(), checks));
         let signature = signature.with_checks(checks);
         let (portable, with_kernels, for_gpus, with_ptx) = Default::default();
         let traced = Traced { marked, graph, portable, with_kernels, for_gpus, with_ptx };
         let body = Body::Traced(Arc::new(traced));
-        Program { body, signature, options: CompileOptions::default(), ranges: Arc::default() }
+        Program {
+            body,
+            signature,
+            options: CompileOptions::default(),
+            ranges: Arc::default(),
+            limit: sizes::DEFAULT_LIMIT,
+        }
     }
 
     pub(crate) fn graph(&self) -> &Graph {
-        let Body::Traced(traced) = &self.body else { panic!("it was not traced") };
-        &traced.marked
+        match &self.body {
+            Body::Traced(traced) => &traced.marked,
+            Body::Open(graph) => graph,
+            Body::Imported(_) => panic!("it was not traced"),
+        }
     }
 
     /// Takes a StableHLO module, as text or bytecode, from JAX or elsewhere. Its inputs are `arg0`, ...
@@ -102,7 +133,13 @@ impl Program {
     pub fn from_stablehlo(code: impl Into<Bytes>, platform: &Platform) -> Result<Program> {
         let (import, signature) = stablehlo::import(code.into(), platform)?;
         let body = Body::Imported(Arc::new(Imported { import, with_kernels: Mutex::default() }));
-        Ok(Program { body, signature, options: CompileOptions::default(), ranges: Arc::default() })
+        Ok(Program {
+            body,
+            signature,
+            options: CompileOptions::default(),
+            ranges: Arc::default(),
+            limit: sizes::DEFAULT_LIMIT,
+        })
     }
 
     /// The program of a form that an artifact stores.
@@ -124,6 +161,7 @@ impl Program {
         let essence = match &self.body {
             Body::Traced(traced) => return plain_text(&traced.as_written()?, &self.signature),
             Body::Imported(imported) => &imported.import.code,
+            Body::Open(_) => return self.whole()?.map_or(Ok(String::new()), |it| it.stablehlo()),
         };
         match stablehlo::is_bytecode(essence) {
             true => Err(Error::Invalid(
@@ -133,8 +171,11 @@ impl Program {
         }
     }
 
-    /// Compiles it for this machine, or takes it from the compile cache.
+    /// Compiles it for this machine, or takes it from the compile cache. If its sizes vary, one bucket holds them all.
     pub fn compile(&self, platform: &Platform) -> Result<Executable> {
+        if let Some(whole) = self.whole()? {
+            return whole.compile(platform);
+        }
         let lowered = match platform.kernel_isa() {
             Some(_) => self.cpu_source()?,
             None => {
@@ -150,6 +191,7 @@ impl Program {
     /// The portable form.
     pub(crate) fn source(&self) -> Result<Source> {
         Ok(match &self.body {
+            Body::Open(_) => unreachable!("an open program is compiled through its buckets"),
             Body::Imported(imported) => {
                 let code = &imported.import.code;
                 self.sourced(&Lowered { located: code.clone(), plain: code.clone() })
@@ -167,6 +209,7 @@ impl Program {
         let latest = match &self.body {
             Body::Traced(traced) => &traced.with_kernels,
             Body::Imported(imported) => &imported.with_kernels,
+            Body::Open(_) => return Ok(None),
         };
         let roles = self.signature.parameters().iter().map(|it| it.role).collect();
         let purpose = (roles, self.precision(), self.ranges.clone());
@@ -185,13 +228,16 @@ impl Program {
     fn with_kernels(&self) -> Result<Option<WithKernels>> {
         let (signature, products, ranges) =
             (&self.signature, self.precision(), self.ranges.clone());
-        let select = |graph| cpu::lower(Graph { products, ranges, ..graph });
+        let select = |graph| cpu::lower(Graph { products, ranges: ranges.clone(), ..graph });
         let imported = match &self.body {
             Body::Imported(imported) => imported,
+            Body::Open(_) => return Ok(None),
             Body::Traced(traced) => {
-                let Some((graph, version)) = select((*traced.graph).clone())? else {
-                    return Ok(None);
-                };
+                let mut lowered = select((*traced.graph).clone())?;
+                if lowered.as_ref().is_some_and(|it| sizes::is_bounded(&it.0)) {
+                    lowered = select(traced.masked()?.into_owned())?;
+                }
+                let Some((graph, version)) = lowered else { return Ok(None) };
                 let graph = as_written(graph, Contraction::Forbidden)?;
                 return WithKernels::new(graph, version, signature).map(Some);
             }
@@ -220,7 +266,7 @@ impl Program {
         };
         // Decoding blocks is bound by its arithmetic, and counts on contraction.
         let emit = |graph| lower(&as_written(graph, Contraction::Allowed)?, &self.signature);
-        let form = kept(cell, || pass(&traced.graph)?.map(emit).transpose())?;
+        let form = kept(cell, || pass(&*traced.masked()?)?.map(emit).transpose())?;
         Ok(form.as_ref().map(|form| self.sourced(form)))
     }
 

@@ -1,6 +1,7 @@
 mod checks;
 mod fix;
 pub(crate) mod forms;
+mod open;
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
@@ -12,7 +13,7 @@ use zmlc_runtime::{
 use self::forms::Body;
 use crate::{Error, Result, Sharding, ir::Calibrated, module};
 
-/// A function with fixed shapes, ready to compile or to put in an artifact. Clones share it.
+/// A function, ready to compile or to put in an artifact. Clones share it.
 ///
 /// It comes from [`trace`](crate::trace()) or from [`Program::from_stablehlo`].
 #[derive(Clone)]
@@ -22,6 +23,8 @@ pub struct Program {
     options: CompileOptions,
     /// As in its graph.
     pub(crate) ranges: Arc<[Calibrated]>,
+    /// On sizes that follow the data.
+    limit: usize,
 }
 
 impl Program {
@@ -116,7 +119,8 @@ impl Program {
     fn resigned(&self, parameters: Vec<Parameter>, outputs: Vec<Output>) -> Result<Program> {
         let signature = Signature::new(parameters, outputs)?
             .with_checks(self.signature.checks().to_vec())
-            .with_custom_ops(self.signature.custom_ops().to_vec());
+            .with_custom_ops(self.signature.custom_ops().to_vec())
+            .with_varying(self.signature.varying().cloned())?;
         let signature =
             self.signature.mesh().cloned().into_iter().try_fold(signature, Signature::with_mesh)?;
         Ok(Program { signature, ..self.clone() })
@@ -126,10 +130,13 @@ impl Program {
     /// are matched as they are now. A sharded program calls no CPU kernels, and may call no custom op.
     pub fn sharded(&self, sharding: &Sharding) -> Result<Program> {
         let Body::Traced(traced) = &self.body else {
-            return Err(zmlc_runtime::Error::Sharding(
-                "an imported module has no named axes".into(),
-            )
-            .into());
+            let is_open = matches!(self.body, Body::Open(_));
+            let problem = if is_open {
+                "its sizes must not vary"
+            } else {
+                "an imported module has no named axes"
+            };
+            return Err(zmlc_runtime::Error::Sharding(problem.into()).into());
         };
         let signature = sharding.apply(&self.signature, &traced.graph.aliases)?;
         Ok(Program::traced(traced.marked.clone(), signature).with_options(self.options.clone()))

@@ -32,6 +32,7 @@ impl Constants {
     pub fn value(&mut self, block: &Block, wanted: ValueId) -> Option<Array> {
         for (index, node) in block.nodes.iter().enumerate().skip(self.seen) {
             if let [result] = node.results[..]
+                && !block.types[result].varies()
                 && block.types[result].len() <= LARGEST
                 && node.reads().all(|id| self.values.contains_key(&id))
             {
@@ -67,7 +68,7 @@ impl Constants {
 }
 
 impl Tensor {
-    /// Its value now, while tracing, if that follows from constants alone, as a computed shape does.
+    /// Its value now, while tracing, if that is the same on every call, as a computed shape often is.
     ///
     /// Arithmetic, comparisons, layout ops, indexing and sums are evaluated, on up to 65,536
     /// elements. Anything else gives `None`. Ops whose results end up unused are left out of the program.

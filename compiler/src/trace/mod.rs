@@ -5,6 +5,7 @@ mod fold;
 pub(crate) mod node;
 pub(crate) mod site;
 pub(crate) mod state;
+pub(crate) mod symbolic;
 pub(crate) mod taps;
 pub(crate) mod turns;
 pub(crate) mod weights;

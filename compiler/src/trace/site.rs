@@ -4,6 +4,7 @@ use std::{
     cell::Cell,
     panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind},
 };
+use zmlc_runtime::{Size, shapes::take_misread};
 
 use super::state::{CURRENT, Site, Trace, with};
 use crate::{
@@ -42,6 +43,7 @@ pub(crate) fn record<R>(
     body: impl FnOnce() -> Option<R>,
 ) -> Result<(R, Trace), TraceError> {
     fresh.error = DEFERRED.take();
+    take_misread();
     let outer = CURRENT.replace(Some(fresh));
     let outcome = catch_unwind(AssertUnwindSafe(body));
     let mut trace = CURRENT.replace(outer).unwrap_or_default();
@@ -103,8 +105,17 @@ pub(crate) fn op_at<R>(
         Ok(outermost) => outermost,
         Err(stand_in) => return fallback(stand_in),
     };
-    let outcome = operands.iter().try_for_each(|&operand| usable(operand)).and_then(|()| build());
+    let is_sound = outermost.then(take_misread).flatten().map_or(Ok(()), |size| Err(misread(size)));
+    let outcome = is_sound
+        .and(operands.iter().try_for_each(|&operand| usable(operand)))
+        .and_then(|()| build());
     leave(outermost, outcome).unwrap_or_else(|| fallback(Tensor::failed(EARLIER_FAILURE)))
+}
+
+pub(crate) fn misread(size: Size) -> Fault {
+    Fault(format!(
+        "the size {size} varies, but was read as a plain number\nread it with `Tensor::size`, which ops take in a number's place"
+    ))
 }
 
 fn usable(operand: Tensor) -> Result<(), Fault> {
@@ -136,12 +147,20 @@ fn enter(
 fn leave<R>(outermost: bool, outcome: Result<R, Fault>) -> Option<R> {
     CURRENT.with_borrow_mut(|current| {
         let trace = current.as_mut()?;
-        let result = outcome.map_err(|fault| trace.fail(fault)).ok();
+        let misread = take_misread().map(|size| {
+            Fault(format!("it cannot work along an axis whose size varies, as {size} does"))
+        });
+        let result = misread.map_or(outcome, Err).map_err(|fault| trace.fail(fault)).ok();
         if outermost {
             trace.site = None;
         }
         result
     })
+}
+
+/// Whether the user's own code is running, in a trace.
+pub(crate) fn is_between_ops() -> bool {
+    with(|trace| Ok(trace.site.is_none())).unwrap_or(false)
 }
 
 /// The name of the op that the user called.
@@ -171,9 +190,23 @@ pub(crate) fn as_user<R>(body: impl FnOnce() -> R) -> R {
 pub fn labelled<R>(label: &str, body: impl FnOnce() -> R) -> Result<R, TraceError> {
     let outer = with(|trace| Ok(trace.label.replace(intern::text(label.into())))).ok().flatten();
     let result = body();
+    // That reports a size which the body read as a plain number.
+    op_or("size", &[], drop, || Ok(()));
     let error = with(|trace| {
         trace.label = outer;
         Ok(trace.error.clone())
+    });
+    error.ok().flatten().map_or(Ok(result), Err)
+}
+
+/// Runs `body` in a block that is then dropped, to learn what it gives. A mistake in it does not fail the trace.
+pub fn rehearsed<R>(body: impl FnOnce() -> R) -> Result<R, TraceError> {
+    let is_sound =
+        with(|trace| trace.open(Vec::new()).map(|_| trace.error.is_none())).unwrap_or(false);
+    let result = body();
+    let error = with(|trace| {
+        trace.frames.pop();
+        Ok(if is_sound { trace.error.take() } else { trace.error.clone() })
     });
     error.ok().flatten().map_or(Ok(result), Err)
 }

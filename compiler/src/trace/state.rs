@@ -4,14 +4,20 @@
 
 use std::{
     cell::RefCell,
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     panic::Location,
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use zmlc_runtime::{Array, Shape, custom::RequiredOp, shapes::Escaped};
+use zmlc_runtime::{
+    Array, Shape, Size,
+    custom::RequiredOp,
+    shapes::{Escaped, Symbol},
+};
 
-use super::{fold::Constants, taps::TapState, turns::Turn, weights::UsedWeights};
+use super::{
+    fold::Constants, symbolic::Followed, taps::TapState, turns::Turn, weights::UsedWeights,
+};
 use crate::{
     Tensor, TraceError,
     error::{Fault, refuse},
@@ -44,19 +50,29 @@ pub(crate) struct Trace {
     /// Whether values were evaluated, which leaves the ops that made them unused.
     pub(super) has_folded: bool,
     pub(super) error: Option<TraceError>,
+    /// Whether a size that varies has become a value.
+    pub(super) varies: bool,
+    /// The symbols that no size has needed yet, each with the tensor and the element that holds its value.
+    pub(super) undefined: HashMap<Symbol, (Tensor, usize)>,
+    serials: usize,
 }
 
 #[derive(Default)]
-pub(super) struct Frame {
+pub(crate) struct Frame {
     serial: u64,
     pub block: Block,
-    pub turn: Turn,
+    pub(super) turn: Turn,
     captured: Vec<ValueId>,
     /// From the enclosing block's values to this one's.
     imported: HashMap<ValueId, ValueId>,
     /// The quantized weights that this block has decoded.
     decoded: HashMap<Weight, Tensor>,
     constants: Constants,
+    pub(super) followed: Followed,
+    /// What it requires not to be negative.
+    required: HashSet<Size>,
+    /// The sizes without a bound that it has limited, with the symbol for each.
+    pub limited: HashMap<Size, Size>,
 }
 
 pub(super) struct Site {
@@ -71,6 +87,15 @@ impl Frame {
         let shape = intern::shape(shape);
         let id = self.block.value(shape);
         Ok((id, Tensor { shape, origin: Origin::Value { frame: self.serial, id } }))
+    }
+
+    pub(super) fn value(&self, id: ValueId) -> Tensor {
+        Tensor { shape: self.block.types[id], origin: Origin::Value { frame: self.serial, id } }
+    }
+
+    /// The enclosing block's value, for one that is captured from there.
+    pub(super) fn outer(&self, id: ValueId) -> Option<ValueId> {
+        self.captured.get(self.block.captures.binary_search(&id).ok()?).copied()
     }
 
     fn capture(&mut self, shape: &'static Shape) -> ValueId {
@@ -142,18 +167,14 @@ impl Trace {
         self.frames.iter().rposition(|open| open.serial == frame)
     }
 
-    pub(super) fn innermost(&mut self) -> Result<&mut Frame, Fault> {
+    pub fn innermost(&mut self) -> Result<&mut Frame, Fault> {
         self.frames.last_mut().ok_or_else(no_trace)
     }
 
     /// The values of the innermost block that `region` uses, as tensors that a deeper block can use too.
     pub fn captured(&self, region: &Region) -> Result<Vec<Tensor>, Fault> {
         let frame = self.frames.last().ok_or_else(no_trace)?;
-        let tensor = |&id: &ValueId| Tensor {
-            shape: frame.block.types[id],
-            origin: Origin::Value { frame: frame.serial, id },
-        };
-        Ok(region.captured.iter().map(tensor).collect())
+        Ok(region.captured.iter().map(|&id| frame.value(id)).collect())
     }
 
     /// The quantized weights that the innermost block has decoded.
@@ -165,7 +186,22 @@ impl Trace {
         let Origin::Value { frame, id } = tensor.origin else { return None };
         self.has_folded = true;
         let frame = self.frames.iter_mut().rfind(|open| open.serial == frame)?;
-        frame.constants.value(&frame.block, id)
+        frame.constants.value(&frame.block, id).or_else(|| self.fixed_value(tensor))
+    }
+
+    pub fn next_serial(&mut self) -> usize {
+        self.serials += 1;
+        self.serials
+    }
+
+    /// Notes that `slack` must not be negative, unless an open block requires that already.
+    pub fn is_new_requirement(&mut self, slack: Size) -> Result<bool, Fault> {
+        Ok(self.frames.iter().all(|it| !it.required.contains(&slack))
+            && self.innermost()?.required.insert(slack))
+    }
+
+    pub fn limited(&self, size: Size) -> Option<Size> {
+        self.frames.iter().find_map(|it| it.limited.get(&size).copied())
     }
 
     fn resolve_all(&mut self, tensors: &[Tensor]) -> Result<Vec<ValueId>, Fault> {
@@ -179,6 +215,7 @@ impl Trace {
         regions: Vec<Region>,
         shapes: Vec<Shape>,
     ) -> Result<Vec<Tensor>, Fault> {
+        self.varies |= matches!(op, Op::Size(_));
         let operands = self.resolve_all(operands)?;
         let (Some(site), Some(frame)) = (&self.site, self.frames.last_mut()) else {
             return Err(no_trace());

@@ -1,6 +1,6 @@
 //! A linear classifier as a package: `zmlc compile examples/export --weights FILE -o out.zmlc`,
-//! where FILE holds `weight` (classes by features) and `bias`. With `--dim rows=1,8 --batch rows` it
-//! takes any number of rows of features.
+//! where FILE holds `weight` (classes by features) and `bias`. With `--dim rows=1..1000` it
+//! takes that many rows of features.
 
 use std::process::ExitCode;
 
@@ -23,12 +23,10 @@ impl Classifier {
 fn main() -> ExitCode {
     zmlc::export_main(|builder| {
         let model = Classifier::from_weights(&builder.given_weights()?)?;
-        let (d, mut programs) = (model.weight.dim("d"), Vec::new());
-        for sizes in builder.given_dims(&["rows"])?.combinations() {
-            let features = match sizes.get("rows") {
-                Some(&rows) => shape![rows = rows, d = d; f32],
-                None => shape![d = d; f32],
-            };
+        let (d, rows) = (model.weight.dim("d"), builder.given_sizes("rows"));
+        let shapes = rows.iter().map(|&rows| shape![rows = rows, d = d; f32]);
+        let mut programs = Vec::new();
+        for features in shapes.chain(rows.is_empty().then(|| shape![d = d; f32])) {
             let program = trace(&model, Classifier::forward, features)?;
             programs.push(program.with_input_names(["features"])?.with_output_names(["class"])?);
         }

@@ -5,6 +5,7 @@
 
 #![allow(missing_docs)]
 
+use crate::{CopyCall, SizedCall, TreesCall};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -90,7 +91,7 @@ pub enum Call {
     Step(Box<StepCall>),
     /// Since version 5. A step whose scaled scores become `cap * tanh(score / cap)`.
     CappedStep(Box<StepCall>, f32),
-    /// Since version 6, as are the next six.
+    /// Since version 6, as are all below.
     Map(Box<MapCall>),
     /// A map without a fold, whose output is the low byte of each value. That must be whole, or NaN for 0.
     MapToBytes(Box<MapCall>),
@@ -101,6 +102,16 @@ pub enum Call {
     Linked(Box<LinkedCall>),
     /// Attention whose products may round their operands to bf16.
     NarrowAttention(Box<AttentionCall>),
+    Sized(Box<SizedCall>),
+    Copy(CopyCall),
+    /// Takes bools. Its output is i32: how many are true, and then their positions.
+    Positions,
+    /// Of so many groups and boxes. It takes their f32 scores and corners, the most overlap, and the most boxes of a group as
+    /// an i32. Its output lists the positions of those that non-maximum suppression keeps, likewise.
+    Suppress([usize; 2]),
+    Trees(TreesCall),
+    /// Takes so many f32 rows of this length, and gives for each this many i32: the positions of its largest values, NaN first, and then zeros.
+    Largest([usize; 3]),
 }
 
 /// Takes an array that holds the ids, then the table's operands.
@@ -252,7 +263,13 @@ impl Description {
             | Call::Recurrent(_)
             | Call::LookUps(_)
             | Call::Linked(_)
-            | Call::NarrowAttention(_) => 6,
+            | Call::NarrowAttention(_)
+            | Call::Sized(_)
+            | Call::Copy(_)
+            | Call::Positions
+            | Call::Suppress(_)
+            | Call::Largest(_)
+            | Call::Trees(_) => 6,
         };
         let parts = self.staging.as_ref().map_or(if self.parts.is_empty() { 1 } else { 2 }, |_| 6);
         self.feeders.iter().map(|feeder| feeder.branch.version()).fold(call.max(parts), u32::max)

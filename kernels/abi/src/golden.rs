@@ -98,7 +98,16 @@ fn version_2() {
         alone(Call::Project { norm: None, branches: vec![branch(encoding, activation)] })
     };
     let slides = [
-        Slide { inputs: 1, outputs: 2, taps: 3, stride: 4, dilation: 5, spread: 6, pad: -7 },
+        Slide {
+            inputs: 1,
+            outputs: 2,
+            taps: 3,
+            stride: 4,
+            dilation: 5,
+            spread: 6,
+            pad: -7,
+            after: 0,
+        },
         Slide::pointwise(8),
     ];
     let filter = |method| {
@@ -413,6 +422,51 @@ fn version_6_of_links() {
                 alone(Call::Conv(conv(Method::Winograd2).into())),
                 "0301020100080102020101010100020201010101000402030302020708090a010000",
             ),
+        ],
+    );
+}
+
+#[test]
+fn version_6_of_sizes() {
+    let access = |start| Access { start, walks: vec![Walk::Stride(2)] };
+    let take = Take {
+        operand: 0,
+        access: access(3),
+        indices: 1,
+        place: access(4),
+        stride: 5,
+        rows: COMPUTED + 3,
+    };
+    let nest =
+        Nest { sizes: vec![COMPUTED], out: access(0), code: vec![Instruction::Take(take.into())] };
+    let map =
+        MapCall { operands: vec![Element::Bool, Element::Index], fold: None, nests: vec![nest] };
+    let steps = vec![
+        SizeStep::Given(2, 9),
+        SizeStep::Number(-7),
+        SizeStep::Add([0, 1]),
+        SizeStep::Multiply([2, 0]),
+    ];
+    pin(
+        6,
+        vec![
+            (
+                alone(Call::Sized(
+                    SizedCall { call: Call::Map(map.into()), steps, outputs: vec![8] }.into(),
+                )),
+                "03010201001912020203000101808080808080808001000100040105000601000401080100040583808080808080800104010209000d0200010302000108",
+            ),
+            (
+                alone(Call::Copy(CopyCall { loops: vec![[2, 3, 4]], run: 5 })),
+                "03010201001a0102030405",
+            ),
+            (alone(Call::Positions), "03010201001b"),
+            (alone(Call::Suppress([2, 3])), "03010201001c0203"),
+            (
+                alone(Call::Trees(TreesCall { features: 2, width: 3, period: 4 })),
+                "03010201001d020304",
+            ),
+            (alone(Call::Largest([2, 3, 4])), "03010201001e020304"),
         ],
     );
 }

@@ -20,6 +20,7 @@ mod map;
 mod names;
 mod plan;
 mod recurrent;
+mod sized;
 mod window;
 
 pub use bytes::*;
@@ -29,6 +30,7 @@ pub use layout::*;
 pub use map::*;
 pub use plan::*;
 pub use recurrent::*;
+pub use sized::*;
 pub use window::*;
 
 /// The newest version. A runtime serves this one and every earlier one; 0 stands for no kernels.

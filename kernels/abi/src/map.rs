@@ -22,6 +22,8 @@ pub enum Element {
     Byte(Byte),
     /// 0 or 1.
     Bool,
+    /// The i32 indices of a [`Take`].
+    Index,
 }
 
 /// The greatest and the least are NaN if any value is.
@@ -67,6 +69,20 @@ pub enum Instruction {
     Binary(BinaryInstruction, [u8; 2]),
     /// The second where the first is 1, and the third where it is 0.
     Select([u8; 3]),
+    /// Only in a [sized](crate::SizedCall) call.
+    Take(Box<Take>),
+}
+
+/// Reads `operand` at `access`, plus `stride` times the index that lies at `place`. That moves along one loop at most.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Take {
+    pub operand: u8,
+    pub access: Access,
+    pub indices: u8,
+    pub place: Access,
+    pub stride: usize,
+    /// An index is kept below this.
+    pub rows: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -122,6 +138,15 @@ impl Walk {
     /// Along one that takes neighbours.
     pub const UNIT: Walk = Walk::Stride(1);
 
+    /// The one with these offsets.
+    pub fn of(offsets: Vec<i64>) -> Walk {
+        let stride = offsets.get(1).copied().unwrap_or(0);
+        match (0..).zip(&offsets).all(|(turn, &offset)| offset == turn * stride) {
+            true => Walk::Stride(stride),
+            false => Walk::Table(offsets),
+        }
+    }
+
     #[inline(always)]
     pub fn at(&self, turn: usize) -> i64 {
         match self {
@@ -156,11 +181,22 @@ impl Nest {
 
     /// That of the output, then those of the reads.
     pub fn accesses(&self) -> impl Iterator<Item = &Access> {
-        let reads = self.code.iter().filter_map(|it| match it {
-            Instruction::Read(_, access) => Some(access),
-            _ => None,
+        let reads = self.code.iter().flat_map(|it| match it {
+            Instruction::Read(_, access) => [Some(access), None],
+            Instruction::Take(take) => [Some(&take.access), Some(&take.place)],
+            _ => [None; 2],
         });
-        [&self.out].into_iter().chain(reads)
+        [&self.out].into_iter().chain(reads.flatten())
+    }
+
+    /// Likewise.
+    pub fn accesses_mut(&mut self) -> impl Iterator<Item = &mut Access> {
+        let reads = self.code.iter_mut().flat_map(|it| match it {
+            Instruction::Read(_, access) => [Some(access), None],
+            Instruction::Take(take) => [Some(&mut take.access), Some(&mut take.place)],
+            _ => [None, None],
+        });
+        [&mut self.out].into_iter().chain(reads.flatten())
     }
 }
 
@@ -168,7 +204,7 @@ impl Instruction {
     /// The instructions whose values it takes.
     pub fn operands(&self) -> &[u8] {
         match self {
-            Instruction::Read(..) | Instruction::Number(_) => &[],
+            Instruction::Read(..) | Instruction::Number(_) | Instruction::Take(_) => &[],
             Instruction::Unary(_, operand) => std::slice::from_ref(operand),
             Instruction::Binary(_, operands) => operands,
             Instruction::Select(operands) => operands,

@@ -55,6 +55,18 @@ impl fmt::Display for Call {
             Call::CappedStep(call, cap) => {
                 write!(f, "{}, capped at {cap}", Call::Step(call.clone()))
             }
+            Call::Sized(call) => {
+                let most = call
+                    .resolved(&Description::new(Vec::new(), Vec::new(), Call::Range), &|_| {
+                        Some(i64::MAX)
+                    });
+                most.map_or(Ok(()), |most| write!(f, "{}, or less", most.description.call))
+            }
+            Call::Copy(_) => f.write_str("padding"),
+            Call::Positions => f.write_str("true positions"),
+            Call::Largest([_, len, count]) => write!(f, "largest {count} of {len}"),
+            Call::Suppress([groups, boxes]) => write!(f, "suppression, {groups} groups of {boxes}"),
+            Call::Trees(_) => f.write_str("trees"),
             Call::Rope(_) => f.write_str("rope"),
             Call::LookUp(table) => write!(f, "embedding {table}"),
             Call::Write(_) => f.write_str("cache update"),

@@ -22,12 +22,24 @@ pub struct Slide {
     /// Above 1 in a transposed convolution, whose stride is then 1.
     pub spread: usize,
     pub pad: i64,
+    /// The padding at the end. Only the compiler needs it, to tell the outputs of a shorter input, so it is not encoded.
+    #[serde(skip)]
+    pub after: i64,
 }
 
 impl Slide {
     /// Along an axis that the window does not reach across.
     pub const fn pointwise(size: usize) -> Slide {
-        Slide { inputs: size, outputs: size, taps: 1, stride: 1, dilation: 1, spread: 1, pad: 0 }
+        Slide {
+            inputs: size,
+            outputs: size,
+            taps: 1,
+            stride: 1,
+            dilation: 1,
+            spread: 1,
+            pad: 0,
+            after: 0,
+        }
     }
 }
 

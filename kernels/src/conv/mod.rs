@@ -140,7 +140,7 @@ pub(crate) fn check_slides(
     channels: usize,
     out: usize,
 ) -> Result<(), Misfit> {
-    for &Slide { inputs, outputs, taps, stride, dilation, spread, pad } in slides {
+    for &Slide { inputs, outputs, taps, stride, dilation, spread, pad, .. } in slides {
         let spans = [[inputs, spread], [outputs, stride], [taps, dilation]];
         let bounded = spans.iter().all(|&span| (1..=LONGEST).contains(&volume(span)));
         fits(bounded && pad.unsigned_abs() <= LONGEST as u64 && stride.min(spread) == 1, "layout")?;

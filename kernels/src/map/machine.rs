@@ -163,6 +163,7 @@ impl<'a> Machine<'a> {
             // SAFETY: the caller's promise. Earlier values cover the tile, and a register holds any.
             self.values[at] = unsafe {
                 match *instruction {
+                    Instruction::Take(_) => unreachable!("a map that was checked has none"),
                     Instruction::Read(operand, ref access) => {
                         self.read(s, (at, operand, access), tile, direct)
                     }

@@ -37,7 +37,7 @@ impl<'a> Elements<'a> {
     pub fn new(element: Element, bytes: &'a [u8]) -> Result<Elements<'a>, Misfit> {
         Ok(match element {
             Element::Float(float) => Elements::Floats(Floats::new(float, bytes)?),
-            Element::Byte(Byte::U8) => Elements::Unsigned(bytes),
+            Element::Byte(Byte::U8) | Element::Index => Elements::Unsigned(bytes),
             Element::Byte(Byte::I8) => Elements::Signed(bytemuck::cast_slice(bytes)),
             Element::Bool => Elements::Bools(bytes),
         })
@@ -126,6 +126,7 @@ fn check(nest: &Nest, operands: &[Elements<'_>], out: usize) -> Result<(), Misfi
             let operand = operands.get(usize::from(*operand));
             fits(operand.is_some_and(|it| is_within(access, it.len())), "input")
         }
+        Instruction::Take(_) => Err(Misfit("code")),
         _ => fits(instruction.operands().iter().all(|&it| usize::from(it) < at), "code"),
     })
 }

@@ -22,6 +22,7 @@ fn slide_over(rng: &mut Rng, inputs: usize, winograd: bool) -> Slide {
     let room = ((inputs - 1) * spread + 1) as i64 + pad + rng.i64(0..=pad.max(0))
         - ((taps - 1) * dilation + 1) as i64;
     Slide {
+        after: 0,
         inputs,
         outputs: room.max(0) as usize / stride + 1,
         taps,

@@ -1,13 +1,14 @@
 //! The sizes that an entry is built for.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use zmlc_shape::Escaped;
 
 use super::manifest::MAX_ITEMS;
-use crate::{Error, Result};
+use crate::{Error, Result, Size};
 
-/// Sizes for named dimensions, as `--dim` gives them. An entry has a bucket for each combination.
+/// Sizes for named dimensions, as `--dim` gives them. A dimension has a range, or else a list of sizes.
+/// An entry has a program for each combination of the listed sizes.
 ///
 /// ```
 /// let mut dims = zmlc_runtime::artifact::Dims::parse(["batch=1,8"])?;
@@ -17,20 +18,22 @@ use crate::{Error, Result};
 /// # Ok::<(), zmlc_runtime::Error>(())
 /// ```
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Dims(BTreeMap<String, Vec<usize>>);
+pub struct Dims(BTreeMap<String, Vec<usize>>, BTreeMap<String, RangeInclusive<usize>>);
 
 impl Dims {
     /// The most combinations, which is the most buckets that an entry may have: 4,096.
     pub const MAX_COMBINATIONS: usize = MAX_ITEMS;
 
-    /// Reads items of the form `NAME=N[,N...]`. A name is all that comes before the last `=`.
+    /// Reads items of the form `NAME=LOW..HIGH` or `NAME=N[,N...]`. A name is all that comes before the last `=`.
     pub fn parse(items: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Dims> {
         let mut dims = Dims::default();
         for item in items {
             let item = item.as_ref();
             let invalid = |problem: String| {
                 let item = Escaped(item);
-                Error::Dims(format!("`{item}` is not of the form NAME=N[,N...]: {problem}"))
+                Error::Dims(format!(
+                    "`{item}` is not of the form NAME=LOW..HIGH or NAME=N[,N...]: {problem}"
+                ))
             };
             let (name, sizes) =
                 item.rsplit_once('=').ok_or_else(|| invalid("it has no `=`".into()))?;
@@ -39,11 +42,15 @@ impl Dims {
                     .parse()
                     .map_err(|_| invalid(format!("`{}` is not a size", Escaped(text))))
             };
-            let sizes: Vec<usize> = sizes.split(',').map(size).collect::<Result<_>>()?;
             if name.contains('=') && name.contains(',') {
                 return Err(invalid("give each dimension on its own".into()));
             }
-            dims.insert(name, sizes)?;
+            match sizes.split_once("..") {
+                Some((low, high)) => dims.insert_range(name, size(low)?..=size(high)?)?,
+                None => {
+                    dims.insert(name, sizes.split(',').map(size).collect::<Result<Vec<usize>>>()?)?
+                }
+            };
         }
         Ok(dims)
     }
@@ -60,7 +67,7 @@ impl Dims {
         let count = self.count().saturating_mul(sizes.len());
         let problem = if name.is_empty() {
             return Err(Error::Dims("a dimension needs a name".into()));
-        } else if self.get(&name).is_some() {
+        } else if self.contains(&name) {
             "is given twice\n  help: list all its sizes at once, with commas".to_owned()
         } else if sizes.is_empty() {
             "has no size".to_owned()
@@ -75,17 +82,49 @@ impl Dims {
         Err(Error::Dims(format!("dimension `{}` {problem}", Escaped(&name))))
     }
 
-    /// The sizes of a dimension, ascending.
+    /// Adds a dimension that takes every size from the first to the last, which must be below 2^31.
+    pub fn insert_range(
+        &mut self,
+        name: impl Into<String>,
+        sizes: RangeInclusive<usize>,
+    ) -> Result<&mut Self> {
+        let (name, (low, high)) = (name.into(), sizes.clone().into_inner());
+        if low > high || high >= 1 << 31 {
+            let problem = if low > high { "which is empty" } else { "and may reach only 2^31 - 1" };
+            return Err(Error::Dims(format!(
+                "dimension `{}` has the range {low}..{high}, {problem}",
+                Escaped(&name)
+            )));
+        }
+        self.insert(name.clone(), [low])?;
+        if low < high {
+            self.0.remove(&name);
+            self.1.insert(name, sizes);
+        }
+        Ok(self)
+    }
+
+    /// Whether it has a dimension of this name, of either kind.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name) || self.1.contains_key(name)
+    }
+
+    /// Each dimension that has a range, sorted by name, with the size that stands for it in a shape.
+    pub fn ranges(&self) -> impl ExactSizeIterator<Item = (&str, Size)> {
+        self.1.iter().map(|(name, sizes)| (name.as_str(), Size::range(name, sizes.clone())))
+    }
+
+    /// The listed sizes of a dimension, ascending.
     pub fn get(&self, name: &str) -> Option<&[usize]> {
         self.0.get(name).map(Vec::as_slice)
     }
 
-    /// Each name with its sizes, sorted by name.
+    /// Each name with its listed sizes, sorted by name.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &[usize])> {
         self.0.iter().map(|(name, sizes)| (name.as_str(), sizes.as_slice()))
     }
 
-    /// Every way to pick a size for each name, smallest first. With no name there is one, which is empty.
+    /// Every way to pick one of the listed sizes for each name, smallest first. With no name there is one, which is empty.
     pub fn combinations(&self) -> impl ExactSizeIterator<Item = BTreeMap<&str, usize>> {
         (0..self.count()).map(|mut rest| {
             let mut combination = BTreeMap::new();
@@ -117,6 +156,9 @@ fn any_name_is_read_and_mistakes_are_named() {
         (&["=1"], "needs a name"),
         (&["a=1,b=2"], "each dimension on its own"),
         (&["n=1", "n=2"], "given twice"),
+        (&["n=1..4", "n=2"], "given twice"),
+        (&["n=4..1"], "which is empty"),
+        (&["n=1.."], "`` is not a size"),
     ] {
         let message = Dims::parse(items).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");

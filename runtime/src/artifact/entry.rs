@@ -73,8 +73,11 @@ impl<'a> Entry<'a> {
         self.artifact.manifest().dimensions.get(self.name()).map_or(&[], Vec::as_slice)
     }
 
-    /// The bucket whose inputs, in order, have exactly these shapes.
+    /// The bucket whose inputs, in order, have exactly these shapes, or else the smallest whose ranges hold them.
     pub fn bucket_for(self, inputs: &[Shape]) -> Result<Bucket<'a>> {
+        if self.has_ranges() {
+            return self.ranged(&Vec::from_iter(inputs), 0);
+        }
         let all: Vec<usize> = (0..self.buckets().len()).collect();
         let index = self.table().exact(&all, inputs);
         Ok(Bucket { entry: self, index: index.ok_or_else(|| self.misfit(&all, inputs, false))? })

@@ -1,5 +1,6 @@
 //! Turning an artifact's entries into executables.
 
+use crate::call::varying::Seeds;
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, Once, PoisonError},
@@ -30,9 +31,16 @@ pub struct LoadOptions {
     imitated: Option<(PlatformKind, &'static str)>,
     portable: bool,
     binds_later: bool,
+    seed: Option<u64>,
 }
 
 impl LoadOptions {
+    /// Makes the model's random operators repeatable: with one seed, its first call always gets the same numbers, and so do its second and the rest.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
     /// Refuses an entry that has no native code for this machine, instead of compiling it, and
     /// one whose custom ops are not all [bound here](Self::bind_op).
     pub fn strict(mut self, strict: bool) -> Self {
@@ -101,6 +109,7 @@ struct Shared {
     /// By entry and bucket, each under its own lock so that one compile holds up no other entry.
     executables: HashMap<(usize, usize), Mutex<Option<Executable>>>,
     warning: Once,
+    seeds: Arc<Seeds>,
 }
 
 impl Artifact {
@@ -115,6 +124,7 @@ impl Artifact {
         LoadedArtifact(Arc::new(Shared {
             artifact: self.clone(),
             platform: platform.clone(),
+            seeds: Arc::new(Seeds::new(options.seed)),
             options,
             weights: Uploads::default(),
             executables: buckets
@@ -164,6 +174,7 @@ impl LoadedArtifact {
         let entry = self.0.artifact.entry(name)?;
         match entry.buckets().collect::<Vec<_>>()[..] {
             [only] => self.bucket(only),
+            [.., last] if entry.has_one_ladder() => self.bucket(last),
             _ => {
                 let choices: Vec<String> =
                     entry.buckets().map(|bucket| bucket.signature().describe_inputs()).collect();
@@ -214,7 +225,9 @@ impl LoadedArtifact {
         self.0.artifact.weights().len() != 0 || self.0.options.weights.is_some()
     }
 
-    pub(super) fn bucket(&self, bucket: Bucket<'_>) -> Result<Executable> {
+    /// The program of one of its own buckets.
+    #[doc(hidden)]
+    pub fn bucket(&self, bucket: Bucket<'_>) -> Result<Executable> {
         // A forked child must not wait for the slot's lock.
         crate::pjrt::check_not_forked(self.0.platform.plugin())?;
         let slot = &self.0.executables[&(bucket.entry.index, bucket.index)];
@@ -224,6 +237,7 @@ impl LoadedArtifact {
         }
         self.check_bindings(bucket, true)?;
         let mut executable = self.best_form(bucket)?.bind_ops(&self.0.options.ops)?;
+        executable.seeds = self.0.seeds.clone();
         if let Some(device) = &self.0.options.device {
             executable = executable.on(device)?;
         }

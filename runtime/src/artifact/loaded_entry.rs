@@ -84,13 +84,16 @@ impl LoadedEntry {
 
     /// Runs the bucket that has the shapes of `args`, as [`Executable::call`] does, and copies nothing.
     ///
-    /// If there is none, the entry's [`Declaration`]s apply: inputs are padded to the smallest bucket
+    /// An entry with ranges takes any sizes within those. In any other, if there is no such bucket, its [`Declaration`]s apply: inputs are padded to the smallest bucket
     /// that holds them, or else split, and the results have the sizes that were given. An array that
     /// changes its size passes through the host. A bucket is loaded when it is first needed.
     pub fn call<'a>(&self, args: impl Into<Arg<'a>>) -> Result<Value> {
         let (entry, args) = (self.entry(), args.into());
         if entry.is_fixed() {
             return self.load(0)?.call(args);
+        }
+        if entry.has_ranges() {
+            return self.call_ranged(args);
         }
         let mut failure = None;
         for family in self.families.iter() {
@@ -119,10 +122,42 @@ impl LoadedEntry {
         Err(failure.expect("an entry has a bucket"))
     }
 
+    /// A size that follows the data may pass the limit of the smallest bucket. The call is then made again in one that holds it.
+    fn call_ranged(&self, args: Arg<'_>) -> Result<Value> {
+        let entry = self.entry();
+        let given = args.flatten(&self.families[0].inputs, entry.largest().signature())?;
+        let shapes = Vec::from_iter(given.iter().map(Given::shape));
+        let mut bucket = entry.ranged(&shapes, 0)?;
+        if bucket.signature().varying().is_none_or(|it| it.limit.is_none()) {
+            return self.load(bucket.index)?.call(Vec::from_iter(given.into_iter().map(Arg::leaf)));
+        }
+        loop {
+            let lent =
+                bucket.signature().inputs().zip(&given).map(|(input, it)| match input.role {
+                    Role::Donated => Ok(Arg::from(it.to_array()?)),
+                    _ => Ok(Arg::leaf(it.lend())),
+                });
+            let outcome = self.load(bucket.index)?.call(lent.collect::<Result<Vec<_>>>()?);
+            let Err(Error::Limit { op, size, .. }) = outcome else { return outcome };
+            match entry.ranged(&shapes, size as usize) {
+                Ok(next) if next.index > bucket.index => bucket = next,
+                _ => {
+                    let limit =
+                        entry.largest().signature().varying().and_then(|it| it.limit).unwrap_or(0)
+                            as u64;
+                    return Err(Error::Limit { op, size, limit });
+                }
+            }
+        }
+    }
+
     /// Loads what a call with these inputs would run, or refuses their shapes as it would. They are in the order of `like`.
     #[doc(hidden)]
     pub fn prepare(&self, like: &Signature, shapes: &[Shape]) -> Result<()> {
         let entry = self.entry();
+        if entry.has_ranges() {
+            return self.load(entry.bucket_for(shapes)?.index).map(drop);
+        }
         let is_alike = |family: &&Family| {
             let signature = &entry.record().buckets[family.buckets[0]].signature;
             signature.inputs().map(|it| &it.name).eq(like.inputs().map(|it| &it.name))
@@ -279,6 +314,9 @@ impl<'a> Entry<'a> {
         };
         let buckets: Vec<usize> = self.buckets().filter(alike).map(|it| it.index).collect();
         let shapes: Vec<Shape> = inputs.iter().map(|it| it.shape().clone()).collect();
+        if self.has_ranges() {
+            return Ok(vec![(self.bucket_for(&shapes)?, inputs.to_vec())]);
+        }
         if let Some(index) = self.table().exact(&buckets, &shapes).or(self.is_fixed().then_some(0))
         {
             return Ok(vec![(Bucket { entry: self, index }, inputs.to_vec())]);

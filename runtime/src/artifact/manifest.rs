@@ -21,6 +21,9 @@ pub const ARTIFACT: Kind = Kind { magic: *b"\x89ZMLC\r\n\x1a", name: "artifact",
 /// What a manifest requires if any signature in it has checks.
 pub const CHECKS: &str = "checks";
 
+/// What it requires if any signature has sizes that vary, or random operators.
+pub const VARYING: &str = "varying";
+
 /// Dense, row-major and little-endian.
 pub const PLAIN: &str = "plain";
 
@@ -64,7 +67,7 @@ mod few {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub producer: String,
-    /// Features that a reader must know. This version knows [`CHECKS`].
+    /// Features that a reader must know. This version knows [`CHECKS`] and [`VARYING`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires: Vec<String>,
     #[serde(with = "few")]

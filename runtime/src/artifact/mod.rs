@@ -9,6 +9,7 @@ mod load;
 mod loaded_entry;
 pub(crate) mod manifest;
 mod misfit;
+mod ranges;
 mod schedule;
 pub(crate) mod snapshots;
 mod uploads;
@@ -275,7 +276,7 @@ impl Shared {
         if let Some(unknown) = manifest
             .requires
             .iter()
-            .filter(|it| *it != manifest::CHECKS)
+            .filter(|it| ![manifest::CHECKS, manifest::VARYING].contains(&it.as_str()))
             .chain(encodings.map(|weight| &weight.encoding))
             .next()
         {

@@ -27,6 +27,10 @@ pub enum Rule {
     Length(u64),
     /// Not zero.
     Divisor,
+    /// Not negative. The check's `op` says what that stands for.
+    Requirement,
+    /// At most the limit on sizes that have no bound. A program with a higher one may serve.
+    Limit(u64),
 }
 
 impl Rule {
@@ -37,6 +41,8 @@ impl Rule {
                 Some(if from_end { -i128::from(size) } else { 0 }..=i128::from(size) - 1)
             }
             Rule::Length(most) => Some(0..=most.into()),
+            Rule::Requirement => Some(0..=i64::MAX.into()),
+            Rule::Limit(most) => Some(i64::MIN.into()..=most.into()),
             Rule::Divisor => None,
         }
     }
@@ -103,6 +109,13 @@ impl Check {
             }
             Rule::Length(most) => format!("the length {value}{within} is not from 0 to {most}"),
             Rule::Divisor => format!("an integer{within} is divided by zero"),
+            Rule::Requirement => {
+                let (op, problem) = self.op.split_once('\n').unwrap_or_default();
+                return Error::Check { op: op.into(), problem: problem.into() };
+            }
+            Rule::Limit(limit) => {
+                return Error::Limit { op: self.op.clone(), size: value as u64, limit };
+            }
         };
         Error::Check { op: self.op.clone(), problem }
     }

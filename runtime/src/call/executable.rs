@@ -10,6 +10,7 @@ use super::{
     check::{check_input, read_flag},
     program::Program,
     sources::WeightFiles,
+    varying::{Seeds, Sizes},
 };
 use crate::{
     Arg, Buffer, Bytes, Device, Error, Form, Parameter, Params, Pending, Result, Role, Shape,
@@ -27,7 +28,7 @@ use crate::{
 pub struct Executable {
     pub(crate) program: Arc<Program>,
     /// The devices that it runs on, each with a shard of every argument.
-    devices: SmallVec<[Device; 1]>,
+    pub(super) devices: SmallVec<[Device; 1]>,
     /// One for each device; `None` while it has weights to bind.
     weights: Option<Arc<[ArgumentList]>>,
     pub(crate) context: Arc<Context>,
@@ -35,6 +36,15 @@ pub struct Executable {
     pub(crate) compiled: bool,
     /// Whether a call fails on the signature's checks.
     checks: bool,
+    pub(crate) seeds: Arc<Seeds>,
+}
+
+/// What a call leaves besides its results.
+#[derive(Default)]
+struct Report {
+    flag: Option<RawBuffer>,
+    /// If its sizes vary: those of its inputs, and those that the program reports.
+    sizes: Option<(Sizes, Option<RawBuffer>)>,
 }
 
 /// The memory that one call needs on each of its devices, in bytes.
@@ -67,7 +77,10 @@ impl Executable {
         kernels: u32,
         plan: Option<Arc<Plan>>,
     ) -> Result<Executable> {
-        if raw.outputs != signature.outputs().len() + usize::from(signature.has_flag()) {
+        let reports = signature.varying().is_some_and(|it| it.reported() > 0);
+        if raw.outputs
+            != signature.outputs().len() + usize::from(reports) + usize::from(signature.has_flag())
+        {
             let listed = signature.outputs().len();
             return Err(Error::Signature(format!(
                 "it lists {listed} outputs, but the program has {}",
@@ -79,8 +92,18 @@ impl Executable {
         let context = Arc::new(Context::new(&raw.client, custom::built_in(&raw.client))?);
         let checks = !signature.checks().is_empty();
         let program = Arc::new(Program::new(raw, signature, kernels, plan)?);
-        Executable { weights: None, program, devices, context, form: None, compiled: false, checks }
-            .bound_if_weightless()
+        let seeds = Arc::new(Seeds::new(None));
+        Executable {
+            weights: None,
+            program,
+            devices,
+            context,
+            form: None,
+            compiled: false,
+            checks,
+            seeds,
+        }
+        .bound_if_weightless()
     }
 
     fn bound_if_weightless(self) -> Result<Executable> {
@@ -204,7 +227,12 @@ impl Executable {
         Executable { checks: false, ..self }
     }
 
-    /// Likewise with several, which need no types of their own.
+    /// The same program, whose random operators give the same numbers in its first call, its second and so on whenever it gets this seed.
+    pub fn with_seed(&self, seed: u64) -> Executable {
+        Executable { seeds: Arc::new(Seeds::new(Some(seed))), ..self.clone() }
+    }
+
+    /// As [`bind_op`](Self::bind_op) with several, which need no types of their own.
     #[doc(hidden)]
     pub fn bind_ops(&self, more: &Bindings) -> Result<Executable> {
         let mut bindings = self.context.bindings().clone();
@@ -222,23 +250,39 @@ impl Executable {
     ///
     /// An index past its table fails the call with [`Error::Check`], where the model's source would fail.
     pub fn call<'a>(&self, args: impl Into<Arg<'a>>) -> Result<Value> {
-        let mut flag = None;
-        let results = self.call_with_flag(args.into(), &mut flag)?;
-        read_flag(self.signature(), flag).map(|()| results)
+        let mut report = Report::default();
+        let results = self.call_with_report(args.into(), &mut report)?;
+        self.finish(results, report)
     }
 
     /// Like [`call`](Self::call), but gives the results beside any fault that the program reports.
     pub(crate) fn call_despite_faults(&self, args: Arg<'_>) -> Result<(Value, Result<()>)> {
-        let mut flag = None;
-        let results = self.call_with_flag(args, &mut flag)?;
-        Ok((results, read_flag(self.signature(), flag)))
+        let mut report = Report::default();
+        let results = self.call_with_report(args, &mut report)?;
+        Ok((results, read_flag(self.signature(), report.flag)))
     }
 
     #[inline]
-    fn call_with_flag(&self, args: Arg<'_>, flag: &mut Option<RawBuffer>) -> Result<Value> {
-        let (results, event, _scratch) = self.enqueue(args, true, flag)?;
+    fn call_with_report(&self, args: Arg<'_>, report: &mut Report) -> Result<Value> {
+        let (results, event, _scratch) = self.enqueue(args, true, report)?;
         event.wait()?;
         results
+    }
+
+    /// Fails on the fault that the program reports, and cuts the padding off its results.
+    #[inline]
+    fn finish(&self, mut results: Value, Report { flag, sizes }: Report) -> Result<Value> {
+        let signature = self.signature();
+        read_flag(signature, flag)?;
+        let varying = signature.varying().filter(|it| !it.outputs.is_empty());
+        let Some((varying, (sizes, reported))) = varying.zip(sizes) else { return Ok(results) };
+        let reported =
+            reported.map(|it| it.read(&crate::shape![varying.reported(); i64])).transpose()?;
+        let reported = reported.map(|it| it.to_vec::<i64>()).transpose()?.unwrap_or_default();
+        Value::from_layout(&self.program.outputs, &mut |at| {
+            let padded = results.take(&signature.outputs()[at].name)?.into_buffer()?;
+            varying.cut((at, padded), &sizes, &reported, &self.devices[0])
+        })
     }
 
     /// Like [`call`](Self::call), but returns once the work is queued. XLA runs very small programs at once.
@@ -249,29 +293,28 @@ impl Executable {
     /// Indices are checked as in a call. So it waits for an input of indices that is still being
     /// computed, and `detach` waits for a program that checks indices which it computes itself.
     pub fn launch<'a>(&self, args: impl Into<Arg<'a>>) -> Result<Pending<Value>> {
-        let mut flag = None;
-        let (results, event, scratch) = self.enqueue(args.into(), false, &mut flag)?;
+        let mut report = Report::default();
+        let (results, event, scratch) = self.enqueue(args.into(), false, &mut report)?;
         let scratch: Vec<_> = scratch.into_iter().map(Reservation::into_owned).collect();
-        let program = self.program.clone();
-        let finish = move || read_flag(&program.signature, flag).and(results);
+        let own = self.clone();
+        let finish = move || own.finish(results?, report);
         Ok(Pending::new(event, Arc::new((self.clone(), scratch)), finish))
     }
 
     /// Once there is an event, the caller must not return before it is ready or watched. The
     /// reservations are for the memory that is in use only until then. One that `waits` gives out the results only if the event succeeds.
-    /// `flag` gets the program's, if that is to be read.
     #[inline]
     fn enqueue(
         &self,
         args: Arg<'_>,
         waits: bool,
-        flag: &mut Option<RawBuffer>,
+        Report { flag, sizes }: &mut Report,
     ) -> Result<(Result<Value>, Event, SmallVec<[Reservation<'_>; 1]>)> {
         let (program, device) = (&*self.program, &self.devices[0]);
         let Program { raw, signature, positions, outputs, .. } = program;
         let mut slots = SmallVec::<[_; 8]>::new();
         positions.iter().for_each(|_| slots.push(None));
-        let uploads = self.gather(args, &mut slots)?;
+        let uploads = self.gather(args, &mut slots, sizes)?;
         let weights = self.weights.as_deref().ok_or_else(|| Error::Unbound {
             name: signature.weights().next().map(|weight| weight.name.clone()).unwrap_or_default(),
         })?;
@@ -301,7 +344,13 @@ impl Executable {
         let (results, event) =
             raw.execute(device.index, &self.context, &weights[0], inputs, |results| {
                 if let Some(flag) = flag {
-                    *flag = results.take(signature.outputs().len());
+                    *flag = results.take(raw.outputs - 1);
+                }
+                if let Some((_, reported)) = sizes
+                    .as_mut()
+                    .filter(|_| signature.varying().is_some_and(|it| it.reported() > 0))
+                {
+                    *reported = results.take(signature.outputs().len());
                 }
                 Value::from_layout(outputs, &mut |index| match results.take(index) {
                     Some(mut shard) => {
@@ -319,9 +368,19 @@ impl Executable {
     }
 
     /// Fills one slot for each input, or explains why not. Gives the bytes that are yet to be uploaded.
-    fn gather<'a>(&self, args: Arg<'a>, slots: &mut [Option<Given<'a>>]) -> Result<u64> {
+    fn gather<'a>(
+        &self,
+        args: Arg<'a>,
+        slots: &mut [Option<Given<'a>>],
+        sizes: &mut Option<(Sizes, Option<RawBuffer>)>,
+    ) -> Result<u64> {
         let wrong = |problem| self.signature().refusal(problem);
-        args.place(&self.program.inputs, "", slots).map_err(wrong)?;
+        let (varying, all) = (self.signature().varying(), slots.len());
+        let own = &mut slots[..all - usize::from(varying.is_some())];
+        args.place(&self.program.inputs, "", own).map_err(wrong)?;
+        if let Some(varying) = varying.filter(|_| own.iter().all(Option::is_some)) {
+            *sizes = Some((varying.pad(self.signature(), slots, &self.seeds)?, None));
+        }
         custom::check_bound(self.signature(), self.context.bindings())?;
         let mut uploads = 0;
         for (index, slot) in slots.iter().enumerate() {

@@ -9,3 +9,4 @@ pub(crate) mod sharded;
 pub(crate) mod signature;
 pub(crate) mod sources;
 mod uploads;
+pub(crate) mod varying;

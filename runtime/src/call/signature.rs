@@ -1,11 +1,13 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use zmlc_shape::Escaped;
 
 use super::{
     check::Check,
     listing::list,
     sources::{Traced, WeightSource},
+    varying::{Range, Varying, shown},
 };
 use crate::{
     Error, Mesh, Result, Shape, call::sharded::Spread, custom::RequiredOp, data::layout::Layout,
@@ -22,6 +24,15 @@ pub enum Role {
     Donated,
     /// Bound once, by name.
     Weight,
+    /// Filled in by the runtime at each call, with the sizes that vary and a seed.
+    Hidden,
+}
+
+impl Role {
+    /// Whether each call gives it.
+    pub fn is_input(self) -> bool {
+        matches!(self, Role::Input | Role::Donated)
+    }
 }
 
 /// One array that a program takes.
@@ -96,6 +107,8 @@ pub struct Signature {
     checks: Vec<Check>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mesh: Option<Mesh>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    varying: Option<Box<Varying>>,
 }
 
 /// A signature as a file spells it, which must pass the checks that a new one does.
@@ -108,17 +121,20 @@ struct Unchecked {
     #[serde(default)]
     checks: Vec<Check>,
     mesh: Option<Vec<(String, usize)>>,
+    varying: Option<Varying>,
 }
 
 impl TryFrom<Unchecked> for Signature {
     type Error = Error;
 
     fn try_from(given: Unchecked) -> Result<Self> {
-        let Unchecked { parameters, outputs, custom_ops, checks, mesh } = given;
-        let signature =
-            Signature::new(parameters, outputs)?.with_custom_ops(custom_ops).with_checks(checks);
+        let Unchecked { parameters, outputs, custom_ops, checks, mesh, varying } = given;
+        let signature = Signature::new(parameters, outputs)?
+            .with_custom_ops(custom_ops)
+            .with_checks(checks)
+            .with_varying(varying)?;
         let is_input =
-            |at| signature.parameters.get(at).is_some_and(|it: &Parameter| it.role != Role::Weight);
+            |at| signature.parameters.get(at).is_some_and(|it: &Parameter| it.role.is_input());
         if !signature.checks.iter().filter_map(|check| check.input).all(is_input) {
             return Err(Error::Signature("it checks an input that it does not have".into()));
         }
@@ -147,6 +163,7 @@ impl Signature {
             custom_ops: Vec::new(),
             checks: Vec::new(),
             mesh: None,
+            varying: None,
         };
         signature.layouts()?;
         Ok(signature)
@@ -162,6 +179,43 @@ impl Signature {
     #[doc(hidden)]
     pub fn with_checks(self, checks: Vec<Check>) -> Signature {
         Signature { checks, ..self }
+    }
+
+    /// The same signature, for a program whose last parameter but for weights is the hidden one.
+    #[doc(hidden)]
+    pub fn with_varying(self, varying: Option<Varying>) -> Result<Signature> {
+        let mut own = self
+            .parameters
+            .iter()
+            .filter(|it| it.role != Role::Weight)
+            .skip_while(|it| it.role.is_input());
+        let hidden = own.next().map(|it| &it.shape);
+        let fits =
+            hidden == varying.as_ref().map(Varying::hidden_shape).as_ref() && own.next().is_none();
+        match fits && varying.as_ref().is_none_or(|it| it.is_sound(&self)) {
+            true => Ok(Signature { varying: varying.map(Box::new), ..self }),
+            false => Err(Error::Signature("its sizes that vary do not fit its arrays".into())),
+        }
+    }
+
+    /// What differs from call to call, if sizes or random numbers do.
+    #[doc(hidden)]
+    #[inline]
+    pub fn varying(&self) -> Option<&Varying> {
+        self.varying.as_deref()
+    }
+
+    /// The sizes that each call chooses. An axis that varies has its largest size in the shapes here.
+    pub fn ranges(&self) -> &[Range] {
+        self.varying().map_or(&[], |it| &it.ranges)
+    }
+
+    /// Shapes that its inputs may have. Its ranges get the largest sizes that it takes short of their ends, so that there is padding.
+    #[doc(hidden)]
+    pub fn usual_shapes(&self) -> Vec<Shape> {
+        let whole = Vec::from_iter(self.inputs().map(|it| it.shape.clone()));
+        let shorter = |less: usize| self.varying()?.shapes(self, less);
+        (1..=64).chain([0]).find_map(shorter).unwrap_or(whole)
     }
 
     /// The rules that a call's values must keep.
@@ -199,14 +253,14 @@ impl Signature {
         &self.custom_ops
     }
 
-    /// Inputs and weights.
+    /// Inputs, weights and any [hidden](Role::Hidden) parameter.
     pub fn parameters(&self) -> &[Parameter] {
         &self.parameters
     }
 
     /// The parameters that each call gives, donated ones included.
     pub fn inputs(&self) -> impl Iterator<Item = &Parameter> + Clone {
-        self.parameters.iter().filter(|parameter| parameter.role != Role::Weight)
+        self.parameters.iter().filter(|parameter| parameter.role.is_input())
     }
 
     /// The parameters that are bound by name.
@@ -221,11 +275,8 @@ impl Signature {
 
     /// The trees of inputs and of outputs, whose leaves index `parameters` and `outputs`.
     pub(crate) fn layouts(&self) -> Result<(Layout, Layout)> {
-        let inputs = self
-            .parameters
-            .iter()
-            .enumerate()
-            .filter(|(_, parameter)| parameter.role != Role::Weight);
+        let inputs =
+            self.parameters.iter().enumerate().filter(|(_, parameter)| parameter.role.is_input());
         let inputs = Layout::new(inputs.map(|(i, parameter)| (parameter.name.as_str(), i)));
         let outputs = Layout::new(
             self.outputs.iter().enumerate().map(|(i, output)| (output.name.as_str(), i)),
@@ -240,9 +291,10 @@ impl Signature {
     }
 
     pub(crate) fn describe_inputs(&self) -> String {
-        list(self.inputs().map(|input| {
+        let extents = self.varying().map_or(&[][..], |it| &it.inputs);
+        list(self.inputs().enumerate().map(|(at, input)| {
             let donated = if input.role == Role::Donated { "donated " } else { "" };
-            (input.name.as_str(), format!("{donated}{}", input.shape))
+            (input.name.as_str(), format!("{donated}{}", shown(&input.shape, at, extents)))
         }))
     }
 }
@@ -251,8 +303,15 @@ impl Signature {
 /// such as `cache.*: 60 x f32[8]`.
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outputs =
-            self.outputs.iter().map(|output| (output.name.as_str(), output.shape.to_string()));
-        write!(f, "{} -> {}", self.describe_inputs(), list(outputs))
+        let extents = self.varying().map_or(&[][..], |it| &it.outputs);
+        let outputs = self
+            .outputs
+            .iter()
+            .enumerate()
+            .map(|(at, it)| (it.name.as_str(), shown(&it.shape, at, extents)));
+        write!(f, "{} -> {}", self.describe_inputs(), list(outputs))?;
+        self.ranges()
+            .iter()
+            .try_for_each(|it| write!(f, ", {}={}..{}", Escaped(&it.name), it.least, it.most))
     }
 }

@@ -9,8 +9,18 @@ pub type Window = [(usize, usize)];
 
 /// An array of `shape` with the window of `whole` in its first corner, and zeros elsewhere.
 pub fn extract(whole: &Array, window: &Window, shape: Shape) -> Result<Array> {
-    let (from, mut part) = (whole.bytes(), AlignedBytes::zeroed(shape.byte_size())?);
-    for_each_run(whole.shape(), &shape, window, |in_whole, in_part, len| {
+    extract_from(whole.bytes(), whole.shape(), window, shape)
+}
+
+/// Likewise from the bytes of an array.
+pub(crate) fn extract_from(
+    from: &[u8],
+    whole: &Shape,
+    window: &Window,
+    shape: Shape,
+) -> Result<Array> {
+    let mut part = AlignedBytes::zeroed(shape.byte_size())?;
+    for_each_run(whole, &shape, window, |in_whole, in_part, len| {
         part[in_part..][..len].copy_from_slice(&from[in_whole..][..len]);
     });
     Ok(Array::from_bytes(shape, part)?)

@@ -2,12 +2,14 @@
 
 mod integer;
 mod operands;
+mod sized;
 mod workspace;
 
 use std::{
     collections::BTreeMap,
     sync::{Arc, PoisonError, RwLock},
 };
+use zmlc_kernels::Trees;
 
 use xxhash_rust::xxh3::xxh3_128;
 use zmlc_ffi::internal::{KernelHost, KernelOutput};
@@ -186,6 +188,36 @@ impl Kernels {
                     (given.slice()?, given.bytes()?, given.floats(call.scales)?);
                 let zeros = if call.zeros == ZeroPoints::Middle { &[] } else { given.bytes()? };
                 cpu.multiply_blocks(input, &Blocks { call, codes, scales, zeros }, floats(out)?)
+            }
+            (Call::Sized(call), outputs) => self.serve_sized((description, call), inputs, outputs),
+            (Call::Copy(call), [out]) => sized::copy(call, given.bytes()?, out),
+            (Call::Positions, [out]) => {
+                let flags = given.bytes()?.iter().zip(0..);
+                sized::list(&Vec::from_iter(flags.filter(|it| *it.0 != 0).map(|it| it.1)), out)
+            }
+            (&Call::Largest(sizes), [out]) => {
+                sized::items(&zmlc_kernels::largest(sizes, given.slice()?)?, 0, out)
+            }
+            (&Call::Suppress(sizes), [out]) => {
+                let (boxes, overlap) = ((given.slice()?, given.slice()?), given.scalar()?);
+                sized::list(
+                    &cpu.suppress(sizes, boxes, overlap, given.index()?.max(0) as usize)?,
+                    out,
+                )
+            }
+            (&Call::Trees(call), [out]) => {
+                let (rows, trees, links) = (given.slice()?, given.slice()?, given.slice()?);
+                cpu.sum_trees(
+                    &Trees {
+                        call,
+                        trees,
+                        links,
+                        thresholds: given.slice()?,
+                        values: given.slice()?,
+                    },
+                    rows,
+                    floats(out)?,
+                )
             }
             _ => Err(OUTPUTS),
         }

@@ -1,4 +1,4 @@
-//! One entry of an artifact, whose requests are joined along a dimension that was declared a batch.
+//! One entry of an artifact, whose requests are joined along a batch: a range whose rows are independent, or a dimension that was declared so.
 
 use std::ops::Range;
 
@@ -49,8 +49,10 @@ pub(crate) struct Program {
 struct Rows {
     inputs: Vec<Option<usize>>,
     outputs: Vec<usize>,
-    /// Its largest bucket.
+    /// Its largest size.
     most: usize,
+    /// A request with fewer is refused, which company must not change.
+    least: usize,
 }
 
 /// The axis at which the array `name` has a dimension, if it has it once.
@@ -73,24 +75,50 @@ impl ServedProgram {
             .map(|it| it.signature().inputs().map(|it| (&*it.name, &it.shape)).collect());
         let outputs = buckets
             .map(|it| it.signature().outputs().iter().map(|it| (&*it.name, &it.shape)).collect());
-        let inputs =
-            described(inputs.collect(), dimensions.iter().flat_map(|it| flexible(it, &it.inputs)))?;
+        let top = entry.entry().largest().signature();
+        let names = [
+            Vec::from_iter(top.inputs().map(|it| &it.name)),
+            Vec::from_iter(top.outputs().iter().map(|it| &it.name)),
+        ];
+        // The places of some of the axes that vary, among the inputs and among the outputs.
+        let places = |range: Option<usize>| {
+            [0, 1].map(|side| {
+                let own = top.varying().into_iter().flat_map(|all| {
+                    [&all.inputs, &all.outputs][side]
+                        .iter()
+                        .filter(move |it| range.is_none() || all.range_of(it) == range)
+                });
+                Vec::from_iter(own.map(|it| (names[side][it.array].clone(), it.axis)))
+            })
+        };
+        let varying = places(None);
+        let inputs = described(
+            inputs.collect(),
+            dimensions.iter().flat_map(|it| flexible(it, &it.inputs)).chain(&varying[0]),
+        )?;
         let outputs = described(
             outputs.collect(),
-            dimensions.iter().flat_map(|it| flexible(it, &it.outputs)),
+            dimensions.iter().flat_map(|it| flexible(it, &it.outputs)).chain(&varying[1]),
         )?;
-        let rows =
-            dimensions.iter().filter(|it| it.declared == Declaration::Batch).find_map(|it| {
-                let rows = Rows {
-                    inputs: inputs.iter().map(|input| axis(&it.inputs, &input.name)).collect(),
-                    outputs: outputs
-                        .iter()
-                        .map(|output| axis(&it.outputs, &output.name))
-                        .collect::<Option<_>>()?,
-                    most: *it.sizes.last()?,
-                };
-                (rows.inputs.iter().flatten().count() == it.inputs.len()).then_some(rows)
-            });
+        let declared = dimensions.iter().filter(|it| it.declared == Declaration::Batch);
+        let declared = declared.filter_map(|it| {
+            Some(([it.inputs.clone(), it.outputs.clone()], 0..=*it.sizes.last()?))
+        });
+        let proven = top.varying().and_then(|it| it.batch).map(|range| {
+            (places(Some(range)), top.ranges()[range].least..=top.ranges()[range].most)
+        });
+        let rows = declared.chain(proven).find_map(|(places, sizes)| {
+            let rows = Rows {
+                inputs: inputs.iter().map(|input| axis(&places[0], &input.name)).collect(),
+                outputs: outputs
+                    .iter()
+                    .map(|output| axis(&places[1], &output.name))
+                    .collect::<Option<_>>()?,
+                least: *sizes.start(),
+                most: *sizes.end(),
+            };
+            (rows.inputs.iter().flatten().count() == places[0].len()).then_some(rows)
+        });
         entry.preload()?;
         let names = [&inputs, &outputs].map(|side| side.iter().map(|it| it.name.clone()).collect());
         let batcher = Batcher::start(Program { entry, names, rows }, options.batching(), sizes)?;
@@ -194,7 +222,9 @@ impl Batch for Program {
             Some(axis) => resized(a.shape(), axis, 0) == resized(b.shape(), axis, 0),
             None => a.shape() == b.shape() && a.bytes() == b.bytes(),
         };
-        let fits = |it: &Vec<Array>| rows.count(it).filter(|&count| count <= rows.most);
+        let fits = |it: &Vec<Array>| {
+            rows.count(it).filter(|count| (rows.least..=rows.most).contains(count))
+        };
         let total: Option<usize> = batch.iter().chain([next]).map(fits).sum();
         total.is_some_and(|total| total <= rows.most)
             && batch[0].iter().zip(next).zip(&rows.inputs).all(alike)

@@ -30,14 +30,14 @@ impl<'a> Caller<'a> {
         let signature = executable.signature();
         let mut unclaimed: Vec<&Output> = signature.outputs().iter().collect();
         let mut inputs = Vec::new();
-        for input in signature.inputs() {
+        for (input, usual) in signature.inputs().zip(signature.usual_shapes()) {
             let array = arrays.iter().find(|(name, _)| *name == input.name).map(|(_, array)| array);
             let feed = match (input.role, array) {
                 (Role::Donated, _) => Feed::Donated { result: claim(&mut unclaimed, input), array },
                 (_, Some(array)) => Feed::Lent(executable.upload_input(&input.name, array)?),
-                (_, None) => Feed::Lent(
-                    executable.upload_input(&input.name, &resident_zeros(&input.shape)?)?,
-                ),
+                (_, None) => {
+                    Feed::Lent(executable.upload_input(&input.name, &resident_zeros(&usual)?)?)
+                }
             };
             inputs.push((input.name.as_str(), feed));
         }

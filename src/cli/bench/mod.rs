@@ -4,16 +4,18 @@ mod caller;
 mod report;
 mod trace;
 
+use anyhow::Context;
 use std::{
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
+use zmlc_runtime::{Error, artifact::Entry};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use zmlc_runtime::{
-    Array, Artifact, Executable, LoadOptions, LoadedArtifact, Platform, PlatformKind, Shape,
-    Signature, Weights, shapes::Escaped,
+    Array, Artifact, Executable, LoadOptions, LoadedArtifact, Platform, PlatformKind, Signature,
+    Weights, shapes::Escaped,
 };
 
 use self::{caller::Caller, report::Report};
@@ -74,7 +76,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 pub(super) fn run(args: &Args) -> Result<()> {
     let artifact = Artifact::open(&args.file)?;
-    let entries = select(args, &artifact)?;
+    let mut entries = select(args, &artifact)?;
     let platform = platform_for(&artifact)?;
     if args.trace.is_some() {
         // A plugin that cannot record should say so before the measuring, not after it.
@@ -88,11 +90,12 @@ pub(super) fn run(args: &Args) -> Result<()> {
     }
 
     let (mut rows, mut failures) = (Vec::new(), Vec::new());
-    for (name, cases) in &entries {
+    for (name, cases) in &mut entries {
         let mut buckets = Vec::new();
         for case in cases {
+            let outcome = measure_with_room(args, &platform, artifact.entry(name)?, case);
             let title = format!("{}{}", Escaped(name), case.signature);
-            let mut row = match measure(args, &platform, name, case) {
+            let mut row = match outcome {
                 Ok(report) => {
                     if !args.json {
                         report.print(&title)?;
@@ -147,6 +150,31 @@ fn select<'a>(args: &Args, artifact: &'a Artifact) -> Result<Vec<(&'a str, Vec<C
             (entry.name(), entry.buckets().map(|bucket| case(bucket.signature())).collect())
         })
         .collect())
+}
+
+/// Moves on to a larger bucket where a size that follows the given inputs needs one.
+fn measure_with_room<'a>(
+    args: &Args,
+    platform: &Platform,
+    entry: Entry<'a>,
+    case: &mut Case<'a>,
+) -> Result<Report> {
+    loop {
+        let outcome = measure(args, platform, entry.name(), case);
+        let Some(&Error::Limit { size, .. }) =
+            outcome.as_ref().err().and_then(|it| it.downcast_ref())
+        else {
+            return outcome;
+        };
+        match entry
+            .ranged(&Vec::from_iter(case.arrays.iter().map(|it| it.1.shape())), size as usize)
+        {
+            Ok(larger) if larger.signature() != case.signature => {
+                case.signature = larger.signature()
+            }
+            _ => return outcome,
+        }
+    }
 }
 
 fn measure(args: &Args, platform: &Platform, entry: &str, case: &Case<'_>) -> Result<Report> {
@@ -217,8 +245,9 @@ impl<'a> Loader<'a> {
         if !self.stores_weights && self.weights.is_none() && signature.weights().next().is_some() {
             bail!("{} stores no weights\n  help: add --weights FILE", self.file.display());
         }
-        let shapes: Vec<Shape> = signature.inputs().map(|input| input.shape.clone()).collect();
-        let executable = self.artifact.entry_for(entry, &shapes)?;
+        let own =
+            self.artifact.artifact().entry(entry)?.buckets().find(|it| it.signature() == signature);
+        let executable = self.artifact.bucket(own.context("the artifact has changed")?)?;
         // The CPU has nothing to wait for, and asking would upload the sources of its derived weights.
         if self.artifact.platform().kind() != PlatformKind::Cpu {
             self.artifact.params().iter().try_for_each(|(_, weight)| weight.wait())?;

@@ -61,7 +61,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .then(|| inputs::read(entry, args.input.as_deref()))
         .transpose()?;
     let signatures = given.as_ref().map_or_else(|| extremes(entry), |it| vec![it.0]);
-    let options = load_options(&artifact, &args.file, signatures[0], args.weights.as_deref())?;
+    let options =
+        load_options(&artifact, &args.file, signatures[0], args.weights.as_deref())?.seed(0);
     let platform = platform_for(&artifact)?;
     let model = artifact.load_with(&platform, options.clone()).entry_point(entry.name())?;
     let plain = args.expect.is_none().then(|| plain_form(&artifact, entry, options)).transpose()?;
@@ -132,8 +133,8 @@ fn extremes(entry: Entry<'_>) -> Vec<&Signature> {
 fn probe(plain: &LoadedEntry, signature: &Signature) -> Result<(Vec<Array>, Outputs)> {
     let attempt = |most: i128| {
         let mut rng = fastrand::Rng::with_seed(0);
-        let inputs = signature.inputs().map(|input| {
-            let (shape, dtype) = (input.shape.clone(), input.shape.dtype());
+        let inputs = signature.inputs().zip(signature.usual_shapes()).map(|(input, shape)| {
+            let dtype = shape.dtype();
             let row = shape.sizes().skip(1).last().unwrap_or(1);
             let draw = |at: usize| match dtype.is_float() || dtype.is_complex() {
                 true => Scalar::Float(2.0 * rng.f64() - 1.0),

@@ -165,7 +165,7 @@ fn artifact_json(artifact: &Artifact) -> Value {
             "inputs": signature.inputs().collect::<Vec<_>>(),
             "outputs": signature.outputs(),
             "weights": signature.weights().collect::<Vec<_>>(),
-            "custom_ops": signature.custom_ops(),
+            "ranges": signature.ranges(), "limit": signature.varying().and_then(|it| it.limit), "custom_ops": signature.custom_ops(),
             "mesh": signature.mesh(),
             "native": native.collect::<Vec<_>>(),
             "without_kernel": left.map(|ops| Value::from_iter(ops.iter().map(|(op, count)| op.json(*count)))),
@@ -204,6 +204,9 @@ fn describe_artifact(artifact: &Artifact) -> Result<()> {
         artifact.entries().flat_map(|entry| entry.buckets().map(move |bucket| (entry, bucket)))
     {
         say!("  {}{}", Escaped(entry.name()), bucket.signature())?;
+        if let Some(limit) = bucket.signature().varying().and_then(|it| it.limit) {
+            say!("    sizes that follow the data reach up to {limit}")?;
+        }
         for op in bucket.signature().custom_ops() {
             let version =
                 op.version.map(|version| format!(", version {version}")).unwrap_or_default();

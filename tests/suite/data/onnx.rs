@@ -17,11 +17,16 @@ struct Case {
 
 /// The exports have inputs for two sizes, and the other models for one.
 fn check(folder: &str, flags: &str) {
+    check_with(folder, flags, |sizes| format!("{},{}", sizes[0], sizes[1]));
+}
+
+/// `dim` gives what `--dim` gets for a dimension that has these sizes.
+fn check_with(folder: &str, flags: &str, dim: fn(&[usize]) -> String) {
     let (sandbox, file) = (Sandbox::new(), |file: &str| data(&format!("{folder}/{file}")));
     let case: Case = serde_json::from_slice(&std::fs::read(file("case.json")).unwrap()).unwrap();
     let mut compile = sandbox.zmlc(&format!("compile -o model.zmlc {flags}"));
     for (name, sizes) in &case.dims {
-        compile.arg(format!("--dim={name}={},{}", sizes[0], sizes[1]));
+        compile.arg(format!("--dim={name}={}", dim(sizes)));
     }
     compile.arg(file("model.onnx")).succeeds();
 
@@ -67,12 +72,30 @@ fn a_few_random_graphs_agree_with_onnx_runtime() {
     crate::onnx::cases::check_random_graphs("ZMLC_TEST_PYTHON", 0..32);
 }
 
+#[test]
+#[ignore = "needs the onnxruntime package"]
+fn a_few_random_graphs_agree_within_ranges() {
+    crate::onnx::cases::check_ranged("ZMLC_TEST_PYTHON", &["random", "0", "32"]);
+}
+
+#[test]
+#[ignore = "needs ZMLC_TEST_DATA"]
+fn models_whose_sizes_follow_the_data_and_classical_ones_are_right() {
+    for name in
+        "boolean_mask ml_linear ml_trees moving_window noise padded_nms unfit_branch".split(' ')
+    {
+        check(&format!("reports/refused/{name}"), "");
+        check(&format!("reports/refused/{name}"), "--no-kernels");
+    }
+}
+
 macro_rules! models {
     ($($name:ident)*) => {$(
         #[test]
         #[ignore = "needs ZMLC_TEST_DATA"]
         fn $name() {
             check(concat!("onnx/", stringify!($name)), "");
+            check_with(concat!("onnx/", stringify!($name)), "", |sizes| format!("{}..{}", sizes[0].min(sizes[1]), sizes[0].max(sizes[1]) + 3));
         }
     )*};
 }

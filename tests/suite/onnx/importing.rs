@@ -115,9 +115,11 @@ fn a_fixed_input_is_a_constant_that_shapes_may_depend_on() {
     let sandbox = Sandbox::new();
     let inputs = [value("x", FLOAT, "6"), value("to", INT64, "2")];
     sandbox.write("m.onnx", model(&inputs, &[], &["size = Abs to", "y = Reshape x size"], "y"));
-    sandbox
-        .zmlc("compile m.onnx -o m.zmlc")
-        .fails(&["the Reshape node `Y`: its shape depends on the data in `size`", "--fix: `to`\n"]);
+    sandbox.zmlc("compile m.onnx -o m.zmlc").succeeds();
+    let entry = Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu()).entry("main").unwrap();
+    let reshaped = |to: [i64; 2]| entry.call((ramp(shape![6; f32]), vector(&to)));
+    assert_eq!(reshaped([3, -2]).unwrap().to_array().unwrap(), ramp(shape![3, 2; f32]));
+    crate::support::assert_error(reshaped([4, 2]), "the Reshape node `Y`");
     for (name, array) in [("wrong.npz", vector(&[2i32, 3])), ("to.npz", vector(&[-2i64, 3]))] {
         Weights::from_arrays([("to", array)]).save(sandbox.path(name)).unwrap();
     }
@@ -180,4 +182,31 @@ fn each_call_of_a_function_decodes_its_own_blocks() {
     import(&model, &[]).unwrap().add_to(&mut builder, "main");
     let entry = builder.platform(cpu()).build().unwrap().load(cpu()).entry_point("main").unwrap();
     assert_eq!(entry.call(vector(&[0f32; 32])).unwrap().to_vec::<f32>().unwrap(), [5.0; 32]);
+}
+
+#[test]
+fn classical_models_name_their_strings_and_give_a_map_as_a_matrix() {
+    let x = [value("x", FLOAT, "2 2")];
+    let labelled = |text: &str| {
+        model_of(
+            graph(
+                &x,
+                &[],
+                &[node(text).with("classlabels_strings", message().each(9, ["no", "yes"]))],
+                "y",
+            ),
+            18,
+        )
+    };
+    crate::support::assert_error(
+        import(&labelled("y z = ai.onnx.ml.LinearClassifier x"), &[]),
+        "`classlabels_strings` has strings",
+    );
+    let program = import(&labelled("y = ai.onnx.ml.ZipMap x"), &[]).unwrap().programs()[0]
+        .compile(cpu())
+        .unwrap();
+    assert_eq!(
+        program.call(ramp(shape![2, 2; f32])).unwrap().to_array().unwrap(),
+        ramp(shape![2, 2; f32])
+    );
 }

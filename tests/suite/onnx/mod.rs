@@ -5,6 +5,7 @@ mod files;
 mod importing;
 mod kernels;
 mod numbers;
+mod random;
 mod refusals;
 mod writer;
 

@@ -10,21 +10,26 @@ fn x() -> [Message; 1] {
 #[test]
 fn one_message_lists_every_operator_and_dimension() {
     let inputs = [value("x", FLOAT, "batch ? a'b"), value("words", 8, "1")];
-    let nodes = ["a = NonZero x", "b = NonZero a", "c = my.lab.Thing b", "d = RandomNormalLike c"]
-        .map(node);
+    let nodes = [
+        "a = StringSplit x",
+        "b = StringSplit a",
+        "c = my.lab.Thing b",
+        "d = ai.onnx.ml.CastMap c",
+    ]
+    .map(node);
     let last = node("y = Relu d").with("colour", message().int(3, 1));
     let graph = graph(&inputs, &[], &[&nodes[..], &[last]].concat(), "y");
     insta::assert_snapshot!(import(&model_of(graph, 99), &["size=1"]).unwrap_err(), @r"
     cannot import the ONNX model: it has 10 problems
       opset 99 is not supported: export the model with opset 29 or lower
       the attribute `colour` of Relu is not supported: the Relu node `Y`
-      the operator NonZero is not supported, since its shape depends on the data: the NonZero node `A`, and 1 more
-      the operator RandomNormalLike is not supported, since it is random: the RandomNormalLike node `D`
+      the operator CastMap is not supported, since it takes maps: the CastMap node `D`
+      the operator StringSplit is not supported, since it takes strings: the StringSplit node `A`, and 1 more
       the operator my.lab.Thing is not supported: the Thing node `C`
       input `words`: the type STRING is not supported
-      dimension `batch` of input `x` needs a size: add --dim batch=N
-      dimension `x:1` of input `x` needs a size: add --dim x:1=N
-      dimension `a'b` of input `x` needs a size: add --dim 'a'\''b=N'
+      dimension `batch` of input `x` needs a range or a size: add --dim batch=LOW..HIGH
+      dimension `x:1` of input `x` needs a range or a size: add --dim x:1=LOW..HIGH
+      dimension `a'b` of input `x` needs a range or a size: add --dim 'a'\''b=LOW..HIGH'
       no input has an open dimension `size`: there are `a'b`, `batch`, `x:1`
     ");
 }
@@ -61,15 +66,15 @@ fn a_mistake_names_its_node() {
 }
 
 #[test]
-fn branches_of_other_shapes_depend_on_the_data() {
+fn branches_of_other_ranks_depend_on_the_data() {
     let branch = |nodes: &str| message().bytes(6, graph(&[], &[], &[node(nodes)], "r"));
     let choice = node("y = If c")
         .with("then_branch", branch("r = Neg x"))
-        .with("else_branch", branch("r = Transpose x"));
+        .with("else_branch", branch("r = Shape x"));
     let graph = graph(&[x()[0].clone(), value("c", 9, "")], &[], &[choice], "y");
     assert_error(
         import(&model_of(graph, 18), &[]),
-        "the If node `Y`: its shape depends on the data in `c`",
+        "numbers of axes, and its shape depends on the data in `c`",
     );
 }
 

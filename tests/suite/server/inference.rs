@@ -44,6 +44,51 @@ fn requests_are_joined_only_where_that_changes_nothing() {
 }
 
 #[test]
+fn requests_within_ranges_are_joined_only_if_their_rows_are_independent() {
+    let (sandbox, shape) = (Sandbox::new(), shape![rows = 1..=4000, n = 1..=9; f32]);
+    let programs = [
+        ("apart", trace_fn(|x| x - x.mean(1).unsqueeze(1), shape.unnamed())),
+        ("mixed", trace_fn(|x| x - x.mean(..), shape.unnamed())),
+    ];
+    for (name, program) in programs {
+        let program = program.unwrap().with_input_names(["x"]).unwrap();
+        Artifact::builder()
+            .entry("main", &program)
+            .platform(cpu())
+            .write(sandbox.path(&format!("{name}.zmlc")))
+            .unwrap();
+    }
+    for (name, joins) in [("apart", true), ("mixed", false)] {
+        let served = Served::new(&sandbox, &format!("{name}.zmlc"));
+        assert_eq!(
+            served.client.get(&format!("/v2/models/{name}")).json()["inputs"][0]["shape"],
+            json!([-1, -1])
+        );
+        let metric = |name: &str| served.client.metric(&format!("zmlc_batch_requests_{name}"));
+        eventually(|| {
+            together(24, |index| {
+                let (rows, width) = ([2048, 1, 2, 4][index % 4], [2, 2, 4, 10][index % 7 % 4]);
+                let x = Vec::from_iter((0..rows * width).map(|at| index + 2 * (at % 2)));
+                let input =
+                    json!({ "name": "x", "datatype": "FP32", "shape": [rows, width], "data": x });
+                let answer = served
+                    .client
+                    .post(&format!("/v2/models/{name}/infer"), &json!({ "inputs": [input] }));
+                if width == 10 {
+                    return drop(answer.fails(400, "outside its range 1..9"));
+                }
+                let output = &answer.json()["outputs"][0];
+                assert_eq!(
+                    (&output["shape"], &output["data"]),
+                    (&json!([rows, width]), &json!([-1.0, 1.0].repeat(rows * width / 2)))
+                );
+            });
+            (metric("sum") > metric("count")) == joins
+        });
+    }
+}
+
+#[test]
 fn an_index_past_its_table_fails_only_its_own_request() {
     let look_up = |ids: Tensor| Tensor::new([10, 20, 30, 40]).take(0, ids.check_index(4));
     let bucket = |n: usize| trace_fn(look_up, shape![n = n; i32])?.with_input_names(["ids"]);

@@ -77,3 +77,77 @@ def test_state_is_refused_and_rounding_is_not(tmp_path):
         return jnp.sin(1e6 * x / 3 + x), noise, jnp.log(x - 1.5)
 
     zmlc.compile(noisy, path, example_inputs=(x, jax.random.key(0), 0.5))
+
+
+def attention(x):
+    scores = jnp.where(jnp.tril(jnp.ones((x.shape[1],) * 2, bool)), x @ x.mT / x.shape[1], -1e9)
+    mixed = jax.nn.standardize(jax.nn.softmax(scores) @ x)
+    return jax.nn.gelu(mixed, approximate=False).mean(1), jax.nn.softplus(x).reshape(-1, 3)
+
+
+def windows(x):
+    kernel, names = jnp.sin(jnp.arange(3 * 6 * 4.0)).reshape(3, 6, 4), ("NWC", "WIO", "NWC")
+    y = jax.lax.conv_general_dilated(x, kernel, [2], "SAME", dimension_numbers=names)
+    wide = jax.lax.conv_transpose(x, kernel, [2], "VALID")
+    pooled = jax.lax.reduce_window(y, -jnp.inf, jax.lax.max, (1, 3, 1), (1, 2, 1), "SAME")
+    return pooled, wide, jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 2, 2), (1, 1, 2), "VALID")
+
+
+def indexing(x):
+    ids = (x[..., 0] * 5).astype(int)
+    table, row = jnp.arange(21.0).reshape(7, 3), x[0]
+    counts = jnp.zeros(7).at[ids].add(x[..., 1])
+    moved = jax.lax.dynamic_update_slice(row, 2 * row[:2], (ids[0, 0], 0))
+    taken = jnp.take_along_axis(x, jnp.argsort(x, 1), 1), jnp.take(table, ids, 0, fill_value=-1)
+    parts = x[:, ::-2, 1:], jnp.pad(x, ((0, 0), (1, 2), (0, 0))), jnp.concatenate([x, x[:, 1:]], 1)
+    return table[ids], counts, moved, taken, parts, x.cumsum(1), x.argmax(1), jax.lax.top_k(x, 2)
+
+
+def loops(x):
+    def step(state, item):
+        return (state := jnp.tanh(state + item)), state.sum(-1)
+
+    last, sums = jax.lax.scan(step, x[:, 0], x.swapaxes(0, 1), reverse=True)
+    halved = jax.lax.while_loop(lambda it: abs(it).sum() > 1, lambda it: it / 2, x)
+    return last, sums, halved, jax.lax.cond(x.sum() > 0, jnp.expm1, jnp.round, x)
+
+
+@pytest.mark.parametrize("function", [attention, windows, indexing, loops])
+def test_ranges_give_the_functions_results_at_every_size(tmp_path, function):
+    normal = np.random.default_rng(0).standard_normal
+    path = zmlc.compile(
+        function,
+        tmp_path / "m.zmlc",
+        example_inputs=normal((2, 5, 6), "f4"),
+        dynamic_shapes=[{0: "rows", 1: "steps"}],
+        dims={"rows": range(1, 6), "steps": range(3, 41)},
+    )
+    model = zmlc.load(path)
+    assert model.entry().ranges == {"rows": range(1, 6), "steps": range(3, 41)}
+    for sizes in (1, 3), (3, 18), (5, 40):
+        x = jnp.asarray(normal((*sizes, 6), "f4"))
+        for got, expected in zip(model(x).values(), jax.tree.leaves(function(x)), strict=True):
+            assert got.shape == expected.shape and np.allclose(got, expected, atol=1e-4)
+    with pytest.raises(zmlc.ArgumentError, match="`steps` is 41 .* range 3..40"):
+        model(np.ones((1, 41, 6), "f4"))
+
+
+def test_weights_go_with_a_range(tmp_path):
+    layers = [jnp.ones((16, 32)) / 9, jnp.ones((32, 3), "bfloat16")]
+    params, inputs = {"layers": layers}, (jnp.ones((7, 16)), jnp.ones((7, 32)))
+    flags = {"params": params, "example_inputs": inputs, "dims": {"batch": range(1, 100)}}
+    model = zmlc.load(zmlc.compile(net, tmp_path / "m.zmlc", **flags))
+    assert np.allclose(model(*inputs)["result0"], net(params, *inputs)[0], rtol=1e-5)
+
+
+def test_what_has_no_form_for_a_range_is_named(tmp_path):
+    def spectrum(x):
+        return jnp.fft.rfft(x).real
+
+    path, x = tmp_path / "m.zmlc", jnp.ones((2, 8))
+    with pytest.raises(
+        zmlc.CompileError, match="cannot have ranges, because of the type complex64"
+    ):
+        zmlc.compile(spectrum, path, example_inputs=x, dims={"batch": range(1, 100)})
+    zmlc.compile(spectrum, path, example_inputs=x, dims={"batch": range(1, 4)})
+    assert len(zmlc.load(path).entry().signatures) == 3

@@ -183,3 +183,33 @@ def test_an_index_fails_a_call_where_pytorch_refuses_it(tmp_path):
     for wrong in -1, 4, -1_000_000:
         with pytest.raises(zmlc.Error, match="is outside a table of size 4"):
             model([wrong], [0])
+
+
+def test_ranges_need_no_other_declaration(tmp_path):
+    net, axes = Net().eval(), [{0: "batch", 2: "height", 3: "width"}]
+    dims = {"batch": range(1, 5), "height": range(3, 50), "width": range(3, 70)}
+    flags = {"example_inputs": torch.randn(2, 3, 8, 9), "dynamic_shapes": axes, "dims": dims}
+    model = zmlc.load(zmlc.compile(net, tmp_path / "m.zmlc", **flags))
+    for sizes in (1, 3, 3, 3), (3, 3, 17, 61), (4, 3, 49, 5):
+        x = torch.randn(sizes)
+        assert np.allclose(model(x)["logits"], net(x)["logits"].detach(), atol=1e-5)
+
+
+def test_a_branch_on_a_size_within_a_range_is_refused(tmp_path):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if len(x) > 37 else x + 1
+
+    flags = {"example_inputs": torch.randn(4, 2), "dims": {"batch": range(1, 41)}}
+    with pytest.raises(zmlc.CompileError, match="differs from the module"):
+        zmlc.compile(Branching(), tmp_path / "m.zmlc", **flags)
+
+
+def test_a_mask_chooses_how_many_results_there_are(tmp_path):
+    class Positive(torch.nn.Module):
+        def forward(self, x):
+            return x[x > 0].softmax(0)
+
+    flags = {"example_inputs": torch.randn(4, 3), "dims": {"batch": range(1, 30)}}
+    model, x = zmlc.load(zmlc.compile(Positive(), tmp_path / "m.zmlc", **flags)), torch.randn(9, 3)
+    assert np.allclose(model(x)["result0"], Positive()(x), atol=1e-6)

@@ -1,11 +1,12 @@
 //! Activation functions, alone and as attributes of fused and recurrent operators.
 
 use zmlc_compiler::Tensor;
-use zmlc_runtime::{DType, shapes::Escaped};
+use zmlc_runtime::Size;
+use zmlc_runtime::shapes::Escaped;
 
 use super::{
-    Operator, many, one,
-    sizes::{from, in_floats, product, regrouped},
+    Operator, one,
+    sizes::{from, in_floats, regrouped},
 };
 use crate::{
     call::Call,
@@ -17,7 +18,6 @@ pub(super) const OPERATORS: &[Operator] = &[
         let alpha = n.or("alpha", 1.0)?;
         Ok(in_floats(n.input(0)?, |x| x.maximum(0) + (alpha * (x / alpha).expm1()).minimum(0)))
     }),
-    many("Dropout", "ratio seed", dropout),
     one("Elu", "alpha", own),
     one("GeGLU", "approximate", |n| gated(n, gelu(n)?)),
     one("Gelu", "approximate", |n| n.input(0).map(gelu(n)?)),
@@ -139,16 +139,7 @@ fn softmax_axes(n: &Call<'_, '_>) -> Result<Vec<usize>> {
 
 fn hardmax(n: &Call<'_, '_>) -> Result<Tensor> {
     let (x, axes) = (n.input(0)?, softmax_axes(n)?);
-    let (axis, count) = (axes[0], product(&Vec::from_iter(axes.iter().map(|&axis| x.dim(axis)))));
+    let (axis, count) = (axes[0], axes.iter().map(|&axis| x.size(axis)).product::<Size>());
     let hot = regrouped(x, axis, axes.len(), &[count]).argmax(axis).one_hot(count, x.dtype());
     Ok(hot.move_axis(-1, axis).reshape(x.shape().dims()))
-}
-
-fn dropout(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
-    ensure!(!n.or(2, false)? || n.or(1, 0.5)? == 0.0, "it is random in training mode");
-    let x = n.input(0)?;
-    Ok(vec![
-        x,
-        Tensor::ones(x.shape().with_dtype(if n.version() < 10 { x.dtype() } else { DType::Bool })),
-    ])
 }

@@ -5,7 +5,7 @@ use zmlc_runtime::DType;
 
 use super::{
     Operator, many, one,
-    sizes::{along, dims, divided, positions, regrouped, sizes, wide},
+    sizes::{along, dims, divided, number, positions, regrouped, sizes, wide},
 };
 use crate::{
     call::Call,
@@ -21,7 +21,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     ),
     one("RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", |n| {
         let ([x, cos, sin], ids) = (n.first()?, n.optional(3)?);
-        let ids = ids.map(|ids| ids.check_index(cos.dim(0)));
+        let ids = ids.map(|ids| ids.check_index(cos.size(0)));
         let tables = [cos, sin].map(|table| ids.map_or(table, |ids| table.take(0, ids)));
         rotary(n, x, tables, n.or("num_heads", 0)?)
     }),
@@ -31,7 +31,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 pub(super) fn split_heads(x: Tensor, heads: usize) -> Result<Tensor> {
     match sizes(x)[..] {
         [_, _, width] => {
-            Ok(regrouped(x, 2, 1, &[heads, divided(width, heads, "heads")?]).swap_axes(1, 2))
+            Ok(regrouped(x, 2, 1, &[heads, divided(number(width)?, heads, "heads")?])
+                .swap_axes(1, 2))
         }
         [_, _, _, _] => Ok(x),
         _ => refuse!("{x} must have 3 or 4 axes"),
@@ -95,13 +96,13 @@ fn shared(x: Tensor, queries: Tensor) -> Result<Tensor> {
 
 /// How far each key lies behind each query.
 pub(super) fn behind(queries: Tensor, keys: Tensor, start: Tensor) -> Tensor {
-    let at = |x: Tensor, axis| positions(x.dim(2), axis, 4, DType::I64);
+    let at = |x: Tensor, axis| positions(x.size(2), axis, 4, DType::I64);
     along(start.convert(DType::I64), 0, 4) + at(queries, 2) - at(keys, 3)
 }
 
 /// True for the keys below each batch row's length.
 pub(super) fn within(keys: Tensor, lengths: Tensor) -> Tensor {
-    positions(keys.dim(2), 3, 4, lengths.dtype()).lt(along(lengths, 0, 4))
+    positions(keys.size(2), 3, 4, lengths.dtype()).lt(along(lengths, 0, 4))
 }
 
 /// `new` after `past`, along the sequence.
@@ -114,19 +115,19 @@ fn attention(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
     let queries = split_heads(given, n.or("q_num_heads", 0)?)?;
     let keys = appended(n.optional(4)?, split_heads(keys, shared_heads)?);
     let values = appended(n.optional(5)?, split_heads(values, shared_heads)?);
-    let (past, lengths) = (n.optional(4)?.map_or(0, |past| past.dim(2)), n.optional(6)?);
+    let (past, lengths) = (n.optional(4)?.map_or(0.into(), |past| past.size(2)), n.optional(6)?);
     let start =
-        lengths.map_or(Tensor::scalar(past, DType::I64), |lengths| lengths - queries.dim(2));
+        lengths.map_or(Tensor::from_size(past, DType::I64), |lengths| lengths - queries.size(2));
 
     let mut masks = Vec::from_iter(lengths.map(|lengths| within(keys, lengths)));
     if let Some(mask) = n.optional(3)? {
         // A mask that is too short hides the rest.
         let mask = if mask.dtype().is_integer() { mask.convert(queries.dtype()) } else { mask };
         let (missing, hidden) = (
-            keys.dim(2).saturating_sub(mask.dim(-1)),
+            (keys.size(2) - mask.size(-1)).maximum(0),
             if mask.dtype() == DType::Bool { 0.0 } else { f64::NEG_INFINITY },
         );
-        masks.push(if missing > 0 { mask.pad(-1, 0, missing as isize, hidden) } else { mask });
+        masks.push(if missing != 0 { mask.pad(-1, 0, missing, hidden) } else { mask });
     }
     for (name, sign) in [("left_window_size", 1i64), ("right_window_size", -1)] {
         let size = n.get::<i64>(name)?.filter(|&size| size >= 0);
@@ -169,7 +170,7 @@ pub(super) fn rotary(
 
 /// Of the form of [`split_heads`]. The features beyond the tables' pairs stay as they are.
 pub(super) fn rotate(x: Tensor, tables: [Tensor; 2], is_interleaved: bool) -> Result<Tensor> {
-    let [_, _, pairs] = dims(tables[0])?;
+    let pairs = number(dims::<3>(tables[0])?[2])?;
     let [cos, sin] = tables.map(|table| table.convert(x.dtype()).unsqueeze(1));
     let turning = if 2 * pairs == x.dim(-1) { x } else { x.slice(-1, ..2 * pairs) };
     let turned = if is_interleaved {

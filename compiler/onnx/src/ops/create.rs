@@ -1,15 +1,16 @@
 //! Constants, shapes and ranges.
 
 use zmlc_compiler::Tensor;
+use zmlc_compiler::ops::rules;
+use zmlc_runtime::Size;
 use zmlc_runtime::{Array, DType, Scalar, Shape, shape};
 
 use super::{
     Operator, one,
-    sizes::{dims, single, wide},
+    sizes::{dims, shape_of, single, sizes, volume, wide},
     values,
 };
 use crate::{
-    arrays,
     call::Call,
     fault::{Result, ensure, refuse},
     value::Value,
@@ -24,7 +25,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             Some(tensor) => n.scope.walk.arrays.borrow_mut().dense(tensor)?,
             None => Array::scalar(0f32),
         };
-        let shape = arrays::shape(&n.need::<Vec<i64>>(0)?, value.dtype())?;
+        let shape = shape_of(value.dtype(), &n.need::<Vec<Size>>(0)?)?;
         Ok(single(Tensor::constant(&value)).broadcast_to(&shape))
     }),
     one("EyeLike", "dtype k", |n| {
@@ -35,15 +36,25 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     one("Range", "stash_type", range),
     values("Shape", "start end", |n| {
-        let sizes = Vec::from_iter(n.shape(0)?.sizes());
+        let sizes = Vec::from_iter(n.shape(0)?.extents());
         let rank = sizes.len() as i64;
         let place = |at: i64| (if at < 0 { at + rank } else { at }).clamp(0, rank) as usize;
         let part =
             sizes.get(place(n.or("start", 0)?)..place(n.or("end", rank)?)).unwrap_or_default();
-        Ok(vec![Value::Known(Array::from_scalars(shape![part.len(); i64], part.iter().copied())?)])
+        Ok(vec![listed(part, shape![part.len(); i64])?])
     }),
-    values("Size", "", |n| Ok(vec![Value::Known(Array::scalar(n.shape(0)?.len() as i64))])),
+    values("Size", "", |n| Ok(vec![listed(&[volume(&sizes(n.input(0)?))], shape![; i64])?])),
 ];
+
+fn listed(sizes: &[Size], shape: Shape) -> Result<Value> {
+    Ok(match sizes.iter().map(|it| it.fixed()).collect::<Option<Vec<_>>>() {
+        Some(numbers) => Value::Known(Array::from_scalars(shape, numbers)?),
+        None => {
+            let each = sizes.iter().map(|&size| Tensor::from_size(size, DType::I64));
+            Value::Traced(Tensor::stack(each, 0, "_").reshape(shape.dims()))
+        }
+    })
+}
 
 fn constant(n: &Call<'_, '_>) -> Result<Value> {
     let (&[(key, attribute)], [name]) = (&n.attributes[..], &n.node.outputs[..]) else {
@@ -64,16 +75,31 @@ fn constant(n: &Call<'_, '_>) -> Result<Value> {
 }
 
 fn range(n: &Call<'_, '_>) -> Result<Tensor> {
-    let ([start, _, step], bounds): ([Tensor; 3], [Scalar; 3]) =
-        (n.first()?, [n.need(0)?, n.need(1)?, n.need(2)?]);
-    let (start, step, dtype) = (single(start), single(step), start.dtype());
-    let count = match bounds {
-        [Scalar::Int(start), Scalar::Int(end), Scalar::Int(step)] if step != 0 => {
-            (end - start + step - step.signum()) as f64 / step as f64
+    let [start, end, step] = n.first()?.map(single);
+    let dtype = start.dtype();
+    let known = |index| n.constant(index).is_some().then(|| n.need::<Scalar>(index)).transpose();
+    let count = match [known(0)?, known(1)?, known(2)?] {
+        [_, _, Some(step)] if step.to_f64() == 0.0 => refuse!("it has no end"),
+        [Some(Scalar::Int(start)), Some(Scalar::Int(end)), Some(Scalar::Int(step))] => Size::from(
+            ((end - start + step - step.signum()) / step).clamp(0, i64::MAX.into()) as i64,
+        ),
+        [Some(start), Some(end), Some(step)] => {
+            let count = ((end.to_f64() - start.to_f64()) / step.to_f64()).ceil();
+            ensure!(count.is_finite(), "it has no end");
+            Size::from(count as usize)
         }
-        [start, end, step] => ((end.to_f64() - start.to_f64()) / step.to_f64()).ceil(),
+        _ if dtype.is_float() => {
+            let count = ((end - start).convert(DType::F64) / step.convert(DType::F64)).ceil();
+            rules::extent(count.convert(DType::I64).to_sizes()[0].maximum(0))
+        }
+        _ => {
+            let (span, step) = (n.need::<Size>(1)? - n.need::<Size>(0)?, n.need::<Size>(2)?);
+            rules::at_most(1, step.maximum(-step), || "its step is 0".into());
+            rules::extent(
+                step.choose(span, -span).div_ceil(step.maximum(-step).maximum(1)).maximum(0),
+            )
+        }
     };
-    ensure!(count.is_finite(), "it has no end");
     let (start, step) = if dtype.is_float() { (wide(start), wide(step)) } else { (start, step) };
-    Ok((start + Tensor::arange(count as usize, start.dtype()) * step).convert(dtype))
+    Ok((start + Tensor::arange(count, start.dtype()) * step).convert(dtype))
 }

@@ -1,5 +1,6 @@
 //! Arithmetic, logic and comparisons.
 
+use super::sizes::is_single;
 use zmlc_compiler::Tensor;
 use zmlc_runtime::{DType, internal::Rule};
 
@@ -137,7 +138,7 @@ fn modulo(n: &Call<'_, '_>) -> Result<Tensor> {
 
 fn power(n: &Call<'_, '_>) -> Result<Tensor> {
     let [x, exponent] = n.first()?;
-    let is_single = exponent.shape().len() == 1 && exponent.rank() <= x.rank();
+    let is_single = is_single(exponent) && exponent.rank() <= x.rank();
     let known = n.constant(1).filter(|_| is_single).and_then(|array| array.scalars().next());
     Ok(match known.map(|value| value.to_f64()) {
         Some(2.0) => x * x,

@@ -1,11 +1,13 @@
 //! Reading and writing at given positions.
 
+use zmlc_compiler::ops::rules;
 use zmlc_compiler::{Tensor, nn, ops::Indexing};
+use zmlc_runtime::Size;
 use zmlc_runtime::{DType, Shape, internal::Rule};
 
 use super::{
     Operator, one,
-    sizes::{along, check_table, positions, product, sizes, table, wide},
+    sizes::{along, positions, sizes, wide},
 };
 use crate::{
     call::Call,
@@ -14,37 +16,18 @@ use crate::{
 };
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Compress", "axis", |n| {
-        let (x, kept) = (n.input(0)?, true_places(n, 1)?);
-        let x = if n.attribute("axis").is_some() { x } else { x.flatten() };
-        let axis = n.axis(0, x.rank())?;
-        ensure!(
-            kept.last().is_none_or(|&last| last < x.dim(axis)),
-            "its condition is longer than {x}"
-        );
-        Ok(x.take(axis, table(kept.len(), DType::I64, |at| kept[at])?))
-    }),
     one("Gather", "axis", gather),
     one("GatherElements", "axis", |n| {
         let [x, indices] = n.first()?;
         let axis = n.axis(0, x.rank())?;
-        let indices = within(n, indices, x.dim(axis))?;
-        let larger = (0..x.rank()).filter(|&at| at != axis && x.dim(at) != indices.dim(at));
-        Ok(larger.fold(x, |x, at| x.slice(at, ..indices.dim(at))).take_along(axis, indices))
+        let indices = within(n, indices, x.size(axis))?;
+        let larger = (0..x.rank()).filter(|&at| at != axis && x.size(at) != indices.size(at));
+        Ok(larger.fold(x, |x, at| x.slice(at, ..indices.size(at))).take_along(axis, indices))
     }),
     one("GatherND", "batch_dims", |n| {
         let ([x, indices], batch) = (n.first()?, n.or("batch_dims", 0usize)?);
         let indexing = leading(x, batch, indices.dim(-1))?;
         Ok(x.gather(coordinates_within(n, indices, &sizes(x)[batch..])?, &indexing))
-    }),
-    one("NonZero", "", |n| {
-        let (places, sizes) = (true_places(n, 0)?, Vec::from_iter(n.shape(0)?.sizes()));
-        let coordinate = |at: usize| {
-            let axis = at / places.len();
-            places[at % places.len()] / product(&sizes[axis + 1..]) % sizes[axis]
-        };
-        Ok(table(sizes.len() * places.len(), DType::I64, coordinate)?
-            .reshape([sizes.len(), places.len()]))
     }),
     one("OneHot", "axis", one_hot),
     one("ReverseSequence", "batch_axis time_axis", |n| {
@@ -54,7 +37,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             batch + time == 1 && x.rank() >= 2,
             "its batch and time must be the first two axes"
         );
-        let lengths = lengths.check(Rule::Length(x.dim(time) as u64));
+        let lengths = lengths.check_length(x.size(time));
         Ok(reverse_sequences(x, time, along(lengths, batch, x.rank())))
     }),
     one("Scatter", "axis", scatter_elements),
@@ -70,19 +53,21 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("TensorScatter", "axis mode", tensor_scatter),
 ];
 
-/// The offsets of the elements that are not zero, in an input that must be constant.
-fn true_places(n: &Call<'_, '_>, index: usize) -> Result<Vec<usize>> {
-    let values = n.known(index)?;
-    check_table(values.shape().len())?;
-    Ok(values.scalars().enumerate().filter(|(_, it)| it.to_f64() != 0.0).map(|it| it.0).collect())
-}
-
 /// The same indices, which fail the call unless they lie in an axis of this size, counted from either end.
 ///
 /// zmlc's exporter for PyTorch marks the nodes whose operator there takes no negative index.
-pub(super) fn within(n: &Call<'_, '_>, indices: Tensor, size: usize) -> Result<Tensor> {
-    let rule = Rule::Index { size: size as u64, from_end: !n.flag("_nonnegative")? };
-    Ok(checked(n, indices, rule))
+pub(super) fn within(n: &Call<'_, '_>, indices: Tensor, size: impl Into<Size>) -> Result<Tensor> {
+    let (size, from_end) = (size.into(), !n.flag("_nonnegative")?);
+    Ok(match size.fixed() {
+        _ if n.node.inputs.get(1).is_some_and(|name| n.scope.positions.are_below(name, size))
+            && n.input(1)?.shape() == indices.shape()
+            && n.node.operator.starts_with("Gather") =>
+        {
+            indices
+        }
+        Some(size) => checked(n, indices, Rule::Index { size: size as u64, from_end }),
+        None => indices.check_position(size, from_end),
+    })
 }
 
 /// The same integers, which fail the call unless they keep a rule. A weight is checked now.
@@ -96,7 +81,7 @@ pub(super) fn checked(n: &Call<'_, '_>, values: Tensor, rule: Rule) -> Tensor {
 }
 
 /// [`within`] for each of the coordinates in the last axis, which go with the first of `sizes`.
-fn coordinates_within(n: &Call<'_, '_>, indices: Tensor, sizes: &[usize]) -> Result<Tensor> {
+fn coordinates_within(n: &Call<'_, '_>, indices: Tensor, sizes: &[Size]) -> Result<Tensor> {
     let count = indices.dim(-1);
     ensure!(
         (1..=sizes.len()).contains(&count),
@@ -114,7 +99,8 @@ fn gather(n: &Call<'_, '_>) -> Result<Tensor> {
     let [x, indices] = n.first()?;
     let axis = n.axis(0, x.rank())?;
     if let Value::Known(known) = n.value(1) {
-        let (size, mut all) = (x.dim(axis) as f64, known.scalars().map(|index| index.to_f64()));
+        let (size, mut all) =
+            (x.size(axis).most() as f64, known.scalars().map(|index| index.to_f64()));
         if let Some(index) = all.clone().find(|index| !(-size..size).contains(index)) {
             refuse!("the index {index} is outside axis {axis} of {x}");
         }
@@ -122,7 +108,7 @@ fn gather(n: &Call<'_, '_>) -> Result<Tensor> {
             return Ok(x.at(axis, index as isize));
         }
     }
-    let indices = within(n, indices, x.dim(axis))?;
+    let indices = within(n, indices, x.size(axis))?;
     Ok(if axis == 0 { look_up(x, indices) } else { x.take(axis, indices) })
 }
 
@@ -165,7 +151,7 @@ fn scatter_elements(n: &Call<'_, '_>) -> Result<Tensor> {
     let [x, indices, updates] = n.first()?;
     let axis = n.axis(0, x.rank())?;
     ensure!(indices.rank() == x.rank(), "{indices} must have as many axes as {x}");
-    let indices = within(n, indices, x.dim(axis))?;
+    let indices = within(n, indices, x.size(axis))?;
     let coordinate =
         |at| if at == axis { indices } else { Tensor::iota(indices.shape().clone(), at) };
     let coordinates = Tensor::stack((0..x.rank()).map(coordinate), -1, "_");
@@ -173,8 +159,13 @@ fn scatter_elements(n: &Call<'_, '_>) -> Result<Tensor> {
 }
 
 fn one_hot(n: &Call<'_, '_>) -> Result<Tensor> {
-    let ([indices, _, values], depth) = (n.first()?, n.need::<f64>(1)? as usize);
-    ensure!(sizes(values) == [2] && depth < 1 << 31, "it takes two values, and a depth below 2^31");
+    let [indices, depth, values] = n.first()?;
+    let depth = depth.convert(DType::I64).to_sizes().into_iter().sum::<Size>();
+    ensure!(
+        sizes(values) == [2] && depth.least() < 1 << 31,
+        "it takes two values, and a depth below 2^31"
+    );
+    let depth = rules::extent(depth);
     let (indices, axis) = (indices.convert(DType::I64), n.axis(-1, indices.rank() + 1)?);
     let hot = indices.lt(0).select(indices + depth, indices).one_hot(depth, DType::Bool);
     Ok(hot.move_axis(-1, axis).select(values.at(0, 1), values.at(0, 0)))
@@ -182,7 +173,7 @@ fn one_hot(n: &Call<'_, '_>) -> Result<Tensor> {
 
 /// Reverses the first `lengths` positions of `time`. They broadcast against `x`.
 pub(super) fn reverse_sequences(x: Tensor, time: usize, lengths: Tensor) -> Tensor {
-    let steps = positions(x.dim(time), time, x.rank(), lengths.dtype());
+    let steps = positions(x.size(time), time, x.rank(), lengths.dtype());
     x.take_along(time, steps.lt(lengths).select(lengths - 1 - steps, steps))
 }
 
@@ -192,10 +183,10 @@ fn tensor_scatter(n: &Call<'_, '_>) -> Result<Tensor> {
         (n.axis(-2, cache.rank())?, n.choice("mode", &[("linear", false), ("circular", true)])?);
     ensure!(axis > 0, "its axis cannot be the batch");
     let starts =
-        n.optional(2)?.unwrap_or_else(|| Tensor::zeros(Shape::new(DType::I64, [cache.dim(0)])));
-    let places = starts.unsqueeze(1) + Tensor::arange(update.dim(axis), starts.dtype());
-    let places = if is_circular { places % cache.dim(axis) } else { places };
-    let places = places.check_index(cache.dim(axis));
+        n.optional(2)?.unwrap_or_else(|| Tensor::zeros(Shape::new(DType::I64, [cache.size(0)])));
+    let places = starts.unsqueeze(1) + Tensor::arange(update.size(axis), starts.dtype());
+    let places = if is_circular { places % cache.size(axis) } else { places };
+    let places = places.check_index(cache.size(axis));
     let indexing = Indexing::new().batch(0, 0).index(axis);
     Ok(cache.scatter(places.unsqueeze(-1), update.move_axis(axis, 1), &indexing, |_, new| new))
 }

@@ -1,5 +1,7 @@
 //! Products and convolutions of 8-bit integers.
 
+use super::sizes::number;
+use super::sizes::numbers;
 use zmlc_compiler::{Tensor, ops::Precision};
 use zmlc_runtime::DType;
 
@@ -57,11 +59,12 @@ fn centred_both([x, filter]: [Tensor; 2], zeros: [Option<Tensor>; 2]) -> Result<
 /// Only floats have fast convolutions, so unless the result is only cast to f32, each sum is cut into parts that floats hold exactly.
 fn convolve(n: &Call<'_, '_>, operands: [Tensor; 2], zeros: [Option<Tensor>; 2]) -> Result<Tensor> {
     let [x, filter] = centred_both(operands, zeros)?;
-    let (options, (_, channels, taps)) = (options(n, x, filter)?, image(filter)?);
+    let ((x, options), (_, channels, taps)) = (options(n, x, filter)?, image(filter)?);
     if n.node.outputs.iter().all(|name| n.scope.widened.contains(&**name)) {
         return Ok(x.conv(filter, &options.precision(Precision::Highest)));
     }
-    let (groups, taps) = (n.positive("group", Some(1))?, product(&taps));
+    let channels = number(channels)?;
+    let (groups, taps) = (n.positive("group", Some(1))?, product(&numbers(&taps)?));
     // A long filter meets the input one hexadecimal digit at a time.
     let (digits, largest) = match taps <= EXACT / (255 * 255) {
         true => (vec![(x, 1)], 255),
@@ -88,7 +91,8 @@ pub(super) fn quantized_conv(n: &Call<'_, '_>, x: Tensor) -> Result<Tensor> {
     let (input, weights) = (Scaling::at(n, 1)?, Scaling::at(n, 4)?);
     let [wide, filter] = centred_both([x, n.input(3)?], [input.zero, weights.zero])?;
     let bias = widened_weight(n, 8)?.or(n.optional(8)?).map(|bias| along(bias, 1, x.rank()));
-    let sums = biased(wide.conv(filter, &options(n, x, filter)?), bias);
+    let (wide, options) = options(n, wide, filter)?;
+    let sums = biased(wide.conv(filter, &options), bias);
     Ok(Scaling::at(n, 6)?.quantize(rescaled(sums, [input, weights.along(1, x.rank())]), x.dtype()))
 }
 

@@ -47,8 +47,9 @@ fn attend(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
     let [batch, _, _, width] = dims(keys)?;
     let scale = Some(n.or("scale", 0.0)?)
         .filter(|&scale| scale != 0.0)
-        .unwrap_or((width as f64).powf(-0.5));
-    let zeros = Tensor::zeros(Shape::new(keys.dtype(), [batch, heads, width, values.dim(-1)]));
+        .unwrap_or((keys.dim(3) as f64).powf(-0.5));
+    let zeros =
+        Tensor::zeros(Shape::new(keys.dtype(), [batch, heads.into(), width, values.size(-1)]));
 
     // The state is `[batch, heads, key features, value features]`.
     let advance = |state: Tensor,

@@ -18,7 +18,7 @@ fn loss(n: &Call<'_, '_>, logs: Tensor) -> Result<Tensor> {
     let (labels, by_class) = (n.input(1)?.convert(DType::I64), n.optional(2)?);
     let counts =
         n.get::<i64>("ignore_index")?.map_or(Tensor::new(true), |ignored| labels.ne(ignored));
-    let labels = counts.select(labels, 0).check_index(logs.dim(1));
+    let labels = counts.select(labels, 0).check_index(logs.size(1));
     let mean: fn(Tensor, Tensor) -> Tensor = |losses, weights| losses.sum(..) / weights.sum(..);
     let reduce = n.choice(
         "reduction",

@@ -2,8 +2,9 @@
 
 mod activation;
 mod attention;
+mod branch;
+mod carrier;
 mod cast;
-mod control;
 mod conv;
 mod create;
 mod elementwise;
@@ -11,19 +12,23 @@ mod index;
 mod integer;
 mod layout;
 mod linear_attention;
+mod loops;
 mod loss;
 mod microsoft;
+mod ml;
 mod ngrams;
 mod norm;
 mod packing;
 mod pool;
 mod product;
 mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
 mod regions;
 mod resize;
 mod sample;
+mod selection;
 mod sequence;
 mod signal;
 mod sizes;
@@ -35,18 +40,18 @@ use std::{collections::HashMap, sync::LazyLock};
 
 use zmlc_compiler::Tensor;
 
-pub(crate) use self::width::is_narrow;
+pub(crate) use self::{random::Noise, width::is_narrow};
 use crate::{call::Call, fault::Result, value::Value};
 
 pub(crate) const NEWEST_OPSET: i64 = 29;
 pub(crate) const MICROSOFT: &str = "com.microsoft";
-pub(crate) const DEPENDS_ON_DATA: &str = "its shape depends on the data";
+pub(crate) const ML: &str = "ai.onnx.ml";
 
 const STANDARD: &[&[Operator]] = &[
     activation::OPERATORS,
     attention::OPERATORS,
+    branch::OPERATORS,
     cast::OPERATORS,
-    control::OPERATORS,
     conv::OPERATORS,
     create::OPERATORS,
     elementwise::OPERATORS,
@@ -54,6 +59,7 @@ const STANDARD: &[&[Operator]] = &[
     integer::OPERATORS,
     layout::OPERATORS,
     linear_attention::OPERATORS,
+    loops::OPERATORS,
     loss::OPERATORS,
     ngrams::OPERATORS,
     norm::OPERATORS,
@@ -61,11 +67,13 @@ const STANDARD: &[&[Operator]] = &[
     pool::OPERATORS,
     product::OPERATORS,
     quantize::OPERATORS,
+    random::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
     regions::OPERATORS,
     resize::OPERATORS,
     sample::OPERATORS,
+    selection::OPERATORS,
     sequence::OPERATORS,
     signal::OPERATORS,
     slice::OPERATORS,
@@ -73,12 +81,9 @@ const STANDARD: &[&[Operator]] = &[
 
 /// The standard's other operators, by what keeps them out.
 const MISSING: [(&str, &str); 3] = [
-    (DEPENDS_ON_DATA, "ImageDecoder NonMaxSuppression Unique"),
-    (
-        "it is random",
-        "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
-    ),
-    ("it takes strings", "RegexFullMatch StringConcat StringNormalizer StringSplit"),
+    ("it takes an encoded file", "ImageDecoder"),
+    ("it takes maps", "CastMap DictVectorizer"),
+    ("it takes strings", "CategoryMapper RegexFullMatch StringConcat StringNormalizer StringSplit"),
 ];
 
 pub(crate) struct Operator {
@@ -140,7 +145,7 @@ fn all() -> impl Iterator<Item = ([&'static str; 2], &'static Operator)> {
     let named = |domain, tables: &'static [&[Operator]]| {
         tables.iter().copied().flatten().map(move |operator| ([domain, operator.name], operator))
     };
-    named("", STANDARD).chain(named(MICROSOFT, microsoft::TABLES))
+    named("", STANDARD).chain(named(MICROSOFT, microsoft::TABLES)).chain(named(ML, ml::TABLES))
 }
 
 pub(crate) fn find<'a>(domain: &'a str, name: &'a str) -> Option<&'a Operator> {
@@ -168,7 +173,7 @@ fn the_manual_lists_every_operator_once() {
         names.sort_unstable();
         names
     };
-    for (heading, domain) in [("The default domain", ""), (MICROSOFT, MICROSOFT)] {
+    for (heading, domain) in [("The default domain", ""), (MICROSOFT, MICROSOFT), (ML, ML)] {
         let names = all().filter(|(key, _)| key[0] == domain).map(|(key, _)| key[1]);
         assert_eq!(listed(heading), sorted(names.collect()));
     }

@@ -21,13 +21,13 @@ pub(super) const OPERATORS: &[Operator] = &[one(
 fn vectorize(n: &Call<'_, '_>) -> Result<Tensor> {
     let given = n.input(0)?;
     let rows = if given.rank() == 1 { given.unsqueeze(0) } else { given }.convert(DType::I64);
-    let [batch, size] = dims(rows)?;
+    let ([batch, _], size) = (dims(rows)?, rows.dim(1));
     let (pool, starts, places): (Vec<i64>, Vec<usize>, Vec<usize>) =
         (n.need("pool_int64s")?, n.need("ngram_counts")?, n.need("ngram_indexes")?);
     let lengths = n.need::<usize>("min_gram_length")?..=n.need("max_gram_length")?;
     let width = places.iter().max().map_or(0, |last| last + 1);
     let (mut counts, mut unplaced) =
-        (Tensor::zeros(Shape::new(DType::F32, [batch, width])), &places[..]);
+        (Tensor::zeros(Shape::new(DType::F32, [batch, width.into()])), &places[..]);
     for (length, &start) in (1..).zip(&starts) {
         let misfit = || fault!("its pool, counts and indexes do not match");
         let grams = pool

@@ -5,7 +5,7 @@ use zmlc_compiler::{Tensor, nn, ops::Window};
 use super::{
     Operator, many, one,
     pool::sum_pool,
-    sizes::{along, biased, divided, from, image, in_floats, kept, regrouped, sizes, wide},
+    sizes::{along, biased, from, image, in_floats, kept, regrouped, shared_out, sizes, wide},
 };
 use crate::{
     call::{Call, axes},
@@ -17,7 +17,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", "epsilon momentum spatial training_mode", batch_norm),
     one("GroupNormalization", "epsilon num_groups stash_type", |n| {
         let ([x, scale, bias], groups) = (n.first()?, n.positive("num_groups", None)?);
-        let within = divided(image(x)?.1, groups, "groups")?;
+        let within = shared_out(image(x)?.1, groups, "groups")?;
         // Opset 18 has one value for each group.
         let [scale, bias] = [scale, bias].map(|it| {
             if n.version() < 21 && it.shape().len() == groups {
@@ -89,7 +89,7 @@ pub(super) fn layer_norm(
     bias: Option<Tensor>,
     eps: f64,
 ) -> Tensor {
-    let fits = |values: Tensor| sizes(values).into_iter().eq(axes.iter().map(|&axis| x.dim(axis)));
+    let fits = |values: Tensor| sizes(values).into_iter().eq(axes.iter().map(|&axis| x.size(axis)));
     match fits(scale) && bias.is_none_or(fits) {
         true => nn::LayerNorm::new(scale, bias).with_eps(eps).forward(x),
         false => biased(
@@ -107,7 +107,7 @@ pub(super) fn statistics(x: Tensor, axes: &[usize], eps: f64) -> [Tensor; 2] {
 fn root_mean_square(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
     let ([x, scale], eps) = (n.first()?, epsilon(n)?);
     let axes = from(n.axis(-1, x.rank())?, x);
-    let y = match axes.len() == 1 && sizes(scale) == [x.dim(-1)] {
+    let y = match axes.len() == 1 && sizes(scale) == [x.size(-1)] {
         true => nn::RmsNorm::new(scale).with_eps(eps).forward(x).convert(scale.dtype()),
         false => {
             x.rms_normalize(&axes[..], eps).convert(scale.dtype()) * scale.broadcast_to(x.shape())

@@ -43,7 +43,7 @@ fn determinant(n: &Call<'_, '_>) -> Result<Tensor> {
     let x = n.input(0)?;
     ensure!(x.rank() >= 2 && x.dim(-1) == x.dim(-2), "{x} is not a square matrix");
     let (rank, size) = (x.rank(), x.dim(-1));
-    let ones = |x: Tensor| Tensor::ones(Shape::new(x.dtype(), x.shape().sizes().take(rank - 2)));
+    let ones = |x: Tensor| Tensor::ones(Shape::new(x.dtype(), x.shape().extents().take(rank - 2)));
     if size == 0 {
         return Ok(ones(x));
     }

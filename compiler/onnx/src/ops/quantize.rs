@@ -1,5 +1,6 @@
 //! Between floats and the integers that stand for them.
 
+use super::sizes::is_single;
 use zmlc_compiler::Tensor;
 use zmlc_runtime::{Array, DType};
 
@@ -80,7 +81,7 @@ pub(super) fn centred(x: Tensor, zero: Option<Tensor>) -> Tensor {
 
 /// A tensor of one element as a scalar, and any other as it is.
 pub(super) fn plain(x: Tensor) -> Tensor {
-    if x.shape().len() == 1 { single(x) } else { x }
+    if is_single(x) { single(x) } else { x }
 }
 
 /// The scaling of the second and third inputs: for the whole first one, along an axis, or by blocks.

@@ -1,7 +1,8 @@
 //! RNN, GRU and LSTM. The inputs of all steps are multiplied at once, before the loop.
 
+use super::sizes::number;
 use zmlc_compiler::{Tensor, nn::Linear, scan};
-use zmlc_runtime::{DType, Shape, internal::Rule};
+use zmlc_runtime::{DType, Shape};
 
 use super::{
     Operator,
@@ -149,15 +150,15 @@ fn run(
     let ([steps, batch, _], [_, _, size]) = (dims(x)?, dims(recurrent)?);
     ensure!(
         sizes(recurrent)
-            == [directions.len(), size.saturating_mul(gates), n.or("hidden_size", size)?],
+            == [directions.len(), number(size * gates)?, n.or("hidden_size", number(size)?)?],
         "its recurrent weights {recurrent} do not fit its directions and hidden size"
     );
     let (activations, lengths) = (
         activations(n, defaults, directions.len())?,
-        n.optional(4)?.map(|it| it.check(Rule::Length(steps as u64)).convert(DType::I32)),
+        n.optional(4)?.map(|it| it.check_length(steps).convert(DType::I32)),
     );
     let is_lstm = matches!(cell, Cell::Lstm { .. });
-    let zeros = Tensor::zeros(Shape::new(x.dtype(), [directions.len(), batch, size]));
+    let zeros = Tensor::zeros(Shape::new(x.dtype(), [directions.len().into(), batch, size]));
     let initial = (5..if is_lstm { 7 } else { 6 })
         .map(|index| Ok(n.optional(index)?.map_or(zeros, time_first)));
     let initial = initial.collect::<Result<Vec<_>>>()?;
@@ -167,7 +168,7 @@ fn run(
         && n.get::<f64>("clip")?.is_none()
         && !n.has(4)
         && !n.has(7);
-    let kernel = cell.kernel().filter(|_| is_usual && steps > 0 && x.dtype() == DType::F32);
+    let kernel = cell.kernel().filter(|_| is_usual && steps.least() > 0 && x.dtype() == DType::F32);
 
     let mut results = vec![Vec::new(); 1 + initial.len()];
     for (index, (&is_backwards, activations)) in
@@ -200,17 +201,18 @@ fn run(
             scan(first.clone(), &(inputs, Tensor::arange(steps, DType::I32)), 0, advance);
         let Linear { weight, bias, .. } = layer.recurrent;
         let has_sizes = first.iter().all(|it| sizes(*it) == [batch, size])
-            && sizes(inputs) == [steps, batch, gates * size];
+            && sizes(inputs) == [steps, batch, size * gates];
         if let Some(kernel) =
-            kernel.filter(|_| has_sizes && bias.is_none_or(|it| sizes(it) == [gates * size]))
+            kernel.filter(|_| has_sizes && bias.is_none_or(|it| sizes(it) == [size * gates]))
         {
             let bias =
-                bias.unwrap_or_else(|| Tensor::zeros(Shape::new(DType::F32, [gates * size])));
+                bias.unwrap_or_else(|| Tensor::zeros(Shape::new(DType::F32, [size * gates])));
             let parts = [all].into_iter().chain(last.get(1).map(|it| it.unsqueeze(0)));
             let states = Tensor::concat(parts.map(Tensor::unnamed).collect::<Vec<_>>(), 0);
             let states = states.states_of(kernel, &[&[inputs, weight, bias], &first[..]].concat());
             all = states.slice(0, ..steps);
-            last = (0..last.len()).map(|at| states.at(0, (steps - 1 + at) as isize)).collect();
+            last =
+                (0..last.len()).map(|at| states.at(0, at as isize - last.len() as isize)).collect();
         }
         results
             .iter_mut()

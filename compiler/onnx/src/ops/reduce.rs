@@ -1,7 +1,9 @@
 //! Reductions, running totals and ranking.
 
+use zmlc_compiler::ops::rules;
 use zmlc_compiler::{Tensor, ops::Window, switch};
 use zmlc_runtime::DType;
+use zmlc_runtime::Size;
 
 use super::{
     Operator, many, one,
@@ -9,7 +11,7 @@ use super::{
 };
 use crate::{
     call::{Call, axes, axis},
-    fault::{Result, ensure},
+    fault::Result,
 };
 
 const REDUCE: &str = "axes keepdims noop_with_empty_axes";
@@ -48,7 +50,7 @@ fn position(n: &Call<'_, '_>, find: fn(Tensor, usize) -> Tensor) -> Result<Tenso
     let x = n.input(0)?;
     let axis = n.axis(0, x.rank())?;
     let found = match n.flag("select_last_index")? {
-        true => x.dim(axis) as i64 - 1 - find(x.reverse(axis), axis),
+        true => -find(x.reverse(axis), axis) + (x.size(axis) - 1),
         false => find(x, axis),
     };
     Ok(if n.or("keepdims", true)? { kept(found, x, &[axis]) } else { found }.convert(DType::I64))
@@ -60,7 +62,7 @@ fn running(n: &Call<'_, '_>, identity: i64, total: fn(Tensor, usize) -> Tensor) 
     let along = |axis: usize| {
         let turned = |x: Tensor| if is_reversed { x.reverse(axis) } else { x };
         let totals = total(turned(x), axis);
-        turned(if is_exclusive && x.dim(axis) > 0 {
+        turned(if is_exclusive && x.size(axis) != 0 {
             totals.pad(axis, 1, -1, identity)
         } else {
             totals
@@ -87,9 +89,11 @@ fn log_cum_sum_exp(n: &Call<'_, '_>) -> Result<Tensor> {
 }
 
 fn top_k(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
-    let (x, k) = (n.input(0)?, n.need::<usize>(("k", 1))?);
+    let (x, k) = (n.input(0)?, n.need::<Size>(("k", 1))?);
     let axis = n.axis(-1, x.rank())?;
-    ensure!(k <= x.dim(axis), "axis {axis} of {x} has fewer than {k} elements");
+    rules::at_most(0, k, || format!("k is {k}"));
+    rules::at_most(k, x.size(axis), || format!("axis {axis} of {x} has fewer than {k} elements"));
+    let k = k.maximum(0).minimum(x.size(axis));
     let (values, places) = match n.or("largest", true)? {
         true => x.top_k(axis, k),
         false => {

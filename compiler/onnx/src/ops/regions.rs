@@ -1,12 +1,13 @@
 //! Pooling over regions of interest.
 
 use zmlc_compiler::{Tensor, while_loop};
+use zmlc_runtime::Size;
 use zmlc_runtime::{DType, Shape};
 
 use super::{
     Operator, one,
     sample::{Border, linear, terms, total},
-    sizes::{along, dims, positions, product, wide},
+    sizes::{along, dims, positions, wide},
 };
 use crate::{
     call::Call,
@@ -46,7 +47,7 @@ fn align(n: &Call<'_, '_>) -> Result<Tensor> {
     ensure!(ratio <= MAX_SAMPLES as i64, "`sampling_ratio` may be at most {MAX_SAMPLES}");
 
     let pixels =
-        wide(x).transpose([0, 2, 3, 1]).reshape([1, product(&[batch, height, width]), channels]);
+        wide(x).transpose([0, 2, 3, 1]).reshape([1.into(), batch * height * width, channels]);
     let dtype = pixels.dtype();
     let corners =
         boxes.convert(dtype) * n.or("spatial_scale", 1.0f64)? - if is_centred { 0.5 } else { 0.0 };
@@ -63,12 +64,12 @@ fn align(n: &Call<'_, '_>) -> Result<Tensor> {
     });
     let [down, across] =
         [rows, columns].map(|bins| bins.samples.convert(DType::I32).max(..).maximum(0));
-    let shape = Shape::new(dtype, [count, wanted[0], wanted[1], channels]);
+    let shape = Shape::new(dtype, [count, wanted[0].into(), wanted[1].into(), channels]);
     let mut failure = None;
     let step = |(step, so_far): (Tensor, Tensor)| {
-        let axis = |bins: Bins, sample: Tensor, size: usize| {
+        let axis = |bins: Bins, sample: Tensor, size: Size| {
             let at = bins.starts + (sample.convert(dtype) + 0.5) * bins.length / bins.samples;
-            let taps = linear(at.clamp(0, size as f64 - 1.0).unsqueeze(0));
+            let taps = linear(at.clamp(0, size - 1).unsqueeze(0));
             (sample.convert(dtype).lt(bins.samples), at.ge(-1) & at.le(size), (size, taps))
         };
         let (y, x) = (axis(rows, step / across, height), axis(columns, step % across, width));
@@ -98,13 +99,13 @@ fn max_pool(n: &Call<'_, '_>) -> Result<Tensor> {
         .map_err(|_| fault!("`pooled_shape` must have two sizes"))?;
     dims::<4>(x).and(dims::<2>(boxes))?;
     let corners = (wide(boxes) * n.or("spatial_scale", 1.0f64)?).round_away();
-    let mut y = x.take(0, boxes.at(1, 0).convert(DType::I32).check_index(x.dim(0)));
+    let mut y = x.take(0, boxes.at(1, 0).convert(DType::I32).check_index(x.size(0)));
     // Each turn takes the axis at position 2 into bins at the end: `[regions, channels, other, bins, pixels]`.
     for (axis, bins) in wanted.into_iter().enumerate() {
         let [start, end] = [2, 4].map(|at| along(corners.at(1, at - axis as isize), 0, 5));
         let (length, bin) =
             ((end - start + 1).maximum(1) / bins, positions(bins, 3, 5, corners.dtype()));
-        let at = positions(y.dim(2), 4, 5, corners.dtype()) - start;
+        let at = positions(y.size(2), 4, 5, corners.dtype()) - start;
         let is_inside = at.ge((bin * length).floor()) & at.lt(((bin + 1) * length).ceil());
         y = is_inside.select(y.move_axis(2, -1).unsqueeze(3), f64::NEG_INFINITY).max(-1);
     }

@@ -1,13 +1,16 @@
 //! Reading an image between its pixels, at coordinates that the program computes.
 
+use super::sizes::{number, shared_out};
+use zmlc_compiler::ops::rules;
 use zmlc_compiler::{Tensor, einsum, ops::Indexing};
+use zmlc_runtime::Size;
 use zmlc_runtime::{DType, Shape};
 
 use super::{
     Operator,
     conv::taps,
     one,
-    sizes::{along, biased, dims, divided, image, positions, product, sizes, wide},
+    sizes::{along, biased, dims, divided, image, positions, sizes, volume, wide},
     sliding::Sliding,
 };
 use crate::{
@@ -55,7 +58,7 @@ fn cubic(at: Tensor) -> Taps {
 /// its size and taps of `[images, points...]`, and each term is `[images, points..., channels]`.
 pub(super) fn terms(
     pixels: Tensor,
-    axes: Vec<(usize, Taps)>,
+    axes: Vec<(Size, Taps)>,
     border: Border,
 ) -> Result<Vec<Tensor>> {
     ensure!((1..=MAX_AXES).contains(&axes.len()), "it takes 1 to {MAX_AXES} spatial axes");
@@ -63,14 +66,14 @@ pub(super) fn terms(
         vec![(Tensor::new(0i64), Tensor::new(true), Tensor::scalar(1, pixels.dtype()))];
     for (size, taps) in axes {
         let placed = |(at, weight): (Tensor, Tensor)| {
-            let (at, last) = (at.convert(DType::I64), size as i64 - 1);
+            let (at, last) = (at.convert(DType::I64), size - 1);
             match border {
                 Border::Zeros => (at.clamp(0, last), at.ge(0) & at.le(last), weight),
                 Border::Nearest => (at.clamp(0, last), Tensor::new(true), weight),
                 Border::Mirror { at_centres } => {
-                    let (period, edge) = if at_centres { (2 * last, 0) } else { (2 * last + 2, 1) };
-                    let at = at.rem_floor(period.max(1));
-                    (at.le(last).select(at, period - edge - at), Tensor::new(true), weight)
+                    let (period, edge) = if at_centres { (last * 2, 0) } else { (last * 2 + 2, 1) };
+                    let at = at.rem_floor(period.maximum(1));
+                    (at.le(last).select(at, -at + (period - edge)), Tensor::new(true), weight)
                 }
             }
         };
@@ -115,12 +118,12 @@ fn grid_sample(n: &Call<'_, '_>) -> Result<Tensor> {
     ];
     let (taps, pixels) = (
         n.choice("mode", &modes)?,
-        wide(x).reshape([batch, channels, product(&input)]).swap_axes(1, 2),
+        wide(x).reshape([batch, channels, volume(&input)]).swap_axes(1, 2),
     );
     // The grid has the last axis first, from -1 to 1.
-    let axis = |(axis, &size): (usize, &usize)| {
+    let axis = |(axis, &size): (usize, &Size)| {
         let at = grid.at(-1, -1 - axis as isize).convert(pixels.dtype()) + 1;
-        (size, taps(if at_centres { at / 2 * (size as f64 - 1.0) } else { (at * size - 1) / 2 }))
+        (size, taps(if at_centres { at / 2 * (size - 1) } else { (at * size - 1) / 2 }))
     };
     let terms = terms(
         pixels,
@@ -132,8 +135,9 @@ fn grid_sample(n: &Call<'_, '_>) -> Result<Tensor> {
 
 fn affine_grid(n: &Call<'_, '_>) -> Result<Tensor> {
     let (theta, wanted, at_centres) =
-        (n.input(0)?, n.need::<Vec<usize>>(1)?, n.flag("align_corners")?);
-    let [_, count, columns] = dims(theta)?;
+        (n.input(0)?, n.need::<Vec<Size>>(1)?, n.flag("align_corners")?);
+    let [batch, _, columns] = dims(theta)?;
+    let count = theta.dim(1);
     ensure!(
         columns == count + 1 && wanted.len() == count + 2,
         "{theta} does not fit the size {wanted:?}"
@@ -142,12 +146,12 @@ fn affine_grid(n: &Call<'_, '_>) -> Result<Tensor> {
     let column = |at: usize| {
         matrix
             .at(2, at as isize)
-            .reshape([theta.dim(0)].into_iter().chain(vec![1; count]).chain([count]))
+            .reshape([batch].into_iter().chain(vec![1.into(); count]).chain([count.into()]))
     };
     let mut grid = column(count);
     for (axis, &size) in wanted[2..].iter().enumerate() {
-        let at = positions(size, axis + 1, rank, matrix.dtype());
-        let share = if at_centres { at / (size.max(2) - 1) } else { (at + 0.5) / size };
+        let at = positions(rules::extent(size), axis + 1, rank, matrix.dtype());
+        let share = if at_centres { at / (size.maximum(2) - 1) } else { (at + 0.5) / size };
         grid += (2.0 * share - 1.0) * column(count - 1 - axis);
     }
     Ok(grid.convert(theta.dtype()))
@@ -158,14 +162,15 @@ fn deformable(n: &Call<'_, '_>) -> Result<Tensor> {
     let ((batch, channels, input), outputs) = (image(x)?, filter.dim(0));
     let sliding = Sliding::explicit(n, &input, taps(n, filter)?)?;
     let (groups, parts) = (n.positive("group", Some(1))?, n.positive("offset_group", Some(1))?);
-    let (counts, count, images) = (sliding.counts(&input), input.len(), product(&[batch, parts]));
+    let (counts, count, images) = (sliding.counts(&input), input.len(), batch * parts);
     let pixels = wide(x)
-        .reshape([images, divided(channels, parts, "offset groups")?, product(&input)])
+        .reshape([images, shared_out(channels, parts, "offset groups")?, volume(&input)])
         .swap_axes(1, 2);
     // Points are `[images, taps..., windows...]`.
-    let (points, dtype) = ([&[images], &sliding.kernel[..], &counts].concat(), pixels.dtype());
-    let (each, windows) = (product(&sliding.kernel), product(&counts));
-    let offsets = offsets.convert(dtype).reshape([images, each, count, windows]);
+    let kernel = Vec::from_iter(sliding.kernel.iter().copied().map(Size::from));
+    let (points, dtype) = ([&[images], &kernel[..], &counts].concat(), pixels.dtype());
+    let (each, windows) = (volume(&kernel), volume(&counts));
+    let offsets = offsets.convert(dtype).reshape([images, each, count.into(), windows]);
     let axis = |axis: usize| {
         let at = |place: usize| Tensor::iota(Shape::new(dtype, points.clone()), place);
         let regular =
@@ -179,11 +184,13 @@ fn deformable(n: &Call<'_, '_>) -> Result<Tensor> {
         )
     };
     let read = total(terms(pixels, (0..count).map(axis).collect(), Border::Zeros)?);
-    let read = n
-        .optional(4)?
-        .map_or(read, |mask| read * mask.convert(dtype).reshape(points.iter().copied().chain([1])));
+    let read = n.optional(4)?.map_or(read, |mask| {
+        read * mask.convert(dtype).reshape(points.iter().copied().chain([1.into()]))
+    });
     let (inputs, outputs_each) =
-        (divided(channels, groups, "groups")?, divided(outputs, groups, "groups")?);
+        (divided(number(channels)?, groups, "groups")?, divided(outputs, groups, "groups")?);
+    let [groups, inputs, outputs_each, outputs] =
+        [groups, inputs, outputs_each, outputs].map(Size::from);
     let columns = read.move_axis(-1, 1).reshape([batch, groups, inputs, each, windows]);
     let y = einsum(
         "gock,ngckw->ngow",

@@ -2,6 +2,7 @@
 
 use zmlc_compiler::Tensor;
 use zmlc_runtime::Array;
+use zmlc_runtime::Size;
 
 use super::{Operator, one, slice::parts, values};
 use crate::{
@@ -89,11 +90,11 @@ fn split(n: &Call<'_, '_>) -> Result<Vec<Value>> {
     let x = n.input(0)?;
     let axis = n.axis(0, x.rank())?;
     let lengths = if n.shape(1).is_ok_and(|lengths| lengths.rank() > 0) {
-        n.need(1)?
+        n.need::<Vec<Size>>(1)?
     } else {
         let (size, each) = (x.dim(axis), n.positive(1, Some(1))?);
         check_length(size.div_ceil(each))?;
-        (0..size).step_by(each).map(|start| each.min(size - start)).collect::<Vec<_>>()
+        (0..size).step_by(each).map(|start| each.min(size - start).into()).collect::<Vec<_>>()
     };
     let drops_axis = !n.has(1) && !n.or("keepdims", true)?;
     let parts = parts(x, axis, &lengths)?

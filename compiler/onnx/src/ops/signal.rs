@@ -1,13 +1,14 @@
 //! Fourier transforms, their windows, and mel filters.
 
 use std::f64::consts::TAU;
+use zmlc_compiler::ops::rules;
 
 use zmlc_compiler::Tensor;
 use zmlc_runtime::DType;
 
 use super::{
     Operator, one,
-    sizes::{dims, positions, single, table, wide},
+    sizes::{dims, positions, single, sizes, table, volume, wide},
 };
 use crate::{
     call::{Call, axis},
@@ -79,10 +80,10 @@ fn short_time(n: &Call<'_, '_>) -> Result<Tensor> {
     // PyTorch leaves out the last axis of a real signal.
     let signal = if x.rank() == 2 { wide(x) } else { joined(x)? };
     let [_, size] = dims(signal)?;
-    let length =
-        window.map_or_else(|| n.positive(3, Some(size)), |window| Ok(window.shape().len()))?;
-    ensure!(length <= size, "its frames of {length} are longer than {x}");
-    let starts = positions((size - length) / step + 1, 0, 2, DType::I64) * step;
+    let length = window.map_or_else(|| n.or(3, size), |window| Ok(volume(&sizes(window))))?;
+    ensure!(length.most() > 0, "its frames are empty");
+    rules::at_most(length, size, || format!("its frames of {length} are longer than {x}"));
+    let starts = positions(((size - length) / step + 1).maximum(1), 0, 2, DType::I64) * step;
     let frames = signal.take(1, starts + Tensor::arange(length, DType::I64));
     let frames = window.map_or(frames, |window| frames * window.convert(frames.dtype()));
     Ok(parted(forward(frames, 2, n.or("onesided", true)?), x.dtype()))

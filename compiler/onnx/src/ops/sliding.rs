@@ -1,6 +1,10 @@
 //! The attributes that convolutions and pooling share.
 
+use super::sizes::number;
+use zmlc_compiler::Tensor;
+use zmlc_compiler::ops::Operand;
 use zmlc_compiler::ops::{Convolution, Window};
+use zmlc_runtime::Size;
 
 use crate::{
     call::Call,
@@ -27,23 +31,29 @@ pub(super) struct Sliding {
     pub before: Vec<usize>,
     pub after: Vec<usize>,
     pub padding: Padding,
+    /// The axes whose padding follows their size, with all of it. `before` and `after` lack that.
+    varying: Vec<(usize, Size)>,
 }
 
 impl Sliding {
     /// With the padding that `auto_pad` gives a window over `input`.
-    pub fn over(n: &Call<'_, '_>, input: &[usize], kernel: Vec<usize>) -> Result<Sliding> {
+    pub fn over(n: &Call<'_, '_>, input: &[Size], kernel: Vec<usize>) -> Result<Sliding> {
         let mut sliding = Sliding::explicit(n, input, kernel)?;
         if matches!(sliding.padding, Padding::SameUpper | Padding::SameLower) {
             for (axis, &size) in input.iter().enumerate() {
-                let last = size.saturating_sub(1) / sliding.strides[axis] * sliding.strides[axis];
-                sliding.share(axis, (last + sliding.reach(axis)).saturating_sub(size));
+                let last = (size - 1).maximum(0) / sliding.strides[axis] * sliding.strides[axis];
+                let total = (last + sliding.reach(axis) - size).maximum(0);
+                match number(total) {
+                    Ok(total) => sliding.share(axis, total),
+                    Err(_) => sliding.varying.push((axis, total)),
+                }
             }
         }
         Ok(sliding)
     }
 
     /// With only the padding that `pads` gives.
-    pub fn explicit(n: &Call<'_, '_>, input: &[usize], kernel: Vec<usize>) -> Result<Sliding> {
+    pub fn explicit(n: &Call<'_, '_>, input: &[Size], kernel: Vec<usize>) -> Result<Sliding> {
         use Padding::*;
         let count = input.len();
         ensure!(
@@ -52,7 +62,11 @@ impl Sliding {
             kernel.len()
         );
         ensure!(
-            input.iter().chain(&kernel).all(|&size| size < MAX_SIZE),
+            input
+                .iter()
+                .map(|it| it.least().max(0) as usize)
+                .chain(kernel.iter().copied())
+                .all(|size| size < MAX_SIZE),
             "an axis is 2^31 or longer"
         );
         let modes = [
@@ -73,7 +87,15 @@ impl Sliding {
             ![&kernel, &strides, &dilations].iter().any(|it| it.contains(&0)),
             "its kernel, strides and dilations must be at least 1"
         );
-        Ok(Sliding { kernel, strides, dilations, after: before.split_off(count), before, padding })
+        Ok(Sliding {
+            kernel,
+            strides,
+            dilations,
+            after: before.split_off(count),
+            before,
+            padding,
+            varying: Vec::new(),
+        })
     }
 
     /// Pads an axis by `total` in all.
@@ -88,13 +110,28 @@ impl Sliding {
     }
 
     /// How many windows fit along each axis.
-    pub fn counts(&self, input: &[usize]) -> Vec<usize> {
+    pub fn counts(&self, input: &[Size]) -> Vec<Size> {
         let count = |axis: usize| {
-            let room =
-                (self.before[axis] + input[axis] + self.after[axis]).checked_sub(self.reach(axis));
-            room.map_or(0, |room| room / self.strides[axis] + 1)
+            ((input[axis] + self.before[axis] + self.after[axis] - self.reach(axis))
+                / self.strides[axis]
+                + 1)
+            .maximum(0)
         };
         (0..input.len()).map(count).collect()
+    }
+
+    /// Whether [`padded`](Self::padded) adds anything.
+    pub fn varies(&self) -> bool {
+        !self.varying.is_empty()
+    }
+
+    /// An image with the padding that its windows cannot state.
+    pub fn padded(&self, x: Tensor, fill: impl Into<Operand> + Copy) -> Tensor {
+        self.varying.iter().fold(x, |x, &(axis, total)| {
+            let before =
+                if self.padding == Padding::SameUpper { total / 2 } else { total.div_ceil(2) };
+            x.pad(2 + axis, before, total - before, fill)
+        })
     }
 
     pub fn convolution(&self, groups: usize) -> Convolution<'static> {

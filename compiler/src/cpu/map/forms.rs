@@ -28,6 +28,8 @@ pub(super) enum Form {
     Strided(i64, Vec<i64>),
     /// The first axis picks a start from a list, and the others have these sizes and strides.
     Listed(Vec<i64>, Vec<(usize, i64)>),
+    /// Likewise, but the list is the second operand, whose indices count along an axis of this size and stride.
+    Taken((usize, i64), Vec<(usize, i64)>),
     Concat(usize),
     /// With so many elements before the operand, along each axis.
     Padded(Vec<i64>),
@@ -93,7 +95,9 @@ pub(super) fn form(analysis: &Analysis<'_>, node: &Node) -> Option<Form> {
         Op::Pad { low, interior, .. } if interior.iter().all(|&it| it == 0) => {
             Form::Padded(low.clone())
         }
-        Op::Gather(addressing) => listed(analysis, node, addressing)?,
+        Op::Gather(addressing) => {
+            listed(analysis, node, addressing).or_else(|| taken(analysis, node, addressing))?
+        }
         Op::Reduce { axes } if to.dtype() == DType::F32 => {
             let fold = match (node.combiner()?, analysis.splat(node.operands[1])?) {
                 (Binary::Add, 0.0) => Fold::Sum,
@@ -182,6 +186,27 @@ fn listed(analysis: &Analysis<'_>, node: &Node, addressing: &Addressing) -> Opti
     let kept = (0..sizes.len()).filter(|axis| !collapsed.contains(axis));
     let kept = kept.map(|axis| (extents[axis], dense[axis])).collect();
     Some(Form::Listed(indices.chunks(addressed.len()).map(start).collect(), kept))
+}
+
+/// Whether it gathers along an axis whose size varies, or to one.
+pub(in crate::cpu) fn is_sized_gather(analysis: &Analysis<'_>, node: &Node) -> bool {
+    matches!(node.op, Op::Gather(_))
+        && analysis.maker(node.operands[1]).is_some_and(|it| matches!(it.op, Op::Size(_)))
+}
+
+fn taken(analysis: &Analysis<'_>, node: &Node, addressing: &Addressing) -> Option<Form> {
+    let (&[axis], indices) = (&addressing.addressed[..], analysis.shape(node.operands[1])) else {
+        return None;
+    };
+    (is_sized_gather(analysis, node)
+        && addressing.batch[0].is_empty()
+        && addressing.collapsed == [axis]
+        && indices.dtype() == DType::I32
+        && indices.rank() <= 2)
+        .then_some(())?;
+    let sizes = analysis.sizes(node.operands[0]);
+    let mut kept = Vec::from_iter(sizes.iter().copied().zip(strides(&sizes)));
+    Some(Form::Taken(kept.remove(axis), kept))
 }
 
 fn constant(

@@ -66,12 +66,7 @@ fn each_offset(walk: &Walk, function: impl Fn(i64) -> i64) -> Walk {
 /// The walk that has these offsets, less the first.
 pub(super) fn table(offsets: impl IntoIterator<Item = i64>) -> Walk {
     let offsets = Vec::from_iter(offsets);
-    let offsets = Vec::from_iter(offsets.iter().map(|offset| offset - offsets[0]));
-    let stride = offsets.get(1).copied().unwrap_or(0);
-    match (0..).zip(&offsets).all(|(turn, &offset)| offset == turn * stride) {
-        true => Walk::Stride(stride),
-        false => Walk::Table(offsets),
-    }
+    Walk::of(offsets.iter().map(|offset| offset - offsets[0]).collect())
 }
 
 /// `start` plus each coordinate times its stride. No loop may move along two of them.

@@ -10,7 +10,10 @@ mod order;
 use zmlc_kernel_abi::{Call, MapCall};
 use zmlc_runtime::DType;
 
-pub(super) use self::order::{change_walks, reorder};
+pub(super) use self::{
+    forms::is_sized_gather,
+    order::{change_walks, reorder},
+};
 use self::{
     forms::{Form, form},
     nests::Writer,
@@ -156,6 +159,7 @@ fn stored(analysis: &Analysis<'_>, forms: &[Option<Form>]) -> Vec<bool> {
         stored[result] |= matches!(forms[result], Some(Form::Folded(..)));
         let is_memory = matches!(node.op, Op::Kernel(_))
             || node.op.is_control_flow()
+            || matches!(node.op, Op::Size(_))
             || node.op == Op::Reshape && stored[result];
         // Slices that take no more than all of it have each element computed about once.
         if sliced[result] <= analysis.shape(result).len() {
@@ -187,6 +191,14 @@ fn stored(analysis: &Analysis<'_>, forms: &[Option<Form>]) -> Vec<bool> {
         let grows = analysis.shape(result).len() > analysis.shape(first).len();
         costs[result] = match form {
             Form::Computed(formula) => each.fold(formula.cost(), usize::saturating_add),
+            Form::Taken(..) => {
+                // Where few of its elements are read, computing just those is cheaper than storing all.
+                let is_sparse = 2 * analysis.shape(result).len() <= analysis.shape(first).len()
+                    && costs[first] <= CHEAP;
+                stored[first] |= forms[first].is_some()
+                    && !(is_sparse && is_pointwise(analysis, forms, first, CHEAP * 2));
+                2 * READ
+            }
             Form::Strided(..) | Form::Listed(..) if grows => {
                 stored[first] |= costs[first] > READ;
                 if matches!(form, Form::Listed(..)) { READ } else { 0 }
@@ -198,4 +210,23 @@ fn stored(analysis: &Analysis<'_>, forms: &[Option<Form>]) -> Vec<bool> {
         costs[result] = if stored[result] { READ } else { costs[result] };
     }
     stored
+}
+
+/// Whether each of its elements is computed from those in the same place of larger values, with no view between.
+fn is_pointwise(
+    analysis: &Analysis<'_>,
+    forms: &[Option<Form>],
+    value: ValueId,
+    depth: usize,
+) -> bool {
+    let Some((form, node)) = forms[value].as_ref().zip(analysis.maker(value)) else { return true };
+    match form {
+        Form::Same | Form::Computed(_) => {
+            inputs(node).iter().all(|&id| depth > 0 && is_pointwise(analysis, forms, id, depth - 1))
+        }
+        _ => {
+            matches!(node.op, Op::Broadcast { .. })
+                && forms[node.operands[0]].as_ref().is_none_or(|it| matches!(it, Form::Same))
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! Writing the loops that compute one value from those that lie in memory.
 
 use std::collections::HashMap;
+use zmlc_kernel_abi::{Element, Take, Walk};
 
 use zmlc_kernel_abi::{Access, Instruction, MapCall, Nest};
 use zmlc_runtime::DType;
@@ -56,7 +57,7 @@ impl Writer<'_> {
             match self.nest(looped, &domain, &mut operands) {
                 Ok(nest) => {
                     let is_wide = |&id: &ValueId| {
-                        self.analysis.shape(id).dtype() == DType::F32
+                        matches!(self.analysis.shape(id).dtype(), DType::F32 | DType::I32)
                             || self.analysis.shape(id).len() == 1
                     };
                     let wide = operands.iter().chain([&self.root]).all(is_wide);
@@ -69,7 +70,10 @@ impl Writer<'_> {
                 Err((value, _)) => return Err(value),
             }
         }
-        let elements = operands.iter().map(|&id| element(self.analysis.shape(id).dtype()));
+        let elements = operands.iter().map(|&id| match self.analysis.shape(id).dtype() {
+            DType::I32 => Some(Element::Index),
+            dtype => element(dtype),
+        });
         let elements = elements.collect::<Option<_>>().ok_or(self.root)?;
         Ok((MapCall { operands: elements, fold, nests }, operands))
     }
@@ -110,6 +114,7 @@ impl Writer<'_> {
             None => self.read(code, value, key.1.clone())?,
             Some(_) if is_full => return Err((value, None)),
             Some(Form::Computed(formula)) => self.formula(code, formula, &key.1, depth + 1)?,
+            Some(Form::Taken(axis, kept)) => self.take(code, value, (*axis, kept), &key.1)?,
             Some(form) => {
                 let found = self.source(value, form, &key.1, code.loops);
                 let (source, position) = found.map_err(|change| (value, change))?;
@@ -126,13 +131,67 @@ impl Writer<'_> {
         {
             return self.push(code, Instruction::Number((number.to_f64() as f32).to_bits()));
         }
+        let operand = self.operand(code, value)?;
+        self.push(code, Instruction::Read(operand, position))
+    }
+
+    fn operand(&self, code: &mut Code<'_>, value: ValueId) -> Result<u8, Obstacle> {
         let known = code.operands.iter().position(|&id| id == value);
         let at = known.unwrap_or(code.operands.len());
         code.operands.extend(known.is_none().then_some(value));
-        match at < OPERANDS {
-            true => self.push(code, Instruction::Read(at as u8, position)),
-            false => Err((self.root, None)),
+        (at < OPERANDS).then_some(at as u8).ok_or((self.root, None))
+    }
+
+    fn take(
+        &self,
+        code: &mut Code<'_>,
+        value: ValueId,
+        ((rows, stride), kept): ((usize, i64), &[(usize, i64)]),
+        position: &Access,
+    ) -> Result<u8, Obstacle> {
+        let operands = &self.analysis.maker(value).ok_or((value, None))?.operands;
+        let sizes = Vec::from_iter(
+            [self.analysis.shape(operands[1]).len()].into_iter().chain(kept.iter().map(|it| it.0)),
+        );
+        let mut all =
+            coordinates(position, code.loops, &sizes).map_err(|change| (value, change))?;
+        let place = all.remove(0);
+        if place.walks.iter().filter(|it| **it != Walk::STILL).count() > 1 {
+            return Err((value, None));
         }
+        // The source is followed with one more loop, along the axis that the indices pick from.
+        let (mut access, loops) = (
+            combine(0, code.loops, all.iter().zip(kept.iter().map(|it| it.1))),
+            [code.loops, &[rows]].concat(),
+        );
+        access.walks.push(Walk::Stride(stride));
+        let (first, instructions) =
+            (code.instructions.len(), std::mem::take(&mut code.instructions));
+        let mut own =
+            Code { loops: &loops, operands: code.operands, instructions, known: HashMap::new() };
+        let made = self.value(&mut own, operands[0], access, 0).map_err(|_| (operands[0], None))?;
+        code.instructions = own.instructions;
+        let indices = self.operand(code, operands[1])?;
+        for instruction in &mut code.instructions[first..] {
+            let Instruction::Read(operand, access) = instruction else {
+                if let Instruction::Take(_) = instruction {
+                    return Err((operands[0], None));
+                }
+                continue;
+            };
+            match access.walks.pop() {
+                Some(Walk::STILL) => {}
+                Some(Walk::Stride(stride @ 1..)) => {
+                    let (operand, access, place) = (*operand, access.clone(), place.clone());
+                    *instruction = Instruction::Take(
+                        Take { operand, access, indices, place, stride: stride as usize, rows }
+                            .into(),
+                    );
+                }
+                _ => return Err((operands[0], None)),
+            }
+        }
+        Ok(made)
     }
 
     fn push(&self, code: &mut Code<'_>, instruction: Instruction) -> Result<u8, Obstacle> {
@@ -231,7 +290,7 @@ impl Writer<'_> {
                 }
                 within(operands[0], &all)
             }
-            Form::Computed(_) | Form::Folded(..) => return Err(None),
+            Form::Computed(_) | Form::Folded(..) | Form::Taken(..) => return Err(None),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Ordering a nest's loops, and choosing the two that make its tiles.
 
-use zmlc_kernel_abi::{Access, Instruction, Nest, Walk};
+use zmlc_kernel_abi::{Access, Nest, Walk};
 
 use super::index::table;
 
@@ -58,12 +58,7 @@ fn reach(nest: &Nest, access: &Access) -> usize {
 }
 
 pub(in crate::cpu) fn change_walks(nest: &mut Nest, change: impl Fn(&mut Vec<Walk>)) {
-    change(&mut nest.out.walks);
-    for instruction in &mut nest.code {
-        if let Instruction::Read(_, access) = instruction {
-            change(&mut access.walks);
-        }
-    }
+    nest.accesses_mut().for_each(|access| change(&mut access.walks));
 }
 
 /// Those that `order` lacks must have one turn.

@@ -187,7 +187,7 @@ fn fits(op: &Op, operands: &[&Shape], results: &[&Shape], functions: &[Function]
                 && same_types(results, &body.shapes(&body.results))
         }
         (Op::Composite(_), [.., value], [out]) => value.same_type(out),
-        (Op::Custom(_) | Op::Foreign(_), ..) => true,
+        (Op::Custom(_) | Op::Foreign(_) | Op::Size(_), ..) => true,
         (Op::Kernel(_), _, [_, ..]) => results.iter().all(|result| !result.is_empty()),
         _ => false,
     })

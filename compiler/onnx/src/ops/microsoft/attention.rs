@@ -2,6 +2,7 @@
 
 use zmlc_compiler::Tensor;
 use zmlc_runtime::DType;
+use zmlc_runtime::Size;
 
 use crate::{
     call::Call,
@@ -59,8 +60,9 @@ pub(super) const OPERATORS: &[Operator] = &[
                 "`is_packed_batching` and `scale` are not supported"
             );
             // One position is that of the first token.
-            let from_first = || (single(ids) + Tensor::arange(x.dim(-2), ids.dtype())).unsqueeze(0);
-            let ids = if ids.rank() < 2 { from_first() } else { ids }.check_index(cos.dim(0));
+            let from_first =
+                || (single(ids) + Tensor::arange(x.size(-2), ids.dtype())).unsqueeze(0);
+            let ids = if ids.rank() < 2 { from_first() } else { ids }.check_index(cos.size(0));
             let heads = Some(n.or("num_heads", 0)?)
                 .filter(|&heads| heads > 0)
                 .unwrap_or(x.dim(-1) / 2 / cos.dim(-1).max(1));
@@ -99,7 +101,8 @@ fn self_attention(
         ))
     };
     let (queries, keys, values) = (split_heads(projected[0], heads)?, cached(1)?, cached(2)?);
-    let scoring = scoring(n, [queries, keys], past.map_or(0, |past| past.dim(3)), mask, bias)?;
+    let scoring =
+        scoring(n, [queries, keys], past.map_or(0.into(), |past| past.size(3)), mask, bias)?;
     let y = merge_heads(scoring.attend([queries, keys, values])?);
     Ok([y].into_iter().chain(n.wants(1).then(|| Tensor::stack([keys, values], 0, "_"))).collect())
 }
@@ -127,7 +130,7 @@ fn multi_head(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
     }
     let (queries, keys, values) =
         (all[0], appended(n.optional(6)?, all[1]), appended(n.optional(7)?, all[2]));
-    let past = n.optional(6)?.map_or(0, |past| past.dim(2));
+    let past = n.optional(6)?.map_or(0.into(), |past| past.size(2));
     let scoring = scoring(n, [queries, keys], past, n.optional(4)?, n.optional(5)?)?;
     Ok(vec![merge_heads(scoring.attend([queries, keys, values])?), keys, values])
 }
@@ -136,15 +139,15 @@ fn multi_head(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
 fn scoring(
     n: &Call<'_, '_>,
     [queries, keys]: [Tensor; 2],
-    past: usize,
+    past: Size,
     mask: Option<Tensor>,
     bias: Option<Tensor>,
 ) -> Result<Scoring> {
-    let (batch, hidden): (_, f64) = (queries.dim(0), n.or("mask_filter_value", -10000.0)?);
+    let (batch, hidden): (_, f64) = (queries.size(0), n.or("mask_filter_value", -10000.0)?);
     let visible = mask.map(|mask| match sizes(mask)[..] {
         [count] if count == batch => Ok(within(keys, mask)),
         // The ends, then the starts.
-        [count] if count == 2 * batch => {
+        [count] if count == batch * 2 => {
             Ok(within(keys, mask.slice(0, ..batch)) & !within(keys, mask.slice(0, batch..)))
         }
         [_, _] => Ok(regrouped(mask.gt(0), 1, 0, &[1, 1])),
@@ -153,12 +156,12 @@ fn scoring(
     });
     let mask = visible.transpose()?.map(|visible| visible.select(Tensor::new(0f32), hidden));
     let mut masks = Vec::from_iter(mask.into_iter().chain(bias));
-    let mut start = n.flag("unidirectional")?.then(|| Tensor::scalar(past, DType::I64));
+    let mut start = n.flag("unidirectional")?.then(|| Tensor::from_size(past, DType::I64));
     // The first query stands at the first new key. But ONNX Runtime, which defines these operators,
     // hides nothing from the last query, even if more keys follow its own.
-    let count = queries.dim(2);
-    if let Some(start) = start.take_if(|_| keys.dim(2) > past + count) {
-        let is_last = positions(count, 2, 4, DType::I64).eq(count as i64 - 1);
+    let count = queries.size(2);
+    if let Some(start) = start.take_if(|_| !keys.size(2).is_at_most(past + count)) {
+        let is_last = positions(count, 2, 4, DType::I64).eq(count - 1);
         masks.push(behind(queries, keys, start).ge(0) | is_last);
     }
     Ok(Scoring {

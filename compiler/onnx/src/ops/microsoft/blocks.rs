@@ -79,7 +79,7 @@ fn gather(n: &Call<'_, '_>) -> Result<Tensor> {
         .map(|values| by_blocks(values, blocked, block, codes.dim(blocked)))
         .dequantize(codes);
     // An index outside the table gives zeros.
-    let (size, after) = (table.dim(axis) as i64, vec![1; table.rank() - axis - 1]);
+    let (size, after) = (table.dim(axis) as i64, vec![1.into(); table.rank() - axis - 1]);
     let is_inside = (ids.convert(DType::I64).ge(-size) & ids.convert(DType::I64).lt(size))
         .reshape([sizes(ids), after].concat());
     Ok(is_inside.select(values, 0).convert(scales.dtype()))

@@ -1,7 +1,9 @@
 //! Causal attention with a cache, as decoders are exported for ONNX Runtime.
 
+use zmlc_compiler::ops::rules;
 use zmlc_compiler::{Tensor, ops::Indexing};
 use zmlc_runtime::DType;
+use zmlc_runtime::Size;
 
 use crate::{
     call::Call,
@@ -46,21 +48,28 @@ fn attend(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
         split_heads(projected[1], shared)?,
         split_heads(projected[2], shared)?,
     ];
-    let (count, lengths) = (queries.dim(2), n.input(5)?.flatten().convert(DType::I64) + 1);
+    let (count, lengths) = (queries.size(2), n.input(5)?.flatten().convert(DType::I64) + 1);
     // A first prompt may be padded at its end.
     let start = (lengths - count).maximum(0);
     let places = start.unsqueeze(1) + positions(count, 1, 2, DType::I64);
     if n.flag("do_rotary")? {
-        let ids = n.optional(9)?.unwrap_or(places).check_index(n.input(7)?.dim(0));
+        let ids = n.optional(9)?.unwrap_or(places).check_index(n.input(7)?.size(0));
         let (tables, is_interleaved) =
             ([n.input(7)?.take(0, ids), n.input(8)?.take(0, ids)], n.flag("rotary_interleaved")?);
         (queries, keys) =
             (rotate(queries, tables, is_interleaved)?, rotate(keys, tables, is_interleaved)?);
     }
+    // The present is as long as the past if that has room for all, as a buffer that they share has.
+    let total = n.need::<Size>(6)?;
     let cached = |past: Option<Tensor>, new: Tensor| {
-        let Some(past) = past.filter(|past| past.dim(2) > 0) else { return new };
-        let grown =
-            within(past, start).swap_axes(2, 3).select(past, 0).pad(2, 0, count as isize, 0);
+        let Some(past) = past.filter(|past| past.size(2) != 0) else { return new };
+        let held = past.size(2);
+        rules::at_most(total, held + count, || {
+            "`total_sequence_length` is more than the past and the new tokens".into()
+        });
+        let size = total.minimum(held + count).maximum(held);
+        let grown = within(past, start).swap_axes(2, 3).select(past, 0).pad(2, 0, size - held, 0);
+        let places = places.check_index(size);
         grown.scatter(
             places.unsqueeze(-1),
             new.swap_axes(1, 2),

@@ -55,7 +55,7 @@ fn epsilon(n: &Call<'_, '_>) -> Result<f64> {
 fn embed(n: &Call<'_, '_>) -> Result<Vec<Tensor>> {
     let (ids, by_position) = (n.input(0)?, n.input(3)?);
     let [batch, length] = dims(ids)?;
-    let look_up = |table: Tensor, ids: Tensor| look_up(table, ids.check_index(table.dim(0)));
+    let look_up = |table: Tensor, ids: Tensor| look_up(table, ids.check_index(table.size(0)));
     let places = n
         .optional(8)?
         .map_or_else(|| by_position.slice(0, ..length), |places| look_up(by_position, places));

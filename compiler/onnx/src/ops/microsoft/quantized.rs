@@ -1,5 +1,6 @@
 //! Operators on 8-bit integers that the standard lacks.
 
+use crate::ops::sizes::number;
 use zmlc_compiler::Tensor;
 use zmlc_runtime::DType;
 
@@ -26,7 +27,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             // Its matrices are transposed, with a scale for each direction and perhaps each gate's output.
             let matrix = |index: usize, at: usize| -> Result<Tensor> {
                 let (x, scaling) = (n.input(index)?, Scaling::at(n, at)?);
-                let [directions, _, _] = dims(x)?;
+                let directions = number(dims::<3>(x)?[0])?;
                 let per_direction =
                     |it: Tensor| it.reshape([directions, 1, it.shape().len() / directions.max(1)]);
                 Ok(scaling.map(per_direction).dequantize(x).swap_axes(1, 2))

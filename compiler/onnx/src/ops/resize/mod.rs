@@ -2,8 +2,11 @@
 //!
 //! Scales and positions are f32, step by step as in ONNX Runtime, since their rounding decides which of two samples is the nearer.
 
+mod varying;
+
 use zmlc_compiler::Tensor;
 use zmlc_runtime::DType;
+use zmlc_runtime::Size;
 
 use super::{
     Operator, one,
@@ -94,14 +97,57 @@ fn is_tie(position: f32) -> bool {
     (position - position.floor() - 0.5).abs() <= 1e-6
 }
 
-fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
-    let given = |index| n.shape(index).is_ok_and(|shape| !shape.is_empty());
-    let has_sizes = given(3);
-    let values: Vec<f64> = n.need(if has_sizes {
-        ("sizes", 3)
+fn is_given(n: &Call<'_, '_>, index: usize) -> bool {
+    n.shape(index).is_ok_and(|shape| !shape.is_empty())
+}
+
+/// That of its sizes, or else of its scales.
+fn key(n: &Call<'_, '_>) -> (&'static str, usize) {
+    if is_given(n, 3) { ("sizes", 3) } else { ("scales", if n.version() < 11 { 1 } else { 2 }) }
+}
+
+/// Whether it reads the same positions on every call.
+fn is_settled(n: &Call<'_, '_>, x: Tensor) -> Result<bool> {
+    let (index, is_cropped) =
+        (key(n).1, n.get("coordinate_transformation_mode")? == Some(CROP) && is_given(n, 1));
+    let (are_given, stretches) = (
+        !n.has(index) || n.constant(index).is_some(),
+        n.or("keep_aspect_ratio_policy", "stretch")? == "stretch",
+    );
+    if is_cropped && (n.constant(1).is_none() || x.shape().varies())
+        || !is_given(n, 3) && !are_given
+    {
+        return Ok(false);
+    }
+    // For each axis, its new size if that is known, and whether it stays.
+    let fits = |axis: usize, is_fixed: bool, stays: bool| {
+        stays && stretches || is_fixed && x.size(axis).fixed().is_some()
+    };
+    Ok(if is_given(n, 3) {
+        let sizes = n.need::<Vec<Size>>(3)?;
+        chosen(n, "axes", sizes.len())?
+            .into_iter()
+            .zip(sizes)
+            .all(|(axis, size)| fits(axis, size.fixed().is_some(), size == x.size(axis)))
     } else {
-        ("scales", if n.version() < 11 { 1 } else { 2 })
-    })?;
+        let scales = n.need::<Vec<f64>>(key(n))?;
+        chosen(n, "axes", scales.len())?
+            .into_iter()
+            .zip(scales)
+            .all(|(axis, scale)| fits(axis, true, scale == 1.0))
+    })
+}
+
+fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
+    let given = |index| is_given(n, index);
+    let has_sizes = given(3);
+    // Along an axis that varies, the size stays.
+    let values: Vec<f64> = if has_sizes {
+        n.need::<Vec<Size>>(key(n))?.iter().map(|it| it.most() as f64).collect()
+    } else {
+        n.need(key(n))?
+    };
+    let size = |axis: usize| x.size(axis).most() as usize;
     let (axes, count) = (chosen(n, "axes", values.len())?, values.len());
     ensure!(
         n.attribute("axes").is_some() || count == x.rank(),
@@ -115,7 +161,7 @@ fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
         if crops && given(1) { n.need(1)? } else { [vec![0.0; count], vec![1.0; count]].concat() };
     ensure!(region.len() == 2 * count, "`roi` must have {} values", 2 * count);
 
-    let scale = |index: usize| match (has_sizes, x.dim(axes[index])) {
+    let scale = |index: usize| match (has_sizes, size(axes[index])) {
         (true, 0) => 1.0,
         (true, from) => values[index] as f32 / from as f32,
         (false, _) => values[index] as f32,
@@ -124,7 +170,7 @@ fn changes(n: &Call<'_, '_>, x: Tensor, crops: bool) -> Result<Vec<Change>> {
     let policies = [("stretch", None), ("not_larger", least), ("not_smaller", most)];
     let common = n.choice("keep_aspect_ratio_policy", &policies)?.filter(|_| has_sizes);
     let change = |(index, &axis): (usize, &usize)| {
-        let (from, scale) = (x.dim(axis), common.unwrap_or(scale(index)));
+        let (from, scale) = (size(axis), common.unwrap_or(scale(index)));
         let to = match (has_sizes, common) {
             (true, None) => values[index] as usize,
             (true, Some(_)) => (scale * from as f32).round() as usize,
@@ -158,7 +204,14 @@ fn resize(n: &Call<'_, '_>) -> Result<Tensor> {
     };
     let crops = n.get("coordinate_transformation_mode")? == Some(CROP);
     let mut y = if radius == 0 { x } else { wide(x) };
-    for change in changes(n, x, crops)? {
+    let changes = match is_settled(n, x)? {
+        true => changes(n, x, crops)?,
+        false => {
+            y = varying::resize(n, y, radius)?;
+            Vec::new()
+        }
+    };
+    for change in changes {
         check_table(change.to)?;
         ensure!(change.from > 0, "axis {} of {x} is empty", change.axis);
         let sources: Vec<f32> = (0..change.to).map(|at| transform(&change, at as f32)).collect();

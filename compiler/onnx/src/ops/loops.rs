@@ -1,20 +1,23 @@
-//! Branches and loops.
+//! `Loop` and `Scan`.
 
-use std::cell::RefCell;
+use zmlc_compiler::{Tensor, ops::rules, scan, while_loop};
+use zmlc_runtime::{Array, DType, Size};
 
-use zmlc_compiler::{Tensor, cond, scan, while_loop};
-use zmlc_runtime::{Array, DType};
-
-use super::{Operator, sizes::single, sliding::per_axis, values};
+use super::{
+    Operator,
+    carrier::{Carrier, Failure, opaque, rehearse, tensors, traced, truth},
+    sizes::single,
+    sliding::per_axis,
+    values,
+};
 use crate::{
     call::{Call, axis},
-    fault::{Fault, Result, ensure},
+    fault::{Result, ensure, fault},
     proto::Graph,
     value::Value,
 };
 
 pub(super) const OPERATORS: &[Operator] = &[
-    values("If", "else_branch then_branch", branch),
     values("Loop", "body", repeat),
     values(
         "Scan",
@@ -22,68 +25,6 @@ pub(super) const OPERATORS: &[Operator] = &[
         |n| if n.version() < 9 { scan_batch(n) } else { scan_once(n, &n.all()?).map(traced) },
     ),
 ];
-
-/// Keeps the first failure inside a traced closure, which cannot return one.
-#[derive(Default)]
-struct Failure(RefCell<Option<Fault>>);
-
-impl Failure {
-    fn or<T>(&self, result: Result<T>, stand_in: T) -> T {
-        result.map_err(|fault| _ = self.0.borrow_mut().get_or_insert(fault)).unwrap_or(stand_in)
-    }
-
-    fn check(self) -> Result<()> {
-        self.0.into_inner().map_or(Ok(()), Err)
-    }
-}
-
-fn tensors(values: &[Value]) -> Result<Vec<Tensor>> {
-    values.iter().map(Value::tensor).collect()
-}
-
-fn traced(tensors: Vec<Tensor>) -> Vec<Value> {
-    tensors.into_iter().map(Value::Traced).collect()
-}
-
-/// A condition's value, if it is known now. One that was left out holds.
-fn truth(value: &Value) -> Option<bool> {
-    match value {
-        Value::Known(array) => array.item().ok(),
-        Value::Nothing => Some(true),
-        _ => None,
-    }
-}
-
-fn same_shapes(a: &[Tensor], b: &[Tensor]) -> bool {
-    a.iter().map(|it| it.shape()).eq(b.iter().map(|it| it.shape()))
-}
-
-fn branch(n: &Call<'_, '_>) -> Result<Vec<Value>> {
-    let (holds, [yes, no]) =
-        (single(n.input(0)?), [n.graph("then_branch")?, n.graph("else_branch")?]);
-    if let Some(holds) = truth(n.value(0)) {
-        return n.scope.subgraph(if holds { yes } else { no }, Vec::new());
-    }
-    let (failure, first) = (Failure::default(), RefCell::new(Vec::new()));
-    let varying = || n.depends_on_data(&n.node.inputs[0]);
-    let run = |graph| tensors(&n.scope.subgraph(graph, Vec::new())?).map_err(|_| varying());
-    let on_true = || {
-        first.replace(failure.or(run(yes), Vec::new()));
-        first.borrow().clone()
-    };
-    let on_false = || {
-        let checked = run(no).and_then(|results| match same_shapes(&results, &first.borrow()) {
-            true => Ok(results),
-            false => Err(varying()),
-        });
-        failure.or(
-            checked,
-            first.borrow().iter().map(|it| Tensor::zeros(it.shape().clone())).collect(),
-        )
-    };
-    let results = cond(holds, on_true, on_false);
-    failure.check().map(|()| traced(results))
-}
 
 /// What one turn of a `Loop` gives.
 struct Turn {
@@ -110,69 +51,128 @@ fn repeat(n: &Call<'_, '_>) -> Result<Vec<Value>> {
     ensure!(body.outputs.len() > state.len(), "its body has too few outputs");
     let walk = n.scope.walk;
     let is_countable = truth(n.value(1)).is_some() && (!n.has(0) || n.constant(0).is_some());
-    if state.iter().any(|value| value.shape().is_err()) || walk.unrolls && is_countable {
-        return unrolled(n, body, state.to_vec());
+    let unroll = || unrolled(n, body, state.to_vec());
+    if state.iter().any(|value| value.shape().is_err())
+        || walk.unrolls && is_countable && rehearse(n, unroll).is_ok()
+    {
+        return unroll();
     }
-    let has_outputs = body.outputs.len() > 1 + state.len();
-    let results = if has_outputs {
-        counted(n, body, tensors(state)?)
-    } else {
-        conditional(n, body, tensors(state)?)
-    };
+    // Unrolling may keep the shapes fixed, so it is tried before they are let vary.
+    let may_vary = walk.unrolls || !is_countable;
+    let results = rolled(n, body, tensors(state)?, may_vary);
     walk.wants_unrolling.update(|wants| wants || is_countable && results.is_err());
     results.map(traced)
+}
+
+fn rolled<'m>(
+    n: &Call<'_, 'm>,
+    body: &'m Graph,
+    first: Vec<Tensor>,
+    may_vary: bool,
+) -> Result<Vec<Tensor>> {
+    let mut carrier = Carrier::default();
+    // The state before and after one turn, whether that may end the loop, and its outputs.
+    let sample = |carrier: &Carrier| {
+        rehearse(n, || {
+            let before = carrier.imagined(&first);
+            let turn = turn(
+                n,
+                body,
+                Value::Traced(opaque(DType::I64, Vec::new())),
+                &traced(before.clone()),
+            )?;
+            Ok((
+                before,
+                tensors(&turn.state)?,
+                truth(&turn.goes_on) != Some(true),
+                tensors(&turn.outputs)?,
+            ))
+        })
+    };
+    let (ends_early, items) = loop {
+        let (before, next, ends_early, items) = sample(&carrier)?;
+        if !carrier
+            .admit(&before, &next, |_, _| rules::limit())
+            .map_err(|it| fault!("before and after a turn, its states {}", it.message))?
+        {
+            break (ends_early, items);
+        }
+    };
+    ensure!(may_vary || carrier.is_empty() && (items.is_empty() || !ends_early), "its shapes vary");
+    let holds = n.optional(1)?.map_or(Tensor::new(true), single);
+    let most = n.optional(0)?.map_or(Tensor::new(i64::MAX), single);
+    let is_counted = !ends_early && truth(n.value(1)).is_some() && n.has(0);
+    let room = match items.is_empty() {
+        true => Size::from(0),
+        false if truth(n.value(1)) == Some(false) => 0.into(),
+        false if is_counted => rules::extent(n.need::<Size>(0)?.maximum(0)),
+        false => n.or(0, rules::limit())?.maximum(0),
+    };
+    let room =
+        if is_counted || room.most() < rules::limit().most() { room } else { rules::limit() };
+    // One turn past the limit shows that it is too low.
+    let most = if room == rules::limit() { most.minimum(room + 1) } else { most };
+    // A size that the body computes is a new one each time that it is traced.
+    let is_steady = items.iter().all(|it| !it.shape().varies())
+        || sample(&carrier)?.3.iter().zip(&items).all(|(a, b)| a.shape() == b.shape());
+    ensure!(
+        is_steady,
+        "the size of its outputs {items:?} varies from turn to turn, which is not supported"
+    );
+    if n.scope.walk.rehearses.get() {
+        let count = if is_counted || items.is_empty() {
+            room
+        } else {
+            opaque(DType::I64, Vec::new()).counted(room)
+        };
+        let stacks = items.iter().map(|it| {
+            opaque(it.dtype(), [count].into_iter().chain(it.shape().extents()).collect())
+        });
+        return Ok(carrier.imagined(&first).into_iter().chain(stacks).collect());
+    }
+    let stacks = items
+        .iter()
+        .map(|it| Tensor::zeros(it.shape().clone()).expand(0, room.maximum(1)))
+        .collect();
+    let failure = Failure::default();
+    let advance = |(step, holds, state, stacks): (Tensor, Tensor, Vec<Tensor>, Vec<Tensor>)| {
+        let next = turn(n, body, Value::Traced(step), &traced(carrier.unpacked(state.clone())))
+            .and_then(|turn| {
+                let holds = if truth(&turn.goes_on) == Some(true) {
+                    holds
+                } else {
+                    single(turn.goes_on.tensor()?)
+                };
+                let written = stacks
+                    .iter()
+                    .zip(tensors(&turn.outputs)?)
+                    .map(|(stack, item)| stack.dynamic_update(item.unsqueeze(0), [(0, step)]));
+                Ok((step + 1, holds, carrier.packed(tensors(&turn.state)?), written.collect()))
+            });
+        failure.or(next, (step, holds, state, stacks))
+    };
+    let start = (Tensor::new(0i64), holds, carrier.packed(first), stacks);
+    let (steps, _, last, stacks) =
+        while_loop(start, |(step, holds, ..)| holds & step.lt(most), advance);
+    failure.check()?;
+    let count = if is_counted || stacks.is_empty() { room } else { steps.counted(room) };
+    Ok(carrier
+        .unpacked(last)
+        .into_iter()
+        .chain(stacks.into_iter().map(|it| it.slice(0, ..count)))
+        .collect())
 }
 
 fn next_state(turn: &Turn, before: &[Tensor]) -> Result<Vec<Tensor>> {
     let state = tensors(&turn.state)?;
     ensure!(
-        same_shapes(&state, before),
+        state
+            .iter()
+            .zip(before)
+            .all(|(a, b)| a.shape() == b.shape() || a.shape().varies() || b.shape().varies()),
         "its body changes the shapes of its state from {before:?} to {state:?}"
     );
     Ok(state)
-}
-
-/// A loop that gives only its last state may end whenever it likes.
-fn conditional<'m>(n: &Call<'_, 'm>, body: &'m Graph, state: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    let (limit, failure) =
-        (n.optional(0)?.map_or(Tensor::new(i64::MAX), single), Failure::default());
-    let holds = n.optional(1)?.map_or(Tensor::new(true), single);
-    let advance = |(step, holds, state): (Tensor, Tensor, Vec<Tensor>)| {
-        let next = turn(n, body, Value::Traced(step), &traced(state.clone())).and_then(|turn| {
-            let holds = if truth(&turn.goes_on) == Some(true) {
-                holds
-            } else {
-                single(turn.goes_on.tensor()?)
-            };
-            Ok((step + 1, holds, next_state(&turn, &state)?))
-        });
-        failure.or(next, (step, holds, state))
-    };
-    let last = while_loop(
-        (Tensor::new(0i64), holds, state),
-        |(step, holds, _)| holds & step.lt(limit),
-        advance,
-    );
-    failure.check().map(|()| last.2)
-}
-
-/// One that stacks outputs must have a length that is known now.
-fn counted<'m>(n: &Call<'_, 'm>, body: &'m Graph, state: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    ensure!(n.has(0), "its outputs' length depends on the data, since it has no trip count");
-    let (count, failure) =
-        (if n.or(1, true)? { n.need::<i64>(0)?.max(0) } else { 0 }, Failure::default());
-    let advance = |state: Vec<Tensor>, &step: &Tensor| {
-        let next = turn(n, body, Value::Traced(step), &traced(state.clone())).and_then(|turn| {
-            ensure!(
-                truth(&turn.goes_on) == Some(true),
-                "its outputs' length depends on the data, since its body may end it"
-            );
-            Ok((next_state(&turn, &state)?, tensors(&turn.outputs)?))
-        });
-        failure.or(next, (state, Vec::new()))
-    };
-    let (last, outputs) = scan(state, &Tensor::arange(count as usize, DType::I64), 0, advance);
-    failure.check().map(|()| [last, outputs].concat())
 }
 
 /// Traces the body once for each step, whose number it may then compute shapes from.
