@@ -21,7 +21,7 @@ def resident() -> int:
 
 def main() -> None:
     model = zmlc.load(sys.argv[1], strict=True)
-    inputs, (output,) = model.entry().signatures[0]
+    inputs, (output, *_) = model.entry().signatures[0]
     if len(sys.argv) == 2:
         serve([it.name for it in inputs], lambda arrays: lambda: model(**arrays)[output.name])
         return

@@ -59,7 +59,7 @@ class Row:
         if self.peer_seconds is None:
             return [*ours, f"{self.peer} cannot be held", "", "", "", ""]
         theirs = figure(self.peer_seconds, self.unit)
-        goal = f"{self.goal:.3g}x" + ("" if self.met else " (missed)")
+        goal = f"{self.goal:.3g}x" * (self.goal > 0) + ("" if self.met else " (missed)")
         aim = f"{self.aim:.3g}x" if self.aim else ""
         return [*ours, self.peer, theirs, f"{self.ratio:.3g}x", goal, aim]
 
@@ -271,7 +271,7 @@ HEADERS: dict[type[Result], str] = {
     Integers: "Model, in int8 | zmlc | ONNX Runtime | OpenVINO | Speed ratio | zmlc's error"
     " | ONNX Runtime's",
     Cores: "Model, as modelled | Serial share | Jobs | Median task | 2 workers | 16 | 64",
-    Mean: "The zoo | Peer | Geometric mean | Worst | Goal | Aim",
+    Mean: "Mean | Peer | Geometric mean | Worst | Goal | Aim",
 }
 
 

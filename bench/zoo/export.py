@@ -114,14 +114,8 @@ MAKERS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def export(name: str, path: pathlib.Path) -> None:
-    torch.manual_seed(0)
-    model, inputs = MAKERS[name]().eval(), MODELS[name].inputs
-    example = tuple(
-        torch.randint(10_000, (2, *sizes)) if key == "ids" else torch.randn(2, *sizes)
-        for key, sizes in inputs.items()
-    )
-    # With their first statistics, the signal would die out in subnormal numbers.
+def settle_norms(model: nn.Module, example: tuple[Tensor, ...]) -> None:
+    """With their first statistics, the signal would die out in subnormal numbers."""
     norms = [it for it in model.modules() if isinstance(it, nn.modules.batchnorm._BatchNorm)]
     for norm in norms:
         norm.train().momentum = 1.0
@@ -130,6 +124,16 @@ def export(name: str, path: pathlib.Path) -> None:
             model(*example)
         for norm in norms:
             norm.running_var += 0.1
+
+
+def export(name: str, path: pathlib.Path) -> None:
+    torch.manual_seed(0)
+    model, inputs = MAKERS[name]().eval(), MODELS[name].inputs
+    example = tuple(
+        torch.randint(10_000, (2, *sizes)) if key == "ids" else torch.randn(2, *sizes)
+        for key, sizes in inputs.items()
+    )
+    settle_norms(model, example)
     torch.onnx.export(
         model.eval(),
         example,
