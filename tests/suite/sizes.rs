@@ -225,6 +225,14 @@ fn a_constant_piece_is_summed_only_as_far_as_the_size() {
 }
 
 #[test]
+fn rows_that_are_looked_up_may_be_read_backwards() {
+    assert_exact(shape![a = 1..=23, b = 2..=31, 16; f32], &[&[2, 5, 16]], |x| {
+        let x = x.matmul(weights(shape![16, 6; f32])).expand(1, 3);
+        vec![x.pad(2, 2, x.size(2) / 2, 0.5).reverse(3).mean(2)]
+    });
+}
+
+#[test]
 fn a_repeated_row_stays_a_row_when_it_is_merged_and_read() {
     assert_exact(shape![n = 1..=40; f32], &[&[7]], |x| {
         let labels = Tensor::new([1f32, 2.0, 3.0]).expand(0, x.size(0)).flatten();

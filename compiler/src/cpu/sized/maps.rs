@@ -201,10 +201,13 @@ impl Axes {
                 Walk::Stride(stride) => std::slice::from_mut(stride),
                 Walk::Table(offsets) => offsets,
             });
-            for offset in each.chain([start]) {
-                let own = self.formulas.offset(storage, *offset);
-                *offset = self.formulas.code(own) as i64;
+            // A step that goes on along one axis and back along another is no place by itself, but it leads to one.
+            let first = self.formulas.offset(storage, *start);
+            for step in each {
+                let own = self.formulas.offset(storage, *start + *step) - first;
+                *step = self.formulas.code(own) as i64;
             }
+            *start = self.formulas.code(first) as i64;
         }
         for instruction in &mut nest.code {
             let Instruction::Take(take) = instruction else { continue };
