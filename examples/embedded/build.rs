@@ -30,6 +30,10 @@ fn waves(wave: fn(f64) -> f64) -> Result<Array, Box<dyn Error>> {
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rerun-if-env-changed=ZMLC_CPU_PLUGIN");
+    // Rust's linker for this target can merge the functions that have the same code.
+    if env::var("TARGET")? == "x86_64-unknown-linux-gnu" {
+        println!("cargo::rustc-link-arg-bins=-Wl,--icf=all,-O2");
+    }
     if plugins::locate(PlatformKind::Cpu).is_err() {
         plugins::Installer::new(PlatformKind::Cpu).install(|_| {})?;
     }

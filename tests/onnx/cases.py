@@ -71,7 +71,7 @@ def is_plain(name: str, model: onnx.ModelProto) -> bool:
 
 def is_random(name: str) -> bool:
     """Its stored results are one draw, which no other runtime repeats."""
-    return bool(re.search("bernoulli|random|training_dropout(?!_zero)", name))
+    return bool(re.search("bernoulli|^test_random|training_dropout(?!_zero)", name))
 
 
 def standard(_: Path) -> Iterator[dict]:
