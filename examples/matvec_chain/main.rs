@@ -27,8 +27,8 @@ fn length(vector: &[f32]) -> f32 {
 /// The product by the scalar kernel, on one thread.
 fn scalar(matrix: &Array, x: &[f32]) -> Result<Vec<f32>> {
     let rows = matrix.shape().dim(0)?;
-    let woven = Q4_0.interleave(matrix.shape(), Q4_0.encode(matrix)?.bytes())?;
-    let matrix = Matrix::new(Encoding::Q4, [rows, x.len()], woven.bytes())?;
+    let interleaved = Q4_0.interleave(matrix.shape(), Q4_0.encode(matrix)?.bytes())?;
+    let matrix = Matrix::new(Encoding::Q4, [rows, x.len()], interleaved.bytes())?;
     let mut y = vec![0.0; rows];
     let branch = Branch::new(Affine { matrix, bias: None }, &mut y);
     Cpu::new(Isa::Portable, 1).project(x, None, &mut [branch])?;

@@ -19,7 +19,7 @@ use crate::{
 /// The terms that are decoded at a time.
 const PIECE: usize = 256;
 /// Up to this many tokens do not repay decoding rows into a panel.
-const FEW: usize = 6;
+const MOST_UNDECODED_TOKENS: usize = 6;
 
 /// A [`BlockCall`] with its operands. `zeros` is empty if it has none.
 #[derive(Debug, Clone, Copy)]
@@ -91,7 +91,7 @@ impl Product<'_, '_> {
     fn run<S: Integers>(&self, s: S, cpu: &Cpu, tokens: usize) {
         let [rows, _] = self.matrix.call.sizes;
         let (bands, panels) = (tokens.div_ceil(BAND), rows.div_ceil(S::PANEL));
-        let lanes = (tokens <= FEW).then(|| self.lanes(S::LANES));
+        let lanes = (tokens <= MOST_UNDECODED_TOKENS).then(|| self.lanes(S::LANES));
         cpu.pool.for_each(bands * panels, volume([rows, self.input.len()]), |task| {
             let first = task % panels * S::PANEL;
             let (band, rows) =
@@ -119,7 +119,8 @@ impl Product<'_, '_> {
                 from_fn(|lane| (block(start + lane.min(lanes - 1) * codes) - block(start)) as i32),
             )
         });
-        let mut input = Vec::with_capacity(self.input.len() + FEW * lanes * codes);
+        let mut input =
+            Vec::with_capacity(self.input.len() + MOST_UNDECODED_TOKENS * lanes * codes);
         for token in self.input.chunks_exact(depth) {
             for first in starts.clone().flat_map(|start| start..start + codes) {
                 input

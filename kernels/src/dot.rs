@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Up to this many rows, each is multiplied by columns that lie along the sum without rearranging them.
-const FEW: usize = 3;
+const MOST_UNPACKED_ROWS: usize = 3;
 /// The columns of one task on that path.
 const STRETCH: usize = 64;
 /// The most lines in one pass, for which a copy of both operands stays in the cache.
@@ -60,7 +60,7 @@ impl Dots<'_> {
     fn run<S: Simd>(&self, s: S, cpu: &Cpu, count: usize, work: usize) {
         let ([rows, columns, _], [left, right]) = (self.layout.sizes, self.layout.strides);
         let long = match (left[1], right[1]) {
-            (_, 1) if rows <= FEW => Some(1),
+            (_, 1) if rows <= MOST_UNPACKED_ROWS => Some(1),
             (1, _) if columns == 1 => Some(0),
             _ => None,
         };
@@ -105,7 +105,7 @@ impl Dots<'_> {
                 unsafe { self.out.part((item * rows + line) * columns + lines.start, lines.len()) };
             typed!(matrix.values, |all| {
                 let (values, stride) = (&all[matrix.start..], matrix.strides[0]);
-                dots(s, Rows { values, count: lines.len(), depth, stride }, x, out);
+                dots(s, Rows { values, count: lines.len(), depth, stride }, x, (out, 0));
             });
         }
     }

@@ -21,6 +21,7 @@ mod map;
 mod matrix;
 mod norm;
 mod output;
+mod pack;
 mod panel;
 mod pool;
 mod prefetch;
@@ -30,6 +31,7 @@ mod rope;
 mod rows;
 mod scratch;
 mod simd;
+mod slides;
 mod suppress;
 #[cfg(test)]
 mod tests;

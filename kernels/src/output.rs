@@ -1,8 +1,7 @@
 //! Memory that a kernel fills. It may start uninitialized, so nothing here reads it first.
 
+use crate::{Misfit, fits, volume};
 use std::{marker::PhantomData, mem::MaybeUninit};
-
-use crate::{Misfit, fits};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -174,5 +173,20 @@ unsafe impl Slot for MaybeUninit<f32> {
     #[inline(always)]
     fn of(value: f32) -> Self {
         MaybeUninit::new(value)
+    }
+}
+
+/// Room for results, of which each task writes its own part.
+pub(crate) struct Room<'a>(pub *mut u8, PhantomData<&'a mut [u8]>);
+
+// SAFETY: tasks write parts that do not overlap.
+unsafe impl Sync for Room<'_> {}
+
+impl<'a> Room<'a> {
+    /// For `len` results of this size.
+    pub fn new(OutBytes(out): OutBytes<'a>, len: usize, size: usize) -> Result<Self, Misfit> {
+        fits(out.len() == volume([len, size]), "output")?;
+        fits(out.as_ptr().addr().is_multiple_of(size), "alignment")?;
+        Ok(Room(out.as_mut_ptr().cast(), PhantomData))
     }
 }

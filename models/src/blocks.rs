@@ -58,18 +58,23 @@ impl MultiHead {
         self.between(x, |[queries, keys, values]| (attention.forward(queries, keys, values), ())).0
     }
 
-    /// Self-attention to the positions before `start` too, which `cache` holds.
-    pub fn cached(
+    /// Self-attention for one token of each of several sequences, which also sees that one's cache. `how` gives a row's attention and position.
+    pub fn cached<'a>(
         &self,
         x: Tensor,
-        attention: Attention<'_>,
-        start: Tensor,
-        cache: KvCache,
-    ) -> (Tensor, KvCache) {
-        self.between(x, |[queries, keys, values]| {
-            let cache = cache.update("s", start, keys, values);
-            let [keys, values] = [cache.keys(), cache.values()].map(|it| it.convert(x.dtype()));
-            (attention.causal().start(start).forward(queries, keys, values), cache)
+        how: impl Fn(usize) -> (Attention<'a>, Tensor),
+        caches: Vec<KvCache>,
+    ) -> (Tensor, Vec<KvCache>) {
+        self.between(x, |all| {
+            let attend = |(row, cache): (usize, KvCache)| {
+                let ([queries, keys, values], (attention, start)) =
+                    (all.map(|it| it.slice("s", row..row + 1)), how(row));
+                let cache = cache.update("s", start, keys, values);
+                let [keys, values] = [cache.keys(), cache.values()].map(|it| it.convert(x.dtype()));
+                (attention.causal().start(start).forward(queries, keys, values), cache)
+            };
+            let (rows, caches): (Vec<_>, _) = caches.into_iter().enumerate().map(attend).unzip();
+            (Tensor::concat(rows, "s"), caches)
         })
     }
 
@@ -89,9 +94,19 @@ impl MultiHead {
             .map(|it| self.split(it, encoded).transpose(["h", "s", "hd"]).convert(dtype))
     }
 
-    pub fn cross(&self, x: Tensor, attention: &Attention<'_>, memory: [Tensor; 2]) -> Tensor {
-        let [keys, values] = memory.map(|it| it.convert(x.dtype()));
-        let mixed = attention.forward(self.split(&self.query, x), keys, values);
+    /// Attention of one token of each of several sequences to that one's memory.
+    pub fn cross<'a>(
+        &self,
+        x: Tensor,
+        how: impl Fn(usize) -> Attention<'a>,
+        memories: &[[Tensor; 2]],
+    ) -> Tensor {
+        let queries = self.split(&self.query, x);
+        let attend = |(row, memory): (usize, &[Tensor; 2])| {
+            let [keys, values] = memory.map(|it| it.convert(x.dtype()));
+            how(row).forward(queries.slice("s", row..row + 1), keys, values)
+        };
+        let mixed = Tensor::concat(Vec::from_iter(memories.iter().enumerate().map(attend)), "s");
         self.output.forward(mixed.merge(["h", "hd"], "d"))
     }
 
@@ -114,6 +129,28 @@ impl MultiHead {
     fn split(&self, linear: &Linear, x: Tensor) -> Tensor {
         linear.forward(x).split_axis("d", [("h", Some(self.heads)), ("hd", None)])
     }
+}
+
+/// An encoder's keys and values for each layer of its decoder.
+pub(crate) type Memory = Vec<[Tensor; 2]>;
+
+/// Runs one token of each of several sequences through the layers of a decoder. Each sequence has a memory and a cache for each layer.
+pub(crate) fn through_layers<L: Module>(
+    layers: &[L],
+    (mut x, memories, mut caches): (Tensor, Vec<Memory>, Vec<Vec<KvCache>>),
+    forward: impl Fn(&L, (Tensor, Vec<[Tensor; 2]>, Vec<KvCache>)) -> (Tensor, Vec<KvCache>),
+) -> (Tensor, Vec<Vec<KvCache>>) {
+    for (at, layer) in layers.iter().enumerate() {
+        let own = (
+            x,
+            memories.iter().map(|it| it[at]).collect(),
+            caches.iter().map(|it| it[at].clone()).collect(),
+        );
+        let (y, updated) = layer.call(&forward, own);
+        caches.iter_mut().zip(updated).for_each(|(all, cache)| all[at] = cache);
+        x = y;
+    }
+    (x, caches)
 }
 
 /// The names of an MLP's layers in the order gate, up and down, where only a gated one has three; and its activation.

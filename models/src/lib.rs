@@ -15,30 +15,19 @@
 
 #![forbid(unsafe_code)]
 
-mod bert;
 mod blocks;
 mod cache;
-mod decoder;
-mod encoder;
+mod decoders;
+mod encoders;
 mod files;
-mod gemma;
-mod gguf;
-mod gpt2;
-mod llama;
 mod options;
-mod recipe;
 mod registry;
-mod resnet;
-mod sampling;
-mod sentence;
-mod t5;
+mod speech;
 mod vision;
-mod vit;
-mod whisper;
 
 use std::path::Path;
 
-pub use decoder::{Decoder, add_decoder};
+pub use decoders::{CacheSpec, Decoder, add_decoder};
 pub use files::{Folder, Json, TextAssets};
 pub use options::ModelOptions;
 pub use registry::Registry;

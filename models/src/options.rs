@@ -45,8 +45,7 @@ impl ModelOptions {
         Self { quantization: Some(quantization), ..self }
     }
 
-    /// The most tokens that the model takes. A generator's default is 2,048 or its own limit if
-    /// that is lower; an embedding model's is the length that its folder states.
+    /// The most tokens that the model takes. A generator's default is its own limit; an embedding model's is the length that its folder states.
     pub fn context(self, tokens: usize) -> Self {
         Self { shapes: Shapes { context: Some(tokens), ..self.shapes }, ..self }
     }
@@ -78,8 +77,7 @@ impl ModelOptions {
         Self { shapes: Shapes { cache_dtype: Some(dtype), ..self.shapes }, ..self }
     }
 
-    /// The tokens in the cache that a generator's batched sequences share; at least the context. The
-    /// default is a context for each of the largest batch, within 16,384 tokens and 1 GiB.
+    /// Fixes how many tokens the cache of a decoder's batched sequences holds. By default that is chosen when it is loaded.
     pub fn cache_tokens(self, tokens: usize) -> Self {
         Self { shapes: Shapes { cache_tokens: Some(tokens), ..self.shapes }, ..self }
     }
@@ -100,12 +98,13 @@ impl ModelOptions {
         not_for(&self.shapes.tensor_parallel, "tensor parallelism", model)?;
         not_for(&self.shapes.cache_tokens, "a cache's size", model)?;
         not_for(&self.shapes.cache_dtype.filter(|_| !generates), "a cache's dtype", model)?;
-        not_for(&self.shapes.ignored.first().filter(|_| !generates), "ignoring a setting", model)?;
-        not_for(
-            &self.shapes.batches.as_ref().filter(|it| generates && it[..] != [1]),
-            "a batch size",
-            model,
-        )
+        not_for(&self.shapes.ignored.first().filter(|_| !generates), "ignoring a setting", model)
+    }
+
+    /// The numbers of sequences, above 1, that an encoder-decoder's step is compiled for.
+    pub(crate) fn row_counts(&self) -> Result<Vec<usize>> {
+        let all = bucket_sizes("batch sizes", self.shapes.batches.as_deref(), &[2, 4], 16)?;
+        Ok(all.into_iter().filter(|&it| it > 1).collect())
     }
 
     /// `rows` are all that the model's attention takes, or none if that is not known.

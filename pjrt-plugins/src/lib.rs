@@ -33,7 +33,8 @@ pub use install::{Installer, Progress};
 pub use kind::PlatformKind;
 pub use load::Plugin;
 pub use locate::{Origin, PluginFile, locate};
-pub use pins::{Pin, Wheel};
+pub use pins::Pin;
+pub use wheels::Wheel;
 
 /// What the runtime and the command line need from this crate. Not public API.
 #[doc(hidden)]

@@ -5,7 +5,10 @@ use std::{
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, PlatformKind, wheels};
+use crate::{
+    Error, PlatformKind,
+    wheels::{self, Wheel},
+};
 
 /// The exact build of a plugin that this version of zmlc installs.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,25 +25,6 @@ pub struct Pin {
     /// Every wheel of a full install, starting with the plugin's own.
     pub wheels: &'static [Wheel],
     arch: &'static str,
-}
-
-/// One pinned Python wheel, which holds a plugin or something that it needs.
-#[derive(Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Wheel {
-    /// The Python package.
-    pub package: &'static str,
-    /// Its version.
-    pub version: &'static str,
-    /// Its licence, as an SPDX expression.
-    pub licence: &'static str,
-    /// The size of the download in bytes.
-    pub size: u64,
-    /// Whether a compile-only install leaves it out.
-    pub only_for_running: bool,
-    pub(crate) sha256: &'static str,
-    /// The paths taken from it. In a plugin's own wheel, the first is the plugin.
-    pub(crate) files: &'static [&'static str],
 }
 
 const PINS: &[Pin] = &[

@@ -1,6 +1,23 @@
 //! The pinned wheels, and the files taken from each.
 
-use crate::Wheel;
+/// One pinned Python wheel, which holds a plugin or something that it needs.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Wheel {
+    /// The Python package.
+    pub package: &'static str,
+    /// Its version.
+    pub version: &'static str,
+    /// Its licence, as an SPDX expression.
+    pub licence: &'static str,
+    /// The size of the download in bytes.
+    pub size: u64,
+    /// Whether a compile-only install leaves it out.
+    pub only_for_running: bool,
+    pub(crate) sha256: &'static str,
+    /// The paths taken from it. In a plugin's own wheel, the first is the plugin.
+    pub(crate) files: &'static [&'static str],
+}
 
 pub(crate) const CPU: Wheel = Wheel {
     package: "xla-cpu-pjrt",

@@ -35,7 +35,7 @@ pub use call::{
 };
 pub use compile::{
     cache::{CacheUsage, CompileCache},
-    options::{CompileOptions, ProductType, XlaFlag},
+    options::{CompileOptions, MeantFor, ProductType, XlaFlag},
 };
 pub use data::{
     blocks::runs_as_blocks, buffer::Buffer, params::Params, pending::Pending, value::Value,
@@ -69,11 +69,14 @@ pub mod internal {
         artifact::{
             dimension::{Place, ShapeTable, same_names},
             forms::{PTX_FORM, architecture, forms_for, forms_for_target},
+            load::{imitating, only_portable, runs_as},
             manifest::*,
             snapshots::Snapshots,
         },
         call::{
             check::{Check, Rule},
+            process::Process,
+            shared::{Caller, Input, SharedBuffer},
             sources::{WeightFiles, WeightSource},
             varying::{Extent, Function, Requirement, Varying},
         },

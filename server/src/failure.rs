@@ -75,7 +75,7 @@ impl From<zmlc_text::Error> for Failure {
         let message = error.to_string().split("\n  help: ").next().unwrap_or_default().to_owned();
         match error {
             QueueFull { .. } => Failure::busy(message),
-            PromptTooLong { .. } | TextTooLong { .. } => {
+            PromptTooLong { .. } | TextTooLong { .. } | CacheTooSmall { .. } => {
                 Failure::invalid(message).code("context_length_exceeded")
             }
             Runtime(_) | WrongModel { .. } | NotFinite | Engine(_) => Failure::internal(message),

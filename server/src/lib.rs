@@ -24,6 +24,7 @@ mod metrics;
 mod models;
 mod openai;
 mod options;
+mod report;
 mod routes;
 mod server;
 

@@ -1,17 +1,15 @@
 //! What `/metrics` reports. docs/serving.md lists each.
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
-    TextEncoder, core::Collector, exponential_buckets,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
+    core::Collector, exponential_buckets,
 };
 
-use crate::models::{Kind, Model};
-
 pub(crate) struct Metrics {
-    registry: Registry,
+    pub registry: Registry,
     requests: IntCounterVec,
     response: HistogramVec,
     first_token: HistogramVec,
@@ -20,7 +18,7 @@ pub(crate) struct Metrics {
 }
 
 /// Names and labels are constants, so none of this can fail.
-fn registered<C: Collector + Clone + 'static>(
+pub(crate) fn registered<C: Collector + Clone + 'static>(
     registry: &Registry,
     made: prometheus::Result<C>,
 ) -> C {
@@ -78,58 +76,5 @@ impl Metrics {
 
     pub fn truncated(&self, model: &str) -> IntCounter {
         self.truncated.with_label_values(&[model])
-    }
-
-    pub fn render(&self, models: &[Model]) -> prometheus::Result<String> {
-        // The models keep these counts themselves.
-        let now = Registry::new();
-        let [held, running] = [
-            ("zmlc_requests_in_flight", "Requests that a model runs or has queued"),
-            ("zmlc_generations_running", "Generations that have a place in the batch"),
-        ]
-        .map(|(name, help)| registered(&now, IntGaugeVec::new(Opts::new(name, help), &["model"])));
-        let totals = [
-            ("zmlc_prompt_tokens_total", "Tokens in prompts"),
-            ("zmlc_cached_tokens_total", "Tokens in prompts that were in the cache already"),
-            ("zmlc_generated_tokens_total", "Tokens that were generated"),
-            ("zmlc_steps_total", "Steps of the running generations, or of a transcription"),
-            (
-                "zmlc_preemptions_total",
-                "Generations that had to wait again because the cache was full",
-            ),
-        ]
-        .map(|(name, help)| {
-            registered(&now, IntCounterVec::new(Opts::new(name, help), &["model"]))
-        });
-        for Model { id, kind } in models {
-            let in_flight = match kind {
-                Kind::Generator(model) => {
-                    let it = model.engine.stats();
-                    let counts = [
-                        it.prompt_tokens,
-                        it.cached_tokens,
-                        it.generated_tokens,
-                        it.steps,
-                        it.preemptions,
-                    ];
-                    totals
-                        .iter()
-                        .zip(counts)
-                        .for_each(|(total, count)| total.with_label_values(&[id]).inc_by(count));
-                    running.with_label_values(&[id]).set(it.running as i64);
-                    it.running + it.waiting
-                }
-                Kind::Embedder(model) => model.batcher.places.in_flight(),
-                Kind::Program(model) => model.batcher.places.in_flight(),
-                Kind::Reranker(model) => model.batcher.places.in_flight(),
-                Kind::Transcriber(model) => {
-                    let [.., steps, _] = &totals;
-                    steps.with_label_values(&[id]).inc_by(model.steps.load(Ordering::Relaxed));
-                    model.places.in_flight()
-                }
-            };
-            held.with_label_values(&[id]).set(in_flight as i64);
-        }
-        TextEncoder::new().encode_to_string(&[self.registry.gather(), now.gather()].concat())
     }
 }

@@ -86,6 +86,11 @@ impl Pending {
         each.collect()
     }
 
+    /// The blocking threads that its requests may hold for long.
+    pub fn threads(&self) -> usize {
+        if matches!(self.task, Task::Transcribe) { ServedTranscriber::MOST_AT_ONCE } else { 0 }
+    }
+
     pub fn warm_up(self, options: &ServerOptions, metrics: &Metrics) -> Result<Model> {
         let Pending { id, artifact, task } = self;
         let kind = match task {

@@ -1,6 +1,7 @@
 use std::{fmt, time::Duration};
 
 use subtle::ConstantTimeEq;
+use zmlc_text::EngineOptions;
 
 use crate::{Error, Result};
 
@@ -9,6 +10,8 @@ use crate::{Error, Result};
 pub struct ServerOptions {
     pub(crate) parallel: Option<usize>,
     pub(crate) queue: usize,
+    pub(crate) engine: EngineOptions,
+    pub(crate) speculates: Option<bool>,
     pub(crate) keys: Vec<Key>,
     pub(crate) max_body: usize,
     pub(crate) max_connections: usize,
@@ -22,6 +25,8 @@ impl Default for ServerOptions {
         ServerOptions {
             parallel: None,
             queue: 64,
+            engine: EngineOptions::default(),
+            speculates: None,
             keys: Vec::new(),
             max_body: 16 << 20,
             max_connections: 1000,
@@ -41,6 +46,16 @@ impl ServerOptions {
     /// The most that wait for one model beside those. Any more are answered with 429. The default is 64.
     pub fn queue(self, count: usize) -> Self {
         Self { queue: count, ..self }
+    }
+
+    /// The most bytes for each generator's cache. The default follows from the free memory.
+    pub fn cache_memory(self, bytes: u64) -> Self {
+        Self { engine: self.engine.cache_memory(bytes), ..self }
+    }
+
+    /// [`GenerateOptions::speculate`](zmlc_text::GenerateOptions::speculate) for every request.
+    pub fn speculate(self, speculates: bool) -> Self {
+        Self { speculates: Some(speculates), ..self }
     }
 
     /// Answers only requests that have `Authorization: Bearer KEY`, and the health checks.

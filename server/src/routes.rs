@@ -60,7 +60,8 @@ async fn health(State(app): State<Arc<App>>) -> Answer {
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> Answer {
-    let text = app.metrics.render(app.models().unwrap_or_default()).map_err(Failure::internal)?;
+    let text = crate::report::render(&app.metrics, app.models().unwrap_or_default())
+        .map_err(Failure::internal)?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }
 

@@ -85,6 +85,12 @@ impl Server {
         Ok(self)
     }
 
+    /// Gives every generator that it serves this [draft model](zmlc_text::EngineOptions::draft).
+    pub fn draft(&mut self, draft: &zmlc_text::Generator) -> &mut Server {
+        self.options.engine = self.options.engine.clone().draft(draft);
+        self
+    }
+
     /// A handle that ends [`run`](Self::run).
     pub fn stopper(&self) -> Stopper {
         self.stopper.clone()
@@ -96,8 +102,9 @@ impl Server {
     pub fn run(self) -> Result<()> {
         // Blocking threads read requests. Few of them leave the cores to the models, and loading a model needs a deep stack.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let threads = 4 + self.models.iter().map(Pending::threads).sum::<usize>();
         let runtime =
-            runtime.enable_all().max_blocking_threads(4).thread_stack_size(16 << 20).build();
+            runtime.enable_all().max_blocking_threads(threads).thread_stack_size(16 << 20).build();
         runtime.map_err(Error::io("start the server"))?.block_on(self.serve())
     }
 

@@ -106,7 +106,10 @@ fn platforms(args: &Args, artifact: &Artifact) -> Vec<PlatformKind> {
 /// A bundle often has no cache to write to, and would then compile at every start.
 fn warn_of_other_builds(artifact: &Artifact, kind: PlatformKind, plugin: &str) {
     let lacks_code = |entry: &Entry<'_>| {
-        entry.buckets().any(|bucket| bucket.native_code().all(|code| code.plugin() != plugin))
+        entry
+            .buckets()
+            .filter(|it| it.meant_for().includes(kind, true))
+            .any(|bucket| bucket.native_code().all(|code| code.plugin() != plugin))
     };
     if let Some(entry) = artifact.entries().find(lacks_code) {
         tracing::warn!(

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use zmlc_runtime::{Artifact, LoadOptions, PlatformOptions, weights::internal::file};
 use zmlc_server::{Server, ServerOptions};
 
-use super::{plugin, stdin};
+use super::{plugin, stdin, tasks::engine::EngineFlags};
 
 /// Serve artifacts over HTTP: text models through OpenAI's API, and any other through the Open Inference Protocol
 #[derive(clap::Args)]
@@ -53,6 +53,8 @@ pub(super) struct Args {
     /// Map snapshots of the files, which processes share, instead of copying them into memory
     #[arg(long)]
     map: bool,
+    #[command(flatten)]
+    engine: EngineFlags,
 }
 
 impl Args {
@@ -77,6 +79,10 @@ impl Args {
         let mut options = ServerOptions::default().stop_on_signals(true);
         options = self.keys()?.into_iter().fold(options, ServerOptions::api_key);
         options = self.parallel.into_iter().fold(options, ServerOptions::parallel);
+        options = self.engine.cache_memory().into_iter().fold(options, ServerOptions::cache_memory);
+        if self.engine.no_speculation {
+            options = options.speculate(false);
+        }
         options = self.queue.into_iter().fold(options, ServerOptions::queue);
         options = self.max_body.into_iter().fold(options, ServerOptions::max_body);
         options = self.max_connections.into_iter().fold(options, ServerOptions::max_connections);
@@ -107,6 +113,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
             .fold(LoadOptions::default().strict(args.strict), LoadOptions::seed);
         let loaded = artifact.load_with(&platform, options);
         server.add(&stem.map_or("model".into(), |stem| stem.to_string_lossy()), &loaded)?;
+    }
+    if let Some(draft) = args.engine.draft(&platform, args.strict)? {
+        server.draft(&draft);
     }
     Ok(server.run()?)
 }

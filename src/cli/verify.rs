@@ -42,12 +42,19 @@ pub(super) fn run(args: &Args) -> Result<()> {
         crate::ensure_plugin(PlatformKind::Cpu)?;
     }
     let place = target.as_ref().map_or("here".to_owned(), |target| format!("on {target}"));
+    let (kind, kernels) = match &platform {
+        Some(platform) => (platform.kind(), platform.kernel_isa().is_some()),
+        None => (target.as_ref().and_then(Target::platform).unwrap_or(PlatformKind::Cpu), true),
+    };
     let (mut rows, mut all_native) = (Vec::new(), true);
     for entry in artifact.entries() {
-        let verdicts = entry.buckets().map(|bucket| match &platform {
-            Some(platform) => bucket.native_on(platform),
-            None => bucket.native_on_target(&target.clone().unwrap_or_default()),
-        });
+        let verdicts =
+            entry.buckets().filter(|it| it.meant_for().includes(kind, kernels)).map(|bucket| {
+                match &platform {
+                    Some(platform) => bucket.native_on(platform),
+                    None => bucket.native_on_target(&target.clone().unwrap_or_default()),
+                }
+            });
         let mismatch = verdicts.collect::<Result<Vec<_>, _>>()?.into_iter().find_map(Result::err);
         all_native &= mismatch.is_none();
         let name = Escaped(entry.name());

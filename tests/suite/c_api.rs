@@ -46,7 +46,7 @@ fn prefix() -> PathBuf {
 
 fn with_llama() -> (Sandbox, Generator) {
     let sandbox = with_model("llama3");
-    sandbox.zmlc("compile model -o llama.zmlc --lengths 8 --batches 1").succeeds();
+    sandbox.zmlc("compile model -o llama.zmlc --lengths 8 --batches 1,4").succeeds();
     let model = Artifact::open(sandbox.path("llama.zmlc")).unwrap().load(cpu());
     (sandbox, Generator::new(&model).unwrap())
 }

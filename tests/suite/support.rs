@@ -3,7 +3,7 @@
 use std::{ffi::OsStr, fmt::Display, path::PathBuf, process::Command, sync::LazyLock};
 
 use zmlc::{
-    LoadOptions, LoadedArtifact, PlatformKind, PlatformOptions,
+    LoadedArtifact, PlatformKind, PlatformOptions,
     prelude::*,
     runtime::{Element, plugins::locate},
 };
@@ -42,7 +42,7 @@ pub fn product_error() -> f64 {
 pub fn as_on_a_gpu(artifact: &Artifact, platform: &Platform) -> LoadedArtifact {
     match platform.kind() {
         PlatformKind::Cpu | PlatformKind::Cuda => artifact
-            .load_with(platform, LoadOptions::default().imitate(PlatformKind::Cuda, "sm_75")),
+            .load_with(platform, zmlc::runtime::internal::imitating(PlatformKind::Cuda, "sm_75")),
         _ => artifact.load(platform),
     }
 }

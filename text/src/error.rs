@@ -20,7 +20,7 @@ pub enum Error {
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error(
-        "the prompt has {tokens} tokens, but the context holds {context}\n  help: shorten it, or compile the model with a larger --context"
+        "the prompt has {tokens} tokens, but the context holds {context}\n  help: shorten it, or if the model takes more, compile it with a larger --context"
     )]
     #[non_exhaustive]
     PromptTooLong { tokens: usize, context: usize },
@@ -35,7 +35,7 @@ pub enum Error {
     )]
     NotFinite,
     #[error(
-        "the prompt of {bytes} bytes has more tokens than the context, which holds {context}\n  help: shorten it, or compile the model with a larger --context"
+        "the prompt of {bytes} bytes has more tokens than the context, which holds {context}\n  help: shorten it, or if the model takes more, compile it with a larger --context"
     )]
     #[non_exhaustive]
     TextTooLong { bytes: usize, context: usize },
@@ -48,6 +48,11 @@ pub enum Error {
     QueueFull { limit: usize },
     #[error("the engine failed: {0}")]
     Engine(String),
+    #[error(
+        "the prompt has {tokens} tokens, but the memory for the cache holds {capacity}\n  help: shorten it, or allow more with --cache-memory"
+    )]
+    #[non_exhaustive]
+    CacheTooSmall { tokens: usize, capacity: usize },
 }
 
 /// The message, since this is what a `main` that returns the error prints.

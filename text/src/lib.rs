@@ -1,7 +1,7 @@
 //! Generates, embeds and classifies text with an artifact, without the compiler.
 //!
 //! [`Generator`], [`Embedder`] and [`Classifier`] are `Clone + Send + Sync` and work through `&self`. Clones, and
-//! any number of concurrent calls, share one copy of the weights. An [`Engine`] batches generations.
+//! any number of concurrent calls, share one copy of the weights. An [`Engine`] generates on a thread of its own.
 //!
 //! ```no_run
 //! use zmlc_runtime::{Artifact, Platform};
@@ -17,56 +17,45 @@
 
 #![forbid(unsafe_code)]
 
-mod bounded;
-mod buckets;
 mod chat;
-mod chooser;
-mod classifier;
-mod constraint;
-mod continuation;
-mod defaults;
-mod embedder;
-mod encoder;
+mod encoders;
 mod engine;
 mod error;
-mod generation;
-mod generator;
-mod integers;
-mod labels;
-mod literal;
 mod nesting;
-mod options;
 mod sampling;
-mod schema;
 mod settings;
-mod template;
-mod tokenizer;
+mod task;
+mod tokens;
 
 pub use chat::{ChatOptions, Message, ToolCall};
-pub use classifier::{Classifier, Tagged};
-pub use constraint::Constraint;
-pub use continuation::{Finish, Piece};
-pub use defaults::GenerateDefaults;
-pub use embedder::Embedder;
-pub use encoder::Encoded;
-pub use engine::{Engine, EngineOptions, EngineStats, Reply};
+pub use encoders::{
+    Encoded,
+    classifier::{Classifier, Tagged},
+    embedder::Embedder,
+    labels::Label,
+};
+pub use engine::{
+    Engine, EngineOptions, EngineStats, Generation, Generator, Reply,
+    continuation::{Finish, Piece},
+};
 pub use error::{Error, Result};
-pub use generation::Generation;
-pub use generator::Generator;
-pub use labels::Label;
-pub use options::GenerateOptions;
-pub use sampling::{LogProbs, Sampler};
-pub use settings::GenerateSettings;
-pub use tokenizer::Tokenizer;
+pub use sampling::{
+    LogProbs, Sampler, constraint::Constraint, defaults::GenerateDefaults, options::GenerateOptions,
+};
+pub use settings::{CacheGroup, CacheKind, GenerateSettings};
+pub use tokens::Tokenizer;
 
 /// What zmlc's other crates share with this one. Not public API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        buckets::Task,
-        chooser::MOST_CANDIDATES,
-        integers::{keep_long_integers, split_strings},
-        labels::Classes,
-        sampling::best,
+        chat::integers::{keep_long_integers, split_strings},
+        encoders::labels::Classes,
+        engine::{
+            continuation::Rules,
+            generator::{decode, decoder},
+        },
+        sampling::device::MOST_CANDIDATES,
+        task::Task,
     };
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ChatOptions, GenerateDefaults, Message, Result, template};
+use crate::GenerateDefaults;
 
 /// The asset `generate.json`: what a text generator needs beside its programs and its tokenizer.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +23,9 @@ pub struct GenerateSettings {
     /// The positions in a page of the entry `generate_batch`, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub page_len: Option<usize>,
+    /// How the arrays of the entries' `cache` are divided. None means that all hold the keys or the values of every position.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub caches: Vec<CacheGroup>,
     /// The template for conversations with tools, if it is another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_template: Option<String>,
@@ -55,11 +58,71 @@ impl GenerateSettings {
     pub(crate) fn is_long(&self, tokens: usize) -> bool {
         self.original_context.is_some_and(|most| tokens > most)
     }
+}
 
-    /// The text of a conversation in the chat template, to look at. Tokenizing it would let a message spell
-    /// special tokens, which [`Generator::chat_prompt`](crate::Generator::chat_prompt) does not.
-    pub fn chat_text(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        options.check(messages)?;
-        template::render(self, options.variables(messages))
+/// What some layers remember of a text. The engine allocates, shares, rolls back and frees their caches by this alone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CacheKind {
+    /// The keys and values of every position, in pages.
+    Full,
+    /// Those of so many of the latest positions. Page 0 stands for any that has been left behind.
+    Window(usize),
+    /// One state, in a slot. Each call writes another slot than it reads, so the old state outlasts a wrong guess.
+    Recurrent,
+}
+
+impl CacheKind {
+    /// Its pages or slots in a cache for so many tokens, given the tokens of a page, the most sequences, and the most tokens of a call.
+    pub fn units(self, tokens: usize, [page, sequences, chunk]: [usize; 3]) -> usize {
+        match self {
+            CacheKind::Full => tokens / page,
+            // Each sequence also keeps the window at its prompt's end, for a later one to go on from.
+            CacheKind::Window(window) => {
+                1 + (tokens / page).min(2 * sequences * (window / page + 2) + chunk.div_ceil(page))
+            }
+            CacheKind::Recurrent => (tokens / page).clamp(2, 4 * sequences + 16),
+        }
+    }
+
+    pub(crate) fn first_unit(self) -> usize {
+        usize::from(matches!(self, CacheKind::Window(_)))
+    }
+
+    /// The most tokens of a lone sequence with so many units.
+    pub(crate) fn longest(self, units: usize, [page, chunk]: [usize; 2]) -> usize {
+        match (self, units.saturating_sub(self.first_unit())) {
+            (CacheKind::Window(window), pages)
+                if pages >= window.saturating_add(chunk) / page + 2 =>
+            {
+                usize::MAX
+            }
+            (CacheKind::Recurrent, slots) => {
+                if slots >= 2 {
+                    usize::MAX
+                } else {
+                    0
+                }
+            }
+            (_, pages) => pages * page,
+        }
+    }
+}
+
+/// The layers that share one table of pages or slots.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CacheGroup {
+    /// What they remember.
+    pub kind: CacheKind,
+    /// The places of their arrays among those of the input `cache`.
+    pub arrays: Vec<usize>,
+}
+
+impl CacheGroup {
+    /// Of these arrays.
+    pub fn new(kind: CacheKind, arrays: Vec<usize>) -> CacheGroup {
+        CacheGroup { kind, arrays }
     }
 }

@@ -5,7 +5,7 @@ use std::{
     mem::MaybeUninit,
 };
 
-use zmlc_bindings::SharedBuffer;
+use zmlc_runtime::internal::SharedBuffer;
 use zmlc_runtime::{DType, Shape};
 
 use crate::{

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ffi::c_char, mem::MaybeUninit};
 
-use zmlc_bindings::{Caller, Input, SharedBuffer};
+use zmlc_runtime::internal::{Caller, Input, SharedBuffer};
 use zmlc_runtime::{
     LoadOptions, LoadedArtifact, Platform, PlatformOptions, internal::ffi::Bindings,
 };

@@ -3,7 +3,9 @@
 use std::{ffi::c_char, mem::MaybeUninit};
 
 use zmlc_bindings::finish_name;
-use zmlc_text::{ChatOptions, Embedder, GenerateOptions, Generation, Generator, Message};
+use zmlc_text::{
+    ChatOptions, Embedder, EngineOptions, GenerateOptions, Generation, Generator, Message,
+};
 
 use crate::{
     error::{Result, free, guarded, wrong, zmlc_error},
@@ -21,7 +23,7 @@ pub struct zmlc_generate_options {
     schema: Option<serde_json::Value>,
 }
 
-/// One text in the making, with a cache of its own.
+/// One text in the making.
 pub struct zmlc_stream {
     generation: Generation,
     piece: String,
@@ -47,6 +49,24 @@ pub extern "C" fn zmlc_generator_new(
 ) -> Option<Box<zmlc_error>> {
     guarded(|| {
         hand_over(out, || Ok(zmlc_generator(Generator::new(&given("model", model)?.loaded)?)))
+    })
+}
+
+/// Likewise with a `draft`, which is a smaller model with the same tokens, and with the most bytes for the cache.
+/// NULL and 0 choose the defaults. The draft may be freed at once.
+#[unsafe(no_mangle)]
+pub extern "C" fn zmlc_generator_new_with(
+    model: Option<&zmlc_model>,
+    draft: Option<&zmlc_generator>,
+    cache_memory: u64,
+    out: Option<&mut MaybeUninit<Box<zmlc_generator>>>,
+) -> Option<Box<zmlc_error>> {
+    let options = draft.iter().fold(EngineOptions::default(), |it, draft| it.draft(&draft.0));
+    let options = if cache_memory == 0 { options } else { options.cache_memory(cache_memory) };
+    guarded(|| {
+        hand_over(out, || {
+            Ok(zmlc_generator(Generator::with_options(&given("model", model)?.loaded, &options)?))
+        })
     })
 }
 
@@ -99,6 +119,23 @@ pub extern "C" fn zmlc_generate_options_set_seed(
     seed: u64,
 ) -> Option<Box<zmlc_error>> {
     change(options, |it| Ok(it.seed(seed)))
+}
+
+/// Whether steps also check guesses of later tokens, which changes only the speed. By default they do while that pays.
+#[unsafe(no_mangle)]
+pub extern "C" fn zmlc_generate_options_set_speculate(
+    options: Option<&mut zmlc_generate_options>,
+    speculates: bool,
+) -> Option<Box<zmlc_error>> {
+    change(options, |it| Ok(it.speculate(speculates)))
+}
+
+/// Has `zmlc_stream_token` report log-probabilities.
+#[unsafe(no_mangle)]
+pub extern "C" fn zmlc_generate_options_set_log_probs(
+    options: Option<&mut zmlc_generate_options>,
+) -> Option<Box<zmlc_error>> {
+    change(options, |it| Ok(it.log_probs(0)))
 }
 
 /// `name` is "temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty" or "presence_penalty".
@@ -212,6 +249,35 @@ pub extern "C" fn zmlc_stream_next(
             stream.piece = text + "\0";
             stream.piece.as_ptr().cast()
         }));
+        Ok(())
+    })
+}
+
+/// The number of new tokens in the pieces so far. It is 0 for a NULL stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn zmlc_stream_token_count(stream: Option<&zmlc_stream>) -> usize {
+    stream.map_or(0, |it| it.generation.ids().len())
+}
+
+/// One of those tokens, and the logarithm of its probability. That is NaN unless the options asked for it.
+#[unsafe(no_mangle)]
+pub extern "C" fn zmlc_stream_token(
+    stream: Option<&zmlc_stream>,
+    index: usize,
+    id: Option<&mut MaybeUninit<u32>>,
+    log_prob: Option<&mut MaybeUninit<f32>>,
+) -> Option<Box<zmlc_error>> {
+    guarded(|| {
+        let generation = &given("stream", stream)?.generation;
+        let missing = || {
+            wrong(format!(
+                "there is no token {index}, since the stream has {}",
+                generation.ids().len()
+            ))
+        };
+        given("id", id)?.write(*generation.ids().get(index).ok_or_else(missing)?);
+        given("log_prob", log_prob)?
+            .write(generation.log_probs().get(index).map_or(f32::NAN, |it| it.log_prob));
         Ok(())
     })
 }

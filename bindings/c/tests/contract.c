@@ -157,6 +157,35 @@ static zmlc_model *load(const zmlc_platform *platform, const char *path) {
   return model;
 }
 
+// A model is its own best draft. With it or without, the tokens and their probabilities are the same.
+static void speculation(const zmlc_model *llama, const zmlc_generator *draft) {
+  zmlc_generator *generator;
+  zmlc_generate_options *options;
+  zmlc_stream *streams[2];
+  const char *piece;
+  size_t size;
+  FAILS(zmlc_generator_new_with(llama, NULL, 1, &generator), ARGUMENT, "cache");
+  WORKS(zmlc_generator_new_with(llama, draft, 1 << 24, &generator));
+  WORKS(zmlc_generate_options_new(&options));
+  WORKS(zmlc_generate_options_set_max_tokens(options, 12));
+  WORKS(zmlc_generate_options_set_log_probs(options));
+  for (int i = 0; i < 2; i++) {
+    WORKS(zmlc_generate_options_set_speculate(options, i));
+    WORKS(zmlc_generator_generate(generator, "the cat", options, &streams[i]));
+    while (WORKS(zmlc_stream_next(streams[i], &piece, &size)), piece) continue;
+    MUST(zmlc_stream_token_count(streams[i]) == 12);
+  }
+  uint32_t ids[2];
+  float log_probs[2];
+  for (size_t at = 0; at < 12; at++) {
+    for (int i = 0; i < 2; i++) WORKS(zmlc_stream_token(streams[i], at, &ids[i], &log_probs[i]));
+    MUST(ids[0] == ids[1] && log_probs[0] == log_probs[1] && log_probs[0] < 0);
+  }
+  FAILS(zmlc_stream_token(streams[0], 12, ids, log_probs), ARGUMENT, "no token 12");
+  zmlc_stream_free(streams[0]), zmlc_stream_free(streams[1]);
+  zmlc_generate_options_free(options), zmlc_generator_free(generator);
+}
+
 // Prints what the suite compares with Rust's: a sampled text, and a vector.
 static void text(const zmlc_platform *platform) {
   zmlc_model *llama = load(platform, "llama.zmlc"), *bert = load(platform, "bert.zmlc");
@@ -164,6 +193,7 @@ static void text(const zmlc_platform *platform) {
   zmlc_generate_options *options;
   zmlc_stream *stream;
   WORKS(zmlc_generator_new(llama, &generator));
+  speculation(llama, generator);
   WORKS(zmlc_generate_options_new(&options));
   FAILS(zmlc_generate_options_set_number(options, "heat", 1), ARGUMENT, "no option `heat`");
   FAILS(zmlc_generate_options_set_json_schema(options, "{"), ARGUMENT, "not JSON");

@@ -11,7 +11,7 @@ use pyo3::{
     sync::PyOnceLock,
     types::{PyCapsule, PyDict, PyTuple},
 };
-use zmlc_bindings::SharedBuffer;
+use zmlc_runtime::internal::SharedBuffer;
 use zmlc_runtime::{DType, Error, PlatformKind, Shape, Weights};
 
 use crate::{

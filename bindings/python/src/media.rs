@@ -4,13 +4,13 @@ use std::{path::PathBuf, sync::Mutex};
 
 use numpy::{PyArray2, PyReadonlyArray1};
 use pyo3::prelude::*;
-use zmlc_bindings::Process;
 use zmlc_media::{Audio, TranscribeOptions};
+use zmlc_runtime::internal::Process;
 
 use crate::{
     error::{Result, released, wrong},
     model::Model,
-    text::{Label, alone, labels, matrix},
+    text::{Label, LogProbs, Options, alone, flattened, labels, matrix},
 };
 
 #[pyclass(frozen, module = "zmlc._native")]
@@ -109,6 +109,7 @@ impl Transcriber {
         language: Option<String>,
         translate: bool,
         timestamps: bool,
+        decoding: Options,
     ) -> Result<Transcription> {
         let rate = self.0.sample_rate();
         let audio = match recording {
@@ -124,10 +125,13 @@ impl Transcriber {
         };
         let options = TranscribeOptions::default().translate(translate).timestamps(timestamps);
         let options = language.into_iter().fold(options, TranscribeOptions::language);
+        let options = decoding.max_tokens.into_iter().fold(options, TranscribeOptions::max_tokens);
         released(py, || {
-            self.0
-                .start(&audio, &options)
-                .map(|it| Transcription((Process::current(), Mutex::new(it))))
+            let options = options.decoding(decoding.parsed(|schema| self.0.json_schema(schema))?);
+            Result::Ok(Transcription((
+                Process::current(),
+                Mutex::new(self.0.start(&audio, &options)?),
+            )))
         })
     }
 }
@@ -135,12 +139,19 @@ impl Transcriber {
 #[pyclass(frozen, module = "zmlc._native")]
 pub(crate) struct Transcription((Process, Mutex<zmlc_media::Transcription>));
 
+/// Its start, its end, its text and its tokens' log-probabilities.
+type Segment = (f64, f64, String, Vec<LogProbs>);
+
 #[pymethods]
 impl Transcription {
-    /// The start, end and text of each segment in the next window.
-    fn advance(&self, py: Python<'_>) -> Result<Option<Vec<(f64, f64, String)>>> {
+    /// The segments of the next window.
+    fn advance(&self, py: Python<'_>) -> Result<Option<Vec<Segment>>> {
         let window = alone(py, &self.0, |it| it.next().transpose())?;
-        Ok(window.map(|all| all.into_iter().map(|it| (it.start, it.end, it.text)).collect()))
+        Ok(window.map(|all| {
+            all.into_iter()
+                .map(|it| (it.start, it.end, it.text, it.log_probs.iter().map(flattened).collect()))
+                .collect()
+        }))
     }
 
     /// The text so far, the language, and the recording's seconds.

@@ -6,7 +6,7 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyString, PyTuple},
 };
-use zmlc_bindings::{Input, SharedBuffer};
+use zmlc_runtime::internal::{Input, SharedBuffer};
 use zmlc_runtime::{
     Artifact, LoadOptions, LoadedArtifact, PlatformOptions, Role, Shape, Weights, shapes::Escaped,
 };
@@ -79,7 +79,7 @@ impl Model {
 #[pyclass(frozen, module = "zmlc._native")]
 pub(crate) struct Caller {
     model: LoadedArtifact,
-    caller: zmlc_bindings::Caller,
+    caller: zmlc_runtime::internal::Caller,
     /// The names of each of its signatures' outputs.
     outputs: Vec<Vec<Py<PyString>>>,
 }
@@ -94,7 +94,7 @@ enum Given<'py> {
 impl Caller {
     #[new]
     fn new(py: Python<'_>, model: &Model, name: &str) -> Result<Caller> {
-        let caller = zmlc_bindings::Caller::new(&model.0, name)?;
+        let caller = zmlc_runtime::internal::Caller::new(&model.0, name)?;
         let names = |it: &zmlc_runtime::Signature| {
             it.outputs().iter().map(|output| PyString::intern(py, &output.name).unbind()).collect()
         };

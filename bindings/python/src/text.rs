@@ -5,9 +5,11 @@ use std::{collections::BTreeMap, sync::Mutex};
 use numpy::{PyArray1, PyArray2, PyArrayMethods};
 use pyo3::prelude::*;
 use serde_json::Value;
-use zmlc_bindings::{Process, finish_name, with_number};
+use zmlc_bindings::{finish_name, with_number};
+use zmlc_runtime::internal::Process;
 use zmlc_text::{
-    ChatOptions, Encoded, GenerateOptions, Message, Tagged, internal::keep_long_integers,
+    ChatOptions, Constraint, Encoded, EngineOptions, GenerateOptions, Message, Tagged,
+    internal::keep_long_integers,
 };
 
 use crate::{
@@ -53,9 +55,10 @@ pub(crate) struct Generator(zmlc_text::Generator);
 /// The module's `GenerateOptions`, with every key.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Options {
+pub(crate) struct Options {
     numbers: BTreeMap<String, f64>,
-    max_tokens: Option<usize>,
+    pub max_tokens: Option<usize>,
+    speculate: Option<bool>,
     top_k: Option<usize>,
     seed: Option<u64>,
     log_probs: Option<usize>,
@@ -65,11 +68,47 @@ struct Options {
     json_schema: Option<String>,
 }
 
+impl Options {
+    pub fn parsed<E: Into<Failure>>(
+        self,
+        constrain: impl FnOnce(&Value) -> std::result::Result<Constraint, E>,
+    ) -> Result<GenerateOptions> {
+        let (given, mut options) = (self, GenerateOptions::default());
+        for (name, value) in given.numbers {
+            options = with_number(options, &name, value)?;
+        }
+        options = given.max_tokens.into_iter().fold(options, GenerateOptions::max_tokens);
+        options = given.top_k.into_iter().fold(options, GenerateOptions::top_k);
+        options = given.seed.into_iter().fold(options, GenerateOptions::seed);
+        options = given.log_probs.into_iter().fold(options, GenerateOptions::log_probs);
+        options = given.stop.into_iter().fold(options, GenerateOptions::stop);
+        options =
+            given.logit_bias.into_iter().fold(options, |it, (id, bias)| it.logit_bias(id, bias));
+        options = if given.sample { options.sample() } else { options };
+        options = given.speculate.into_iter().fold(options, GenerateOptions::speculate);
+        let schema =
+            given.json_schema.map(|it| serde_json::from_str(&it)).transpose().map_err(wrong)?;
+        let constraint = schema.as_ref().map(constrain).transpose().map_err(Into::into)?;
+        Ok(constraint.iter().fold(options, GenerateOptions::constraint))
+    }
+}
+
 #[pymethods]
 impl Generator {
     #[new]
-    fn new(py: Python<'_>, model: &Model) -> Result<Generator> {
-        released(py, || zmlc_text::Generator::new(&model.0).map(Generator))
+    fn new(
+        py: Python<'_>,
+        model: &Model,
+        draft: Option<&Generator>,
+        cache_memory: Option<u64>,
+    ) -> Result<Generator> {
+        let options = draft.iter().fold(EngineOptions::default(), |it, draft| it.draft(&draft.0));
+        let options = cache_memory.into_iter().fold(options, EngineOptions::cache_memory);
+        released(py, || zmlc_text::Generator::with_options(&model.0, &options).map(Generator))
+    }
+
+    fn capacity(&self) -> usize {
+        self.0.capacity()
     }
 
     fn context(&self) -> usize {
@@ -108,26 +147,12 @@ impl Generator {
     }
 
     fn generate(&self, py: Python<'_>, ids: Vec<u32>, options: Options) -> Result<Generation> {
-        let (given, mut options) = (options, GenerateOptions::default());
-        for (name, value) in given.numbers {
-            options = with_number(options, &name, value)?;
-        }
-        options = given.max_tokens.into_iter().fold(options, GenerateOptions::max_tokens);
-        options = given.top_k.into_iter().fold(options, GenerateOptions::top_k);
-        options = given.seed.into_iter().fold(options, GenerateOptions::seed);
-        options = given.log_probs.into_iter().fold(options, GenerateOptions::log_probs);
-        options = given.stop.into_iter().fold(options, GenerateOptions::stop);
-        options =
-            given.logit_bias.into_iter().fold(options, |it, (id, bias)| it.logit_bias(id, bias));
-        options = if given.sample { options.sample() } else { options };
-        let schema =
-            given.json_schema.map(|it| serde_json::from_str(&it)).transpose().map_err(wrong)?;
         released(py, || {
-            let constraint = schema.map(|it| self.0.json_schema(&it)).transpose()?;
-            let options = constraint.iter().fold(options, GenerateOptions::constraint);
-            self.0
-                .generate(&ids, &options)
-                .map(|it| Generation((Process::current(), Mutex::new(it))))
+            let options = options.parsed(|schema| self.0.json_schema(schema))?;
+            Result::Ok(Generation((
+                Process::current(),
+                Mutex::new(self.0.generate(&ids, &options)?),
+            )))
         })
     }
 }
@@ -149,7 +174,11 @@ pub(crate) fn alone<S: Send, T: Send, E: Into<Failure>>(
 pub(crate) struct Generation((Process, Mutex<zmlc_text::Generation>));
 
 /// A token, its log-probability, and the likeliest tokens in its place with theirs.
-type LogProbs = (u32, f32, Vec<(u32, f32)>);
+pub(crate) type LogProbs = (u32, f32, Vec<(u32, f32)>);
+
+pub(crate) fn flattened(it: &zmlc_text::LogProbs) -> LogProbs {
+    (it.id, it.log_prob, it.top.clone())
+}
 
 #[pymethods]
 impl Generation {
@@ -163,10 +192,13 @@ impl Generation {
     }
 
     fn log_probs(&self, py: Python<'_>) -> Result<Vec<LogProbs>> {
+        alone(py, &self.0, |it| Result::Ok(it.log_probs().iter().map(flattened).collect()))
+    }
+
+    /// Its cached, drafted and accepted tokens.
+    fn counts(&self, py: Python<'_>) -> Result<(usize, usize, usize)> {
         alone(py, &self.0, |it| {
-            Result::Ok(
-                it.log_probs().iter().map(|it| (it.id, it.log_prob, it.top.clone())).collect(),
-            )
+            Result::Ok((it.cached_tokens(), it.drafted_tokens(), it.accepted_tokens()))
         })
     }
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
 from ._errors import ArgumentError
 from ._model import PathLike, Task
-from ._text import Label, chunks, rows
+from ._text import GenerateOptions, Label, LogProbs, chunks, rows, spelled_out
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
+    from typing_extensions import Unpack
 
     Picture = PathLike | bytes | ArrayLike
 
@@ -27,13 +28,17 @@ class Segment(NamedTuple):
     text: str
 
 
-class Transcript(NamedTuple):
-    """What a recording says. `duration` is in seconds."""
-
+class _Transcript(NamedTuple):
     text: str
     language: str | None
     duration: float
     segments: list[Segment]
+
+
+class Transcript(_Transcript):
+    """What a recording says. `duration` is in seconds. `log_probs` has each token's, if asked."""
+
+    log_probs: Sequence[LogProbs] = ()
 
 
 def _image(picture: Picture) -> _native.Image:
@@ -106,13 +111,20 @@ class Transcriber(Task):
         language: str | None = None,
         translate: bool = False,
         timestamps: bool = False,
+        **options: Unpack[GenerateOptions],
     ) -> Transcript:
-        """Of a path, a file's bytes, or one channel of floats at `sample_rate` or the model's."""
+        """Of a path, a file's bytes, or one channel of floats at `sample_rate` or the model's.
+
+        The options are a `Generator`'s. `max_tokens` counts for each 30 seconds.
+        """
         is_file = isinstance(audio, str | bytes | os.PathLike)
         recording = audio if is_file else (_samples(audio), sample_rate or self.sample_rate)
-        running = self._handle.start(recording, language, translate, timestamps)  # type: ignore[arg-type]
-        segments = [Segment(*it) for window in iter(running.advance, None) for it in window]
-        return Transcript(*running.transcript(), segments)
+        how = language, translate, timestamps, spelled_out(options)
+        running = self._handle.start(recording, *how)  # type: ignore[arg-type]
+        parts = [it for window in iter(running.advance, None) for it in window]
+        transcript = Transcript(*running.transcript(), [Segment(*it[:3]) for it in parts])
+        transcript.log_probs = [LogProbs(*it) for part in parts for it in part[3]]
+        return transcript
 
 
 def _samples(audio: object) -> NDArray[np.float32]:

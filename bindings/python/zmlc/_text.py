@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from . import _native
 from ._errors import ArgumentError
-from ._model import Task, check_counts
+from ._model import LoadOptions, Model, PathLike, Task, check_counts
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,6 +39,7 @@ class GenerateOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     log_probs: int | None
     json_schema: Mapping[str, Any] | None
+    speculate: bool | None
 
 
 class LogProbs(NamedTuple):
@@ -92,17 +93,56 @@ class Generation:
         return [LogProbs(*it) for it in self._handle.log_probs()]
 
     @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens were in the cache already."""
+        return self._handle.counts()[0]
+
+    @property
+    def drafted_tokens(self) -> int:
+        """How many guessed tokens the model has checked."""
+        return self._handle.counts()[1]
+
+    @property
+    def accepted_tokens(self) -> int:
+        """How many of those were right."""
+        return self._handle.counts()[2]
+
+    @property
     def finish(self) -> str | None:
         """At the end, "stop_token", "stop_string", "max_tokens", "context_full" or "failed"."""
         return self._handle.finish()
 
 
 class Generator(Task):
-    """A language model. Each generation has a cache of its own, so threads may share it."""
+    """A language model. Threads that share it share its steps.
+
+    `draft` is a smaller model with the same tokens, whose guesses let each step check several.
+    `cache_memory` is the most bytes for the cache, by default half of what is free.
+    """
+
+    def __init__(
+        self,
+        model: Model | PathLike,
+        *,
+        draft: Generator | Model | PathLike | None = None,
+        cache_memory: int | None = None,
+        **options: Unpack[LoadOptions],
+    ) -> None:
+        check_counts(cache_memory=cache_memory)
+        if draft is not None and not isinstance(draft, Generator):
+            draft = Generator(draft) if isinstance(draft, Model) else Generator(draft, **options)
+        self._draft, self._cache_memory = draft, cache_memory
+        super().__init__(model, **options)
 
     @functools.cached_property
     def _handle(self) -> _native.Generator:
-        return _native.Generator(self.model._handle.model)
+        draft = None if self._draft is None else self._draft._handle
+        return _native.Generator(self.model._handle.model, draft, self._cache_memory)
+
+    @property
+    def capacity(self) -> int:
+        """`context`, or less if the cache is smaller."""
+        return self._handle.capacity()
 
     @property
     def context(self) -> int:
@@ -113,7 +153,7 @@ class Generator(Task):
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
     ) -> Generation:
         """Continues a text, or a list of tokens."""
-        return Generation(self._handle.generate(self._ids(prompt), _spelled_out(options)))
+        return Generation(self._handle.generate(self._ids(prompt), spelled_out(options)))
 
     def chat(
         self,
@@ -156,7 +196,7 @@ class Generator(Task):
         return list(prompt)
 
 
-def _spelled_out(options: Mapping[str, Any]) -> dict[str, object]:
+def spelled_out(options: Mapping[str, Any]) -> dict[str, object]:
     if unknown := options.keys() - GenerateOptions.__optional_keys__:
         raise TypeError(f"there is no option {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
@@ -166,6 +206,7 @@ def _spelled_out(options: Mapping[str, Any]) -> dict[str, object]:
     return {
         **counts,
         "sample": given.pop("sample", False),
+        "speculate": given.pop("speculate", None),
         "stop": [stop] if isinstance(stop, str) else stop,
         "logit_bias": dict(given.pop("logit_bias", {})),
         "json_schema": None if schema is None else json.dumps(schema),

@@ -5,10 +5,7 @@ use std::rc::Rc;
 use zmlc_compiler::Tensor;
 use zmlc_runtime::{Array, DType, Shape};
 
-use crate::{
-    fault::{Fault, Result, fault},
-    ops::is_narrow,
-};
+use crate::fault::{Fault, Result, fault};
 
 /// Results of up to this many elements are evaluated as soon as they follow from constants.
 const FOLDED: usize = 64;
@@ -86,4 +83,8 @@ fn constant(array: &Array) -> Tensor {
         }
         _ => Tensor::constant(array),
     }
+}
+
+pub(crate) fn is_narrow(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use zmlc_kernel_abi::{Argument, Plan};
 use zmlc_runtime::{
-    Artifact, Bytes, Platform, PlatformKind, PlatformOptions, Signature, Target,
+    Artifact, Bytes, MeantFor, Platform, PlatformKind, PlatformOptions, Signature, Target,
     internal::{
         self, AssetRecord, BucketRecord, Compiled, EntryRecord, LoweredRecord, Manifest,
         NativeRecord, PTX_FORM, Source, Writer,
@@ -36,8 +36,13 @@ impl Assembly {
     pub fn add_entry(&mut self, name: &str, programs: &[Program], kernels: bool) -> Result<()> {
         let mut buckets = Vec::new();
         for (index, program) in programs.iter().enumerate() {
-            let cpu = if kernels { program.cpu_source()? } else { None };
-            let gpu = gpu_forms(|name| if kernels { program.gpu_source(name) } else { Ok(None) })?;
+            let cpu = if kernels && program.options().devices() != MeantFor::Accelerators {
+                program.cpu_source()?
+            } else {
+                None
+            };
+            let on_gpus = kernels && program.options().devices() != MeantFor::CpuKernels;
+            let gpu = gpu_forms(|name| if on_gpus { program.gpu_source(name) } else { Ok(None) })?;
             let path = format!("entries/{name}/{index}");
             let sources =
                 Sources { portable: program.source()?, cpu: cpu.clone(), gpu: gpu.clone() };
@@ -199,10 +204,15 @@ impl Assembly {
         }
         let mut sources = self.sources.iter();
         for entry in &mut self.manifest.entries {
-            let (count, name) = (entry.buckets.len(), Escaped(&entry.name));
-            for ((index, bucket), forms) in entry.buckets.iter_mut().enumerate().zip(&mut sources) {
+            let kernels = cpu.as_ref().is_some_and(|it| it.kernel_isa().is_some());
+            let all = entry.buckets.iter_mut().enumerate().zip(&mut sources);
+            let wanted = Vec::from_iter(
+                all.filter(|it| it.1.portable.options.devices().includes(kind, kernels)),
+            );
+            let (count, name) = (wanted.len(), Escaped(&entry.name));
+            for (((index, bucket), forms), number) in wanted.into_iter().zip(1..) {
                 let part =
-                    if count > 1 { format!(" ({} of {count})", index + 1) } else { String::new() };
+                    if count > 1 { format!(" ({number} of {count})") } else { String::new() };
                 tracing::info!("compiling `{name}`{part} for {target}");
                 let ((compiled, beyond), kernels) = match cpu
                     .as_ref()

@@ -15,7 +15,8 @@ use std::{
 };
 
 use zmlc_runtime::{
-    Array, Artifact, Bytes, Parameter, Platform, ProductType, Shape, Target, Weights,
+    Array, Artifact, Bytes, MeantFor, Parameter, Platform, PlatformKind, ProductType, Shape,
+    Target, Weights,
     artifact::{Declaration, Dimension},
     internal::{self, Manifest, WeightFiles, WeightRecord, Writer},
     shapes::{Escaped, Quantization},
@@ -260,11 +261,8 @@ impl ArtifactBuilder {
             let own = |it: &Program| {
                 self.precision.map_or_else(|| it.clone(), |to| it.with_precision(to))
             };
-            assembly.add_entry(
-                name,
-                &Vec::from_iter(programs.iter().map(own)),
-                !self.no_kernels,
-            )?;
+            let programs = self.for_targets(programs, &targets).map(|it| own(&it));
+            assembly.add_entry(name, &Vec::from_iter(programs), !self.no_kernels)?;
         }
         for (name, content) in &self.assets {
             assembly.add_asset(name, content.clone());
@@ -294,6 +292,24 @@ impl ArtifactBuilder {
             assembly.compile(target, &mut platform, self.around_recompiling)?;
         }
         Ok(assembly)
+    }
+
+    /// Those of an entry's programs that some device may run.
+    fn for_targets(
+        &self,
+        programs: &[Program],
+        targets: &[Target],
+    ) -> impl Iterator<Item = Program> {
+        let is_accelerator = |it: &Target| it.platform().is_some_and(|it| it != PlatformKind::Cpu);
+        let (kernels, accelerators) = (!self.no_kernels, targets.iter().any(is_accelerator));
+        programs.iter().filter_map(move |program| match program.options().devices() {
+            MeantFor::CpuKernels if !kernels => None,
+            MeantFor::Accelerators if !accelerators => None,
+            MeantFor::Others if !kernels => Some(
+                program.clone().with_options(program.options().clone().meant_for(MeantFor::All)),
+            ),
+            _ => Some(program.clone()),
+        })
     }
 
     fn store_weights(&self, assembly: &mut Assembly) -> Result<()> {

@@ -2,10 +2,7 @@
 
 use zmlc_runtime::Shape;
 
-use crate::{
-    ir::{Addressing, Block, Conv, Dot, Foreign, Node, Op, WindowAxis},
-    ops::axes::others,
-};
+use crate::ir::{Addressing, Block, Conv, Dot, Foreign, Node, Op, WindowAxis, others};
 
 /// What becomes of the positions along one axis of an operand.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

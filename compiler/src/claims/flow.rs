@@ -173,7 +173,7 @@ impl<'a> Walk<'a> {
         let (mut flow, result) = (Flow::default(), self.block.types[node.results[0]]);
         inputs.iter().for_each(|&id| flow.inherit(&self.flows[id]));
         let rows = match composite {
-            Composite::Rowwise => inputs,
+            Composite::Rowwise | Composite::Recurrence => inputs,
             Composite::Step { .. } => &inputs[..1],
             Composite::Store => &[],
             _ => return marked,

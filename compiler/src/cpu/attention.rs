@@ -6,12 +6,12 @@ use zmlc_kernel_abi::{
 use zmlc_runtime::DType;
 
 use crate::{
-    fusing::{
+    ir::{Composite, Node, ValueId},
+    passes::fusing::{
         analysis::Analysis,
         operands::{View, float},
         rewrite::Patch,
     },
-    ir::{Composite, Node, ValueId},
 };
 
 /// `value` where it lies if `strides` can describe that, and else as XLA will lay it out.

@@ -8,13 +8,16 @@ use super::{
     method::{Choice, choose},
 };
 use crate::{
-    fusing::{
-        analysis::{Analysis, rewrite_blocks},
-        operands::{View, float},
-        rewrite::{Patch, Rewrite},
-    },
     ir::{Binary, Block, Conv, Graph, Node, Op, Precision, Unary, ValueId},
-    passes::{Builder, is_moderate, permuted},
+    passes::{
+        Builder,
+        fusing::{
+            analysis::{Analysis, rewrite_blocks},
+            operands::{View, float},
+            rewrite::{Patch, Rewrite},
+        },
+        is_moderate, permuted,
+    },
 };
 
 /// The kernels take no longer reach along one axis.

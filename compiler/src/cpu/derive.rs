@@ -5,12 +5,14 @@ use std::collections::{HashMap, HashSet};
 use zmlc_kernel_abi::{Argument, Call, Derivation, Plan, Step};
 
 use crate::{
-    fusing::{
-        fixed::{SMALL, Scope, derivation, embedded_weight, sources},
-        operands::float,
-    },
     ir::{Block, Graph, Node, Op, Region, ValueId},
-    passes::{liveness, prune},
+    passes::{
+        fusing::{
+            fixed::{SMALL, Scope, derivation, embedded_weight, sources},
+            operands::float,
+        },
+        liveness, prune,
+    },
 };
 
 /// Derived weights take at most this many times the bytes of the weights, and [`SLACK`] more.

@@ -4,15 +4,16 @@ use zmlc_kernel_abi::{Call, DotLayout};
 use zmlc_runtime::DType;
 
 use crate::{
-    fusing::{
-        analysis::Analysis,
-        matrices::SHORTEST,
-        operands::{View, float},
-        rewrite::{Patch, Rewrite},
+    ir::{Block, Dot, Node, Op, others},
+    passes::{
+        fusing::{
+            analysis::Analysis,
+            matrices::SHORTEST,
+            operands::{View, float},
+            rewrite::{Patch, Rewrite},
+        },
+        permuted,
     },
-    ir::{Block, Dot, Node, Op},
-    ops::axes::others,
-    passes::permuted,
 };
 
 /// XLA's own loops do better on a product of short sums with fewer multiplications than this.

@@ -4,12 +4,14 @@
 //! that. An op that can work in any layout reads past the transpose and does the same, so the
 //! transposes that anything still needs are those at the edges of a network.
 
-use super::map::is_sized_gather;
-use super::{conv, map::FEWEST_ELEMENTS, pool};
+use super::{
+    conv,
+    map::{FEWEST_ELEMENTS, is_sized_gather},
+    pool,
+};
 use crate::{
-    fusing::analysis::Analysis,
     ir::{Addressing, Block, Composite, Conv, Node, Op, ValueId},
-    passes::{Builder, inverse, permuted},
+    passes::{Builder, fusing::analysis::Analysis, inverse, permuted},
 };
 
 /// A value in another layout. Axis `i` of `twin` is its axis `order[i]`.

@@ -9,11 +9,11 @@ use zmlc_kernel_abi::{Access, Call, ConvCall, LinkedCall, LinkedInput, Method, N
 
 use super::map::{change_walks, reorder};
 use crate::{
-    fusing::{
+    ir::{Block, Node, Op, ValueId},
+    passes::fusing::{
         analysis::Analysis,
         rewrite::{OPERANDS, Rewrite},
     },
-    ir::{Block, Node, Op, ValueId},
 };
 
 pub(super) fn link(analysis: &Analysis<'_>) -> Option<Block> {

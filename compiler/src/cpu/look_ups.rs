@@ -6,8 +6,8 @@ use zmlc_kernel_abi::{Call, LookUpCall, MatrixCall};
 use zmlc_runtime::DType;
 
 use crate::{
-    fusing::{analysis::Analysis, operands, rewrite::Rewrite},
     ir::{Composite, Node, ValueId},
+    passes::fusing::{analysis::Analysis, operands, rewrite::Rewrite},
 };
 
 /// The most in one call, and the most floats in a result that is made sooner than it is needed.

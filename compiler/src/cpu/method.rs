@@ -3,7 +3,7 @@
 use zmlc_kernel_abi::{Filter, Method, PACKED_CHANNELS, Slide};
 use zmlc_runtime::ProductType;
 
-use crate::fusing::matrices::SHORTEST;
+use crate::passes::fusing::matrices::SHORTEST;
 
 /// Winograd's methods need this many channels on each side to repay their transforms.
 const CHANNELS: usize = 16;

@@ -22,22 +22,23 @@ mod select;
 mod sequence;
 mod sized;
 mod strips;
+mod sums;
 mod volumes;
 mod workspace;
 
-use crate::sizes::is_bounded;
+use crate::{
+    Result,
+    ir::{Block, Graph, Op},
+    passes::{
+        self, Pass, canonicalize, collapse_erf, each_block,
+        fusing::{analysis::rewrite_blocks, matrices},
+        inline, isolate, outline, prune, recognize, unmark,
+    },
+    sizes::is_bounded,
+};
 use zmlc_kernel_abi::Plan;
 
 pub(crate) use self::quantize::observe;
-use crate::{
-    Result,
-    fusing::{analysis::rewrite_blocks, matrices},
-    ir::{Block, Graph, Op},
-    passes::{
-        self, Pass, canonicalize, collapse_erf, each_block, inline, isolate, outline, prune,
-        recognize, unmark,
-    },
-};
 
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
@@ -60,6 +61,7 @@ const PIPELINE: &[Pass] = &[
     ("select composites", select::select),
     ("select dots", |graph| rewrite_blocks(graph, dot::select)),
     ("unmark", |graph| each_block(&mut graph.main, unmark)),
+    ("order sums", sums::order),
     ("split batches", |graph| {
         if !is_bounded(graph) {
             each_block(&mut graph.main, batches::split)

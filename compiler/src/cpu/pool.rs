@@ -5,12 +5,12 @@ use zmlc_runtime::DType;
 
 use super::conv;
 use crate::{
-    fusing::{
+    ir::{Binary, Block, Node, Op, Unary, WindowAxis},
+    passes::fusing::{
         analysis::Analysis,
         operands::{byte, float},
         rewrite::Rewrite,
     },
-    ir::{Binary, Block, Node, Op, Unary, WindowAxis},
 };
 
 /// A longer window that is mostly padding is a running total, which XLA computes in less than quadratic time.

@@ -6,12 +6,12 @@ use zmlc_kernel_abi::{BranchCall, Call, Feeder, NormCall};
 use zmlc_runtime::DType;
 
 use crate::{
-    fusing::{
+    ir::ValueId,
+    passes::fusing::{
         analysis::Analysis,
         branches::{self, Branch},
         rewrite::{OPERANDS, Patch, Rewrite},
     },
-    ir::ValueId,
 };
 
 pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {

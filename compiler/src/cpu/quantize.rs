@@ -12,13 +12,16 @@ use zmlc_runtime::{Array, DType, ProductType};
 
 use super::{conv, integer::Images, simplify};
 use crate::{
-    fusing::{
-        analysis::{Analysis, rewrite_blocks},
-        matrices::Product,
-        rewrite::{Patch, Rewrite},
-    },
     ir::{Binary, Block, Calibrated, Conv, Graph, Node, Op, Precision, Unary, ValueId},
-    passes::{Builder, inverse, permuted},
+    passes::{
+        Builder,
+        fusing::{
+            analysis::{Analysis, rewrite_blocks},
+            matrices::Product,
+            rewrite::{Patch, Rewrite},
+        },
+        inverse, permuted,
+    },
 };
 
 /// With fewer terms or outputs than this, a product gains too little.

@@ -4,8 +4,8 @@ use zmlc_kernel_abi::{Call, Float, Method, RecurrentCall};
 use zmlc_runtime::ProductType;
 
 use crate::{
-    fusing::{analysis::rewrite_blocks, rewrite::Rewrite},
     ir::{Composite, Graph},
+    passes::fusing::{analysis::rewrite_blocks, rewrite::Rewrite},
 };
 
 pub(super) fn select(graph: &mut Graph) {

@@ -9,11 +9,11 @@ use super::{
     look_ups, product,
 };
 use crate::{
-    fusing::{
+    ir::{Block, Composite, Graph, Node, Op, Precision},
+    passes::fusing::{
         analysis::{Analysis, rewrite_blocks},
         rewrite::{Patch, Rewrite},
     },
-    ir::{Block, Composite, Graph, Node, Op, Precision},
 };
 
 pub(super) fn select(graph: &mut Graph) {

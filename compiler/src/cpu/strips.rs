@@ -6,8 +6,8 @@
 use zmlc_kernel_abi::{Call, ConvCall, Method};
 
 use crate::{
-    fusing::{analysis::Analysis, rewrite::Rewrite},
     ir::{Block, Node, ValueId},
+    passes::fusing::{analysis::Analysis, rewrite::Rewrite},
 };
 
 /// An image between two layers needs this many floats before it is worth keeping in the cache.

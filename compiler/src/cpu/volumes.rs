@@ -4,9 +4,11 @@ use zmlc_runtime::Array;
 
 use super::conv;
 use crate::{
-    fusing::{analysis::Analysis, rewrite::Rewrite},
     ir::{Binary, Block, Conv, Node, Op, ValueId, WindowAxis},
-    passes::Builder,
+    passes::{
+        Builder,
+        fusing::{analysis::Analysis, rewrite::Rewrite},
+    },
 };
 
 /// With more taps along the depth than this, their planes are convolved one by one, since copies of them all would be large.

@@ -24,9 +24,9 @@ struct Parts {
 }
 
 /// Each row of `tokens` times each row of the matrix, its padding included, as a product and a sum.
-pub(super) fn times(tokens: Tensor, woven: Tensor, format: Quantization) -> Tensor {
+pub(super) fn times(tokens: Tensor, interleaved: Tensor, format: Quantization) -> Tensor {
     let count = tokens.dim(0);
-    let Parts { codes, steps, minima } = Parts::of(woven, format, count);
+    let Parts { codes, steps, minima } = Parts::of(interleaved, format, count);
     let [groups, blocks, runs] = [0, 2, 3].map(|axis| codes[0].dim(axis));
     let inputs = tokens.reshape([1, count, blocks, runs, 2, 4, 1, 4]);
     let inputs = [0, 1].map(|half| inputs.at(4, half));
@@ -48,8 +48,8 @@ pub(super) fn times(tokens: Tensor, woven: Tensor, format: Quantization) -> Tens
 }
 
 /// The matrix in bf16, its padding included.
-pub(super) fn expanded(woven: Tensor, format: Quantization) -> Tensor {
-    let Parts { codes, steps, minima } = Parts::of(woven, format, 1);
+pub(super) fn expanded(interleaved: Tensor, format: Quantization) -> Tensor {
+    let Parts { codes, steps, minima } = Parts::of(interleaved, format, 1);
     let minimum = minima.into_iter().reduce(|a, b| a * b);
     let halves = [0, 1].map(|half| {
         let values = minimum.into_iter().fold(scaled(codes[half], &steps[half]), |a, b| a - b);
@@ -65,14 +65,14 @@ fn scaled(values: Tensor, factors: &[Tensor]) -> Tensor {
 
 impl Parts {
     /// With the copies inside the groups, those that read the same bytes run at the same time.
-    fn of(woven: Tensor, format: Quantization, copies: usize) -> Parts {
+    fn of(interleaved: Tensor, format: Quantization, copies: usize) -> Parts {
         let planes = format.planes().expect("only formats that have planes are decoded");
         let ([groups, blocks], runs) =
-            ([0, 1].map(|axis| woven.dim(axis)), format.block_len() / 32);
+            ([0, 1].map(|axis| interleaved.dim(axis)), format.block_len() / 32);
         let with = |it: Tensor, inner: &[usize]| it.reshape([&[groups, 1, blocks], inner].concat());
         let [halves, header] = [2 * planes.halves, planes.header()].map(|bytes| bytes * ROWS);
 
-        let mut words = with(woven.slice(2, header..), &[runs, planes.bits, ROWS, 4]);
+        let mut words = with(interleaved.slice(2, header..), &[runs, planes.bits, ROWS, 4]);
         if copies > 1 {
             // Zeros that XLA cannot see through, or it would decode once for all the copies.
             words |= Tensor::barrier(Tensor::zeros(shape![copies, 1, 1, 1, 1, 1; u8]));
@@ -98,11 +98,12 @@ impl Parts {
         });
 
         let scale = |index: usize| {
-            let pairs = with(woven.slice(2, 2 * ROWS * index..2 * ROWS * (index + 1)), &[ROWS, 2]);
+            let pairs =
+                with(interleaved.slice(2, 2 * ROWS * index..2 * ROWS * (index + 1)), &[ROWS, 2]);
             let [low, high] = [0, 1].map(|at| pairs.at(-1, at).convert(DType::U16));
             with((low | high << 8).bitcast(DType::F16).convert(DType::F32), &[1, 1, ROWS, 1])
         };
-        let small = || with(woven.slice(2, halves..header), &[planes.scales / 4, ROWS, 4]);
+        let small = || with(interleaved.slice(2, halves..header), &[planes.scales / 4, ROWS, 4]);
         // From `[.., runs, row, runs within those]`. That must be written out, and so stays in bytes.
         let by_run = |it: Tensor| {
             with(Tensor::barrier(it.swap_axes(-2, -1)), &[runs, 1, ROWS, 1]).convert(DType::F32)

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Up to this many tokens, decoding a matrix for each costs about as much as writing it out once.
-const FEW: usize = 8;
+const MOST_FUSED_TOKENS: usize = 8;
 
 pub(super) fn find(reader: &Reader<'_>, node: &Node) -> Option<Replacement> {
     let Op::Dot(ir::Dot { batch, summed, precision: Precision::Default }) = &node.op else {
@@ -41,7 +41,9 @@ pub(super) fn find(reader: &Reader<'_>, node: &Node) -> Option<Replacement> {
             let flat = x.reshape([x.shape().len() / x.dim(-1), x.dim(-1)]);
             let product = match format {
                 None => narrow(flat, stored, across),
-                Some(format) if flat.dim(0) <= FEW => blocks::times(flat, stored, format),
+                Some(format) if flat.dim(0) <= MOST_FUSED_TOKENS => {
+                    blocks::times(flat, stored, format)
+                }
                 Some(format) => {
                     // Tied to its input, a matrix cannot be expanded long before its turn.
                     let (flat, stored) = Tensor::barrier((flat.convert(DType::BF16), stored));

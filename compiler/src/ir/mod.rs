@@ -46,6 +46,8 @@ pub(crate) struct Graph {
     /// Empty, or one for each product of `main` that can take bytes.
     pub ranges: Arc<[Calibrated]>,
     pub location: Place,
+    /// The tokens of a decoder's step, if it is one whose results must not depend on that number.
+    pub step_tokens: Option<usize>,
 }
 
 /// A product or a convolution, and what its input was seen to be.
@@ -183,4 +185,9 @@ impl Node {
     pub fn reads_mut(&mut self) -> impl Iterator<Item = &mut ValueId> {
         self.operands.iter_mut().chain(self.regions.iter_mut().flat_map(|it| &mut it.captured))
     }
+}
+
+/// The positions of `shape` that are not among `axes`.
+pub(crate) fn others(shape: &Shape, axes: &[usize]) -> Vec<usize> {
+    (0..shape.rank()).filter(|axis| !axes.contains(axis)).collect()
 }

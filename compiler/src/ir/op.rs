@@ -378,6 +378,8 @@ pub(crate) enum Composite {
     },
     /// Each row along the first axis follows from the same row of each input, and from weights.
     Rowwise,
+    /// Likewise for a decoder's recurrent layer, whose rows meet only through its state.
+    Recurrence,
     /// A cache after a decoder's step. Of the new f32 rows, the cache, and the step's starts, with its counts and pages if it has any.
     Store,
     /// Of f32 queries, and the keys and the values that two [`Store`](Self::Store)s make.

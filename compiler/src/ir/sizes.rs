@@ -45,3 +45,15 @@ impl SizeOp {
         }
     }
 }
+
+pub(crate) const MAX_LIMIT: usize = 1 << 24;
+
+/// An integer of which nothing is known is taken to be no further from 0 than this.
+pub(crate) const UNBOUNDED: i64 = 1 << 60;
+
+pub(crate) const LIMIT: &str = "--limit";
+
+/// The most that a size without a bound of its own may be. Each bucket fixes it.
+pub(crate) fn limit() -> Size {
+    Symbol { name: LIMIT, serial: 0, least: 1, most: MAX_LIMIT.into() }.into()
+}

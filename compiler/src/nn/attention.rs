@@ -1,18 +1,17 @@
-use crate::ops::{Size, sizes::agreed};
-use zmlc_runtime::{Axis, DType, Dim, Shape};
-
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::Composite,
+    ir::{Composite, others},
     ops::{
-        Axes, Dot, Operand,
-        axes::{others, pick},
+        Axes, Dot, Operand, Size,
+        axes::pick,
         example,
         kinds::{Kind, same_dtype},
+        sizes::agreed,
     },
     trace::site::op,
 };
+use zmlc_runtime::{Axis, DType, Dim, Shape};
 
 /// Scaled dot-product attention, with grouped heads.
 ///

@@ -2,13 +2,13 @@ use zmlc_runtime::{Axis, DType, Shape};
 
 use crate::{
     Tensor, Tree,
-    error::ensure,
+    error::{Fault, ensure},
     ir::Composite,
     ops::{align::line_up, axes::resized, example},
     trace::site::op,
 };
 
-/// The keys and values of one attention layer, for every position of the context.
+/// What one layer remembers of a text: the keys and values of its positions, or a [recurrent state](Self::recurrent).
 ///
 /// Give it to [`trace`](crate::trace()) inside [`donated`](crate::donated) and return the updated
 /// one, and each call writes in place. At run time, `Executable::zeros` makes an empty one.
@@ -18,11 +18,18 @@ use crate::{
 } => "[[0], [5], [0]]")]
 #[derive(Debug, Clone, Tree)]
 pub struct KvCache {
+    /// A recurrent layer's states are here.
     pub(super) keys: Tensor,
-    pub(super) values: Tensor,
+    pub(super) values: Option<Tensor>,
     /// The arrays may hold this dtype's bits as integers.
     #[tree(skip)]
     pub(super) dtype: DType,
+    /// Where a [paged](super::Step::paged) step's sequences lie in it, if not in that step's own pages.
+    #[tree(skip)]
+    pub(super) table: Option<Tensor>,
+    /// How many of the latest positions it is sure to hold.
+    #[tree(skip)]
+    pub(super) window: usize,
 }
 
 /// The CPU plugin copies a donated bf16 or f8 array whole to update it, but not one of integers.
@@ -39,17 +46,43 @@ pub(super) fn cast(tensor: Tensor, dtype: DType) -> Tensor {
 }
 
 impl KvCache {
+    fn of(keys: Tensor, values: Option<Tensor>, dtype: DType) -> KvCache {
+        KvCache { keys, values, dtype, table: None, window: usize::MAX }
+    }
+
+    /// Describes a [recurrent](super::Step::recur) layer's states as an input of a trace. The first axis of `shape` counts slots, each with one state.
+    pub fn recurrent(shape: Shape) -> KvCache {
+        let dtype = shape.dtype();
+        KvCache::of(Tensor::placeholder(shape), None, dtype)
+    }
+
+    /// For a [paged](super::Step::paged) step, gives it a table of its own, with a row for each sequence.
+    /// That has pages, or for a recurrent layer two slots: the one with the state so far, and the one to write.
+    pub fn with_table(self, table: Tensor) -> KvCache {
+        KvCache { table: Some(table), ..self }
+    }
+
+    /// Says that it may lack all but the latest `tokens` positions, so that attention which looks further is refused.
+    pub fn with_window(self, tokens: usize) -> KvCache {
+        KvCache { window: tokens, ..self }
+    }
+
+    pub(super) fn stored_values(&self) -> Result<Tensor, Fault> {
+        self.values
+            .ok_or_else(|| Fault("the cache has a recurrent state, and no keys and values".into()))
+    }
+
     /// Describes a cache as an input of a trace. Keys and values each have `shape`.
     pub fn placeholder(shape: Shape) -> KvCache {
         let stored = Tensor::placeholder(shape.with_dtype(storage(shape.dtype())));
-        KvCache { keys: stored, values: stored, dtype: shape.dtype() }
+        KvCache::of(stored, Some(stored), shape.dtype())
     }
 
     /// An empty cache, made inside a program.
     #[track_caller]
     pub fn zeros(shape: Shape) -> KvCache {
         let stored = Tensor::zeros(shape.with_dtype(storage(shape.dtype())));
-        KvCache { keys: stored, values: stored, dtype: shape.dtype() }
+        KvCache::of(stored, Some(stored), shape.dtype())
     }
 
     /// Writes new keys and values from `position`, an integer scalar, along the sequence axis. They
@@ -80,11 +113,8 @@ impl KvCache {
             }
         };
         let keys = op("KvCache", &[self.keys, keys], || write(self.keys, keys));
-        KvCache {
-            keys,
-            values: op("KvCache", &[self.values, values], || write(self.values, values)),
-            dtype,
-        }
+        let values = op("KvCache", &[self.keys, values], || write(self.stored_values()?, values));
+        KvCache { keys, values: Some(values), ..self }
     }
 
     /// The keys of all positions. Those not yet written are zeros, which [`Attention::start`](super::Attention::start) hides.
@@ -96,6 +126,6 @@ impl KvCache {
     /// The values of all positions.
     #[track_caller]
     pub fn values(&self) -> Tensor {
-        op("KvCache", &[self.values], || Ok(cast(self.values, self.dtype)))
+        op("KvCache", &[self.keys], || Ok(cast(self.stored_values()?, self.dtype)))
     }
 }

@@ -1,5 +1,5 @@
 use zmlc_kernel_abi::StepLayout;
-use zmlc_runtime::DType;
+use zmlc_runtime::{DType, shape};
 
 use super::{Attention, KvCache, cache::cast};
 use crate::{
@@ -7,7 +7,8 @@ use crate::{
     error::{Fault, ensure, refuse},
     ir::Composite,
     ops::{example, kinds::Kind},
-    trace::site::op,
+    scan,
+    trace::site::{as_user, op},
 };
 
 /// Where the tokens of one call of a decoder stand: in one sequence, or in several that share a cache.
@@ -135,17 +136,37 @@ impl Step {
         [queries, keys, values]: [Tensor; 3],
         cache: KvCache,
     ) -> (Tensor, KvCache) {
+        let own = self.paging.zip(cache.table).map(|(paging, pages)| Paging {
+            pages,
+            rows: pages.unnamed().take(0, paging.sequence),
+            ..paging
+        });
+        Step { paging: own.or(self.paging), ..*self }.attend_in_own_pages(
+            attention,
+            [queries, keys, values],
+            cache,
+        )
+    }
+
+    #[track_caller]
+    fn attend_in_own_pages(
+        &self,
+        attention: &Attention<'_>,
+        [queries, keys, values]: [Tensor; 3],
+        cache: KvCache,
+    ) -> (Tensor, KvCache) {
         let wide = if queries.dtype().bits() < 32 { DType::F32 } else { queries.dtype() };
         let is_known =
             wide == DType::F32 && [DType::F32, DType::F16, DType::BF16].contains(&cache.dtype);
-        let store = |old: Tensor, new: Tensor| {
-            op("Step::attend", &[old, new], || {
-                self.store(old, cache.dtype, arranged(new)?.convert(wide), is_known)
-            })
-        };
-        let cache =
-            KvCache { keys: store(cache.keys, keys), values: store(cache.values, values), ..cache };
-        let mixed = op("Step::attend", &[queries, cache.keys, cache.values], || {
+        let old_values = op("Step::attend", &[cache.keys], || cache.stored_values());
+        let [all_keys, all_values] =
+            [(cache.keys, keys), (old_values, values)].map(|(old, new)| {
+                op("Step::attend", &[old, new], || {
+                    self.store(old, cache.dtype, arranged(new)?.convert(wide), is_known)
+                })
+            });
+        let cache = KvCache { keys: all_keys, values: Some(all_values), ..cache };
+        let mixed = op("Step::attend", &[queries, all_keys, all_values], || {
             let Some((scale, window)) = attention.scale_and_window() else {
                 refuse!("a step's attention takes only a scale, a soft cap and a sliding window")
             };
@@ -159,6 +180,11 @@ impl Step {
             );
             let (scale, window) =
                 (scale.unwrap_or((width as f64).powf(-0.5)), window.unwrap_or(usize::MAX));
+            ensure!(
+                window <= cache.window,
+                "it looks further back than the {} tokens that its cache holds",
+                cache.window
+            );
             let plain = attention
                 .cap
                 .into_iter()
@@ -178,7 +204,7 @@ impl Step {
                     cap: attention.cap.map(|cap| (cap as f32).to_bits()),
                     window: window.try_into().unwrap_or(u32::MAX),
                 };
-                mixed = mixed.stands_for(composite, &[q, cache.keys, cache.values])?;
+                mixed = mixed.stands_for(composite, &[q, all_keys, all_values])?;
             } else {
                 let [k, v] = [arranged(keys)?, arranged(values)?];
                 mixed = mixed.stands_for(Composite::Rowwise, &[q, k, v])?;
@@ -187,6 +213,59 @@ impl Step {
             Ok(mixed.relabelled(queries.shape.clone()))
         });
         (mixed, cache)
+    }
+
+    /// Runs a recurrent layer: `next` makes a state and an output of the state so far and one token's `inputs`.
+    ///
+    /// The inputs and the output have the axis `s`, which `next` does not see. A text's first state is zeros.
+    /// The cache must be [recurrent](KvCache::recurrent), and for a paged step have a [table](KvCache::with_table).
+    #[track_caller]
+    pub fn recur<const N: usize>(
+        &self,
+        inputs: [Tensor; N],
+        cache: KvCache,
+        next: impl FnOnce(Tensor, [Tensor; N]) -> (Tensor, Tensor),
+    ) -> (Tensor, KvCache) {
+        let (positions, mut states) = (self.positions.unnamed(), cache.keys);
+        let output = op("Step::recur", &[&inputs[..], &[cache.keys]].concat(), || {
+            ensure!(
+                cache.values.is_none(),
+                "the cache has keys and values, and no recurrent state"
+            );
+            let [from, to, real] = match (self.paging, cache.table) {
+                (None, _) => {
+                    let only = Tensor::zeros(positions.shape.clone());
+                    [only, only, (positions - self.starts).le(self.lasts)]
+                }
+                (Some(Paging { real, sequence, .. }), Some(slots)) => {
+                    let [old, new] = [0, 1].map(|at| slots.unnamed().at(1, at).take(0, sequence));
+                    [
+                        positions.eq(self.starts.unnamed().take(0, sequence)).select(old, new),
+                        new,
+                        real,
+                    ]
+                }
+                _ => refuse!("in a paged step, the cache needs a table of slots"),
+            };
+            ensure!(N > 0, "it needs an input");
+            let mut rows = inputs;
+            for row in &mut rows {
+                *row = row.move_axis(row.shape.axis("s")?, 0);
+            }
+            let items = ([from, to, real, positions.eq(0)], rows);
+            let outputs;
+            (states, outputs) =
+                scan(states, &items, 0, |all, &([from, to, real, is_first], row)| {
+                    let at = |slot: Tensor| all.dynamic_slice(0, slot, 1).squeeze(0);
+                    let (state, output) = as_user(|| next(is_first.select(0, at(from)), row));
+                    let kept =
+                        real.select(state.convert(all.dtype()), at(to)).unnamed().unsqueeze(0);
+                    (all.dynamic_update(kept, [(0, to)]), output)
+                });
+            let dims = rows[0].shape.dims()[..1].iter().chain(&outputs.shape.dims()[1..]).cloned();
+            outputs.reshape(Vec::from_iter(dims)).stands_for(Composite::Recurrence, &rows)
+        });
+        (output, KvCache { keys: states, ..cache })
     }
 
     /// `old`, which holds the bits of `dtype`, with the rows of `new`.
@@ -235,14 +314,18 @@ impl Step {
 
     /// Whether each token of a [paged](Self::paged) step sees each cell.
     pub(crate) fn visible(&self, cells: usize, window: usize) -> Tensor {
-        let Paging { len, real, rows, .. } = self.paging.expect("it is paged");
-        let (tokens, stretches) = (rows.dim(0), rows.dim(1));
-        let holds = rows.unsqueeze(-1).eq(Tensor::arange(cells / len, DType::I32));
-        // A row's unused end may name any page, but comes after the token.
-        let stretch =
-            holds.select(Tensor::arange(stretches, DType::I32).unsqueeze(-1), stretches).min(1);
-        let keys = (stretch.unsqueeze(-1) * len + Tensor::arange(len, DType::I32))
-            .reshape([tokens, cells]);
+        let Paging { counts, pages, len, real, sequence, .. } = self.paging.expect("it is paged");
+        let ([sequences, row], total) = ([0, 1].map(|axis| pages.dim(axis)), cells / len);
+        let firsts = Tensor::iota(shape![sequences, row; i32], 1) * len;
+        // A row's unused end may name any page.
+        let is_used = firsts.lt((self.starts.unnamed() + counts.unnamed()).unsqueeze(-1));
+        let places = pages.unnamed() + Tensor::iota(shape![sequences, row; i32], 0) * total;
+        // For each sequence and each page, the position that the page starts at.
+        let firsts = (Tensor::zeros(shape![sequences * total; i32]) + row * len)
+            .put(0, is_used.select(places, sequences * total).flatten(), firsts.flatten())
+            .reshape([sequences, total]);
+        let keys = (firsts.take(0, sequence).unsqueeze(-1) + Tensor::arange(len, DType::I32))
+            .reshape([sequence.dim(0), cells]);
         let behind = self.positions.unnamed().unsqueeze(-1) - keys;
         behind.ge(0) & behind.lt(window.min(i32::MAX as usize)) & real.unsqueeze(-1)
     }

@@ -72,11 +72,6 @@ pub(crate) fn label(shape: &Shape, axis: usize) -> String {
     shape.dims().get(axis).and_then(Dim::name).map_or(axis.to_string(), |name| format!("`{name}`"))
 }
 
-/// The positions of `shape` that are not among `axes`.
-pub(crate) fn others(shape: &Shape, axes: &[usize]) -> Vec<usize> {
-    (0..shape.rank()).filter(|axis| !axes.contains(axis)).collect()
-}
-
 /// The axes at these positions.
 pub(crate) fn pick(shape: &Shape, axes: &[usize]) -> Vec<Dim> {
     axes.iter().map(|&axis| shape.dims()[axis].clone()).collect()

@@ -1,15 +1,16 @@
 //! Batch normalization along a channel axis. Every other operand has one value for each channel.
 
-use super::sizes::agreed;
+use super::{
+    axes::label,
+    kinds::{Kind, same_dtype},
+    sizes::agreed,
+};
 use zmlc_runtime::Axis;
 
-use super::{
-    axes::{label, others},
-    kinds::{Kind, same_dtype},
-};
 use crate::{
     Tensor,
     error::{Fault, ensure},
+    ir::others,
     trace::site::{op, op_or},
 };
 

@@ -65,7 +65,7 @@ impl Tensor {
         ids: Tensor,
     ) -> Result<Tensor, Fault> {
         let (flat, bytes) = (ids.flatten(), bytes.unnamed());
-        let parts = unweave(format, bytes.take(0, flat / ROWS))?.map(|part| {
+        let parts = deinterleave(format, bytes.take(0, flat / ROWS))?.map(|part| {
             let lanes = (flat % ROWS)
                 .spread(&[0], &[part.dim(0), 1, part.dim(2), part.dim(3)].map(Into::into))?;
             Ok::<_, Fault>(part.take_along(1, lanes))
@@ -80,8 +80,8 @@ impl Tensor {
 fn values_of(bytes: Tensor, format: Quantization, shape: Shape) -> Result<Tensor, Fault> {
     let sizes: Vec<usize> = bytes.shape.sizes().collect();
     let (matrices, groups) = (sizes[..sizes.len() - 3].iter().product::<usize>(), bytes.dim(-3));
-    let woven = bytes.reshape([matrices * groups, bytes.dim(-2), bytes.dim(-1)]);
-    let rows = decode(format, unweave(format, woven)?)?;
+    let interleaved = bytes.reshape([matrices * groups, bytes.dim(-2), bytes.dim(-1)]);
+    let rows = decode(format, deinterleave(format, interleaved)?)?;
     let padded = rows.reshape([matrices, groups * ROWS, shape.dim(-1)?]);
     let values = padded.slice(1, ..shape.dim(-2).unwrap_or(1)).reshaped(shape)?;
     values.stands_for(Composite::Decode(format), &[bytes])
@@ -93,14 +93,16 @@ fn planes(format: Quantization) -> Result<Planes, Fault> {
 }
 
 /// From `[group, block, byte]` to the bytes of the f16 scales and the other ones, each as `[group, row, block, byte]`.
-fn unweave(format: Quantization, woven: Tensor) -> Result<[Tensor; 2], Fault> {
+fn deinterleave(format: Quantization, interleaved: Tensor) -> Result<[Tensor; 2], Fault> {
     let ([groups, blocks], split) =
-        ([0, 1].map(|axis| woven.dim(axis)), 2 * ROWS * planes(format)?.halves);
-    Ok([(woven.slice(2, ..split), 2), (woven.slice(2, split..), 4)].map(|(part, size)| {
-        let lines = part.dim(2) / ROWS / size;
-        let rows = part.reshape([groups, blocks, lines, ROWS, size]).move_axis(3, 1);
-        rows.reshape([groups, ROWS, blocks, size * lines])
-    }))
+        ([0, 1].map(|axis| interleaved.dim(axis)), 2 * ROWS * planes(format)?.halves);
+    Ok([(interleaved.slice(2, ..split), 2), (interleaved.slice(2, split..), 4)].map(
+        |(part, size)| {
+            let lines = part.dim(2) / ROWS / size;
+            let rows = part.reshape([groups, blocks, lines, ROWS, size]).move_axis(3, 1);
+            rows.reshape([groups, ROWS, blocks, size * lines])
+        },
+    ))
 }
 
 /// The values of blocks, in the order of their last axes. The float operations are GGML's.

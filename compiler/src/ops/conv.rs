@@ -1,22 +1,20 @@
 //! Convolutions, with PyTorch's kernel layouts.
 
 use super::{
-    axes::volume,
+    Axes, Precision,
+    axes::{label, pick, volume},
+    dot::accumulator,
+    integer_conv,
+    kinds::same_dtype,
     sizes::{agreed, at_least, at_most},
 };
 use zmlc_runtime::Size;
 use zmlc_runtime::{Axis, DType, Dim, Shape};
 
-use super::{
-    Axes, Precision,
-    axes::{label, others, pick},
-    dot::accumulator,
-    integer_conv,
-    kinds::same_dtype,
-};
 use crate::{
     Tensor,
     error::{Fault, ensure},
+    ir::others,
     ir::{Conv, Op},
     trace::{node::emit, site::op},
 };

@@ -1,17 +1,18 @@
 //! Products that contract axes.
 
-use super::sizes::agreed;
-use zmlc_runtime::{Axis, DType, Dim, Shape};
-
 use super::{
     Axes,
     align::common_axes,
-    axes::{label, others, pick},
+    axes::{label, pick},
     kinds::{Kind, same_dtype},
+    sizes::agreed,
 };
+use zmlc_runtime::{Axis, DType, Dim, Shape};
+
 use crate::{
     Tensor,
     error::{Fault, ensure},
+    ir::others,
     ir::{self, Op},
     trace::{node::emit, site::op},
 };

@@ -4,11 +4,12 @@ use zmlc_runtime::{Axis, DType};
 
 use super::{
     Axes, Indexing,
-    axes::{others, resized, spliced},
+    axes::{resized, spliced},
 };
 use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
+    ir::others,
     ir::{Fft, Op},
     trace::{node::emit, site::op},
 };

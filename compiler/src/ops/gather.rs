@@ -1,19 +1,20 @@
 //! Reading and writing at positions that are known only when the program runs.
 
-use super::sizes::{agreed, at_most};
-use zmlc_runtime::Size;
-use zmlc_runtime::{Axis, DType, Dim, Shape};
-
 use super::{
     Axes, Operand,
     align::{line_up, typed},
-    axes::{label, others, pick, spliced},
+    axes::{label, pick, spliced},
     kinds::Kind,
     reduce::combiner,
+    sizes::{agreed, at_most},
 };
+use zmlc_runtime::Size;
+use zmlc_runtime::{Axis, DType, Dim, Shape};
+
 use crate::{
     Tensor,
     error::{Fault, ensure},
+    ir::others,
     ir::{Addressing, Op},
     trace::{
         node::emit,

@@ -4,13 +4,14 @@ use zmlc_runtime::{Axis, DType, Dim, Shape, Size};
 
 use super::{
     Axes,
-    axes::{label, others, pick, spliced, volume},
+    axes::{label, pick, spliced, volume},
     sizes::agreed,
 };
 use crate::{
     Tensor,
     error::{Fault, ensure},
     ir::Op,
+    ir::others,
     trace::{node::emit, site::op},
 };
 

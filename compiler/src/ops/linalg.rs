@@ -2,13 +2,14 @@
 
 use super::{
     Axes,
-    axes::{others, spliced},
+    axes::spliced,
     dot::share_batch,
     kinds::{Kind, same_dtype},
 };
 use crate::{
     Tensor,
     error::{Fault, ensure},
+    ir::others,
     ir::{Op, Orientation},
     trace::{node::emit, site::op},
 };

@@ -1,17 +1,18 @@
 //! Reductions. Each removes the axes that it reduces.
 
-use super::sizes::at_most;
-use zmlc_runtime::{Axis, DType, Scalar, Shape};
-
 use super::{
     Axes,
     align::broadcast_together,
-    axes::{label, others, pick},
+    axes::{label, pick},
     kinds::Kind,
+    sizes::at_most,
 };
+use zmlc_runtime::{Axis, DType, Scalar, Shape};
+
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
+    ir::others,
     ir::{Op, Region},
     trace::{
         node::{emit, region},

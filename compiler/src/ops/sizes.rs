@@ -7,8 +7,7 @@ use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
     intern,
-    ir::{Composite, Op, SizeOp},
-    sizes::{UNBOUNDED, limit},
+    ir::{Composite, Op, SizeOp, UNBOUNDED, limit},
     trace::{
         node::emit,
         site::{self, op, op_or},

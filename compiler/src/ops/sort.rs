@@ -1,20 +1,16 @@
 //! Sorting. Every sort is stable, and NaN counts as larger than any number.
 
-use super::sizes::at_most;
-use crate::ir::Composite;
-use zmlc_runtime::Size;
-use zmlc_runtime::{Axis, DType};
-
 use super::{
     align::broadcast_together,
-    axes::{label, others, resized},
+    axes::{label, resized},
     kinds::Kind,
     reduce::scalar_region,
+    sizes::at_most,
 };
 use crate::{
     Tensor, Tree,
     error::{Fault, ensure},
-    ir::Op,
+    ir::{Composite, Op, others},
     trace::{
         call::shapes,
         node::emit,
@@ -22,6 +18,8 @@ use crate::{
     },
     tree::rebuild,
 };
+use zmlc_runtime::Size;
+use zmlc_runtime::{Axis, DType};
 
 fn sort_by<T: Tree>(
     inputs: &T,

@@ -1,12 +1,11 @@
 //! Means, norms and normalizations. Floats narrower than f32 are worked on in f32.
 
-use super::axes::volume;
 use super::{
     Axes,
-    axes::{others, pick},
+    axes::{pick, volume},
     kinds::Kind,
 };
-use crate::{Tensor, error::Fault, trace::site::op};
+use crate::{Tensor, error::Fault, ir::others, trace::site::op};
 use zmlc_runtime::Size;
 
 /// A tensor of floats, and the axes to reduce.

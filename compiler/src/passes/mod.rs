@@ -6,6 +6,7 @@ mod build;
 mod canonicalize;
 mod erf;
 mod fence;
+pub(crate) mod fusing;
 mod inline;
 mod isolate;
 mod outline;

@@ -2,6 +2,7 @@ mod checks;
 mod fix;
 pub(crate) mod forms;
 mod open;
+pub(crate) mod tracing;
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
@@ -145,6 +146,10 @@ impl Program {
     /// Sets the options with which it is compiled, here and wherever its artifact is loaded.
     pub fn with_options(self, options: CompileOptions) -> Program {
         Program { options, ..self }
+    }
+
+    pub(crate) fn options(&self) -> &CompileOptions {
+        &self.options
     }
 
     pub(crate) fn precision(&self) -> ProductType {

@@ -2,6 +2,10 @@
 //!
 //! The CPU's kernels work on the true sizes, so a bucket's size matters only to the ops that are left to XLA, and to other platforms.
 
+use crate::{
+    Error, Result,
+    ir::{Graph, MAX_LIMIT, SizeOp, limit},
+};
 use std::collections::BTreeMap;
 use zmlc_runtime::Size;
 
@@ -10,14 +14,9 @@ use zmlc_runtime::{
     shapes::{Escaped, Symbol},
 };
 
-use super::{has, limit};
-use crate::{
-    Error, Result,
-    ir::{Graph, SizeOp},
-};
+use super::has;
 
 pub(crate) const DEFAULT_LIMIT: usize = 1 << 14;
-pub(crate) const MAX_LIMIT: usize = 1 << 24;
 
 /// A program with a batch gets one more.
 const MOST_BUCKETS: usize = 4;

@@ -2,10 +2,7 @@
 
 use zmlc_runtime::{Shape, Size};
 
-use crate::{
-    ir::{Digit, Node, Op, SizeOp, WindowAxis},
-    ops::axes::others,
-};
+use crate::ir::{Digit, Node, Op, SizeOp, WindowAxis, others};
 
 /// The digits of an array or of one axis, outermost first. They do not overlap.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -13,23 +13,11 @@ pub(crate) mod mask;
 mod rows;
 mod signature;
 
-use zmlc_runtime::{Size, shapes::Symbol};
-
 pub(crate) use self::{
     bound::bound,
-    buckets::{Bounds, DEFAULT_LIMIT, MAX_LIMIT, ladder},
+    buckets::{Bounds, DEFAULT_LIMIT, ladder},
 };
 use crate::ir::{Block, Graph, Node, Op, SizeOp};
-
-/// An integer of which nothing is known is taken to be no further from 0 than this.
-pub(crate) const UNBOUNDED: i64 = 1 << 60;
-
-const LIMIT: &str = "--limit";
-
-/// The most that a size without a bound of its own may be. Each bucket fixes it.
-pub(crate) fn limit() -> Size {
-    Symbol { name: LIMIT, serial: 0, least: 1, most: MAX_LIMIT.into() }.into()
-}
 
 fn blocks(graph: &Graph) -> impl Iterator<Item = &Block> {
     graph.functions.iter().map(|it| &it.body).chain([&graph.main])

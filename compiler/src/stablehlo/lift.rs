@@ -61,6 +61,7 @@ pub(super) fn lift(hlo: Bytes) -> Result<Graph, Fault> {
     let main = lifter.function(module.entry)?;
     let (aliases, location) = (aliases(&module, &main)?, Place::Label("main"));
     let graph = Graph {
+        step_tokens: None,
         main,
         aliases,
         functions: Vec::new(),

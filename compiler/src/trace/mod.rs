@@ -1,4 +1,4 @@
-//! Running a model's Rust code once, to record a [`Program`].
+//! Running a model's Rust code once, to record its graph.
 
 pub(crate) mod call;
 mod fold;
@@ -10,14 +10,14 @@ pub(crate) mod taps;
 pub(crate) mod turns;
 pub(crate) mod weights;
 
-use std::{panic::Location, sync::OnceLock};
+use std::panic::Location;
 
-use zmlc_runtime::{Array, Output, Parameter, Platform, Role, Shape, Signature, shapes::Escaped};
+use zmlc_runtime::{Output, Parameter, Role, Shape, Signature, shapes::Escaped};
 
 pub use self::site::labelled;
 use self::{state::Trace, taps::TapState};
 use crate::{
-    Program, Result, Spec, Tensor, Tree,
+    Result, Spec, Tensor, Tree,
     error::{Fault, refuse},
     ir::{Graph, Place},
     passes,
@@ -25,54 +25,13 @@ use crate::{
     tree::rebuild,
 };
 
-/// Records what `forward` does with `model` and inputs of the given shapes. It needs no plugin.
-///
-/// Several inputs are one tuple or struct; see [`Spec`]. In the program's signature, a tuple's items
-/// are `arg0`, `arg1`, ... and `result0`, `result1`, ..., and a struct's fields keep their names.
-/// The weights that `forward` uses become parameters too, never constants.
-///
-/// ```
-/// use zmlc_compiler::prelude::*;
-///
-/// #[derive(Module)]
-/// struct Scale { #[axes(d)] weight: Tensor }
-///
-/// let weights = Weights::from_arrays([("weight", Array::new(shape![2; f32], &[2.0f32, 3.0])?)]);
-/// let model = Scale::from_weights(&weights)?;
-/// let program = trace(&model, |model, (x, y)| x * model.weight + y, (shape![d = 2; f32], shape![; f32]))?;
-///
-/// let platform = Platform::auto()?;
-/// let run = program.compile(&platform)?.bind(&platform.upload(&weights)?)?;
-/// let x = Array::new(shape![2; f32], &[10.0f32, 100.0])?;
-/// assert_eq!(run.call((&x, 1.0f32))?.to_vec::<f32>()?, [21.0, 301.0]);
-/// # Ok::<(), zmlc_compiler::Error>(())
-/// ```
 #[track_caller]
-pub fn trace<M: Tree, S: Spec, R: Tree>(
-    model: &M,
-    forward: impl FnOnce(&M, S::Traced) -> R,
-    inputs: S,
-) -> Result<Program> {
-    record(model, forward, inputs, None)
-}
-
-/// [`trace`] with [`Tensor::tap`] switched on. The program needs a [`Taps`](zmlc_runtime::custom::Taps) bound to it.
-#[track_caller]
-pub fn trace_with_taps<M: Tree, S: Spec, R: Tree>(
-    model: &M,
-    forward: impl FnOnce(&M, S::Traced) -> R,
-    inputs: S,
-) -> Result<Program> {
-    record(model, forward, inputs, Some(TapState::new(model)))
-}
-
-#[track_caller]
-fn record<M: Tree, S: Spec, R: Tree>(
+pub(crate) fn record<M: Tree, S: Spec, R: Tree>(
     model: &M,
     forward: impl FnOnce(&M, S::Traced) -> R,
     inputs: S,
     taps: Option<TapState>,
-) -> Result<Program> {
+) -> Result<(Graph, Signature)> {
     let location = Location::caller();
     let placeholders = inputs.placeholders();
     let inputs = named(&placeholders, "arg");
@@ -104,8 +63,9 @@ fn record<M: Tree, S: Spec, R: Tree>(
     let outputs = outputs.into_iter().map(|(name, output)| Output::new(name, output.shape.clone()));
     let signature = Signature::new(inputs.chain(weights).collect(), outputs.collect())?
         .with_custom_ops(trace.custom_ops);
-    Ok(Program::traced(
+    Ok((
         Graph {
+            step_tokens: None,
             main,
             aliases,
             functions: trace.functions,
@@ -113,19 +73,9 @@ fn record<M: Tree, S: Spec, R: Tree>(
             products: Default::default(),
             ranges: Default::default(),
             location: Place::Line(location),
-        }
-        .into(),
+        },
         signature,
     ))
-}
-
-/// [`trace`] for a function that has no model.
-#[track_caller]
-pub fn trace_fn<S: Spec, R: Tree>(
-    function: impl FnOnce(S::Traced) -> R,
-    inputs: S,
-) -> Result<Program> {
-    trace(&(), |(), inputs| function(inputs), inputs)
 }
 
 /// The ops of `body`, all at `place`, for a pass to put into another graph.
@@ -134,26 +84,9 @@ pub(crate) fn graph_of(
     place: Place,
     body: impl FnOnce(&[Tensor]) -> Vec<Tensor>,
 ) -> Result<Graph> {
-    let mut graph = trace_fn(|given| body(&given), inputs)?.graph().clone();
+    let (mut graph, _) = record(&(), |(), given| body(&given), inputs, None)?;
     graph.main.nodes.iter_mut().for_each(|node| node.location = place);
     Ok(graph)
-}
-
-/// Traces, compiles and runs a function of no inputs on the CPU: a quick way to try an op.
-///
-/// ```
-/// use zmlc_compiler::prelude::*;
-///
-/// assert_eq!(eval(|| Tensor::new([1, 2, 3]) * 2)?.to_vec::<i32>()?, [2, 4, 6]);
-/// # Ok::<(), zmlc_compiler::Error>(())
-/// ```
-#[track_caller]
-pub fn eval(function: impl FnOnce() -> Tensor) -> Result<Array> {
-    static CPU: OnceLock<Platform> = OnceLock::new();
-
-    let program = trace_fn(|()| function(), ())?;
-    let platform = CPU.get().cloned().map_or_else(Platform::cpu, Ok)?;
-    Ok(program.compile(CPU.get_or_init(|| platform))?.call(())?.to_array()?)
 }
 
 /// Gives names to the tensors that have only a position at the top of the tree.

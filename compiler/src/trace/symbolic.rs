@@ -15,8 +15,7 @@ use super::{
 use crate::{
     Tensor,
     error::{Fault, ensure},
-    ir::{Binary, Compare, Node, Op, SizeOp, Unary, ValueId, evaluate},
-    sizes::UNBOUNDED,
+    ir::{Binary, Compare, Node, Op, SizeOp, UNBOUNDED, Unary, ValueId, evaluate},
     tensor::Origin,
 };
 

@@ -46,18 +46,21 @@ pub(super) fn attend<S: Simd>(s: S, pool: &Pool, job: Job<'_>, queries: &[(usize
         let results = scratch.slice(parts.len() * heads * size);
         // The multiplications wait on memory, and count for more.
         let work = volume([4, heads, seen, widths[0] + widths[1]]);
-        pool.for_chunks(results, heads / shared * size, work, |task, results| {
-            let part = &parts[task / shared];
-            group(s, job.head(part.item, task % shared * (heads / shared)), part, results);
+        // Neighbouring tasks have the same keys where they can, as a sequence's drafts do.
+        let group_size = heads / shared;
+        pool.for_chunks(results, group_size * size, work, |task, results| {
+            let part = &parts[task % parts.len()];
+            group(s, job.head(part.item, task / parts.len() * group_size), part, results);
         });
-        let mut rest = &*results;
-        for parts in parts.chunk_by(|a, b| (a.item, a.query) == (b.item, b.query)) {
-            let own;
-            (own, rest) = rest.split_at(parts.len() * heads * size);
+        let mut done = 0;
+        for own in parts.chunk_by(|a, b| (a.item, a.query) == (b.item, b.query)) {
             for head in 0..heads {
-                let results = own.chunks_exact(size).skip(head).step_by(heads);
-                merge(s, &job.head(parts[0].item, head), parts[0].query, results);
+                let first =
+                    (head / group_size * parts.len() + done) * group_size + head % group_size;
+                let results = results[first * size..].chunks_exact(size).step_by(group_size);
+                merge(s, &job.head(own[0].item, head), own[0].query, results.take(own.len()));
             }
+            done += own.len();
         }
     }
 }

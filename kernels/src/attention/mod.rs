@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Up to this many queries are taken one at a time.
-const FEW: usize = 3;
+const MOST_LONE_QUERIES: usize = 3;
 
 /// Hides the keys after each query.
 #[derive(Debug, Clone, Copy)]
@@ -73,7 +73,7 @@ impl Cpu {
         let (mut lone, mut runs) = (Vec::new(), Vec::new());
         for item in 0..batch {
             let len = job.queries(item).len();
-            if len <= FEW {
+            if len <= MOST_LONE_QUERIES {
                 lone.extend((0..len).map(|query| (item, query)));
                 continue;
             }

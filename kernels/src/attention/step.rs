@@ -14,7 +14,7 @@ pub struct Sequences<'a> {
     pub starts: &'a [i32],
     /// How many tokens each has. Those that are left over are padding, which gives zeros.
     pub counts: &'a [i32],
-    /// For each sequence, a row with the page of each stretch of its positions.
+    /// For each sequence, its row of the page table.
     pub pages: &'a [i32],
 }
 
@@ -37,7 +37,7 @@ impl<'a> Ragged<'a> {
             firsts.push(firsts[index] + size(count).min(layout.tokens + 1));
             fits(firsts[index + 1] <= layout.tokens, "list of counts")?;
             let end = if count == 0 { 0 } else { size(start).saturating_add(size(count)) };
-            fits(end <= layout.cells.min(volume([row, page])), "list of starts")?;
+            fits(end <= volume([row, page]), "list of starts")?;
             let used = &pages[index * row..][..end.div_ceil(page)];
             fits(used.iter().all(|&it| size(it) < layout.cells / page), "table of pages")?;
         }
@@ -118,7 +118,8 @@ impl Cpu {
         let cached = [0, cells * width, width];
         let layout = AttentionLayout {
             queries: [starts.len(), heads, tokens],
-            keys: [shared, cells],
+            // With a sliding window, a sequence can be longer than the cache.
+            keys: [shared, ragged.as_ref().map_or(cells, |it| volume(it.sizes))],
             widths: [width; 2],
             strides: [[0, width, heads * width], cached, cached],
             heads_inside: true,

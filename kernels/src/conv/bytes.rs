@@ -1,6 +1,16 @@
 //! Float windows over images of bytes. The usual depthwise ones read the bytes themselves. For any other, each strip
 //! of rows is widened, computed and stored while it is in the cache.
 
+use crate::{
+    Cpu, Misfit, Out, OutBytes, Scaling, Tail, fits,
+    integer::Rows,
+    output::Room,
+    panel::part,
+    pool::Pool,
+    scratch::{Scratch, Use},
+    simd::{Integers, dispatch_floats, vectorized},
+    volume,
+};
 use std::ops::Range;
 
 use zmlc_kernel_abi::{ConvLayout, Method, PoolLayout};
@@ -12,15 +22,6 @@ use super::{
     check_slides,
     phase::Phase,
     sliding::{Images, PIXELS, Sliding},
-};
-use crate::{
-    Cpu, Misfit, Out, OutBytes, Scaling, Tail, fits,
-    integer::{Room, Rows},
-    panel::part,
-    pool::Pool,
-    scratch::{Scratch, Use},
-    simd::{Integers, dispatch_floats, vectorized},
-    volume,
 };
 
 /// The floats that a strip should read and make, if the threads then have enough of them.

@@ -10,6 +10,10 @@ mod phase;
 mod sliding;
 pub(crate) mod winograd;
 
+use crate::{
+    Cpu, Misfit, Out, finish::Finish, fits, reach, simd::dispatch_floats, slides::check_slides,
+    volume,
+};
 use zmlc_kernel_abi::{ConvLayout, Filter, Method, PoolLayout, Slide};
 
 pub use self::{bytes::FloatWindow, linked::Image};
@@ -17,10 +21,6 @@ use self::{
     channelwise::{Channelwise, Combine},
     linked::Source,
 };
-use crate::{Cpu, Misfit, Out, finish::Finish, fits, reach, simd::dispatch_floats, volume};
-
-/// No size, step or reach along one axis passes this, which keeps all arithmetic on them in range.
-const LONGEST: usize = 1 << 31;
 
 impl Cpu {
     /// Cross-correlates `input` with a filter from [`Cpu::pack`].
@@ -132,19 +132,4 @@ pub(crate) fn check_filter(
         Method::Winograd2 | Method::Winograd4 => sizes[2..] == [3, 3],
     };
     fits(suits && volume(sizes) > 0 && groups > 0 && sizes[0].is_multiple_of(groups), "filter")
-}
-
-pub(crate) fn check_slides(
-    images: usize,
-    slides: &[Slide; 2],
-    channels: usize,
-    out: usize,
-) -> Result<(), Misfit> {
-    for &Slide { inputs, outputs, taps, stride, dilation, spread, pad, .. } in slides {
-        let spans = [[inputs, spread], [outputs, stride], [taps, dilation]];
-        let bounded = spans.iter().all(|&span| (1..=LONGEST).contains(&volume(span)));
-        fits(bounded && pad.unsigned_abs() <= LONGEST as u64 && stride.min(spread) == 1, "layout")?;
-    }
-    let len = volume([images, slides[0].outputs, slides[1].outputs, channels]);
-    fits(len > 0 && out == len, "output")
 }

@@ -1,11 +1,11 @@
 //! What is done to a block's sums before they are stored.
 
+use crate::{output::Room, simd::Integers};
 use std::ops::Range;
 
 use zmlc_kernel_abi::Byte;
 
-use super::{IntegerBranch, Room, Rows, Tail, WIDTH, pack::Panel, tile::Touched, tokens::Tokens};
-use crate::simd::Integers;
+use super::{IntegerBranch, Rows, Tail, WIDTH, pack::Panel, tile::Touched, tokens::Tokens};
 
 /// `tail(sum * factor * scale + bias)`.
 #[derive(Debug, Clone, Copy)]

@@ -18,11 +18,20 @@ mod tile;
 mod tokens;
 mod windows;
 
+use crate::{
+    Cpu, Misfit, OutBytes, fits,
+    output::Room,
+    panel::{cuts, keeps_rows, part},
+    prefetch,
+    scratch::{Scratch, Use},
+    simd::{Integers, amx::SIDE, dispatch, vectorized},
+    volume,
+};
 use std::ops::Range;
 
 use zmlc_kernel_abi::{Byte, IntegerMatrices};
 
-pub(crate) use self::tail::{Room, Rows};
+pub(crate) use self::tail::Rows;
 use self::{
     finish::Columns,
     pack::Panel,
@@ -34,14 +43,6 @@ pub use self::{
     quantize::Quantize,
     tail::{Scaling, Step, Tail},
     tokens::IntegerInput,
-};
-use crate::{
-    Cpu, Misfit, OutBytes, fits,
-    panel::{cuts, keeps_rows, part},
-    prefetch,
-    scratch::{Scratch, Use},
-    simd::{Integers, amx::SIDE, dispatch, vectorized},
-    volume,
 };
 
 /// The terms in a span.

@@ -1,17 +1,15 @@
 //! The elementwise steps between a window's or a product's f32 values and its result.
 
-use std::marker::PhantomData;
-
+use crate::{
+    Activation, Misfit,
+    activation::activate,
+    fits,
+    output::Room,
+    simd::{Integers, vectorized},
+};
 use zmlc_kernel_abi::Byte;
 
 use super::Quantize;
-use crate::{
-    Activation, Misfit, OutBytes,
-    activation::activate,
-    fits,
-    simd::{Integers, vectorized},
-    volume,
-};
 
 /// A byte stands for its distance from `zero`, times `scale`.
 #[derive(Debug, Clone, Copy)]
@@ -74,21 +72,6 @@ pub struct Tail<'a> {
     steps: Vec<Step<'a>>,
     quantize: Option<Quantize>,
     table: Option<&'a [u8; 256]>,
-}
-
-/// Room for results, of which each task writes its own part.
-pub(crate) struct Room<'a>(pub *mut u8, PhantomData<&'a mut [u8]>);
-
-// SAFETY: tasks write parts that do not overlap.
-unsafe impl Sync for Room<'_> {}
-
-impl<'a> Room<'a> {
-    /// For `len` results of this size.
-    pub fn new(OutBytes(out): OutBytes<'a>, len: usize, size: usize) -> Result<Self, Misfit> {
-        fits(out.len() == volume([len, size]), "output")?;
-        fits(out.as_ptr().addr().is_multiple_of(size), "alignment")?;
-        Ok(Room(out.as_mut_ptr().cast(), PhantomData))
-    }
 }
 
 /// Rows of values that are on their way to a result. Each is padded to whole vectors.

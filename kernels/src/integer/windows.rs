@@ -10,12 +10,11 @@ use super::{
     tokens::{Source, Tokens},
 };
 use crate::{
-    Cpu, Misfit, OutBytes,
-    conv::check_slides,
-    fits,
+    Cpu, Misfit, OutBytes, fits,
     panel::part,
     scratch::{Scratch, Use},
     simd::{Integers, dispatch},
+    slides::check_slides,
     volume,
 };
 

@@ -16,7 +16,7 @@ use zmlc_kernel_abi::{Access, Byte, Element, Fold, Instruction, MapCall, Nest, W
 use self::{machine::Machine, tiling::Tiling};
 use crate::{
     Cpu, Floats, Misfit, Out, OutBytes, fits,
-    integer::Room,
+    output::Room,
     panel::part,
     scratch::{Scratch, Use},
     simd::{Integers, dispatch_floats},

@@ -5,7 +5,6 @@
 
 mod matrices;
 pub(crate) mod narrow;
-mod pack;
 pub(crate) mod tile;
 
 use std::ops::Range;

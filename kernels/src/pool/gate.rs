@@ -81,7 +81,7 @@ impl Gate {
 
     /// Takes tasks of the latest job, if that is open and has room, within `around`. That is told how many helpers the job
     /// has tasks for. Gives the job's serial number.
-    pub fn help(&self, seat: usize, around: impl FnOnce(usize, &dyn Fn())) -> u64 {
+    pub fn help(&self, slot: usize, around: impl FnOnce(usize, &dyn Fn())) -> u64 {
         let (state, offered) = &*self.door;
         let wanted = |state: u64| (state / WANTED) & INSIDE;
         let admits = |now: u64| (now & OPEN != 0 && now & INSIDE < wanted(now)).then_some(now + 1);
@@ -91,7 +91,7 @@ impl Gate {
         };
         // SAFETY: the job was stored before the gate opened, and its caller stays in `close` until we leave.
         let (job, helpers) = (unsafe { &*offered.load(Relaxed) }, wanted(entered) as usize);
-        let work = || self.work(job, helpers + 1, 1 + (seat - 1) % helpers);
+        let work = || self.work(job, helpers + 1, 1 + (slot - 1) % helpers);
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| around(helpers, &work))) {
             *self.lock() = Some(panic);
             state.fetch_or(PANICKED, Relaxed);

@@ -54,14 +54,14 @@ struct Shared {
     crowd: CachePadded<AtomicU64>,
     born: Instant,
     /// The first is a caller's, and stays empty.
-    seats: Box<[CachePadded<Seat>]>,
+    workers: Box<[CachePadded<Worker>]>,
     stopped: AtomicBool,
 }
 
 #[derive(Default)]
-struct Seat {
+struct Worker {
     /// The tasks of a worker that cannot start are taken by the others.
-    worker: OnceLock<Thread>,
+    thread: OnceLock<Thread>,
     sleeps: AtomicBool,
 }
 
@@ -102,7 +102,7 @@ impl Pool {
         if others != 0 {
             shared.note_callers(others.count_ones() as usize + 1);
         }
-        let helpers = shared.workers().min(wanted);
+        let helpers = shared.active_workers().min(wanted);
         match shared.gates.get(place.1 as usize).filter(|_| helpers > 0) {
             Some(gate) => {
                 gate.run(job, helpers, || shared.wake(1)).unwrap_or_else(|it| resume_unwind(it));
@@ -125,7 +125,7 @@ impl Drop for Pool {
     fn drop(&mut self) {
         if let Some(shared) = self.shared.get() {
             shared.stopped.store(true, SeqCst);
-            shared.seats.iter().filter_map(|seat| seat.worker.get()).for_each(Thread::unpark);
+            shared.workers.iter().filter_map(|slot| slot.thread.get()).for_each(Thread::unpark);
         }
     }
 }
@@ -138,13 +138,13 @@ impl Shared {
             gates: (0..PLACES.min(threads - 1)).map(|_| Gate::new(threads)).collect(),
             crowd: CachePadded::default(),
             born: Instant::now(),
-            seats: (0..threads).map(|_| CachePadded::default()).collect(),
+            workers: (0..threads).map(|_| CachePadded::default()).collect(),
             stopped: AtomicBool::new(false),
         });
-        for (at, seat) in shared.seats.iter().enumerate().skip(1) {
+        for (at, slot) in shared.workers.iter().enumerate().skip(1) {
             let (own, name) = (shared.clone(), format!("zmlc-kernel-{at}"));
             if let Ok(handle) = thread::Builder::new().name(name).spawn(move || own.serve(at)) {
-                seat.worker.get_or_init(|| handle.thread().clone());
+                slot.thread.get_or_init(|| handle.thread().clone());
             }
         }
         shared
@@ -175,26 +175,26 @@ impl Shared {
     }
 
     /// How many workers have a core.
-    fn workers(&self) -> usize {
-        self.seats.len().saturating_sub(self.callers())
+    fn active_workers(&self) -> usize {
+        self.workers.len().saturating_sub(self.callers())
     }
 
-    fn wake(&self, seat: usize) {
-        let seat = &self.seats[seat];
-        if seat.sleeps.load(SeqCst) {
-            seat.worker.get().into_iter().for_each(Thread::unpark);
+    fn wake(&self, slot: usize) {
+        let slot = &self.workers[slot];
+        if slot.sleeps.load(SeqCst) {
+            slot.thread.get().into_iter().for_each(Thread::unpark);
         }
     }
 
-    fn serve(&self, seat: usize) {
+    fn serve(&self, slot: usize) {
         let (mut served, mut prefetcher) = (vec![0; self.gates.len()], Prefetcher::default());
         while !self.stopped.load(SeqCst) {
             // A gate with a job that it has not seen, or `Err` if it has no core. Workers start at different gates.
             let look = || {
                 let callers = self.callers();
                 let gates = callers.min(served.len());
-                let mut all = (0..gates).map(|at| if gates > 1 { (at + seat) % gates } else { 0 });
-                match seat + callers > self.seats.len() {
+                let mut all = (0..gates).map(|at| if gates > 1 { (at + slot) % gates } else { 0 });
+                match slot + callers > self.workers.len() {
                     true => Err(()),
                     false => Ok(all.find(|&at| self.gates[at].serial() != served[at])),
                 }
@@ -202,17 +202,17 @@ impl Shared {
             while look() == Ok(None) && prefetcher.fetch() {}
             spin_until(|| look() != Ok(None));
             let Ok(Some(at)) = look() else {
-                self.seats[seat].sleeps.store(true, SeqCst);
+                self.workers[slot].sleeps.store(true, SeqCst);
                 if !matches!(look(), Ok(Some(_))) {
                     thread::park();
                 }
-                self.seats[seat].sleeps.store(false, SeqCst);
+                self.workers[slot].sleeps.store(false, SeqCst);
                 continue;
             };
-            served[at] = self.gates[at].help(seat, |helpers, work| {
+            served[at] = self.gates[at].help(slot, |helpers, work| {
                 // Each wakes two more, so a caller pays for one and all are up soon.
-                let needed = self.workers().min(helpers * self.callers());
-                (2 * seat..=needed.min(2 * seat + 1)).for_each(|next| self.wake(next));
+                let needed = self.active_workers().min(helpers * self.callers());
+                (2 * slot..=needed.min(2 * slot + 1)).for_each(|next| self.wake(next));
                 prefetcher.follow(work);
             });
             prefetcher.plan();
@@ -355,7 +355,7 @@ mod tests {
         };
         for _ in 0..3 {
             meet(&pool, || {});
-            eventually(&|| pool.shared.get().unwrap().seats[1].sleeps.load(SeqCst));
+            eventually(&|| pool.shared.get().unwrap().workers[1].sleeps.load(SeqCst));
         }
         let shared = Arc::downgrade(pool.shared.get().unwrap());
         drop(pool);

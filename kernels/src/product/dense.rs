@@ -7,6 +7,7 @@ use crate::{
     Floats,
     floats::{Element, typed},
     output::Slot,
+    panel::part,
     reach,
     simd::{AHEAD, Simd, WIDEST, vectorized},
 };
@@ -49,53 +50,116 @@ pub(crate) fn pack<S: Simd>(s: S, tokens: Rows<'_, f32>, packed: &mut [f32]) {
     })
 }
 
-/// The dot product of `x` with each row.
+/// Fills `out[token * step + row]` with the dot product of each token of `x` with each row. A token's
+/// sums are in the same order however many others there are.
 pub(crate) fn dots<S: Simd, E: Element, T: Slot>(
     s: S,
     rows: Rows<'_, E>,
     x: &[f32],
-    out: &mut [T],
+    (out, step): (&mut [T], usize),
 ) {
-    let Rows { values, count, depth, stride } = rows;
-    assert!(reach([count], [stride], depth) <= values.len() && x.len() == depth);
-    let line = 64 / size_of::<E>();
-    let (ahead, [along, across]) = (lead::<E>(4, stride), rows.fetch_order(4));
-    vectorized!(s, {
-        for (first, out) in (0..count).step_by(4).zip(out[..count].chunks_mut(4)) {
-            let (mut starts, mut sums) = ([0; 4], [s.zero(); 4]);
-            for row in 0..4 {
-                starts[row] = (first + row).min(count - 1) * stride;
+    let (Rows { values, count, depth, stride }, tokens) =
+        (rows, x.len().checked_div(rows.depth).unwrap_or(1));
+    assert!(reach([count], [stride], depth) <= values.len() && x.len() == tokens * depth);
+    if tokens == 1 {
+        return vectorized!(s, {
+            for first in (0..count).step_by(4) {
+                // SAFETY: the sizes were checked.
+                unsafe { four_dots::<S, E, T, 1>(s, (rows, first), x, (out, step), [0, 1]) };
             }
-            for whole in 0..depth / line {
+        });
+    }
+    let passes = tokens.div_ceil(if S::ROOMY { 4 } else { 2 });
+    for first in (0..count).step_by(4) {
+        for pass in 0..passes {
+            let own = part(tokens, passes, pass);
+            let (x, out) = (&x[own.start * depth..own.end * depth], &mut out[own.start * step..]);
+            macro_rules! tile {
+                ($tokens:literal) => {
+                    // SAFETY: the sizes were checked.
+                    vectorized!(s, unsafe {
+                        four_dots::<S, E, T, $tokens>(
+                            s,
+                            (rows, first),
+                            x,
+                            (out, step),
+                            [pass, passes],
+                        )
+                    })
+                };
+            }
+            if S::ROOMY && own.len() > 2 { tile!(4) } else { tile!(2) }
+        }
+    }
+}
+
+/// Four rows from `first` times up to `N` tokens. The `passes` over these rows share the prefetching of later ones.
+///
+/// # Safety
+/// `first` must be one of the rows, which must all lie in their slice, and `x` must be one or more whole tokens.
+#[inline(always)]
+unsafe fn four_dots<S: Simd, E: Element, T: Slot, const N: usize>(
+    s: S,
+    (rows, first): (Rows<'_, E>, usize),
+    x: &[f32],
+    (out, step): (&mut [T], usize),
+    [pass, passes]: [usize; 2],
+) {
+    let (Rows { values, count, depth, stride }, line) = (rows, 64 / size_of::<E>());
+    let tokens = if N == 1 { 1 } else { x.len() / depth };
+    let (ahead, [along, across]) = (lead::<E>(4, stride), rows.fetch_order(4));
+    let (mut starts, mut inputs, mut sums) = ([0; 4], [0; N], [[s.zero(); 4]; N]);
+    for row in 0..4 {
+        starts[row] = (first + row).min(count - 1) * stride;
+    }
+    for token in 0..N {
+        inputs[token] = token.min(tokens - 1) * depth;
+    }
+    let (lines, fetched) = (depth / line, 4usize.div_ceil(passes));
+    for whole in 0..lines {
+        for at in 0..if N == 1 { 4 } else { fetched } {
+            let at = if N == 1 { 4 * whole + at } else { (pass * lines + whole) * fetched + at };
+            s.prefetch(
+                values
+                    .as_ptr()
+                    .wrapping_add(first * stride + at / 4 * along + at % 4 * across + ahead),
+            );
+        }
+        for vector in 0..line / S::LANES {
+            let (at, mut weights) = (whole * line + vector * S::LANES, [s.zero(); 4]);
+            // SAFETY: the vector ends within `depth`, which every token and every row has.
+            unsafe {
                 for row in 0..4 {
-                    let at = first * stride + whole * along + row * across;
-                    s.prefetch(values.as_ptr().wrapping_add(at + ahead));
+                    weights[row] = E::load(s, values.as_ptr().add(starts[row] + at));
                 }
-                for vector in 0..line / S::LANES {
-                    let at = whole * line + vector * S::LANES;
-                    // SAFETY: the vector ends within `depth`, which `x` and every row were checked to have.
-                    unsafe {
-                        let x = s.load(x.as_ptr().add(at));
-                        for row in 0..4 {
-                            let weights = E::load(s, values.as_ptr().add(starts[row] + at));
-                            sums[row] = s.fma(weights, x, sums[row]);
-                        }
+                for token in 0..N {
+                    let x = s.load(x.as_ptr().add(inputs[token] + at));
+                    for row in 0..4 {
+                        sums[token][row] = s.fma(weights[row], x, sums[token][row]);
                     }
                 }
             }
-            for at in (depth / line * line..depth).step_by(S::LANES) {
-                let x = s.read(&x[at..]);
-                for row in 0..4 {
-                    sums[row] = s.fma(s.read(&values[starts[row]..][at..depth]), x, sums[row]);
-                }
-            }
-            let sums = s.sums(sums).map(T::of);
-            match <&mut [T; 4]>::try_from(&mut *out) {
-                Ok(four) => *four = sums,
-                Err(_) => out.copy_from_slice(&sums[..out.len()]),
+        }
+    }
+    for at in (lines * line..depth).step_by(S::LANES) {
+        for row in 0..4 {
+            let weights = s.read(&values[starts[row]..][at..depth]);
+            for token in 0..N {
+                sums[token][row] =
+                    s.fma(weights, s.read(&x[inputs[token]..][at..depth]), sums[token][row]);
             }
         }
-    })
+    }
+    for token in 0..N {
+        let (sums, out) = (
+            s.sums(sums[token]).map(T::of),
+            &mut out[token.min(tokens - 1) * step..][first..count],
+        );
+        match out.first_chunk_mut() {
+            Some(four) => *four = sums,
+            None => out.copy_from_slice(&sums[..out.len()]),
+        }
+    }
 }
 
 /// Tokens as [`pack`] leaves them, from some depth on.

@@ -31,8 +31,11 @@ const SLAB: usize = 256;
 const TILE: usize = 128;
 /// How many tokens ahead a task prefetches its output, whose short runs the processor does not foresee.
 const LEAD: usize = 4;
-/// Up to this many tokens, float matrices are read once for each.
-const FEW: usize = 4;
+/// Up to this many tokens are multiplied by float matrices as a lone one is. So a decoder's logits
+/// for a token do not depend on its batch, or on the drafts that are checked with it.
+const MOST_STEP_TOKENS: usize = 16;
+/// Up to this many tokens gain nothing by being rounded to bf16.
+const MOST_UNPAIRED_TOKENS: usize = 4;
 /// The packed activations that one pass over a tile's rows uses, in floats. They stay in the second-level cache.
 const PASS: usize = 48 * 1024;
 
@@ -209,7 +212,7 @@ impl<'a> Input<'a> {
         scratch: &'a mut Scratch,
     ) -> Prepared<'a> {
         let &Input { values, norm, count, depth, pairs } = self;
-        let work = 8 * values.len();
+        let (work, pairs) = (8 * values.len(), pairs && s.multiplies_pairs());
         if let Some(sums) = sums {
             let out = scratch.slice::<Rounded>(values.len() / RUN);
             pool.for_chunks(out, WIDEST * depth / RUN, work, |index, out| {
@@ -223,8 +226,7 @@ impl<'a> Input<'a> {
                 });
             });
             Prepared::Rounded(out)
-        } else if total > FEW {
-            let pairs = pairs && s.multiplies_pairs();
+        } else if total > if pairs { MOST_UNPAIRED_TOKENS } else { MOST_STEP_TOKENS } {
             let depth = if pairs { depth / 2 } else { depth };
             let out = scratch.slice(count.next_multiple_of(S::LANES) * depth);
             pool.for_chunks(out, WIDEST * depth, work, |index, out| {
@@ -392,9 +394,12 @@ impl Slab<'_, '_> {
                 let values = &values[rows.start * depth..rows.end * depth];
                 prefetch::note(values);
                 let rows = Rows { values, count: rows.len(), depth, stride: depth };
-                for (token, out) in tokens.clone().zip(tile.chunks_mut(stride)) {
-                    dense::dots(s.floats(), rows, &x[token * depth..][..depth], out);
-                }
+                dense::dots(
+                    s.floats(),
+                    rows,
+                    &x[tokens.start * depth..tokens.end * depth],
+                    (tile, stride),
+                );
             }),
             (Values::Dense(floats), Prepared::Packed(x) | Prepared::Paired(x)) => {
                 let pairs = matrix.pairs.filter(|_| matches!(self.prepared, Prepared::Paired(_)));

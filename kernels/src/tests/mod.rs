@@ -126,7 +126,7 @@ impl Stored {
         let logical = shape![sizes[0], sizes[1]; f32];
         let plain = Array::new(logical.clone(), &random(rng, logical.len(), size)).unwrap();
         let dense = |dtype| (plain.convert(dtype).unwrap(), plain.convert(dtype).unwrap());
-        let mut woven = |format: Quantization| {
+        let mut interleaved = |format: Quantization| {
             let blocks = match format.encode(&plain) {
                 Ok(blocks) => blocks.bytes().to_vec(),
                 Err(_) => random_blocks(rng, format, logical.len(), size),
@@ -143,7 +143,7 @@ impl Stored {
             Encoding::Packed(_) | Encoding::PackedBF16 => {
                 unreachable!("each processor packs for itself")
             }
-            _ => woven(matrix::blocks(encoding)),
+            _ => interleaved(matrix::blocks(encoding)),
         };
         let exact = exact.convert(DType::F32).unwrap().to_vec::<f32>().unwrap();
         Stored { encoding, sizes, array, exact: exact.into_iter().map(f64::from).collect() }
@@ -472,9 +472,11 @@ fn extreme_blocks_neither_saturate_nor_hide_a_nan() {
     ] {
         let block =
             [&half::f16::ONE.to_le_bytes()[..], &vec![byte; format.block_size() - 2]].concat();
-        let woven = format.interleave(&logical, &block).unwrap();
-        let affine =
-            Affine { matrix: Matrix::new(encoding, [1, 32], woven.bytes()).unwrap(), bias: None };
+        let interleaved = format.interleave(&logical, &block).unwrap();
+        let affine = Affine {
+            matrix: Matrix::new(encoding, [1, 32], interleaved.bytes()).unwrap(),
+            bias: None,
+        };
         check(&[32.0 * value, -32.0 * value, 0.0, f64::NAN, f64::NAN], 1e-6, |cpu, out| {
             cpu.project(input.as_flattened(), None, &mut [Branch::new(affine, out)]).unwrap();
         });
@@ -495,8 +497,8 @@ fn the_extreme_codes_of_wider_formats_do_not_overflow() {
             };
             let sum: f32 =
                 format.decode(&logical, &block).unwrap().to_vec::<f32>().unwrap().iter().sum();
-            let woven = format.interleave(&logical, &block).unwrap();
-            let matrix = Matrix::new(*encoding, [1, 256], woven.bytes()).unwrap();
+            let interleaved = format.interleave(&logical, &block).unwrap();
+            let matrix = Matrix::new(*encoding, [1, 256], interleaved.bytes()).unwrap();
             check(&[sum.into(), (-sum).into()], 1e-6, |cpu, out| {
                 let branch = Branch::new(Affine { matrix, bias: None }, out);
                 cpu.project(input.as_flattened(), None, &mut [branch]).unwrap();

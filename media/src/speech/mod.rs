@@ -10,7 +10,10 @@ use std::{fmt, sync::Arc};
 
 use serde::Serialize;
 use zmlc_runtime::LoadedArtifact;
-use zmlc_text::{Tokenizer, internal::Task};
+use zmlc_text::{
+    Constraint, EngineOptions, GenerateOptions, GenerateSettings, Generator, LogProbs,
+    internal::{Task, decoder},
+};
 
 use self::rules::Settings;
 pub use self::{audio::Audio, transcription::Transcription};
@@ -23,6 +26,7 @@ pub struct TranscribeOptions {
     translates: bool,
     timestamps: bool,
     max_tokens: Option<usize>,
+    decoding: GenerateOptions,
 }
 
 impl TranscribeOptions {
@@ -44,6 +48,12 @@ impl TranscribeOptions {
     /// Takes at most this many tokens from each window.
     pub fn max_tokens(self, count: usize) -> Self {
         Self { max_tokens: Some(count), ..self }
+    }
+
+    /// How each window's tokens are chosen and reported, in the place of greedily. A stop string ends the whole transcript.
+    /// Their number follows [`max_tokens`](Self::max_tokens) alone.
+    pub fn decoding(self, decoding: GenerateOptions) -> Self {
+        Self { decoding, ..self }
     }
 }
 
@@ -73,27 +83,33 @@ pub struct Segment {
     pub text: String,
     /// Its tokens, with any timestamps.
     pub ids: Vec<u32>,
+    /// Those of each token, if they were [asked for](TranscribeOptions::decoding).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub log_probs: Vec<LogProbs>,
 }
 
-/// A speech recognizer, which decodes greedily. Clones share it.
+/// A speech recognizer. Clones share it, and transcriptions on several threads share the steps of its decoder.
 #[derive(Clone)]
 pub struct Transcriber(Arc<Shared>);
 
 struct Shared {
     spectrogram: Task,
     encode: Task,
-    step: Task,
-    tokenizer: Tokenizer,
-    settings: Settings,
-    /// The frames in a window, the bands of each, and the most tokens for it.
+    decoder: Generator,
+    settings: Arc<Settings>,
+    /// The frames in a window, and the bands of each.
     frames: usize,
     bands: usize,
-    context: usize,
 }
 
 impl Transcriber {
     /// Reads the tokenizer and the settings. Programs load meanwhile, or else when first used; see [`warm_up`](Self::warm_up).
     pub fn new(model: &LoadedArtifact) -> Result<Transcriber> {
+        Transcriber::with_options(model, &EngineOptions::default())
+    }
+
+    /// Like [`new`](Self::new), with limits for its decoder.
+    pub fn with_options(model: &LoadedArtifact, options: &EngineOptions) -> Result<Transcriber> {
         let expected = "a speech recognizer";
         let step = Task::open(model, "transcribe", expected, [1, 1])?;
         let spectrogram = Task::open(model, "spectrogram", expected, [1, 2])?;
@@ -114,21 +130,32 @@ impl Transcriber {
                 "the artifact's entries do not fit its transcribe.json".into(),
             ));
         };
-        let tokenizer = encode.loading_meanwhile(|| Tokenizer::from_artifact(model.artifact()))?;
+        let mut text = GenerateSettings::default();
+        (text.context, text.stop_ids, text.passes_eos) = (context, settings.stop_ids.clone(), true);
+        let decoder = decoder(model, (&step, text), options, encode.loader())?;
         Ok(Transcriber(Arc::new(Shared {
             spectrogram,
             encode,
-            step,
-            tokenizer,
-            settings,
+            decoder,
+            settings: settings.into(),
             frames,
             bands,
-            context,
         })))
+    }
+
+    /// The most transcriptions whose decoders run at once.
+    pub fn parallel(&self) -> usize {
+        self.0.decoder.parallel()
+    }
+
+    /// Holds a transcript to JSON that fits `schema`, as [`Generator::json_schema`] does. That leaves no place for timestamps.
+    pub fn json_schema(&self, schema: &serde_json::Value) -> Result<Constraint> {
+        Ok(self.0.decoder.json_schema(schema)?)
     }
 
     /// Loads and runs every program once, so that the first request is as fast as later ones.
     pub fn warm_up(&self) -> Result<()> {
+        self.0.decoder.warm_up()?;
         let silence = Audio::from_samples(&[0.0], self.sample_rate())?;
         self.transcribe(&silence, &TranscribeOptions::default().max_tokens(1)).map(drop)
     }

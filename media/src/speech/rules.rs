@@ -1,8 +1,9 @@
 //! Which tokens Whisper starts from and may choose, as in transformers' generation for it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Deserialize;
+use zmlc_text::internal::Rules;
 
 use super::TranscribeOptions;
 use crate::{Error, Result};
@@ -94,7 +95,7 @@ impl Settings {
     }
 
     /// Rules out the tokens that may not follow `new`.
-    pub fn restrict(&self, scores: &mut [f32], new: &[u32], timestamps: bool) {
+    fn restrict(&self, scores: &mut [f32], new: &[u32], timestamps: bool) {
         let at_first = self.begin_suppress_tokens.iter().filter(|_| new.is_empty());
         for &id in self
             .suppress_tokens
@@ -137,5 +138,31 @@ impl Settings {
         if times.iter().map(|score| (score - most).exp()).sum::<f32>() > 1.0 {
             ban(text, usize::MAX);
         }
+    }
+}
+
+/// What the decoder is asked for.
+pub(super) enum Goal {
+    Language,
+    Text { timestamps: bool },
+}
+
+pub(super) struct Demand(pub Arc<Settings>, pub Goal);
+
+impl Rules for Demand {
+    fn restrict(&self, scores: &mut [f32], new: &[u32]) {
+        match self.1 {
+            Goal::Text { timestamps } => self.0.restrict(scores, new, timestamps),
+            Goal::Language => {
+                let own = |&id: &u32| Some((id as usize, *scores.get(id as usize)?));
+                let kept = Vec::from_iter(self.0.languages.values().filter_map(own));
+                scores.fill(f32::NEG_INFINITY);
+                kept.into_iter().for_each(|(id, score)| scores[id] = score);
+            }
+        }
+    }
+
+    fn is_text(&self, id: u32) -> bool {
+        id < self.0.first_timestamp() - 1
     }
 }

@@ -1,11 +1,14 @@
 //! Going through a recording a window at a time. Each starts where the last one's final whole segment ended.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::Arc};
 
-use zmlc_runtime::{Array, Value, shape};
-use zmlc_text::internal::best;
+use zmlc_runtime::{Array, shape};
+use zmlc_text::{Finish, GenerateOptions, Generation, internal::decode};
 
-use super::{Audio, Segment, TranscribeOptions, Transcriber, Transcript};
+use super::{
+    Audio, Segment, TranscribeOptions, Transcriber, Transcript,
+    rules::{Demand, Goal},
+};
 use crate::{Error, Result};
 
 /// The frames in one step of the timestamps.
@@ -17,40 +20,20 @@ pub struct Transcription {
     audio: Audio,
     prompt: Vec<Option<u32>>,
     timestamps: bool,
-    max_tokens: usize,
+    decoding: GenerateOptions,
     /// The logarithms of every frame's bands, once they have been computed, and the greatest.
     spectrogram: Option<(Vec<f32>, f32)>,
     /// The frames that are still to be heard.
     rest: Range<usize>,
     segments: Vec<Segment>,
-}
-
-/// What the decoder remembers within one window.
-struct Decoding<'a> {
-    model: &'a Transcriber,
-    memory: Value,
-    is_wanted: &'a dyn Fn() -> bool,
-    cache: Option<Value>,
-    len: usize,
+    /// Whether a stop string has ended it.
+    is_cut: bool,
 }
 
 fn check(is_wanted: &dyn Fn() -> bool) -> Result<()> {
     is_wanted()
         .then_some(())
         .ok_or_else(|| Error::Invalid("the transcription was abandoned".into()))
-}
-
-impl Decoding<'_> {
-    /// The scores of the token after `id`.
-    fn feed(&mut self, id: u32) -> Result<Vec<f32>> {
-        check(self.is_wanted)?;
-        let step = self.model.0.step.executable(0)?;
-        let cache = self.cache.take().map_or_else(|| step.zeros("cache"), Ok)?;
-        let ids = Array::new(shape![1; i32], &[id as i32])?;
-        let [logits, cache] = step.call((ids, self.len as i32, &self.memory, cache))?.unpack()?;
-        (self.cache, self.len) = (Some(cache), self.len + 1);
-        Ok(logits.to_vec()?)
-    }
 }
 
 impl Transcription {
@@ -64,7 +47,7 @@ impl Transcription {
         let frames = (audio.samples().len() / settings.hop).max(window);
         let timestamps = options.timestamps || settings.timestamps || frames > window;
         let prompt = settings.prompt(options, timestamps)?;
-        let room = model.0.context.checked_sub(prompt.len()).filter(|&room| room > 0);
+        let room = model.0.decoder.context().checked_sub(prompt.len()).filter(|&room| room > 0);
         let room =
             room.ok_or_else(|| Error::Invalid("the model's context has no room for text".into()))?;
         let max_tokens =
@@ -75,7 +58,8 @@ impl Transcription {
             audio,
             prompt,
             timestamps,
-            max_tokens,
+            decoding: options.decoding.clone().max_tokens(max_tokens),
+            is_cut: false,
             spectrogram: None,
             rest: 0..frames,
             segments,
@@ -83,7 +67,6 @@ impl Transcription {
     }
 
     /// [`next`](Iterator::next), which asks before each call of the model whether to go on, and otherwise fails.
-    #[doc(hidden)]
     pub fn next_while(&mut self, is_wanted: &dyn Fn() -> bool) -> Option<Result<Vec<Segment>>> {
         (!self.rest.is_empty()).then(|| self.window(is_wanted).inspect_err(|_| self.rest = 0..0))
     }
@@ -97,8 +80,13 @@ impl Transcription {
             .map(|it| it.0.clone());
         let ids =
             Vec::from_iter(self.segments.iter().flat_map(|segment| segment.ids.iter().copied()));
+        let text = if self.is_cut {
+            self.segments.iter().map(|it| &*it.text).collect()
+        } else {
+            self.text_of(&ids)?
+        };
         Ok(Transcript {
-            text: self.text_of(&ids)?.trim().to_owned(),
+            text: text.trim().to_owned(),
             language: language.or(languages.is_empty().then(|| "en".into())),
             duration: self.audio.duration().as_secs_f64(),
             segments: self.segments.clone(),
@@ -110,7 +98,7 @@ impl Transcription {
         Ok(self
             .model
             .0
-            .tokenizer
+            .decoder
             .decode(&Vec::from_iter(ids.iter().copied().filter(|&id| id < end)))?)
     }
 
@@ -138,48 +126,53 @@ impl Transcription {
         Ok((all, peak))
     }
 
-    /// The tokens for the next `frames`, without the one that ends them.
-    fn listen(&mut self, frames: usize, is_wanted: &dyn Fn() -> bool) -> Result<Vec<u32>> {
+    /// What the decoder makes of the next `frames`, and the bytes of its text.
+    fn listen(
+        &mut self,
+        frames: usize,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<(Generation, usize)> {
         let known = self.spectrogram.take().map_or_else(|| self.spectrogram(is_wanted), Ok)?;
         check(is_wanted)?;
         let ((all, peak), shared) = (self.spectrogram.insert(known), &self.model.0);
         let mut window = all[self.rest.start * shared.bands..][..frames * shared.bands].to_vec();
         window.resize(shared.frames * shared.bands, 0.0);
         let window = Array::new(shape![shared.frames, shared.bands; f32], &window)?;
-        let memory = shared.encode.executable(0)?.call((window, *peak, frames as i32))?;
+        let memory = Arc::new(shared.encode.executable(0)?.call((window, *peak, frames as i32))?);
 
-        let (mut decoding, mut scores) =
-            (Decoding { model: &self.model, memory, is_wanted, cache: None, len: 0 }, Vec::new());
-        for slot in &mut self.prompt {
-            let score = |&&id: &&u32| scores.get(id as usize).copied().unwrap_or(f32::MIN);
-            let likeliest =
-                shared.settings.languages.values().max_by(|a, b| score(a).total_cmp(&score(b)));
-            scores = decoding.feed(*slot.get_or_insert(likeliest.copied().unwrap_or_default()))?;
-        }
-        let mut new = Vec::new();
-        while new.len() < self.max_tokens {
-            if let Some(&last) = new.last() {
-                scores = decoding.feed(last)?;
+        let run = |prompt: &[Option<u32>], options: &GenerateOptions, goal: Goal| {
+            let (prompt, demand) = (
+                Vec::from_iter(prompt.iter().flatten().copied()),
+                Demand(shared.settings.clone(), goal),
+            );
+            let (mut generation, mut bytes) =
+                (decode(&shared.decoder, (&prompt, &memory), options, demand)?, 0);
+            while let Some(piece) = check(is_wanted).map(|()| generation.advance())? {
+                bytes += piece?.len();
             }
-            shared.settings.restrict(&mut scores, &new, self.timestamps);
-            match best(&scores).ok_or(zmlc_text::Error::NotFinite)? as u32 {
-                id if shared.settings.stop_ids.contains(&id) => break,
-                id => new.push(id),
-            }
+            Ok::<_, Error>((generation, bytes))
+        };
+        while let Some(at) = self.prompt.iter().position(Option::is_none) {
+            let (detected, _) =
+                run(&self.prompt[..at], &GenerateOptions::default().max_tokens(1), Goal::Language)?;
+            self.prompt[at] = Some(detected.ids().first().copied().unwrap_or_default());
         }
-        Ok(new)
+        run(&self.prompt, &self.decoding, Goal::Text { timestamps: self.timestamps })
     }
 
     fn window(&mut self, is_wanted: &dyn Fn() -> bool) -> Result<Vec<Segment>> {
         let frames = self.rest.len().min(self.model.0.frames);
-        let (ids, settings) = (self.listen(frames, is_wanted)?, &self.model.0.settings);
+        let ((generation, mut bytes), settings) =
+            (self.listen(frames, is_wanted)?, &self.model.0.settings);
+        let (ids, is_cut) = (generation.ids(), generation.finish() == Some(Finish::StopString));
         let frame_of = |id: &u32| {
             id.checked_sub(settings.first_timestamp()).map(|time| time as usize * STRIDE)
         };
         // Two timestamps in a row end one segment and start the next.
         let mut runs =
             Vec::from_iter(ids.chunk_by(|a, b| frame_of(a).is_none() || frame_of(b).is_none()));
-        let is_closed = matches!(&ids[..], [.., before, last] if frame_of(before).is_none() && frame_of(last).is_some());
+        let is_closed = is_cut
+            || matches!(ids, [.., before, last] if frame_of(before).is_none() && frame_of(last).is_some());
         let mut heard = frames;
         if let [.., whole, _] = runs[..]
             && !is_closed
@@ -193,6 +186,7 @@ impl Transcription {
             duration
                 .min(((self.rest.start + frame) * settings.hop) as f64 / f64::from(settings.rate))
         };
+        let mut log_probs = generation.log_probs().iter().cloned();
         let segment = |run: &&[u32]| {
             let (start, end) = match runs.len() == 1 && heard == frames {
                 true => (
@@ -204,15 +198,23 @@ impl Transcription {
                     run.last().and_then(frame_of).unwrap_or(frames),
                 ),
             };
+            let mut text = self.text_of(run)?;
+            if is_cut {
+                text.truncate(text.floor_char_boundary(bytes));
+                bytes -= text.len();
+            }
+            let log_probs = log_probs.by_ref().take(run.len()).collect();
             Ok(Segment {
                 start: seconds(start),
                 end: seconds(end),
-                text: self.text_of(run)?,
+                text,
                 ids: run.to_vec(),
+                log_probs,
             })
         };
         let segments: Vec<Segment> = runs.iter().map(segment).collect::<Result<_>>()?;
-        self.rest.start += heard;
+        (self.rest.start, self.is_cut) =
+            (if is_cut { self.rest.end } else { self.rest.start + heard }, is_cut);
         self.segments.extend_from_slice(&segments);
         Ok(segments)
     }

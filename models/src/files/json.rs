@@ -164,7 +164,7 @@ impl Json {
                 "architectures",
                 &format!("names that end in {}", endings.join(" or ")),
             );
-            Error::Invalid(format!("{refusal}\n  {}", crate::registry::ONNX_ROUTE))
+            Error::Invalid(format!("{refusal}\n  {}", crate::files::ONNX_ROUTE))
         })
     }
 }

@@ -12,3 +12,5 @@ pub use folder::Folder;
 pub(crate) use folder::TOKENIZER;
 pub use json::Json;
 pub use text::TextAssets;
+
+pub(crate) const ONNX_ROUTE: &str = "help: export it to ONNX, as `optimum-cli export onnx --model MODEL exported` does, and run `zmlc compile exported/model.onnx`";

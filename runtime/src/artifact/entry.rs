@@ -106,6 +106,11 @@ impl<'a> Bucket<'a> {
         self.record().options.product_type()
     }
 
+    /// The devices that it was [compiled for](crate::CompileOptions::meant_for).
+    pub fn meant_for(self) -> crate::MeantFor {
+        self.record().options.devices()
+    }
+
     /// Its portable form: StableHLO text, or bytecode if that is what it was built from.
     pub fn stablehlo(self) -> Result<Bytes> {
         self.entry.artifact.section(self.record().portable)
@@ -117,6 +122,11 @@ impl<'a> Bucket<'a> {
         let names = forms_for(platform, LEAST_FOR_PTX);
         let form = names.into_iter().find_map(|name| self.record().lowered_as(name));
         form.map(|form| self.entry.artifact.section(form.section)).transpose()
+    }
+
+    /// Whether it has a [lowered](Form::Lowered) form for `platform` that this release can run.
+    pub fn has_form_for(self, platform: PlatformKind) -> bool {
+        self.record().lowered_as(platform.name()).is_some()
     }
 
     /// Its native executables.

@@ -1,6 +1,13 @@
 //! Turning an artifact's entries into executables.
 
-use crate::call::varying::Seeds;
+use crate::{
+    Device, Error, Executable, Mismatch, Params, Platform, PlatformKind, Result, Shape, Weights,
+    call::varying::Seeds,
+    compile::compile_announcing,
+    custom::{self, CustomOp},
+    pjrt::RawExecutable,
+    platform::machine::Machine,
+};
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, Once, PoisonError},
@@ -12,13 +19,6 @@ use zmlc_shape::Escaped;
 use super::{
     Artifact, Bucket, Form,
     uploads::{Store, Uploads},
-};
-use crate::{
-    Device, Error, Executable, Mismatch, Params, Platform, PlatformKind, Result, Shape, Weights,
-    compile::compile_announcing,
-    custom::{self, CustomOp},
-    pjrt::RawExecutable,
-    platform::machine::Machine,
 };
 
 /// How [`Artifact::load_with`] loads.
@@ -79,20 +79,21 @@ impl LoadOptions {
         self.device = Some(device.clone());
         self
     }
+}
 
-    /// Compiles each program's portable form, whatever else there is, as a reference for the other forms.
-    #[doc(hidden)]
-    pub fn portable(mut self) -> Self {
-        self.portable = true;
-        self
-    }
+/// Has it compile each program's portable form, whatever else there is, as a reference for the other forms.
+pub fn only_portable(options: LoadOptions) -> LoadOptions {
+    LoadOptions { portable: true, ..options }
+}
 
-    /// Compiles the forms that another platform's devices of this architecture would, so that the CPU can check them.
-    #[doc(hidden)]
-    pub fn imitate(mut self, kind: PlatformKind, architecture: &'static str) -> Self {
-        self.imitated = Some((kind, architecture));
-        self
-    }
+/// Has it compile the forms that another platform's devices of this architecture would, so that the CPU can check them.
+pub fn imitating(kind: PlatformKind, architecture: &'static str) -> LoadOptions {
+    LoadOptions { imitated: Some((kind, architecture)), ..LoadOptions::default() }
+}
+
+/// The kind of its platform, or the one that it is [`imitating`].
+pub fn runs_as(model: &LoadedArtifact) -> PlatformKind {
+    model.0.options.imitated.map_or(model.0.platform.kind(), |(kind, _)| kind)
 }
 
 /// An artifact on a platform. Each entry loads when first asked for, and all share one upload of
@@ -144,12 +145,6 @@ impl LoadedArtifact {
     /// The platform that it runs on.
     pub fn platform(&self) -> &Platform {
         &self.0.platform
-    }
-
-    /// The kind of its platform, or the one that it [imitates](LoadOptions::imitate).
-    #[doc(hidden)]
-    pub fn runs_as(&self) -> PlatformKind {
-        self.0.options.imitated.map_or(self.0.platform.kind(), |(kind, _)| kind)
     }
 
     /// The weights of the entries that have been loaded so far.
@@ -254,7 +249,7 @@ impl LoadedArtifact {
         if options.portable {
             return compile_announcing(platform, &record.source(artifact, None)?, None, || ());
         }
-        let host = Machine { platform: self.runs_as().name().into(), ..platform.machine()? };
+        let host = Machine { platform: runs_as(self).name().into(), ..platform.machine()? };
         let mismatch = match bucket.best_native(&host) {
             Ok(native) => {
                 let plan = record.read_plan(artifact, &native.needs.platform, native.kernels)?;

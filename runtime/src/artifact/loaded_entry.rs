@@ -152,8 +152,7 @@ impl LoadedEntry {
     }
 
     /// Loads what a call with these inputs would run, or refuses their shapes as it would. They are in the order of `like`.
-    #[doc(hidden)]
-    pub fn prepare(&self, like: &Signature, shapes: &[Shape]) -> Result<()> {
+    pub(crate) fn prepare(&self, like: &Signature, shapes: &[Shape]) -> Result<()> {
         let entry = self.entry();
         if entry.has_ranges() {
             return self.load(entry.bucket_for(shapes)?.index).map(drop);

@@ -5,7 +5,7 @@ mod dims;
 mod entry;
 pub(crate) mod forms;
 mod include;
-mod load;
+pub(crate) mod load;
 mod loaded_entry;
 pub(crate) mod manifest;
 mod misfit;

@@ -71,16 +71,6 @@ impl Executable {
     ///
     /// On the CPU, a page of them takes neither time nor resident memory until a call writes to it.
     pub fn zeros(&self, input: &str) -> Result<Value> {
-        self.zeros_with(input, false)
-    }
-
-    /// [`zeros`](Self::zeros) that take all their memory at once, so that it neither grows nor runs out later.
-    #[doc(hidden)]
-    pub fn resident_zeros(&self, input: &str) -> Result<Value> {
-        self.zeros_with(input, true)
-    }
-
-    fn zeros_with(&self, input: &str, resident: bool) -> Result<Value> {
         let (program, layout) = (&*self.program, self.input_layout(input)?);
         let request = format_args!("make zeros for `{}`", Escaped(input));
         let mut reserved = Reservations::new(self.devices(), self.input_bytes(layout), request)?;
@@ -88,7 +78,7 @@ impl Executable {
             let (shape, placement) =
                 (&program.input(index).shape, program.placement(program.positions[index]));
             let buffer = reserved.fill(shape, placement, |device, part| {
-                RawBuffer::zeros(&device.client, device.index, part, resident)
+                RawBuffer::zeros(&device.client, device.index, part)
             })?;
             buffer.wait().map(|()| buffer)
         })

@@ -87,6 +87,38 @@ impl FromStr for ProductType {
     }
 }
 
+/// The devices that one of an entry's buckets is for, where others serve the rest. An artifact has code only for those.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MeantFor {
+    /// Every device.
+    #[default]
+    All,
+    /// The CPU, with zmlc's kernels. An artifact that is built without them leaves the bucket out.
+    CpuKernels,
+    /// Every device that the entry's buckets for [`CpuKernels`](Self::CpuKernels) do not serve.
+    Others,
+    /// Accelerators. An artifact that has none as a target leaves the bucket out.
+    Accelerators,
+}
+
+impl MeantFor {
+    /// Whether that includes a platform of this kind, which may or may not have `kernels`.
+    pub fn includes(self, kind: PlatformKind, kernels: bool) -> bool {
+        match self {
+            MeantFor::All => true,
+            MeantFor::CpuKernels => kind == PlatformKind::Cpu && kernels,
+            MeantFor::Others => !MeantFor::CpuKernels.includes(kind, kernels),
+            MeantFor::Accelerators => kind != PlatformKind::Cpu,
+        }
+    }
+
+    fn is_all(&self) -> bool {
+        *self == MeantFor::All
+    }
+}
+
 /// How XLA compiles a program. An artifact records these, and compiles with them again if it must.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CompileOptions {
@@ -94,6 +126,8 @@ pub struct CompileOptions {
     xla_flags: BTreeMap<String, XlaFlag>,
     #[serde(default, skip_serializing_if = "ProductType::is_default")]
     precision: ProductType,
+    #[serde(default, skip_serializing_if = "MeantFor::is_all")]
+    meant_for: MeantFor,
     /// It acts while lowering, so an artifact need not record it.
     #[serde(skip)]
     no_kernels: bool,
@@ -111,6 +145,16 @@ impl CompileOptions {
     /// Trades exactness for speed. The default is [`ProductType::Auto`].
     pub fn precision(self, precision: ProductType) -> Self {
         Self { precision, ..self }
+    }
+
+    /// Limits the targets for which an artifact compiles the program.
+    pub fn meant_for(self, meant_for: MeantFor) -> Self {
+        Self { meant_for, ..self }
+    }
+
+    /// What [`meant_for`](Self::meant_for) set.
+    pub fn devices(&self) -> MeantFor {
+        self.meant_for
     }
 
     #[doc(hidden)]

@@ -1,6 +1,6 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
-use memmap2::MmapMut;
+use memmap2::MmapOptions;
 use smallvec::SmallVec;
 use zmlc_pjrt_sys::pjrt as sys;
 use zmlc_shape::AlignedBytes;
@@ -61,29 +61,20 @@ impl RawBuffer {
 
     /// Starts making zeros. On the CPU their pages cost nothing until they are written, and a call
     /// that they are donated to writes them in place, where it would first copy an upload.
-    pub fn zeros(
-        client: &Arc<Client>,
-        device: usize,
-        shape: &Shape,
-        resident: bool,
-    ) -> Result<RawBuffer> {
+    pub fn zeros(client: &Arc<Client>, device: usize, shape: &Shape) -> Result<RawBuffer> {
         let bytes = shape.byte_size();
         if client.kind != PlatformKind::Cpu || bytes <= SMALL {
             return Self::upload(client, device, &Array::zeros(shape.clone())?);
         }
-        let mut pages =
-            MmapMut::map_anon(bytes).map_err(|_| zmlc_shape::Error::OutOfMemory { bytes })?;
+        let mut pages = MmapOptions::new()
+            .len(bytes)
+            .no_reserve_swap()
+            .map_anon()
+            .map_err(|_| zmlc_shape::Error::OutOfMemory { bytes })?;
         // With huge pages, one row of each head of a cache would make all of it resident. A kernel
         // that refuses the advice has none.
         #[cfg(target_os = "linux")]
-        let _ = pages.advise(if resident {
-            memmap2::Advice::HugePage
-        } else {
-            memmap2::Advice::NoHugePage
-        });
-        if resident {
-            pages.iter_mut().step_by(4096).for_each(|byte| *byte = std::hint::black_box(0));
-        }
+        let _ = pages.advise(memmap2::Advice::NoHugePage);
         let semantics = sys::PJRT_HostBufferSemantics_kMutableZeroCopy;
         // SAFETY: the pages have the shape's size, are writable, and are used by the plugin alone
         // until it is done with them. That event follows the memory through donations: it is ready

@@ -94,6 +94,7 @@ impl Choices {
             let Prompt { ids, echo, tools } = &prompts[index / sampling.n];
             let seed = sampling.seed.map(|seed| seed.wrapping_add((index % sampling.n) as u64));
             let options = seed.into_iter().fold(sampling.options.clone(), GenerateOptions::seed);
+            let options = model.speculates.into_iter().fold(options, GenerateOptions::speculate);
             Ok(Choice {
                 reply: Some(engine.submit(ids, &options)?),
                 delta: Delta { index, is_first: true, text: echo.clone(), ..Delta::default() },

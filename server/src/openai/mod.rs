@@ -50,6 +50,7 @@ pub(crate) struct ServedGenerator {
     pub engine: Engine,
     /// The most generations that it holds.
     capacity: usize,
+    speculates: Option<bool>,
     tools: Option<calls::Format>,
     first_token: Histogram,
 }
@@ -62,7 +63,7 @@ impl ServedGenerator {
         metrics: &Metrics,
     ) -> Result<Self, Reason> {
         let (generator, limits) =
-            (Generator::new(model)?, EngineOptions::default().queue(options.queue));
+            (Generator::new(model)?, options.engine.clone().queue(options.queue));
         let engine = Engine::new(
             &generator,
             &options.parallel.into_iter().fold(limits, EngineOptions::parallel),
@@ -73,11 +74,19 @@ impl ServedGenerator {
                 engine.parallel()
             );
         }
+        if engine.capacity() < generator.context() {
+            tracing::warn!(
+                "`{id}` has a context of {} tokens, but its cache holds {}",
+                generator.context(),
+                engine.capacity()
+            );
+        }
         let settings = generator.settings();
         let template = settings.tool_template.as_ref().or(settings.chat_template.as_ref());
         Ok(ServedGenerator {
             id: id.into(),
             capacity: engine.parallel() + options.queue,
+            speculates: options.speculates,
             tools: template.and_then(|it| calls::Format::of(it)),
             first_token: metrics.first_token(id),
             engine,

@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 use axum::{
@@ -16,9 +17,10 @@ use axum::{
     response::IntoResponse,
 };
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 use zmlc_media::{Audio, Segment, TranscribeOptions, Transcriber, Transcript};
 use zmlc_runtime::LoadedArtifact;
+use zmlc_text::GenerateOptions;
 
 use super::{fields::Fields, named};
 use crate::{
@@ -32,22 +34,35 @@ use crate::{
 const FORMATS: [&str; 5] = ["json", "text", "verbose_json", "srt", "vtt"];
 /// The most parts in a form.
 const PARTS: usize = 32;
+/// Only one recording that is longer than this is held at a time.
+const LONG: Duration = Duration::from_secs(600);
 
 pub(crate) struct ServedTranscriber {
-    /// Requests take turns, so that only one recording at a time is held decoded.
-    transcriber: Arc<Mutex<Transcriber>>,
+    transcriber: Transcriber,
+    /// One for each transcription that may run.
+    running: Arc<Semaphore>,
+    /// Held while a recording is decoded, and for as long as a long one is in memory.
+    decoding: Arc<Mutex<()>>,
     pub places: Places,
     /// The calls of the model so far.
     pub steps: AtomicU64,
 }
 
 impl ServedTranscriber {
+    pub const MOST_AT_ONCE: usize = 16;
+
     pub fn new(model: &LoadedArtifact, options: &ServerOptions) -> Result<Self, Reason> {
         let transcriber = Transcriber::new(model)?;
         transcriber.warm_up()?;
+        let parallel = transcriber
+            .parallel()
+            .min(options.parallel.unwrap_or(usize::MAX))
+            .min(Self::MOST_AT_ONCE);
         Ok(ServedTranscriber {
-            transcriber: Mutex::new(transcriber).into(),
-            places: Places::new(options.queue.saturating_add(1)),
+            transcriber,
+            running: Semaphore::new(parallel).into(),
+            decoding: Arc::default(),
+            places: Places::new(options.queue.saturating_add(parallel)),
             steps: AtomicU64::new(0),
         })
     }
@@ -119,22 +134,26 @@ pub(crate) async fn transcribe(
     }
     let options = TranscribeOptions::default().timestamps(FORMATS[2..].contains(&format.as_str()));
     let options = form.take("language").into_iter().fold(options, TranscribeOptions::language);
-    for (name, neutral) in [
-        ("temperature", "0"),
-        ("prompt", ""),
-        ("stream", "false"),
-        ("timestamp_granularities", "segment"),
-    ] {
+    let temperature = form.take("temperature").map_or(Some(0.0), |it| it.parse().ok());
+    let temperature = temperature.filter(|it| (0.0..=2.0).contains(it));
+    let temperature =
+        temperature.ok_or_else(|| Fields::wrong("temperature", "must be a number from 0 to 2"))?;
+    let options = options.decoding(GenerateOptions::default().temperature(temperature));
+    for (name, neutral) in
+        [("prompt", ""), ("stream", "false"), ("timestamp_granularities", "segment")]
+    {
         form.only(name, neutral)?;
     }
     form.0.keys().next().map_or(Ok(()), |name| Err(Fields::unsupported(name, "")))?;
 
-    let (_place, turn) = (model.places.admit()?, model.transcriber.clone().lock_owned().await);
-    let model = model.clone();
+    let (_place, turn) = (model.places.admit()?, model.running.clone().acquire_owned().await);
+    let (decoding, model) = (model.decoding.clone().lock_owned().await, model.clone());
     let transcript = blocking_for(move |client| {
-        let audio = Audio::decode_while(&file, turn.sample_rate(), &|| client.is_waiting())
-            .map_err(|it| Failure::from(it).param("file"))?;
-        let mut work = turn.start(&audio, &options)?;
+        let audio =
+            Audio::decode_while(&file, model.transcriber.sample_rate(), &|| client.is_waiting())
+                .map_err(|it| Failure::from(it).param("file"))?;
+        let _held = (turn, Some(decoding).filter(|_| audio.duration() > LONG));
+        let mut work = model.transcriber.start(&audio, &options)?;
         let before_step = || {
             model.steps.fetch_add(client.is_waiting().into(), Ordering::Relaxed);
             client.is_waiting()

@@ -11,7 +11,7 @@ const ROWS: usize = Quantization::INTERLEAVED_ROWS;
 const LARGEST: usize = 256;
 
 impl Quantization {
-    /// The number of rows whose blocks [`interleave`](Self::interleave) weaves into one.
+    /// The number of rows whose blocks [`interleave`](Self::interleave) puts together.
     pub const INTERLEAVED_ROWS: usize = 16;
 
     /// The shape of the interleaved bytes that hold `logical`:
@@ -104,11 +104,12 @@ fn gather<const N: usize>(lines: &[u8], lane: usize, row: &mut [u8]) {
 }
 
 #[test]
-fn rows_are_woven_four_bytes_at_a_time() {
+fn rows_are_interleaved_four_bytes_at_a_time() {
     let blocks: Vec<u8> = (0..2 * 2 * 18).collect();
-    let woven = Quantization::Q4_0.interleave(&crate::shape![2, 2, 32; f32], &blocks).unwrap();
-    assert_eq!(woven.shape(), &crate::shape![2, 1, 1, 288; u8]);
-    let second = &woven.bytes()[288..];
+    let interleaved =
+        Quantization::Q4_0.interleave(&crate::shape![2, 2, 32; f32], &blocks).unwrap();
+    assert_eq!(interleaved.shape(), &crate::shape![2, 1, 1, 288; u8]);
+    let second = &interleaved.bytes()[288..];
     assert_eq!(second[..6], [36, 37, 54, 55, 0, 0]);
     assert_eq!(second[32..42], [38, 39, 40, 41, 56, 57, 58, 59, 0, 0]);
     assert_eq!(second[224..232], [50, 51, 52, 53, 68, 69, 70, 71]);

@@ -115,7 +115,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
 fn plain_form(artifact: &Artifact, entry: Entry<'_>, options: LoadOptions) -> Result<LoadedEntry> {
     let cpu = PlatformOptions::default().kind(PlatformKind::Cpu);
     let cpu = plugin::platform(&cpu.cpu_devices(artifact.device_count()))?;
-    Ok(artifact.load_with(&cpu, options.portable()).entry_point(entry.name())?)
+    Ok(artifact
+        .load_with(&cpu, zmlc_runtime::internal::only_portable(options))
+        .entry_point(entry.name())?)
 }
 
 /// The signatures of the smallest and the largest bucket.

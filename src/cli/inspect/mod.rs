@@ -167,6 +167,7 @@ fn artifact_json(artifact: &Artifact) -> Value {
             "weights": signature.weights().collect::<Vec<_>>(),
             "ranges": signature.ranges(), "limit": signature.varying().and_then(|it| it.limit), "custom_ops": signature.custom_ops(),
             "mesh": signature.mesh(),
+            "meant_for": bucket.meant_for(),
             "native": native.collect::<Vec<_>>(),
             "without_kernel": left.map(|ops| Value::from_iter(ops.iter().map(|(op, count)| op.json(*count)))),
         })

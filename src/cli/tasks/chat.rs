@@ -3,13 +3,12 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use zmlc_text::{ChatOptions, Engine, EngineOptions, Error, Generator, Message};
+use zmlc_text::{ChatOptions, Engine, Error, Generator, Message};
 
 use super::{
     Model,
-    generate::{stream, warn_if_full},
+    generate::{Flags, stream, warn_if_full},
     lines::lines,
-    sampling::Sampling,
 };
 use crate::cli::console::say;
 
@@ -23,19 +22,20 @@ pub(in crate::cli) struct Args {
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
     #[command(flatten)]
-    sampling: Sampling,
+    flags: Flags,
 }
 
 pub(in crate::cli) fn run(args: &Args) -> Result<()> {
-    let generator = Generator::new(&args.model.load(true)?)?;
+    let model = args.model.load(true)?;
+    let generator = Generator::new(&model)?;
     if generator.settings().chat_template.is_none() {
         anyhow::bail!(
             "the model has no chat template\n  help: give it plain text, with `zmlc generate`"
         );
     }
     let (options, engine) = (
-        args.sampling.options(&generator)?,
-        Engine::new(&generator, &EngineOptions::default().parallel(1))?,
+        args.flags.options(&generator)?,
+        Engine::new(&generator, &args.flags.engine.options(&model, args.model.strict)?)?,
     );
     let (mut turns, is_live) =
         (Vec::from_iter(args.system.iter().map(Message::system)), io::stdin().is_terminal());
@@ -49,7 +49,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
             continue;
         }
         let mut longer = [&turns[..], &[Message::user(line)]].concat();
-        let prompt = match fitted(&generator, &mut longer, fixed, &args.sampling.chat_options()) {
+        let prompt = match fitted(&engine, &mut longer, fixed, &args.flags.chat_options()) {
             Err(error) if is_live => {
                 tracing::error!("{error}");
                 continue;
@@ -68,7 +68,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
             reply.cached_tokens(),
             prompt.len()
         );
-        warn_if_full(&generator, reply.finish());
+        warn_if_full(&generator, engine.capacity(), reply.finish());
         longer.push(Message::assistant(answer));
         turns = longer;
     }
@@ -77,12 +77,12 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
 /// The prompt of a conversation. If that leaves an answer less than an eighth of the context, the oldest
 /// turns after the first `fixed` go until half is free, so that the cache is not rebuilt at every turn.
 fn fitted(
-    generator: &Generator,
+    engine: &Engine,
     turns: &mut Vec<Message>,
     fixed: usize,
     options: &ChatOptions,
 ) -> Result<Vec<u32>, Error> {
-    let (context, before) = (generator.context(), turns.len());
+    let (generator, context, before) = (engine.generator(), engine.capacity(), turns.len());
     loop {
         let most = if turns.len() == before { context - context / 8 } else { context / 2 };
         let (prompt, can_drop) = (generator.chat_prompt(turns, options), turns.len() > fixed + 1);

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use zmlc_text::{Finish, GenerateOptions, Generator, Message};
+use zmlc_text::{ChatOptions, Finish, GenerateOptions, Generator, Message};
 
-use super::{Model, lines, sampling::Sampling};
+use super::{Model, engine::EngineFlags, lines, sampling::Sampling};
 use crate::cli::console::{say, say_json};
 
 /// Continue a prompt with a language model, streaming the text
@@ -27,7 +27,7 @@ pub(in crate::cli) struct Args {
     #[arg(long, value_name = "TEXT", requires = "chat")]
     system: Option<String>,
     #[command(flatten)]
-    sampling: Sampling,
+    flags: Flags,
     /// Print one JSON value at the end, instead of streaming
     #[arg(long)]
     json: bool,
@@ -36,8 +36,33 @@ pub(in crate::cli) struct Args {
     logprobs: Option<usize>,
 }
 
+// What `chat` takes too.
+#[derive(clap::Args)]
+pub(super) struct Flags {
+    #[command(flatten)]
+    sampling: Sampling,
+    /// Let a message spell special tokens, such as the end of a turn; otherwise its text stays text
+    #[arg(long)]
+    control_tokens: bool,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+impl Flags {
+    pub fn options(&self, generator: &Generator) -> Result<GenerateOptions> {
+        let options = self.sampling.options(|schema| generator.json_schema(schema))?;
+        Ok(if self.engine.no_speculation { options.speculate(false) } else { options })
+    }
+
+    pub fn chat_options(&self) -> ChatOptions {
+        ChatOptions::default().control_tokens(self.control_tokens)
+    }
+}
+
 pub(in crate::cli) fn run(args: &Args) -> Result<()> {
-    let generator = Generator::new(&args.model.load(args.prompt == "-")?)?;
+    let model = args.model.load(args.prompt == "-")?;
+    let generator =
+        Generator::with_options(&model, &args.flags.engine.options(&model, args.model.strict)?)?;
     let text = match args.prompt.as_str() {
         "-" => lines::whole(io::stdin()).context("cannot read standard input")?,
         text => text.to_owned(),
@@ -45,14 +70,12 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     let prompt = if args.chat {
         let turns =
             Vec::from_iter(args.system.iter().map(Message::system).chain([Message::user(text)]));
-        generator.chat_prompt(&turns, &args.sampling.chat_options())
+        generator.chat_prompt(&turns, &args.flags.chat_options())
     } else {
         generator.prompt(&text)
     }?;
-    let options = args
-        .logprobs
-        .into_iter()
-        .fold(args.sampling.options(&generator)?, GenerateOptions::log_probs);
+    let options =
+        args.logprobs.into_iter().fold(args.flags.options(&generator)?, GenerateOptions::log_probs);
     let (mut generation, mut text) = (generator.generate(&prompt, &options)?, String::new());
     for piece in &mut generation {
         let piece = piece?;
@@ -69,6 +92,8 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
             "finish": generation.finish(),
             "prefill_tokens_per_s": generation.prefill_tokens_per_s(),
             "decode_tokens_per_s": generation.decode_tokens_per_s(),
+            "drafted_tokens": generation.drafted_tokens(),
+            "accepted_tokens": generation.accepted_tokens(),
         });
         if args.logprobs.is_some() {
             report["logprobs"] = json!(generation.log_probs());
@@ -77,7 +102,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     } else {
         say!("")?;
     }
-    warn_if_full(&generator, generation.finish());
+    warn_if_full(&generator, generator.capacity(), generation.finish());
     Ok(())
 }
 
@@ -85,11 +110,12 @@ pub(super) fn stream(piece: &str) -> io::Result<()> {
     io::stdout().write_all(piece.as_bytes()).and_then(|()| io::stdout().flush())
 }
 
-pub(super) fn warn_if_full(generator: &Generator, finish: Option<Finish>) {
-    if finish == Some(Finish::ContextFull) {
+pub(super) fn warn_if_full(generator: &Generator, capacity: usize, finish: Option<Finish>) {
+    if finish == Some(Finish::ContextFull) && capacity < generator.context() {
         tracing::warn!(
-            "stopped at the end of the context, which holds {} tokens",
-            generator.context()
+            "stopped when the cache was full, at {capacity} tokens\n  help: allow it more with --cache-memory"
         );
+    } else if finish == Some(Finish::ContextFull) {
+        tracing::warn!("stopped at the end of the context, which holds {capacity} tokens");
     }
 }

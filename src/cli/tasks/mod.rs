@@ -4,6 +4,7 @@ pub(super) mod chat;
 pub(super) mod classify;
 mod each;
 pub(super) mod embed;
+pub(super) mod engine;
 pub(super) mod generate;
 mod lines;
 pub(super) mod rerank;

@@ -1,18 +1,18 @@
-//! The flags that `generate` and `chat` share.
+//! The flags for choosing tokens, which `generate`, `chat` and `transcribe` share.
 
 use std::{fs::File, path::PathBuf};
 
 use anyhow::{Context, Result};
-use zmlc_text::{ChatOptions, GenerateOptions, Generator};
+use zmlc_text::{Constraint, GenerateOptions};
 
 use super::lines;
 use crate::cli::stdin;
 
 #[derive(clap::Args)]
 pub(super) struct Sampling {
-    /// Stop after this many tokens; otherwise at a stop token or the context's end
+    /// Stop after this many tokens, in speech for each 30 seconds; otherwise at a stop token or the context's end
     #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
+    pub max_tokens: Option<usize>,
     /// Stop just before this text; may be repeated
     #[arg(long = "stop", value_name = "TEXT", allow_hyphen_values = true)]
     stops: Vec<String>,
@@ -49,9 +49,6 @@ pub(super) struct Sampling {
     /// Write JSON that fits the schema in this file
     #[arg(long, value_name = "SCHEMA.json", value_parser = stdin::or_path())]
     json_schema: Option<PathBuf>,
-    /// Let a message spell special tokens, such as the end of a turn; otherwise its text stays text
-    #[arg(long)]
-    control_tokens: bool,
 }
 
 fn bias(text: &str) -> Result<(u32, f64)> {
@@ -60,7 +57,10 @@ fn bias(text: &str) -> Result<(u32, f64)> {
 }
 
 impl Sampling {
-    pub fn options(&self, generator: &Generator) -> Result<GenerateOptions> {
+    pub fn options<E: Into<anyhow::Error>>(
+        &self,
+        constrain: impl FnOnce(&serde_json::Value) -> Result<Constraint, E>,
+    ) -> Result<GenerateOptions> {
         let samples =
             self.sample || self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         let mut options =
@@ -82,12 +82,8 @@ impl Sampling {
             let read = || anyhow::Ok(serde_json::from_str(&lines::whole(File::open(path)?)?)?);
             let schema =
                 read().with_context(|| format!("cannot read the schema {}", path.display()))?;
-            options = options.constraint(&generator.json_schema(&schema)?);
+            options = options.constraint(&constrain(&schema).map_err(Into::into)?);
         }
         Ok(options)
-    }
-
-    pub fn chat_options(&self) -> ChatOptions {
-        ChatOptions::default().control_tokens(self.control_tokens)
     }
 }

@@ -6,10 +6,12 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 use zmlc_media::{Audio, Segment, TranscribeOptions, Transcriber, Transcript};
+use zmlc_text::GenerateOptions;
 
 use super::{
     Model,
     each::{self, Report},
+    sampling::Sampling,
 };
 
 /// Print what is said in recordings
@@ -30,12 +32,14 @@ pub(in crate::cli) struct Args {
     /// Print a line for each segment, with the seconds at which it starts and ends
     #[arg(long)]
     timestamps: bool,
-    /// Take at most this many tokens from each 30 seconds
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
+    #[command(flatten)]
+    sampling: Sampling,
     /// Print one JSON array, with an object for each file
     #[arg(long)]
     json: bool,
+    /// With --json, each token's log-probability, and those of the N likeliest in its place
+    #[arg(long, value_name = "N", requires = "json")]
+    logprobs: Option<usize>,
 }
 
 pub(in crate::cli) fn run(args: &Args) -> Result<()> {
@@ -44,7 +48,10 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     let options =
         TranscribeOptions::default().translate(args.translate).timestamps(args.timestamps);
     let options = args.language.iter().fold(options, TranscribeOptions::language);
-    let options = args.max_tokens.into_iter().fold(options, TranscribeOptions::max_tokens);
+    let options = args.sampling.max_tokens.into_iter().fold(options, TranscribeOptions::max_tokens);
+    let decoding = args.sampling.options(|schema| transcriber.json_schema(schema))?;
+    let options =
+        options.decoding(args.logprobs.into_iter().fold(decoding, GenerateOptions::log_probs));
     // A mistake in these is said once, and before any file is read.
     transcriber.start(&Audio::from_samples(&[0.0], transcriber.sample_rate())?, &options)?;
 

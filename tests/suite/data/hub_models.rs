@@ -111,7 +111,7 @@ fn rounding_activations_adds_under_one_percent_to_perplexity() {
     // Rounding moves each token's surprise by about 0.09, so the mean of these is known to 0.2%.
     const MANY: usize = 2048;
     // The CPU is slow at a GPU's forms.
-    const FEW: usize = 64;
+    const GPU_TOKENS: usize = 64;
     let surprises = |model: LoadedArtifact, tokens: usize| {
         let ids = Generator::new(&model).unwrap().encode(&text).unwrap();
         let step = model.entry("generate").unwrap();
@@ -141,11 +141,11 @@ fn rounding_activations_adds_under_one_percent_to_perplexity() {
     let (blocks, narrow) = (compiled(SMOL, "--quantize q4_0"), compiled(SMOL, ""));
     let [decoded, wide] = [compiled("decoded", ""), compiled(SMOL, "--dtype f32")];
     let [decoded, wide] =
-        [(decoded, MANY), (wide, FEW)].map(|it| surprises(it.0.load(cpu()), it.1));
+        [(decoded, MANY), (wide, GPU_TOKENS)].map(|it| surprises(it.0.load(cpu()), it.1));
     for (form, rounded, exact) in [
         ("the CPU's q4_0", surprises(blocks.load(cpu()), MANY), &decoded),
-        ("a GPU's q4_0", surprises(as_on_a_gpu(&blocks, cpu()), FEW), &decoded),
-        ("a GPU's bf16", surprises(as_on_a_gpu(&narrow, cpu()), FEW), &wide),
+        ("a GPU's q4_0", surprises(as_on_a_gpu(&blocks, cpu()), GPU_TOKENS), &decoded),
+        ("a GPU's bf16", surprises(as_on_a_gpu(&narrow, cpu()), GPU_TOKENS), &wide),
     ] {
         let excess =
             rounded.iter().zip(exact).map(|(a, b)| a - b).sum::<f64>() / rounded.len() as f64;

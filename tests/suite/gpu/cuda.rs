@@ -1,7 +1,7 @@
 //! zmlc's CUDA kernels against the portable form on the same platform. Without a card, a simulator runs their PTX.
 
 use zmlc::{
-    Arg, LoadOptions,
+    Arg,
     nn::{RmsNorm, Rope, RopeLayout},
 };
 
@@ -13,7 +13,7 @@ fn with_kernels(artifact: &Artifact) -> LoadedArtifact {
         return artifact.load(cpu());
     }
     cpu().register_target::<Simulator>().unwrap();
-    let options = LoadOptions::default().imitate(PlatformKind::Cuda, "sm_80");
+    let options = zmlc::runtime::internal::imitating(PlatformKind::Cuda, "sm_80");
     artifact.load_with(cpu(), options.bind_op(Simulator))
 }
 
@@ -162,7 +162,8 @@ fn attends(
     let [got, expected] = both(&program.unwrap(), &no_weights(), &inputs, [0, 1, joins]);
     // A new key that lies between two narrow floats may become either.
     let rounding = if dtype == DType::F32 { 1e-5 } else { 1e-4 };
-    for (got, expected) in got.iter().zip(&expected) {
+    // Padding alone gives zeros, from which there is no relative distance.
+    for (got, expected) in got.iter().zip(&expected).filter(|it| it.0 != it.1) {
         assert_near(got, expected, rounding + product_error(), (width, dtype, places));
     }
 }
@@ -195,6 +196,11 @@ fn attention_sees_what_the_portable_form_does() {
     ];
     attends([5, 2, 1, 128, 960], DType::F16, (plain(), Some(rope())), &paged, 1);
     attends([5, 4, 2, 64, 960], DType::BF16, windowed(), &paged, 0);
+    // A lone token stores its own keys, unless it is padding.
+    for counts in [[1, 0, 0], [0, 0, 1], [0; 3]] {
+        let paged = [paged[0].clone(), vector(&counts), paged[2].clone()];
+        attends([1, 4, 2, 64, 960], DType::F16, windowed(), &paged, 0);
+    }
 }
 
 #[test]

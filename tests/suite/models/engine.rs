@@ -21,12 +21,12 @@ fn generator(name: &str, kernels: bool, options: ModelOptions) -> Generator {
 }
 
 /// Greedy, past any stop token.
-fn endless(generator: &Generator) -> GenerateOptions {
+pub(super) fn endless(generator: &Generator) -> GenerateOptions {
     let stops = generator.settings().stop_ids.iter();
     stops.fold(GenerateOptions::default(), |options, &id| options.logit_bias(id, f64::NEG_INFINITY))
 }
 
-fn prompt(seed: u64, len: usize) -> Vec<u32> {
+pub(super) fn prompt(seed: u64, len: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..len).map(|_| random.u32(2..280)).collect()
 }
@@ -51,8 +51,10 @@ fn check(
 
 #[test]
 fn a_batch_gives_each_its_own_text_even_when_the_cache_is_too_small() {
-    // Mistral has a sliding window, and Qwen3 normalizes its heads.
-    for (name, kernels) in [("mistral", true), ("qwen3", true), ("mistral", false)] {
+    // Mistral has a sliding window, which leaves room enough, and Qwen3 normalizes its heads.
+    for (name, kernels) in
+        [("mistral", true), ("qwen3", true), ("mistral", false), ("qwen3", false)]
+    {
         let generator = generator(
             name,
             kernels,
@@ -71,7 +73,10 @@ fn a_batch_gives_each_its_own_text_even_when_the_cache_is_too_small() {
             check(&generator, (prompt, options), &mut reply);
         }
         let stats = engine.stats();
-        assert!(stats.preemptions > 0 && stats.steps < stats.generated_tokens, "{name}: {stats:?}");
+        assert!(
+            (stats.preemptions > 0 || name == "mistral") && stats.steps < stats.generated_tokens,
+            "{name}: {stats:?}"
+        );
         assert_eq!(
             (engine.parallel(), stats.running, stats.waiting, stats.generated_tokens),
             (3, 0, 0, 256)
@@ -81,11 +86,14 @@ fn a_batch_gives_each_its_own_text_even_when_the_cache_is_too_small() {
 
 #[test]
 fn a_known_prefix_is_not_read_again() {
-    let generator = generator("llama3", true, ModelOptions::default().context(200).batches([2]));
-    let options = &endless(&generator).max_tokens(10).log_probs(0);
     // With 1, each conversation has a whole cache.
-    for (parallel, branched) in [(2, 64), (1, 70)] {
-        let engine = Engine::new(&generator, &EngineOptions::default().parallel(parallel)).unwrap();
+    let [paged, whole] = [2, 1]
+        .map(|it| generator("llama3", true, ModelOptions::default().context(200).batches([it])));
+    for (generator, branched) in [(paged, 64), (whole, 70)] {
+        let (options, engine) = (
+            &endless(&generator).max_tokens(10).log_probs(0),
+            Engine::new(&generator, &EngineOptions::default()).unwrap(),
+        );
         let turn = |prompt: &[u32]| {
             let mut reply = engine.submit(prompt, options).unwrap();
             (check(&generator, (prompt, options), &mut reply), [prompt, reply.ids()].concat())
@@ -202,4 +210,25 @@ fn an_encoder_decoder_goes_on_after_a_pause() {
     let rest = reply.take(count - 1).map(|piece| piece.unwrap().log_probs.unwrap().log_prob);
     let rest = Vec::from_iter(rest);
     assert_close(&rest, &Vec::from_iter(alone.log_probs()[1..].iter().map(|it| it.log_prob)), 1e-4);
+}
+
+#[test]
+fn an_encoder_decoder_is_batched_too() {
+    let sandbox = super::families::compiled("flan_t5", "--context 64 --lengths 8");
+    let generator =
+        Generator::new(&Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu())).unwrap();
+    let engine = Engine::new(&generator, &EngineOptions::default()).unwrap();
+    let requests =
+        [(3, 60), (30, 50), (1, 9), (64, 40), (3, 33), (9, 1), (5, 20)].map(|(len, new)| {
+            (
+                Vec::from_iter(prompt(len as u64, len).iter().map(|id| id / 2)),
+                endless(&generator).max_tokens(new).log_probs(0),
+            )
+        });
+    let replies = requests.each_ref().map(|it| engine.submit(&it.0, &it.1).unwrap());
+    for ((prompt, options), mut reply) in requests.iter().zip(replies) {
+        check(&generator, (prompt, options), &mut reply);
+    }
+    let stats = engine.stats();
+    assert!(2 * stats.steps < stats.generated_tokens, "{stats:?}");
 }

@@ -202,3 +202,47 @@ fn a_file_with_any_byte_changed_gives_a_result_or_an_error() {
         "{messages:?}"
     );
 }
+
+#[test]
+fn speech_is_decoded_as_text_is() {
+    use zmlc::{
+        media::{TranscribeOptions, Transcriber},
+        text::GenerateOptions,
+    };
+    let sandbox = compiled("whisper", "--dtype f32");
+    let transcriber =
+        Transcriber::new(&Artifact::open(sandbox.path("m.zmlc")).unwrap().load(cpu())).unwrap();
+    let [short, long] =
+        ["short.flac", "long.flac"].map(|it| Audio::open(fixture(it), 16_000).unwrap());
+    let hear = |audio: &Audio, decoding: GenerateOptions| {
+        transcriber.transcribe(audio, &TranscribeOptions::default().decoding(decoding)).unwrap()
+    };
+    let hot = |seed| GenerateOptions::default().temperature(1.5).seed(seed).log_probs(1);
+    let alone = [1, 2, 3, 4, 5].map(|seed| hear(&long, hot(seed)));
+    assert_ne!(alone[0].text, alone[1].text);
+    assert!(
+        alone[0].segments.iter().all(|it| it
+            .log_probs
+            .iter()
+            .map(|it| it.id)
+            .eq(it.ids.iter().copied()))
+    );
+    let (hear, long) = (&hear, &long);
+    std::thread::scope(|scope| {
+        let threads = [1, 2, 3, 4, 5].map(|seed| scope.spawn(move || hear(long, hot(seed))));
+        assert_eq!(
+            threads.map(|it| it.join().unwrap().text),
+            alone.each_ref().map(|it| it.text.clone())
+        );
+    });
+
+    let text = &hear(&short, hot(1)).text;
+    let (at, stop) = text
+        .char_indices()
+        .find(|&(at, it)| at > 3 && it.is_ascii_alphabetic() && text.find(it) == Some(at))
+        .unwrap();
+    assert_eq!(hear(&short, hot(1).stop(stop)).text, text[..at].trim());
+    let schema = transcriber.json_schema(&serde_json::json!({"enum": ["yes", "no"]})).unwrap();
+    let answer = hear(&short, GenerateOptions::default().constraint(&schema)).text;
+    assert!(["\"yes\"", "\"no\""].contains(&answer.as_str()), "{answer}");
+}

@@ -1,5 +1,6 @@
 //! The built-in models, on tiny random-weight ones. `tests/fixtures/models/generate.py` has transformers' side.
 
+mod caches;
 mod decoders;
 mod encoders;
 mod engine;
@@ -9,6 +10,7 @@ mod lengths;
 mod media;
 mod overflow;
 mod own_decoder;
+mod speculation;
 mod text;
 
 use std::path::Path;

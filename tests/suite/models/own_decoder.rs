@@ -102,7 +102,7 @@ fn it_gets_batching_from_its_forward() {
         "the tokens that `Step::last` picks",
     );
     assert_error(add(&model, options.clone().tensor_parallel(2)), "does not apply");
-    assert_error(add(&model, options.clone().cache_tokens(49)), "must hold from 50");
+    assert_error(add(&model, options.clone().cache_tokens(0)), "must hold from 1");
     assert_error(add(&model, options.cache_dtype(DType::F64)), "a cache cannot hold f64");
 }
 

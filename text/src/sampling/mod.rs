@@ -1,11 +1,18 @@
+//! Choosing tokens from scores.
+
+pub(crate) mod constraint;
 mod cutoffs;
+pub(crate) mod defaults;
+pub(crate) mod device;
+pub(crate) mod options;
+mod schema;
 
 use std::{collections::HashMap, fmt};
 
 use self::cutoffs::{Cutoffs, TOP_H_CANDIDATES, keep_top_h, reaching, total};
 use crate::{
     Constraint, Error, GenerateDefaults, GenerateOptions, Result,
-    chooser::{Draw, GREEDY, MOST_CANDIDATES},
+    sampling::device::{Draw, GREEDY, MOST_CANDIDATES},
 };
 
 /// Chooses the tokens of one continuation from a model's scores.
@@ -41,8 +48,7 @@ impl Sampler {
 
     /// Chooses the next token, given a score for each of the vocabulary, and remembers it.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let GenerateOptions { repetition, frequency, presence, ref bias, .. } = self.options;
-        let raw = best(logits).ok_or(Error::NotFinite)?;
+        let (bias, raw) = (&self.options.bias, best(logits).ok_or(Error::NotFinite)?);
         let id = match bias.is_empty() && self.seen.is_empty() && self.constraint.is_none() {
             true => self.draw(logits, raw),
             false => {
@@ -55,6 +61,11 @@ impl Sampler {
                 self.draw(&scores, best(&scores).ok_or_else(banned)?)
             }
         };
+        self.remember(id)
+    }
+
+    fn remember(&mut self, id: u32) -> Result<u32> {
+        let GenerateOptions { repetition, frequency, presence, .. } = self.options;
         if repetition.is_some() || frequency != 0.0 || presence != 0.0 {
             *self.seen.entry(id).or_default() += 1;
         }
@@ -62,26 +73,46 @@ impl Sampler {
         Ok(id)
     }
 
-    /// Whether the entry `sample` can choose in its place, among `vocabulary` tokens.
-    pub(crate) fn can_delegate(&self, vocabulary: usize) -> bool {
-        let GenerateOptions { repetition, frequency, presence, ref bias, top_k, .. } = self.options;
-        let is_few = (1..vocabulary.min(MOST_CANDIDATES + 1)).contains(&top_k.unwrap_or(0));
-        (self.options.heat() == 0.0 || is_few && self.cutoffs == Cutoffs::default())
-            && (repetition, frequency, presence) == (None, 0.0, 0.0)
-            && bias.is_empty()
-            && self.constraint.is_none()
+    /// Does what [`sample`](Self::sample) would, if that is the same for all scores.
+    pub(crate) fn take_forced(&mut self) -> Result<Option<u32>> {
+        let forced = self.constraint.as_mut().and_then(Constraint::forced);
+        let Some(id) = forced.filter(|id| self.options.bias.get(id) != Some(&f64::NEG_INFINITY))
+        else {
+            return Ok(None);
+        };
+        self.skip_draw();
+        self.remember(id).map(Some)
     }
 
-    /// That entry's settings for the next token. It takes the same random numbers as [`sample`](Self::sample).
-    pub(crate) fn delegate(&mut self) -> Draw {
-        let (GenerateOptions { top_k, top_p, min_p, .. }, heat) =
-            (&self.options, self.options.heat());
-        if heat == 0.0 {
-            return GREEDY;
+    /// The settings with which the entry `sample` chooses the token that comes `later` after the next one, if it can
+    /// among `vocabulary` tokens. It takes the same random numbers as [`sample`](Self::sample).
+    pub(crate) fn draw_after(&self, later: usize, vocabulary: usize) -> Option<Draw> {
+        let GenerateOptions {
+            repetition, frequency, presence, ref bias, top_k, top_p, min_p, ..
+        } = self.options;
+        let is_plain = (repetition, frequency, presence) == (None, 0.0, 0.0)
+            && bias.is_empty()
+            && self.constraint.is_none();
+        let (temperature, mut random) = (self.options.effective_temperature(), self.random.clone());
+        if temperature == 0.0 || !is_plain {
+            return is_plain.then_some(GREEDY);
         }
-        let (top_k, top_p, min_p) =
-            (top_k.unwrap_or(1) as f64, top_p.unwrap_or(1.0), min_p.unwrap_or(0.0));
-        [heat.clamp(1e-30, 1e30), top_k, top_p, min_p, self.random.f64()].map(|it| it as f32)
+        let is_few = |top_k: &usize| (1..vocabulary.min(MOST_CANDIDATES + 1)).contains(top_k);
+        let top_k = top_k.filter(|it| is_few(it) && self.cutoffs == Cutoffs::default())? as f64;
+        let random = (0..=later).fold(0.0, |_, _| random.f64());
+        let draw = [
+            temperature.clamp(1e-30, 1e30),
+            top_k,
+            top_p.unwrap_or(1.0),
+            min_p.unwrap_or(0.0),
+            random,
+        ];
+        Some(draw.map(|it| it as f32))
+    }
+
+    /// Uses up the random number of a token that was chosen elsewhere.
+    pub(crate) fn skip_draw(&mut self) {
+        self.random.f64();
     }
 
     /// Whether there is a constraint, and it allows no more text.
@@ -108,7 +139,7 @@ impl Sampler {
     fn draw(&mut self, scores: &[f32], best: usize) -> u32 {
         let GenerateOptions { top_k, top_p, min_p, .. } = self.options;
         let (temperature, top_k, min_p) =
-            (self.options.heat(), top_k.unwrap_or(0), min_p.unwrap_or(0.0));
+            (self.options.effective_temperature(), top_k.unwrap_or(0), min_p.unwrap_or(0.0));
         if temperature == 0.0 {
             return best as u32;
         }

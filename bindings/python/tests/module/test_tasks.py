@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -50,6 +51,22 @@ def test_chat_takes_openais_messages_and_every_option(llama):
     ]:
         with pytest.raises(error, match=cause):
             fails()
+
+
+def test_a_draft_and_other_threads_leave_a_text_as_it_is(family):
+    path, run = family("gpt2", lengths=8, batches=[1, 4])
+    generator, prompt = zmlc.Generator(path, draft=path), run["arguments"][-1]
+
+    def generate(speculate):
+        generation = generator.generate(prompt, max_tokens=12, speculate=speculate)
+        assert "".join(generation) == run["expected"]["text"]
+        return generation
+
+    assert generate(False).drafted_tokens == 0 and generate(True).accepted_tokens >= 6
+    with ThreadPoolExecutor(6) as threads:
+        assert len(list(threads.map(generate, [False, True, None] * 4))) == 12
+    with pytest.raises(zmlc.ArgumentError, match="cache"):
+        zmlc.Generator(path, cache_memory=1)
 
 
 def test_an_embedder(family):
@@ -115,6 +132,8 @@ def test_a_transcriber(family, fixtures):
     assert [{"text": transcript.text, "language": transcript.language}] == run["expected"]
     timed = whisper.transcribe(short.read_bytes(), language="fr", timestamps=True)
     assert (timed.text, timed.segments[0].end) == ("rzz", pytest.approx(0.48))
+    hot = [whisper.transcribe(short, temperature=5, seed=it, log_probs=1) for it in (1, 1, 2)]
+    assert hot[0].log_probs == hot[1].log_probs != hot[2].log_probs
     assert whisper.transcribe(np.zeros(4000), sample_rate=8000).duration == 0.5
     with pytest.raises(zmlc.ArgumentError, match="floats"):
         whisper.transcribe(np.zeros(4000, "i2"))

@@ -1,13 +1,14 @@
 //! Changes of type.
 
-use zmlc_compiler::Tensor;
-use zmlc_runtime::DType;
-
-use super::{Operator, is_narrow, one, sizes::wide};
 use crate::{
     call::Call,
     fault::{Result, ensure},
+    value::is_narrow,
 };
+use zmlc_compiler::Tensor;
+use zmlc_runtime::DType;
+
+use super::{Operator, one, sizes::wide};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("BitCast", "to", |n| {

@@ -40,7 +40,7 @@ use std::{collections::HashMap, sync::LazyLock};
 
 use zmlc_compiler::Tensor;
 
-pub(crate) use self::{random::Noise, width::is_narrow};
+pub(crate) use self::random::Noise;
 use crate::{call::Call, fault::Result, value::Value};
 
 pub(crate) const NEWEST_OPSET: i64 = 29;

@@ -3,10 +3,12 @@
 //! ONNX Runtime's CPU has few kernels for them. It widens the inputs of any other node, and does not round between two such
 //! nodes. Models rely on that: the squares in a norm, say, need not fit an f16.
 
+use crate::{
+    call::Call,
+    fault::Result,
+    value::{Value, is_narrow},
+};
 use zmlc_compiler::Tensor;
-use zmlc_runtime::DType;
-
-use crate::{call::Call, fault::Result, value::Value};
 
 const ALL: usize = usize::MAX;
 
@@ -14,10 +16,6 @@ const ALL: usize = usize::MAX;
 const MOVING: &str = "CenterCropPad Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND \
      Pad Reshape ReverseSequence Scatter ScatterElements ScatterND Slice SpaceToDepth Split Squeeze TensorScatter Tile \
      Transpose Trilu Unsqueeze";
-
-pub(crate) fn is_narrow(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
-}
 
 /// The outputs of a node whose operator is `f`.
 pub(super) fn translate(

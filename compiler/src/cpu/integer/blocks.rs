@@ -4,13 +4,12 @@ use zmlc_kernel_abi::{BLOCK_STEP, BlockCall, Call, ZeroPoints};
 use zmlc_runtime::DType;
 
 use crate::{
-    fusing::{
+    ir::{Composite, Dot, Node, Op, others},
+    passes::fusing::{
         analysis::Analysis,
         operands::float,
         rewrite::{Patch, Rewrite},
     },
-    ir::{Composite, Dot, Node, Op},
-    ops::axes::others,
 };
 
 pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {

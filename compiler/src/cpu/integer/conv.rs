@@ -5,8 +5,8 @@ use zmlc_runtime::{Array, DType};
 
 use super::scaling::{Channels, Dequantized, Images, LONGEST_SUM};
 use crate::{
-    fusing::{analysis::Analysis, operands::View, rewrite::Patch},
     ir::{Conv, Node, ValueId},
+    passes::fusing::{analysis::Analysis, operands::View, rewrite::Patch},
 };
 
 /// A group with fewer outputs than this leaves most of a vector empty, and is padded to many times its size.

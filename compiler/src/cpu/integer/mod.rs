@@ -21,8 +21,8 @@ pub(super) use self::{
 };
 use self::{product::Product, tail::Tail};
 use crate::{
-    fusing::{analysis::Analysis, rewrite::Rewrite},
     ir::Block,
+    passes::fusing::{analysis::Analysis, rewrite::Rewrite},
 };
 
 type Branch = (Product, Tail);

@@ -5,14 +5,16 @@ use zmlc_runtime::{Array, DType};
 
 use super::scaling::{Channels, Dequantized, LONGEST_SUM, Quantized, views};
 use crate::{
-    fusing::{
-        analysis::{Analysis, inputs},
-        operands::byte,
-        rewrite::Patch,
+    ir::{Composite, Dot, Node, Op, Precision, ValueId, others},
+    passes::{
+        Builder,
+        fusing::{
+            analysis::{Analysis, inputs},
+            operands::byte,
+            rewrite::Patch,
+        },
+        permuted,
     },
-    ir::{Composite, Dot, Node, Op, Precision, ValueId},
-    ops::axes::others,
-    passes::{Builder, permuted},
 };
 
 /// The kernel pads sums and outputs to 64, so XLA's own loops do better where they have fewer

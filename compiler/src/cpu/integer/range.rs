@@ -6,8 +6,8 @@ use zmlc_kernel_abi::Call;
 use zmlc_runtime::DType;
 
 use crate::{
-    fusing::{analysis::Analysis, rewrite::Rewrite},
     ir::{Binary, Node, Op, ValueId},
+    passes::fusing::{analysis::Analysis, rewrite::Rewrite},
 };
 
 pub(super) fn select(analysis: &Analysis<'_>, rewrite: &mut Rewrite<'_>) {

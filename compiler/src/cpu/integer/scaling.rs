@@ -4,12 +4,14 @@ use zmlc_kernel_abi::{Activation, Byte, QuantizeCall};
 use zmlc_runtime::{Array, DType};
 
 use crate::{
-    fusing::{
-        analysis::Analysis,
-        operands::{View, byte},
-    },
     ir::{Binary, Node, Op, Unary, ValueId},
-    passes::Builder,
+    passes::{
+        Builder,
+        fusing::{
+            analysis::Analysis,
+            operands::{View, byte},
+        },
+    },
 };
 
 /// The most products of bytes whose sum surely fits an i32, as it must if the source has it in floats.

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use zmlc_runtime::{Array, Shape};
 
 use crate::{
-    fusing::{analysis::Analysis, operands::byte},
     ir::{Composite, Op, ValueId, evaluate},
+    passes::fusing::{analysis::Analysis, operands::byte},
 };
 
 /// The most ops in such a function, and in a row.

@@ -8,9 +8,12 @@ use super::{
     scaling::{Channels, Quantized},
 };
 use crate::{
-    fusing::analysis::{Analysis, inputs},
     ir::{Binary, Node, Op, ValueId},
-    passes::{Builder, is_moderate},
+    passes::{
+        Builder,
+        fusing::analysis::{Analysis, inputs},
+        is_moderate,
+    },
 };
 
 /// The most ops in a [`Quantized`].

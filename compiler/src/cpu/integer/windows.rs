@@ -7,9 +7,11 @@ use super::{
     table::Table,
 };
 use crate::{
-    fusing::{analysis::Analysis, rewrite::Rewrite},
     ir::{Binary, Block, Node, Op, ValueId},
-    passes::Builder,
+    passes::{
+        Builder,
+        fusing::{analysis::Analysis, rewrite::Rewrite},
+    },
 };
 
 /// The most ops in one step, and the most steps in one call.

@@ -8,11 +8,11 @@ use zmlc_runtime::{Array, DType};
 use super::index::strides;
 use crate::{
     cpu::integer::Quantized,
-    fusing::{
+    ir::{Addressing, Binary, Compare, Node, Op, Unary, ValueId, evaluate},
+    passes::fusing::{
         analysis::Analysis,
         operands::{byte, float},
     },
-    ir::{Addressing, Binary, Compare, Node, Op, Unary, ValueId, evaluate},
 };
 
 /// The most indices of a gather that become a table.

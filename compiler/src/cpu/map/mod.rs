@@ -19,15 +19,18 @@ use self::{
     nests::Writer,
 };
 use crate::{
-    fusing::{
+    ir::{Block, Graph, Node, Op, ValueId},
+    passes::fusing::{
         analysis::{Analysis, inputs, rewrite_blocks},
         rewrite::Rewrite,
     },
-    ir::{Block, Graph, Node, Op, ValueId},
 };
 
 /// XLA's own loop is faster for fewer elements than this.
 pub(super) const FEWEST_ELEMENTS: usize = 2048;
+
+/// In a decoder's step it goes by each token's elements, since a map rounds otherwise than XLA does.
+pub(super) const FEWEST_FOR_A_TOKEN: usize = 512;
 
 /// PJRT hands a program to another thread if XLA's ops add up to this many operations. Beside busy workers, waking that takes as
 /// long as dozens of maps. So where a few small ops would, they become maps too, down to this many elements.
@@ -46,14 +49,21 @@ pub(super) fn select(graph: &mut Graph) {
     if !graph.main.any(&|node| matches!(node.op, Op::Kernel(_))) {
         return;
     }
-    let (aliases, main) = (graph.aliases.clone(), graph.main.results.clone());
+    let (aliases, main, tokens) =
+        (graph.aliases.clone(), graph.main.results.clone(), graph.step_tokens);
     rewrite_blocks(graph, |analysis| {
         // XLA can write these over their inputs.
         let donated = aliases.iter().flatten().filter(|_| analysis.block.results == main);
         let stays = analysis.block.results == main
             && aliases.iter().all(Option::is_none)
             && is_handed_over(analysis);
-        let fewest = if stays { FEWEST_TO_STAY } else { FEWEST_ELEMENTS };
+        let fewest = |root| match tokens {
+            Some(tokens) if analysis.block.results == main => FEWEST_FOR_A_TOKEN * tokens,
+            // A loop takes some of the tokens, as rows.
+            Some(_) => FEWEST_FOR_A_TOKEN * analysis.shape(root).sizes().next().unwrap_or(1),
+            None if stays => FEWEST_TO_STAY,
+            None => FEWEST_ELEMENTS,
+        };
         select_in(analysis, &Vec::from_iter(donated.map(|&at| main[at])), fewest)
     });
 }
@@ -73,7 +83,11 @@ fn is_handed_over(analysis: &Analysis<'_>) -> bool {
         && analysis.block.types.iter().any(|it| it.len() >= SHARED)
 }
 
-fn select_in(analysis: &Analysis<'_>, donated: &[ValueId], fewest: usize) -> Option<Block> {
+fn select_in(
+    analysis: &Analysis<'_>,
+    donated: &[ValueId],
+    fewest: impl Fn(ValueId) -> usize,
+) -> Option<Block> {
     let block = analysis.block;
     let mut forms = Vec::from_iter(block.types.iter().map(|_| None));
     for (_, node) in analysis.live().filter(|it| !it.1.results.is_empty()) {
@@ -92,7 +106,7 @@ fn select_in(analysis: &Analysis<'_>, donated: &[ValueId], fewest: usize) -> Opt
                 stored[node.operands[0]] = true;
                 return None;
             }
-            call(analysis, &forms, &mut stored, (root, fewest))
+            call(analysis, &forms, &mut stored, (root, fewest(root)))
         });
         let Some((call, operands)) = call else {
             node.reads().for_each(|id| needed[id] = true);

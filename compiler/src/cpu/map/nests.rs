@@ -12,8 +12,8 @@ use super::{
     order::arranged,
 };
 use crate::{
-    fusing::{analysis::Analysis, rewrite::OPERANDS},
     ir::{Op, ValueId},
+    passes::fusing::{analysis::Analysis, rewrite::OPERANDS},
 };
 
 /// The most nests in a call, instructions in a nest, and ops that are looked through in a row.

@@ -16,9 +16,8 @@ use zmlc_runtime::{
 };
 
 use crate::{
-    fusing::rewrite::OPERANDS,
     ir::{Block, Digit, Graph, KernelCall, Node, Op, ValueId},
-    passes::{Builder, each_block, prune},
+    passes::{Builder, each_block, fusing::rewrite::OPERANDS, prune},
     sizes::{frames::Frame, is_bounded, mask::Masker},
 };
 

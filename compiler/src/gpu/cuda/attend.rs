@@ -35,7 +35,7 @@ pub(super) struct Attend {
     pub cap: Option<f32>,
     pub window: usize,
     /// The pages in a token's row.
-    pub stretches: usize,
+    pub pages_per_row: usize,
     pub rope: Option<Rope>,
     /// If it also stores the one token's keys and values, the keys' rotation.
     pub stores: Option<Option<Rope>>,
@@ -74,7 +74,7 @@ impl Attend {
 
     /// The positions that a sequence can have.
     fn reach(&self) -> usize {
-        self.layout.page.map_or(self.layout.cells, |page| page * self.stretches)
+        self.layout.page.map_or(self.layout.cells, |page| page * self.pages_per_row)
     }
 
     fn rows(&self) -> usize {
@@ -110,20 +110,27 @@ impl Attend {
                 * self.scale
                 * self.cap.map_or(LOG2_E, |it| 2.0 / it);
             shared.at(feature, 4).store(is_own, &[query.0]);
-            // Every block that reads these caches writes the same bits, and so waits for no other.
-            for (rows, cache) in new.iter().flatten().zip(caches) {
-                let place =
-                    cache.at(position.max(0).min(cells - 1), bytes).at(feature, self.cache.size());
-                place.store_real(is_own, rows.get(key_head, feature, width), self.cache);
-            }
-            ptx::meet_block();
-
             let cell = |position: Int| {
                 pages.map_or(position, |(page, rows)| {
-                    let [number] = rows.at(token * self.stretches + position / page, 4).words();
+                    let [number] = rows.at(token * self.pages_per_row + position / page, 4).words();
                     number.max(0).min(cells / page - 1) * page + position % page
                 })
             };
+            // A paged step's padding has no position, and is not stored.
+            let stores = if page.is_some() {
+                is_own.map(|it| it.and(Int::from(0).lt(position + 1)))
+            } else {
+                is_own
+            };
+            // Every block that reads these caches writes the same bits, and so waits for no other.
+            for (rows, cache) in new.iter().flatten().zip(caches) {
+                let place = cache
+                    .at(cell(position.max(0).min(self.reach() - 1)), bytes)
+                    .at(feature, self.cache.size());
+                place.store_real(stores, rows.get(key_head, feature, width), self.cache);
+            }
+            ptx::sync_block();
+
             let seen =
                 [(position.max(0) - (self.window - 1)).max(0), position.min(self.reach() - 1) + 1];
             let sums = self.scan(shared, caches, seen, part, cell);
@@ -210,7 +217,7 @@ impl Attend {
             let place = values.at(warp * width + lane * FEATURES, 4).plus(16 * at);
             place.store(Some(lane.lt(width / FEATURES)), four);
         }
-        ptx::meet_block();
+        ptx::sync_block();
 
         (warp * LANES).lt(width).then(|| {
             let (feature, is_own) = (Int::thread().min(width - 1), Some(Int::thread().lt(width)));

@@ -15,16 +15,19 @@ use zmlc_runtime::DType;
 use self::{attend::Attend, project::Project, ptx::Kernel};
 use crate::{
     Result, Tensor,
-    fusing::{
-        analysis::{Analysis, rewrite_blocks},
-        branches::{self, Branch},
-        matrices,
-        operands::float,
-        rewrite::{Patch, Rewrite},
-    },
     ir::{Block, Composite, Foreign, Graph, Node, Op, ValueId},
     nn::Step,
-    passes::{canonicalize, each_block, prune},
+    passes::{
+        canonicalize, each_block,
+        fusing::{
+            analysis::{Analysis, rewrite_blocks},
+            branches::{self, Branch},
+            matrices,
+            operands::float,
+            rewrite::{Patch, Rewrite},
+        },
+        prune,
+    },
     trace::graph_of,
 };
 
@@ -32,7 +35,7 @@ use crate::{
 const TARGET: &str = "__gpu$xla.gpu.ptx";
 
 /// The most tokens for the kernels. Past that, XLA's products are faster.
-const FEW: usize = 32;
+const MOST_KERNEL_TOKENS: usize = 32;
 
 /// Offsets within a buffer's rows, and counts of rows, are computed in 32 bits.
 const LARGEST: usize = 1 << 26;
@@ -80,7 +83,7 @@ fn takes(matrix: &MatrixCall, tokens: usize) -> bool {
         | Encoding::PackedBF16
         | Encoding::Paired => 0,
         Encoding::Dense(_) => project::TILE,
-        _ => FEW,
+        _ => MOST_KERNEL_TOKENS,
     };
     tokens <= most
         && matrix.sizes[1].is_multiple_of(panel::RUN)
@@ -178,12 +181,13 @@ fn attend(
     };
     let ((new_keys, old_keys, places), (new_values, old_values, _)) =
         (analysis.stored(keys)?, analysis.stored(values)?);
-    let stretches = places.get(2).map_or(0, |&pages| analysis.sizes(pages)[1]);
-    let fits = layout.tokens <= FEW
+    let pages_per_row = places.get(2).map_or(0, |&pages| analysis.sizes(pages)[1]);
+    let fits = layout.tokens <= MOST_KERNEL_TOKENS
         && layout.width.is_multiple_of(attend::FEATURES)
         && layout.width <= attend::FEATURES * ptx::LANES
         && analysis.sizes(keys) == analysis.sizes(values)
-        && (layout.cells * layout.heads[1]).max(stretches * layout.page.unwrap_or(0)) <= LARGEST;
+        && (layout.cells * layout.heads[1]).max(pages_per_row * layout.page.unwrap_or(0))
+            <= LARGEST;
     fits.then_some(())?;
 
     let shapes = places.iter().map(|&id| analysis.shape(id).unnamed()).collect();
@@ -201,7 +205,6 @@ fn attend(
     let (rope, old) = (rotated(queries), [old_keys, old_values]);
     let read = [&[queries, new_keys, new_values], &old[..], places].concat();
     let stores = layout.tokens == 1
-        && layout.page.is_none()
         && old.iter().all(|&id| is_own(id) && analysis.uses(id) == 1)
         && patch.join(&[node.results[0], keys, values], &read);
     let call = Attend {
@@ -210,7 +213,7 @@ fn attend(
         scale: f32::from_bits(scale),
         cap: cap.map(f32::from_bits),
         window: (window as usize).clamp(1, LARGEST),
-        stretches,
+        pages_per_row,
         rope,
         stores: stores.then(|| rotated(new_keys)),
     };

@@ -76,7 +76,7 @@ impl Project {
             for ((branch, output), count) in branches.iter().zip(outputs).zip(groups) {
                 group.lt(count).and(Int::Constant(u32::MAX).lt(group)).then(|| {
                     frame.multiply(branch, group);
-                    ptx::meet_block();
+                    ptx::sync_block();
                     frame.finish(branch, group, output);
                 });
                 group = group - count;
@@ -128,7 +128,7 @@ impl Frame {
             let loaded = Vec::from_iter(panels.iter().map(|it| it.load(run)));
             let column = (run + pair) * RUN + quarter * step;
             self.stage([column, column + apart], room.at(lane, 16), &squares);
-            ptx::meet_warp();
+            ptx::sync_warp();
             let staged = room.at(pair.min(tile - 1), STAGED).at(quarter, 16);
             let tokens = Vec::from_iter((0..RUNS).map(|run| staged.plus(2 * RUN * run).words()));
             for (runs, sums) in loaded.iter().zip(&sums) {
@@ -136,7 +136,7 @@ impl Frame {
                     runs.iter().zip(&tokens).fold(*sums, |sums, (it, &x)| it.times(x, sums));
                 sums.iter().zip(total).for_each(|(sum, total)| sum.set(total));
             }
-            ptx::meet_warp();
+            ptx::sync_warp();
         });
 
         for (index, sums) in sums.iter().enumerate() {

@@ -295,12 +295,12 @@ pub(super) fn repeat(start: Int, end: Int, step: usize, body: impl FnOnce(Int)) 
 }
 
 /// Waits for the block's threads, and then sees their stores.
-pub(super) fn meet_block() {
+pub(super) fn sync_block() {
     line(format_args!("bar.sync 0;"));
 }
 
 /// Likewise for the warp's.
-pub(super) fn meet_warp() {
+pub(super) fn sync_warp() {
     line(format_args!("bar.warp.sync -1;"));
 }
 

@@ -14,8 +14,7 @@ use super::{
     softmax::{Guard, Rounding, Softmax},
 };
 use crate::{
-    ir::{Binary, Compare, Composite, Dot, Node, Op, Precision, ValueId},
-    ops::axes::others,
+    ir::{Binary, Compare, Composite, Dot, Node, Op, Precision, ValueId, others},
     passes::{Builder, inverse, permuted},
 };
 

@@ -5,8 +5,9 @@ use zmlc_runtime::{DType, Shape};
 use super::same_types;
 use crate::{
     error::{Fault, ensure},
-    ir::{Addressing, Binary, Block, Conv, Dot, Fft, Function, Node, Op, Unary, WindowAxis},
-    ops::axes::others,
+    ir::{
+        Addressing, Binary, Block, Conv, Dot, Fft, Function, Node, Op, Unary, WindowAxis, others,
+    },
 };
 
 pub(super) fn check(block: &Block, node: &Node, functions: &[Function]) -> Result<(), Fault> {

@@ -2,26 +2,28 @@
 
 mod ops;
 
-use std::collections::HashSet;
-use std::{collections::HashMap, panic::Location};
+use std::{
+    collections::{HashMap, HashSet},
+    panic::Location,
+};
 
 use zmlc_runtime::{DType, Shape, Signature, Size, internal::Rule, shapes::Symbol};
 
 use super::{
-    Bounds, LIMIT, has,
+    Bounds, has,
     layout::{Held, Kind, Part, Symbols, padded},
     signature::{self, Needs},
 };
 use crate::{
     Error, Result, Tensor,
     error::{Fault, ensure, refuse},
-    ir::{Block, Composite, Graph, Node, Op, Place, Region, SizeOp},
+    ir::{Block, Composite, Graph, LIMIT, Node, Op, Place, Region, SizeOp},
     labelled, passes,
     trace::{
         node::{emit, region},
+        record,
         site::{as_user, op_at},
     },
-    trace_fn,
 };
 
 pub(super) struct Bounder<'a> {
@@ -76,7 +78,7 @@ pub(crate) fn bound(
         parameters.insert(count, (DType::I64, vec![(2 + ranges.len()).into()]));
     }
 
-    let body = |mut given: Vec<Tensor>| {
+    let mut body = |mut given: Vec<Tensor>| {
         bounder.hidden = has_hidden.then(|| given.remove(count));
         for (range, at) in ranges.iter().filter_map(|it| it.symbol()).zip(2..) {
             bounder.symbols.0.extend(bounder.hidden.map(|it| (range, it.at(0, at))));
@@ -101,7 +103,7 @@ pub(crate) fn bound(
     let mut graph = Graph {
         aliases: open.aliases.clone(),
         location: open.location,
-        ..trace_fn(body, shapes)?.graph().clone()
+        ..record(&(), |(), given| body(given), shapes, None)?.0
     };
     graph.main.captures = graph.main.arguments.split_off(count + usize::from(has_hidden));
     graph.aliases.extend(has_hidden.then_some(None));

@@ -8,8 +8,7 @@ use super::{Bounder, again, as_given, laid_out};
 use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
-    ir::{Addressing, Block, Composite, Node, Op, WindowAxis},
-    ops::axes::others,
+    ir::{Addressing, Block, Composite, Node, Op, WindowAxis, others},
     passes::permuted,
     sizes::layout::{Held, Kind, Layout, Part, bound, is_alike, padded},
     trace::node::{emit, region},

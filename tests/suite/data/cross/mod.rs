@@ -59,7 +59,12 @@ fn native(sandbox: &Sandbox, file: &str, target: &str) -> Vec<Json> {
             code["entry"] = entry["name"].clone();
             code
         };
-        Vec::from_iter(entry["buckets"].as_array().unwrap().iter().map(find))
+        let other =
+            if target.starts_with("cpu") { ["others", "accelerators"] } else { ["cpu_kernels"; 2] };
+        let buckets = entry["buckets"].as_array().unwrap().iter();
+        Vec::from_iter(
+            buckets.filter(|it| other.iter().all(|other| it["meant_for"] != *other)).map(find),
+        )
     };
     described["entries"].as_array().unwrap().iter().flat_map(of_entry).collect()
 }

@@ -1,0 +1,245 @@
+//! From a model's scores to text: sampling, decoding, and knowing when to stop.
+
+use std::{borrow::Cow, sync::Arc};
+
+use zmlc_runtime::Value;
+
+use super::{
+    cache::Source,
+    detokenize::{Detokenizer, Stops, Tidier},
+    model::Model,
+};
+use crate::{
+    Error, GenerateOptions, LogProbs, Result, Sampler,
+    sampling::{best, device::Draw},
+};
+
+/// Why a generation ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model chose a stop token, or the constraint allows nothing else.
+    StopToken,
+    /// It reached [`GenerateOptions::max_tokens`].
+    MaxTokens,
+    /// The prompt and the new tokens fill the context, or the cache if that is smaller.
+    ContextFull,
+    /// It gave an error.
+    Failed,
+    /// The text reached a [stop string](GenerateOptions::stop).
+    StopString,
+}
+
+/// What one token adds to a continuation.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// The text that has become certain. It may be empty, and never splits a character.
+    pub text: String,
+    /// The new token, unless it was a stop token.
+    pub id: Option<u32>,
+    /// That token's, if they were [asked for](GenerateOptions::log_probs).
+    pub log_probs: Option<LogProbs>,
+}
+
+/// What a family demands of its tokens beside its settings.
+pub trait Rules: Send + Sync {
+    /// Changes the scores of the token after `new`.
+    fn restrict(&self, scores: &mut [f32], new: &[u32]);
+
+    /// Whether a token is a part of the text, and not a mark such as a timestamp.
+    fn is_text(&self, id: u32) -> bool;
+}
+
+pub(super) struct Continuation {
+    model: Arc<Model>,
+    sampler: Sampler,
+    rules: Option<Box<dyn Rules>>,
+    detokenizer: Detokenizer,
+    tidier: Option<Tidier>,
+    stops: Stops,
+    /// The lengths at which it has all the tokens that were asked for, and at which it fills the context or the cache.
+    wanted: usize,
+    longest: usize,
+    log_probs: Option<usize>,
+    pub speculates: Option<bool>,
+    /// What the decoder reads: its prompt, then the new tokens.
+    pub ids: Vec<u32>,
+    pub prompt_len: usize,
+    pub source: Source,
+    /// For one that only asks for the scores after its prompt.
+    pub scores: Option<Vec<f32>>,
+    pub finish: Option<Finish>,
+}
+
+impl Continuation {
+    /// `longest` is the most tokens that the cache holds for it.
+    pub fn new(
+        model: &Arc<Model>,
+        longest: usize,
+        prompt: &[u32],
+        options: &GenerateOptions,
+    ) -> Result<Self> {
+        model.check(prompt)?;
+        let Some(start) = model.settings.decoder_start else {
+            return Self::after(model, longest, (prompt, Source::None), options);
+        };
+        Self::after(model, longest, (&[start], Source::Tokens(prompt.into())), options)
+    }
+
+    /// One whose decoder attends to `memory`.
+    pub fn attending(
+        model: &Arc<Model>,
+        longest: usize,
+        (prompt, memory): (&[u32], Arc<Value>),
+        (options, rules): (&GenerateOptions, Box<dyn Rules>),
+    ) -> Result<Self> {
+        model.check(prompt)?;
+        let plain = Self::after(model, longest, (prompt, Source::Encoded(memory)), options)?;
+        Ok(Continuation { rules: Some(rules), ..plain })
+    }
+
+    fn after(
+        model: &Arc<Model>,
+        longest: usize,
+        (prompt, source): (&[u32], Source),
+        options: &GenerateOptions,
+    ) -> Result<Self> {
+        let Model { vocabulary, ref settings, .. } = **model;
+        if let Some(&id) = options.bias.keys().find(|&&id| id as usize >= vocabulary) {
+            return Err(Error::UnknownToken { id, vocabulary });
+        } else if prompt.len() > longest {
+            return Err(Error::CacheTooSmall { tokens: prompt.len(), capacity: longest });
+        }
+        let options = &options.or(&settings.defaults, prompt.len());
+        let mut continuation = Continuation {
+            model: model.clone(),
+            sampler: Sampler::new(options, prompt)?.with_cutoffs(&settings.defaults),
+            rules: None,
+            detokenizer: Detokenizer::after(
+                if source == Source::None { prompt } else { &[] },
+                options.special_tokens,
+            ),
+            tidier: settings.tidies_spaces.then(Tidier::default),
+            stops: Stops::new(options.stops.clone()),
+            wanted: prompt.len().saturating_add(options.max_tokens.unwrap_or(usize::MAX)),
+            longest,
+            log_probs: options.log_probs,
+            speculates: options.speculates,
+            ids: prompt.to_vec(),
+            prompt_len: prompt.len(),
+            source,
+            scores: None,
+            finish: None,
+        };
+        continuation.finish = continuation.limit();
+        Ok(continuation)
+    }
+
+    /// The same, which ends with the scores after its prompt in the place of a token.
+    pub fn for_scores(self) -> Self {
+        Continuation { scores: Some(Vec::new()), speculates: Some(false), finish: None, ..self }
+    }
+
+    /// The tokens of the prompt that its caller gave.
+    pub fn prompt_tokens(&self) -> usize {
+        if let Source::Tokens(ids) = &self.source { ids.len() } else { self.prompt_len }
+    }
+
+    fn limit(&self) -> Option<Finish> {
+        let limits = [
+            (self.sampler.is_done(), Finish::StopToken),
+            (self.ids.len() >= self.wanted, Finish::MaxTokens),
+            (self.ids.len() >= self.longest, Finish::ContextFull),
+        ];
+        limits.into_iter().find(|it| it.0).map(|it| it.1)
+    }
+
+    /// How many tokens may follow the next one, before it must end or be read again as a long text.
+    pub fn steps_after_next(&self) -> usize {
+        let settings = &self.model.settings;
+        let short =
+            settings.original_context.filter(|_| settings.rereads && !self.is_long_after(0));
+        self.wanted
+            .min(self.longest)
+            .min(short.map_or(usize::MAX, |it| it + 1))
+            .saturating_sub(self.ids.len() + 1)
+    }
+
+    /// Whether all its tokens are to be read as those of a long text, once it has so many more.
+    pub fn is_long_after(&self, more: usize) -> bool {
+        let settings = &self.model.settings;
+        settings.is_long(if settings.rereads { self.ids.len() + more } else { self.prompt_len })
+    }
+
+    /// Whether anything but the sampler looks at the scores.
+    fn reads_scores(&self) -> bool {
+        self.log_probs.is_some()
+            || self.scores.is_some()
+            || self.rules.is_some()
+            || self.model.settings.defaults.has_rules()
+    }
+
+    /// How a device is to choose the token that comes `later` after the next one, unless that needs the host.
+    pub fn draw_after(&self, later: usize) -> Option<Draw> {
+        self.sampler.draw_after(later, self.model.vocabulary).filter(|_| !self.reads_scores())
+    }
+
+    /// Adds a token that a device has chosen so.
+    pub fn accept_drawn(&mut self, id: u32) -> Result<Piece> {
+        self.sampler.skip_draw();
+        self.accept(id)
+    }
+
+    /// Adds one token, given the scores after all of `ids`, and may finish.
+    pub fn choose(&mut self, logits: &[f32]) -> Result<Piece> {
+        if let Some(scores) = &mut self.scores {
+            best(logits).ok_or(Error::NotFinite)?;
+            (*scores, self.finish) = (logits.to_vec(), Some(Finish::MaxTokens));
+            return Ok(Piece::default());
+        }
+        let (settings, mut scores) = (&self.model.settings, Cow::Borrowed(logits));
+        if settings.defaults.has_rules() {
+            let so_far = (&self.ids[..], self.ids.len() - self.prompt_len);
+            settings.defaults.apply(scores.to_mut(), so_far, &settings.stop_ids);
+        }
+        self.rules.iter().for_each(|it| it.restrict(scores.to_mut(), &self.ids[self.prompt_len..]));
+        let id = self.sampler.sample(&scores)?;
+        let piece = self.accept(id)?;
+        let log_probs = piece.id.zip(self.log_probs).map(|(id, top)| LogProbs::of(logits, id, top));
+        Ok(Piece { log_probs, ..piece })
+    }
+
+    /// Adds the next token without its scores, if the constraint leaves no choice.
+    pub fn take_forced(&mut self) -> Result<Option<Piece>> {
+        if self.finish.is_some() || self.reads_scores() {
+            return Ok(None);
+        }
+        self.sampler.take_forced()?.map(|id| self.accept(id)).transpose()
+    }
+
+    fn accept(&mut self, id: u32) -> Result<Piece> {
+        let Model { settings, tokenizer, .. } = &*self.model;
+        let mut piece = Piece::default();
+        if settings.stop_ids.contains(&id) {
+            self.finish = Some(Finish::StopToken);
+        } else {
+            self.ids.push(id);
+            if self.rules.as_ref().is_none_or(|it| it.is_text(id)) {
+                piece.text = self.detokenizer.push(tokenizer, id)?;
+            }
+            (piece.id, self.finish) = (Some(id), self.limit());
+        }
+        if self.finish.is_some() {
+            piece.text += &self.detokenizer.held(tokenizer)?;
+        }
+        if let Some(tidier) = &mut self.tidier {
+            tidier.pass(&mut piece.text, self.finish.is_some());
+        }
+        if self.stops.pass(&mut piece.text, self.finish.is_some()) {
+            self.finish = Some(Finish::StopString);
+        }
+        Ok(piece)
+    }
+}
