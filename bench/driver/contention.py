@@ -1,4 +1,4 @@
-"""Decoding when the cores are wanted by others: by more callers, or by other programs."""
+"""Decoding when the cores are wanted by others: by another model, or by other programs."""
 
 import contextlib
 import http.client
@@ -15,19 +15,9 @@ from driver.language import COUNTING, both_sides, decoders
 from driver.models import compiled, smollm2_artifact
 from driver.report import Result, Row
 from driver.serving import complete, serving
-from driver.sides import Answer, Bench, Server, Side, start
+from driver.sides import Answer, Bench, Side, start
 
-CALLERS, TOKENS = 8, 64
-
-
-def crowd(bench: Bench) -> Iterator[Result]:
-    work = f"Decode by {CALLERS} callers at once, Q4_0"
-    with Server(bench.ours, "crowd", smollm2_artifact(bench, "Q4_0"), COUNTING) as zmlc:
-        many, one = (zmlc.case("generate", callers, TOKENS) for callers in (CALLERS, 1))
-        if many()["result"] != CALLERS * one()["result"]:
-            sys.exit(f"{work}: a caller's tokens differ from those of one that is alone")
-        together, alone = bench.medians(many, one, rounds=5)
-    yield Row(work, together, "zmlc, one caller", alone, 0.8, "token")
+TOKENS = 64
 
 
 @contextlib.contextmanager
@@ -94,7 +84,7 @@ def neighbours(bench: Bench) -> Iterator[Result]:
                 done.set()
                 generating.result()
 
-    with serving(bench, smollm2_artifact(bench, "Q4_0"), small) as port:
+    with serving(bench, smollm2_artifact(bench, "Q4_0"), small, "--no-speculation") as port:
         busy, alone = bench.medians(lambda: beside(port), lambda: latency(port), rounds=5)
     work = "MiniLM over HTTP, beside a generator in its server"
     yield Row(work, busy, "zmlc, alone", alone, 1 / 3, aim=1 / 1.5)

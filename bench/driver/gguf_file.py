@@ -77,3 +77,26 @@ def convert_smollm2(folder: pathlib.Path, path: pathlib.Path) -> None:
         writer.add_bos_token_id(config["bos_token_id"])
         writer.add_eos_token_id(config["eos_token_id"])
         add_weights(writer, folder / "model.safetensors", config)
+
+
+def write_random(tokenizer: pathlib.Path, path: pathlib.Path, blocks: str, layers: int) -> None:
+    """Layers as wide as SmolLM2-1.7B's, with random bits in the block format `blocks`."""
+    (width, inner), kind = (2048, 8192), gguf.GGMLQuantizationType[blocks]
+    vocabulary, rng = json.loads(tokenizer.read_bytes()), np.random.default_rng(0)
+    tokens = len(vocabulary["model"]["vocab"])
+    config = {"num_hidden_layers": layers, "max_position_embeddings": 512, "vocab_size": tokens}
+    config |= {"hidden_size": width, "intermediate_size": inner, "rope_theta": 10_000}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 32}
+    layer = {f"attn_{it}": (width, width) for it in ("q", "k", "v", "output")}
+    layer |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    matrices = {f"blk.{at}.{name}": it for at in range(layers) for name, it in layer.items()}
+    norms = [f"blk.{at}.{name}" for at in range(layers) for name in ("attn", "ffn")]
+    with writing(path, "llama") as writer:
+        add_sizes(writer, {**config, "rms_norm_eps": 1e-5})
+        add_vocabulary(writer, vocabulary)
+        for name, shape in {"token_embd": (tokens, width), **matrices}.items():
+            bits = rng.integers(0, 256, gguf.quant_shape_to_byte_shape(shape, kind), np.uint8)
+            # Any two such bytes are a small f16.
+            writer.add_tensor(f"{name}.weight", bits & 7 | 8, raw_dtype=kind)
+        for name in [*norms, "output"]:
+            writer.add_tensor(f"{name}_norm.weight", np.ones(width, np.float32))

@@ -167,7 +167,8 @@ def memory(bench: Bench) -> Iterator[Result]:
     for storage in STORAGES:
         artifact = smollm2_artifact(bench, storage)
         with Server(bench.ours, "language", artifact) as zmlc:
-            size, cache = artifact.stat().st_size / 1e6, zmlc.ask("sizes")["cache_bytes"] / 1e6
+            cache = 2 * DECODE_TOKENS * zmlc.ask("sizes")["bytes_per_token"] / 1e6
+        size = artifact.stat().st_size / 1e6
         peak = peak_while_generating(bench, artifact) / 1e6
         basis = f"{size:.0f} MB of artifact, {cache:.0f} MB of KV cache and 200 MB"
         yield Check(f"Peak memory in generation, {storage}", peak, size + cache + 200, basis, "MB")

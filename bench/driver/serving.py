@@ -12,8 +12,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from driver.language import COUNTING, DECODE_TOKENS, require_greedy
+import numpy as np
+
+from driver.language import DECODE_TOKENS, require_greedy
 from driver.models import licence_ids, smollm2_artifact, smollm2_gguf
+from driver.prompts import CHATS, in_chatml
 from driver.report import Result, Row
 from driver.sides import Answer, Bench, Server, Word, run, start
 
@@ -88,22 +91,19 @@ def many_clients(bench: Bench, port: int, clients: int) -> Row:
     return Row(work, ours, "llama.cpp, batched", theirs, 1.3, "token", 2.0)
 
 
-def one_client(bench: Bench, port: int) -> Row:
+def one_client(bench: Bench) -> Row:
     work, artifact = "SmolLM2 Q4_0, one client over HTTP", smollm2_artifact(bench, "Q4_0")
-
-    def served() -> Answer:
-        done = complete(port, COUNTING, 1 + DECODE_TOKENS)
-        return {"seconds": (done.times[2] - done.times[1]) / DECODE_TOKENS, "result": done.text}
-
-    def direct() -> Answer:
-        flags = ("--prompt", COUNTING, "--max-tokens", 1 + DECODE_TOKENS, "--json")
-        done = json.loads(run(bench.zmlc, "generate", artifact, *flags))
-        return {"seconds": 1 / done["decode_tokens_per_s"], "result": done["text"]}
-
-    if served()["result"] != direct()["result"]:
-        sys.exit(f"{work}: the text differs from that of `zmlc generate`")
-    ours, theirs = bench.medians(served, direct, rounds=9)
-    return Row(work, ours, "zmlc generate", theirs, 0.95, "token")
+    seconds, tokens = np.zeros(2), 0
+    with serving(bench, artifact) as port:
+        for prompt in [in_chatml(it) for it in CHATS] * (bench.rounds or 3):
+            flags = ("--prompt", prompt, "--max-tokens", DECODE_TOKENS, "--logit-bias", "2=-inf")
+            direct = json.loads(run(bench.zmlc, "generate", artifact, *flags, "--json"))
+            if (count := len(direct["ids"])) > 1:
+                _, first, last = complete(port, prompt, count).times
+                seconds += last - first, (count - 1) / direct["decode_tokens_per_s"]
+                tokens += count - 1
+    served, alone = (seconds / tokens).tolist()
+    return Row(work, served, "zmlc generate", alone, 0.97, "token", 1.0)
 
 
 def second_turn(bench: Bench, port: int) -> Row:
@@ -131,8 +131,8 @@ def second_turn(bench: Bench, port: int) -> Row:
 
 
 def serve(bench: Bench) -> Iterator[Result]:
-    with serving(bench, smollm2_artifact(bench, "Q4_0")) as port:
+    with serving(bench, smollm2_artifact(bench, "Q4_0"), "--no-speculation") as port:
         yield many_clients(bench, port, 8)
         yield many_clients(bench, port, 16)
-        yield one_client(bench, port)
         yield second_turn(bench, port)
+    yield one_client(bench)

@@ -1,4 +1,4 @@
-//! Greedy decoding through `Generator`, as an application does it.
+//! Greedy decoding through `Generator`, one token in each step.
 
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ pub fn serve(artifact: &str) -> Result<()> {
     protocol::serve(|case, args| {
         let [steps, words @ ..] = args else { bail!("the case {case} takes a number of steps") };
         let (steps, prompt) = (number::<usize>(steps)?, generator.encode(&words.join(" "))?);
-        let options = GenerateOptions::default().max_tokens(1 + steps).temperature(0.0);
+        let options = GenerateOptions::default().max_tokens(1 + steps).speculate(false);
         let mut generation = generator.generate(&prompt, &options)?;
         generation.next().transpose()?;
         let (untimed, start) = (generation.ids().len(), Instant::now());

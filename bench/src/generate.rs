@@ -58,6 +58,7 @@ impl LanguageModel for Generate {
     }
 
     fn sizes(&self) -> serde_json::Value {
-        json!({ "cache_bytes": self.buckets[0][3..].iter().map(Shape::byte_size).sum::<usize>() })
+        let of = |it: &Shape| it.byte_size() / it.dims()[1].size();
+        json!({ "bytes_per_token": self.buckets[0][3..].iter().map(of).sum::<usize>() })
     }
 }

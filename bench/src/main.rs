@@ -1,11 +1,11 @@
 //! zmlc's side of the benchmarks. The driver starts it in a folder of inputs, once for each job.
 
 mod add;
+mod answer;
 mod calls;
 mod chain;
 mod checkpoint;
 mod compile;
-mod crowd;
 mod decode;
 mod export;
 mod generate;
@@ -27,7 +27,11 @@ fn main() -> Result<()> {
         ["load", index] => checkpoint::load(index),
         ["language", artifact] => language::serve(generate::Generate::open(artifact)?),
         ["decode", artifact] => decode::serve(artifact),
-        ["crowd", artifact, prompt] => crowd::serve(artifact, prompt),
+        ["steps", artifact] => answer::serve_steps(artifact),
+        ["answer", artifact, prompts, ref draft @ ..] => {
+            answer::serve(artifact, prompts, draft.first().copied())
+        }
+
         ["chain", weights] => chain::serve(weights),
         ["export", model, weights, artifact] => export::write(model, weights, artifact),
         ["network", artifact] => network::serve(artifact, &Default::default()),

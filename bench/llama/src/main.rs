@@ -9,6 +9,7 @@ mod model;
 mod peak;
 #[path = "../../src/protocol.rs"]
 mod protocol;
+mod speculation;
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -71,6 +72,7 @@ fn main() -> Result<()> {
         ["batch", file, threads, sequences] => {
             batch::serve(file, number(threads)?, number(sequences)?)?
         }
+        ["speculate", file, draft, threads] => speculation::serve(file, draft, number(threads)?)?,
         ["first-token", file, threads, prompt] => {
             println!("{}", Model::open(file, number(threads)?, ALONE)?.next_piece(prompt)?);
         }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::language::{LanguageModel, argmax};
 
-/// zmlc's default context, for one sequence.
+/// A context that is long enough, for one sequence.
 pub const ALONE: [u32; 2] = [2048, 1];
 /// The most tokens that llama.cpp takes in one call by default.
 const BATCH: usize = 2048;
@@ -41,7 +41,7 @@ pub fn quantize(source: &str, output: &str, blocks: &str) -> Result<()> {
 pub struct Model {
     model: *mut sys::llama_model,
     vocabulary: *const sys::llama_vocab,
-    context: *mut sys::llama_context,
+    pub context: *mut sys::llama_context,
 }
 
 impl Model {
