@@ -117,7 +117,7 @@ typedef struct zmlc_model zmlc_model;
 // A plugin's devices and threads. Models should share one.
 typedef struct zmlc_platform zmlc_platform;
 
-// One text in the making, with a cache of its own.
+// One text in the making.
 typedef struct zmlc_stream zmlc_stream;
 
 // The type of an array, whose elements lie in row-major order.
@@ -335,6 +335,13 @@ struct zmlc_error *zmlc_load_options_bind_op(struct zmlc_load_options *options,
 // Fails if the model is no text generator.
 struct zmlc_error *zmlc_generator_new(const struct zmlc_model *model, struct zmlc_generator **out);
 
+// Likewise with a `draft`, which is a smaller model with the same tokens, and with the most bytes for the cache.
+// NULL and 0 choose the defaults. The draft may be freed at once.
+struct zmlc_error *zmlc_generator_new_with(const struct zmlc_model *model,
+                                           const struct zmlc_generator *draft,
+                                           uint64_t cache_memory,
+                                           struct zmlc_generator **out);
+
 // Frees a generator.
 void zmlc_generator_free(struct zmlc_generator *generator);
 
@@ -352,6 +359,13 @@ struct zmlc_error *zmlc_generate_options_set_top_k(struct zmlc_generate_options 
 // Makes sampling repeatable.
 struct zmlc_error *zmlc_generate_options_set_seed(struct zmlc_generate_options *options,
                                                   uint64_t seed);
+
+// Whether steps also check guesses of later tokens, which changes only the speed. By default they do while that pays.
+struct zmlc_error *zmlc_generate_options_set_speculate(struct zmlc_generate_options *options,
+                                                       bool speculates);
+
+// Has `zmlc_stream_token` report log-probabilities.
+struct zmlc_error *zmlc_generate_options_set_log_probs(struct zmlc_generate_options *options);
 
 // `name` is "temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty" or "presence_penalty".
 // The value is checked when a stream starts.
@@ -388,6 +402,15 @@ struct zmlc_error *zmlc_generator_chat(const struct zmlc_generator *generator,
 struct zmlc_error *zmlc_stream_next(struct zmlc_stream *stream,
                                     const char **piece,
                                     size_t *size);
+
+// The number of new tokens in the pieces so far. It is 0 for a NULL stream.
+size_t zmlc_stream_token_count(const struct zmlc_stream *stream);
+
+// One of those tokens, and the logarithm of its probability. That is NaN unless the options asked for it.
+struct zmlc_error *zmlc_stream_token(const struct zmlc_stream *stream,
+                                     size_t index,
+                                     uint32_t *id,
+                                     float *log_prob);
 
 // Why it ended: "stop_token", "stop_string", "max_tokens", "context_full" or "failed".
 // It is NULL until then, and for a NULL stream. It is never freed.
