@@ -3,6 +3,8 @@
 use std::{
     collections::BTreeMap,
     io::{Cursor, Read},
+    panic::RefUnwindSafe,
+    sync::Arc,
 };
 
 use bytes::Bytes;
@@ -62,12 +64,15 @@ impl Archive {
             let (start, len) = (start as usize, size as usize);
             let blob = match stored {
                 true => Blob::Mapped(bytes.slice(start..start + len)),
-                false => Blob::Packed {
-                    zip: shared.clone(),
-                    packed: bytes.slice(start..start + packed as usize),
-                    index,
-                    len,
-                },
+                false => {
+                    let (zip, packed) =
+                        (shared.clone(), bytes.slice(start..start + packed as usize));
+                    let head = Arc::new(move |wanted| {
+                        file::check_unchanged(&packed)?;
+                        unpack(zip.clone(), index, wanted, len)
+                    });
+                    Blob::Packed { head, len }
+                }
             };
             members.insert(name, blob);
         }
@@ -95,7 +100,11 @@ fn zip64_members(bytes: &[u8]) -> Option<u64> {
 #[derive(Clone)]
 pub(crate) enum Blob {
     Mapped(Bytes),
-    Packed { zip: Zip, packed: Bytes, index: usize, len: usize },
+    /// `head` gives so many of the first bytes. As a closure, it is not linked into a program that opens no zip file.
+    Packed {
+        head: Arc<dyn Fn(usize) -> Result<Bytes, Fault> + Send + Sync + RefUnwindSafe>,
+        len: usize,
+    },
 }
 
 impl Blob {
@@ -117,17 +126,18 @@ impl Blob {
             Self::Mapped(bytes) => {
                 Ok(file::check_unchanged(bytes).map(|()| bytes.slice(..wanted))?)
             }
-            Self::Packed { zip, packed, index, len } => {
-                file::check_unchanged(packed)?;
-                let (mut zip, mut out) = (zip.clone(), AlignedBytes::zeroed(wanted)?);
-                let mut member = zip.by_index(*index)?;
-                member.read_exact(&mut out)?;
-                // Reading past the end is what makes the zip reader check its CRC.
-                if wanted == *len && member.read(&mut [0])? != 0 {
-                    return Err(fault!("a zip member is longer than it claims"));
-                }
-                Ok(out.into())
-            }
+            Self::Packed { head, .. } => head(wanted),
         }
     }
+}
+
+/// The first `wanted` of a member's `len` bytes.
+fn unpack(mut zip: Zip, index: usize, wanted: usize, len: usize) -> Result<Bytes, Fault> {
+    let (mut member, mut out) = (zip.by_index(index)?, AlignedBytes::zeroed(wanted)?);
+    member.read_exact(&mut out)?;
+    // Reading past the end is what makes the zip reader check its CRC.
+    if wanted == len && member.read(&mut [0])? != 0 {
+        return Err(fault!("a zip member is longer than it claims"));
+    }
+    Ok(out.into())
 }

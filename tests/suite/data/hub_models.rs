@@ -164,9 +164,8 @@ fn smollm2_on_three_devices_gives_the_reference_logits_and_tokens() {
         ))
         .succeeds();
     let artifact = Artifact::open(sandbox.path("m.zmlc")).unwrap();
-    let generator =
-        Generator::new(&artifact.load_with(&platform, LoadOptions::default().strict(true)))
-            .unwrap();
+    let model = artifact.load_with(&platform, LoadOptions::default().strict(true));
+    let generator = Generator::new(&model).unwrap();
     let case = &reference("smollm2_greedy.json")[0];
     let logits = Weights::open(data("reference/smollm2_logits.safetensors"))
         .unwrap()
@@ -177,6 +176,8 @@ fn smollm2_on_three_devices_gives_the_reference_logits_and_tokens() {
     assert_close(&got, logits.as_slice().unwrap(), 1e-3);
     assert_greedy(&generator, case);
 
+    // The cache goes with it.
+    drop(generator);
     let total: usize = artifact.weights().map(|(_, shape)| shape.byte_size()).sum();
     for device in platform.devices() {
         // Only the norms' weights are copied to all.
