@@ -10,6 +10,7 @@ mod lengths;
 mod media;
 mod overflow;
 mod own_decoder;
+mod released;
 mod speculation;
 mod text;
 

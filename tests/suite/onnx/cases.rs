@@ -247,8 +247,8 @@ fn check_with(python_variable: &str, set: &str, arguments: &[&str]) -> [usize; 3
 #[ignore = "needs the onnx package"]
 fn the_standards_node_tests_pass_or_are_refused_by_name() {
     let [all, plain, passed] = check("standard");
-    assert_eq!([all, plain], [1765, 1482]);
-    assert!(passed >= 1481, "{passed}");
+    assert_eq!([all, plain], [1765, 1509]);
+    assert!(passed >= 1506, "{passed}");
 }
 
 #[test]
