@@ -1,4 +1,7 @@
-use std::sync::Arc;
+use std::{
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+};
 
 use super::{Generator, model::Model};
 
@@ -10,6 +13,10 @@ pub struct EngineOptions {
     pub(super) cache_memory: Option<u64>,
     pub(super) draft: Option<Arc<Model>>,
 }
+
+// The options only hand the draft on.
+impl UnwindSafe for EngineOptions {}
+impl RefUnwindSafe for EngineOptions {}
 
 impl Default for EngineOptions {
     fn default() -> Self {
