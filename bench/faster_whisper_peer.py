@@ -5,27 +5,21 @@ It first writes that recording: ten minutes of the text, spoken by the `espeak-n
 
 import json
 import pathlib
-import subprocess
 import sys
 import time
 
-import soundfile
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import WhisperModel
-from scipy.signal import resample_poly
 
-RATE, SECONDS = 16000, 600
+from spoken import record
+
+SECONDS = 600
 
 
 def main() -> None:
     name, text, path, threads = sys.argv[1:]
     words = " ".join(pathlib.Path(text).read_text().split())
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "150", "-w", path, words], check=True)
-    spoken, rate = soundfile.read(path)
-    soundfile.write(path, resample_poly(spoken, RATE, rate)[: RATE * SECONDS] * 0.8, RATE)
-    samples = soundfile.read(path, dtype="float32")[0]
-    if len(samples) < RATE * SECONDS:
-        sys.exit(f"the speech takes only {len(samples) / RATE:.1f} seconds")
+    samples = record(words, SECONDS, path)
 
     folder = f"ctranslate2-{pathlib.Path(name).name}"
     TransformersConverter(name, copy_files=["tokenizer.json"]).convert(folder, force=True)

@@ -4,16 +4,15 @@ It first writes that recording: 30 seconds of speech by the `espeak-ng` program.
 """
 
 import json
-import subprocess
 import sys
 import time
 
-import soundfile
 import torch
 import transformers
-from scipy.signal import resample_poly
 
-RATE, SECONDS = 16000, 30
+from spoken import RATE, record
+
+SECONDS = 30
 SPEECH = """The market opens early on Saturday, and the farmers bring fruit, bread and cheese.
 By nine the square is full of people, and it is hard to find a place to sit.
 My brother usually buys apples, because he wants to bake a cake in the afternoon.
@@ -24,12 +23,7 @@ In the evening our friends come to dinner, and we talk until it is very late."""
 
 def main() -> None:
     name, path, threads = sys.argv[1:]
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "150", "-w", path, SPEECH], check=True)
-    spoken, rate = soundfile.read(path)
-    soundfile.write(path, resample_poly(spoken, RATE, rate)[: RATE * SECONDS] * 0.8, RATE)
-    samples = soundfile.read(path, dtype="float32")[0]
-    if len(samples) < RATE * SECONDS:
-        sys.exit(f"the speech takes only {len(samples) / RATE:.1f} seconds")
+    samples = record(SPEECH, SECONDS, path)
 
     torch.set_num_threads(int(threads))
     transformers.logging.set_verbosity_error()
