@@ -13,14 +13,23 @@ use zmlc_runtime::{
 };
 
 use super::confine;
-use crate::{Error, Program, Result, program::forms::GPU_FORMS};
+use crate::{
+    Error, Program, Result,
+    gpu::cuda::trial::{self, Variants},
+    program::forms::GPU_FORMS,
+};
 
 /// An artifact in the making.
+#[derive(Default)]
 pub(super) struct Assembly {
     pub writer: Writer,
     pub manifest: Manifest,
     /// Those of every bucket of every entry, in order.
     pub sources: Vec<Sources>,
+    /// Those of the manifest's trials.
+    pub trials: Vec<Sources>,
+    /// The kernels of the entries that were added, for which there is no trial yet.
+    pub untried: Variants,
 }
 
 /// The StableHLO forms of one bucket.
@@ -43,38 +52,49 @@ impl Assembly {
             };
             let on_gpus = kernels && program.options().devices() != MeantFor::CpuKernels;
             let gpu = gpu_forms(|name| if on_gpus { program.gpu_source(name) } else { Ok(None) })?;
-            let path = format!("entries/{name}/{index}");
-            let sources =
-                Sources { portable: program.source()?, cpu: cpu.clone(), gpu: gpu.clone() };
-            let mut bucket = self.add_bucket(&path, sources);
-            if let Some(source) = cpu {
-                let (platform, kernels) = (PlatformKind::Cpu.name().to_owned(), source.version());
+            if on_gpus {
+                self.untried.extend(program.variants()?);
+            }
+            let (path, sources) = (
+                format!("entries/{name}/{index}"),
+                Sources { portable: program.source()?, cpu, gpu },
+            );
+            let (mut bucket, mut sections) =
+                (self.add_portable(&path, &sources.portable), BTreeMap::new());
+            let cpu = sources.cpu.iter().map(|it| (PlatformKind::Cpu.name(), it));
+            for (name, source) in cpu.chain(sources.gpu.iter().map(|(&name, it)| (name, it))) {
+                let kernels = source.version();
                 if kernels >= Plan::VERSION {
                     let section =
-                        self.writer.add(format!("{path}/plan/{platform}"), encoded_plan(&source));
-                    bucket.plans.insert(platform.clone(), section);
+                        self.writer.add(format!("{path}/plan/{name}"), encoded_plan(source));
+                    bucket.plans.insert(name.into(), section);
                 }
-                let section = self.writer.add(format!("{path}/lowered/{platform}"), source.code);
-                bucket.lowered.push(LoweredRecord { platform, kernels, section });
+                // Two platforms may have one form.
+                let add = || self.writer.add(format!("{path}/lowered/{name}"), source.code.clone());
+                let section = *sections.entry(source.code.as_ptr()).or_insert_with(add);
+                bucket.lowered.push(LoweredRecord { platform: name.into(), kernels, section });
             }
-            let mut sections = BTreeMap::new();
-            for (name, source) in gpu {
-                let file = if name == PTX_FORM { name } else { "gpu" };
-                let add = || self.writer.add(format!("{path}/lowered/{file}"), source.code);
-                let section = *sections.entry(file).or_insert_with(add);
-                bucket.lowered.push(LoweredRecord { platform: name.into(), kernels: 0, section });
-            }
+            self.sources.push(sources);
             buckets.push(bucket);
         }
         self.manifest.entries.push(EntryRecord { name: name.to_owned(), buckets });
         Ok(())
     }
 
-    /// Gives a record with only the portable form.
-    fn add_bucket(&mut self, path: &str, sources: Sources) -> BucketRecord {
-        let Source { code, signature, options, .. } = sources.portable.clone();
+    /// For the kernels of all the entries that were added.
+    pub fn add_trial(&mut self) -> Result<()> {
+        if let Some(portable) = trial::source(&std::mem::take(&mut self.untried))? {
+            let record = self.add_portable(&format!("trials/{}", self.trials.len()), &portable);
+            self.manifest.trials.push(record);
+            self.trials.push(Sources { portable, cpu: None, gpu: BTreeMap::new() });
+        }
+        Ok(())
+    }
+
+    /// Gives a record with only that form.
+    fn add_portable(&mut self, path: &str, source: &Source) -> BucketRecord {
+        let Source { code, signature, options, .. } = source.clone();
         let portable = self.writer.add(format!("{path}/portable"), code);
-        self.sources.push(sources);
         let (lowered, native, plans, on_device) = Default::default();
         BucketRecord { signature, options, portable, lowered, native, plans, on_device }
     }
@@ -96,39 +116,17 @@ impl Assembly {
             let mut buckets = Vec::new();
             for (index, old) in entry.buckets.iter().enumerate() {
                 let path = format!("entries/{}/{index}", entry.name);
-                let lowered = |name| -> Result<_> {
-                    Ok(old.lowered_as(name).map(|it| old.source(base, Some(it))).transpose()?)
-                };
-                let (cpu, gpu) = (lowered(PlatformKind::Cpu.name())?, gpu_forms(lowered)?);
-                let mut new =
-                    self.add_bucket(&path, Sources { portable: old.source(base, None)?, cpu, gpu });
-                new.on_device = old.on_device.clone();
-                let mut copy = |kind: &str, name: &str, section| {
-                    let content = base.section(section);
-                    content.map(|content| self.writer.add(format!("{path}/{kind}/{name}"), content))
-                };
-                for (platform, &section) in &old.plans {
-                    new.plans.insert(platform.clone(), copy("plan", platform, section)?);
-                }
-                for form in &old.lowered {
-                    let section = copy("lowered", &form.platform, form.section)?;
-                    new.lowered.push(LoweredRecord { section, ..form.clone() });
-                }
-                for form in old
-                    .native
-                    .iter()
-                    .filter(|form| replaced.iter().all(|target| target.as_ref() != form.target))
-                {
-                    if form.contents.lacks_algorithms() {
-                        new.on_device.insert(form.needs.platform.clone());
-                        continue;
-                    }
-                    let section = copy("native", &form.target, form.section)?;
-                    new.native.push(NativeRecord { section, ..form.clone() });
-                }
+                let (new, sources) = self.copy_bucket(base, (&path, old), replaced)?;
+                self.sources.push(sources);
                 buckets.push(new);
             }
             self.manifest.entries.push(EntryRecord { name: entry.name.clone(), buckets });
+        }
+        for old in &base.manifest().trials {
+            let (new, sources) =
+                self.copy_bucket(base, (&format!("trials/{}", self.trials.len()), old), replaced)?;
+            self.manifest.trials.push(new);
+            self.trials.push(sources);
         }
         self.manifest.dimensions.extend(base.manifest().dimensions.clone());
         base.targets().for_each(|target| self.add_target(target));
@@ -136,6 +134,45 @@ impl Assembly {
             self.add_asset(name, base.asset(name)?);
         }
         Ok(())
+    }
+
+    fn copy_bucket(
+        &mut self,
+        base: &Artifact,
+        (path, old): (&str, &BucketRecord),
+        replaced: &[Target],
+    ) -> Result<(BucketRecord, Sources)> {
+        let lowered = |name| -> Result<_> {
+            Ok(old.lowered_as(name).map(|it| old.source(base, Some(it))).transpose()?)
+        };
+        let (cpu, gpu) = (lowered(PlatformKind::Cpu.name())?, gpu_forms(lowered)?);
+        let sources = Sources { portable: old.source(base, None)?, cpu, gpu };
+        let mut new = self.add_portable(path, &sources.portable);
+        new.on_device = old.on_device.clone();
+        let mut copy = |kind: &str, name: &str, section| {
+            let content = base.section(section);
+            content.map(|content| self.writer.add(format!("{path}/{kind}/{name}"), content))
+        };
+        for (platform, &section) in &old.plans {
+            new.plans.insert(platform.clone(), copy("plan", platform, section)?);
+        }
+        for form in &old.lowered {
+            let section = copy("lowered", &form.platform, form.section)?;
+            new.lowered.push(LoweredRecord { section, ..form.clone() });
+        }
+        for form in old
+            .native
+            .iter()
+            .filter(|form| replaced.iter().all(|target| target.as_ref() != form.target))
+        {
+            if form.contents.lacks_algorithms() {
+                new.on_device.insert(form.needs.platform.clone());
+                continue;
+            }
+            let section = copy("native", &form.target, form.section)?;
+            new.native.push(NativeRecord { section, ..form.clone() });
+        }
+        Ok((new, sources))
     }
 
     pub fn check_names(&self) -> Result<()> {
@@ -228,7 +265,7 @@ impl Assembly {
                         let names = internal::forms_for_target(target);
                         let lowered = names.into_iter().find_map(|name| forms.gpu.get(name));
                         let source = lowered.unwrap_or(&forms.portable);
-                        ((internal::cross_compile(target, source)?, Vec::new()), 0)
+                        ((internal::cross_compile(target, source)?, Vec::new()), source.version())
                     }
                 };
                 if compiled.contents.lacks_algorithms() {
@@ -251,8 +288,11 @@ impl Assembly {
                     );
                 }
                 let Compiled { code, needs, mut memory, contents, .. } = compiled;
-                let plan =
-                    forms.cpu.as_ref().and_then(|it| it.plan.as_ref()).filter(|_| kernels > 0);
+                let plan = forms
+                    .cpu
+                    .as_ref()
+                    .and_then(|it| it.plan.as_ref())
+                    .filter(|_| kernels > 0 && kind == PlatformKind::Cpu);
                 memory.temporaries += plan.map_or(0, |plan| plan.workspace as u64);
                 let path = format!("entries/{}/{index}/native/{target}", entry.name);
                 let (target, section) = (target.to_string(), self.writer.add(path, code.into()));
@@ -266,6 +306,23 @@ impl Assembly {
                 });
             }
         }
+        let trials = self.manifest.trials.iter_mut().zip(&self.trials).enumerate();
+        for (index, (trial, forms)) in
+            trials.filter(|_| internal::forms_for_target(target).contains(&PTX_FORM))
+        {
+            tracing::info!("compiling the trial of the kernels for {target}");
+            let Compiled { code, needs, memory, contents, .. } =
+                internal::cross_compile(target, &forms.portable)?;
+            let section = self.writer.add(format!("trials/{index}/native/{target}"), code.into());
+            trial.native.push(NativeRecord {
+                target: target.to_string(),
+                needs,
+                kernels: 0,
+                memory,
+                contents,
+                section,
+            });
+        }
         Ok(())
     }
 }
@@ -273,7 +330,7 @@ impl Assembly {
 fn gpu_forms(
     form: impl Fn(&'static str) -> Result<Option<Source>>,
 ) -> Result<BTreeMap<&'static str, Source>> {
-    let named = GPU_FORMS.map(|name| form(name).map(|it| Some((name, it?))).transpose());
+    let named = GPU_FORMS.map(|(name, _)| form(name).map(|it| Some((name, it?))).transpose());
     named.into_iter().flatten().collect()
 }
 

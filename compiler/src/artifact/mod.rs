@@ -18,7 +18,7 @@ use zmlc_runtime::{
     Array, Artifact, Bytes, MeantFor, Parameter, Platform, PlatformKind, ProductType, Shape,
     Target, Weights,
     artifact::{Declaration, Dimension},
-    internal::{self, Manifest, WeightFiles, WeightRecord, Writer},
+    internal::{self, Manifest, WeightFiles, WeightRecord},
     shapes::{Escaped, Quantization},
     weights::internal::nearest,
 };
@@ -253,7 +253,7 @@ impl ArtifactBuilder {
             producer: format!("zmlc {}", env!("CARGO_PKG_VERSION")),
             ..Manifest::default()
         };
-        let mut assembly = Assembly { writer: Writer::default(), manifest, sources: Vec::new() };
+        let mut assembly = Assembly { manifest, ..Assembly::default() };
         for base in &self.bases {
             assembly.copy(base, &targets)?;
         }
@@ -264,6 +264,7 @@ impl ArtifactBuilder {
             let programs = self.for_targets(programs, &targets).map(|it| own(&it));
             assembly.add_entry(name, &Vec::from_iter(programs), !self.no_kernels)?;
         }
+        assembly.add_trial()?;
         for (name, content) in &self.assets {
             assembly.add_asset(name, content.clone());
         }

@@ -31,8 +31,10 @@ pub(super) fn attend(
     node: &Node,
     may_narrow: bool,
 ) -> Option<()> {
-    let (&Composite::Attention { scale, window, heads_inside }, &[q, k, v, ref rest @ ..]) =
-        node.composite()?
+    let (
+        &Composite::Attention { scale, cap: None, window, heads_inside },
+        &[q, k, v, ref rest @ ..],
+    ) = node.composite()?
     else {
         return None;
     };

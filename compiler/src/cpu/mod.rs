@@ -5,7 +5,6 @@
 mod attention;
 mod batches;
 mod conv;
-mod derive;
 mod dot;
 mod integer;
 mod join;
@@ -28,20 +27,22 @@ mod workspace;
 
 use crate::{
     Result,
-    ir::{Block, Graph, Op},
+    ir::{Block, Composite, Graph, Op},
     passes::{
-        self, Pass, canonicalize, collapse_erf, each_block,
+        self, Pass, each_block,
         fusing::{analysis::rewrite_blocks, matrices},
-        inline, isolate, outline, prune, recognize, unmark,
+        inline, isolate, outline, simplify, unmark_all,
     },
     sizes::is_bounded,
 };
 use zmlc_kernel_abi::Plan;
+use zmlc_runtime::{DType, ProductType};
 
 pub(crate) use self::quantize::observe;
 
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
+    ("unmark layers", |graph| unmark_all(graph, has_no_kernel)),
     ("simplify", simplify),
     ("select recurrent layers", recurrent::select),
     ("quantize", quantize::quantize),
@@ -49,8 +50,8 @@ const PIPELINE: &[Pass] = &[
     ("lay out", |graph| rewrite_blocks(graph, layout::lay_out)),
     ("flatten convolutions", |graph| rewrite_blocks(graph, volumes::flatten_convolutions)),
     ("simplify", simplify),
-    ("collapse erf", |graph| each_block(&mut graph.main, collapse_erf)),
-    ("recognize", |graph| rewrite_blocks(graph, |it| recognize(it.block, |id| it.is_fixed(id)))),
+    passes::COLLAPSE_ERF,
+    passes::RECOGNIZE,
     ("simplify", simplify),
     ("select convolutions", conv::select),
     ("select pooling", |graph| rewrite_blocks(graph, pool::select)),
@@ -60,7 +61,8 @@ const PIPELINE: &[Pass] = &[
     ("simplify", simplify),
     ("select composites", select::select),
     ("select dots", |graph| rewrite_blocks(graph, dot::select)),
-    ("unmark", |graph| each_block(&mut graph.main, unmark)),
+    // A map has an instruction for each activation.
+    ("unmark", |graph| unmark_all(graph, |it| !matches!(it, Composite::Activation(_)))),
     ("order sums", sums::order),
     ("split batches", |graph| {
         if !is_bounded(graph) {
@@ -68,7 +70,7 @@ const PIPELINE: &[Pass] = &[
         }
     }),
     ("chain convolutions", |graph| rewrite_blocks(graph, strips::chain)),
-    ("derive weights", derive::derive),
+    ("derive weights", passes::derive),
     ("sink transposes", |graph| rewrite_blocks(graph, layout::sink_transposes)),
     ("simplify", simplify),
     ("select maps", map::select),
@@ -81,17 +83,24 @@ const PIPELINE: &[Pass] = &[
     ("outline", outline),
 ];
 
-fn simplify(graph: &mut Graph) {
-    each_block(&mut graph.main, canonicalize);
-    each_block(&mut graph.main, prune);
+/// Such a mark would keep the kernels from the ops behind it.
+fn has_no_kernel(mark: &Composite) -> bool {
+    matches!(
+        mark,
+        Composite::Attention { cap: Some(_), .. }
+            | Composite::Experts
+            | Composite::Step { cache: DType::F8E4M3FN, .. }
+    )
 }
 
 /// The graph with kernels and the least version that serves it, or `None` if it has no use for any.
-pub(crate) fn lower(graph: Graph) -> Result<Option<(Graph, u32)>> {
+pub(crate) fn lower(mut graph: Graph) -> Result<Option<(Graph, u32)>> {
+    if graph.products == ProductType::Fp8 {
+        graph.products = ProductType::Auto;
+    }
     let graph = passes::run(graph, PIPELINE)?;
-    let blocks = graph.functions.iter().map(|function| &function.body).chain([&graph.main]);
     let least = graph.plan.as_ref().map_or(0, Plan::version);
-    let version = blocks.map(version).fold(least, u32::max);
+    let version = graph.blocks().map(version).fold(least, u32::max);
     Ok((version > 0).then_some((graph, version)))
 }
 

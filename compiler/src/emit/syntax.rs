@@ -157,7 +157,7 @@ pub(super) fn spell(
                 call.in_place.iter().map(|&(result, operand)| (result, operand + 1)).collect();
             ("stablehlo.custom_call", custom_call(ffi::KERNEL_TARGET, operands, results, &in_place))
         }
-        Op::Call { .. } | Op::Composite(_) | Op::Size(_) => {
+        Op::Call { .. } | Op::Composite(_) | Op::Grouped(_) | Op::Size(_) => {
             return Err(Error::Mlir(format!("{op:?} is no StableHLO op")));
         }
     })

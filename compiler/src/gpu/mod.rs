@@ -1,98 +1,96 @@
-//! Lowering for GPUs: plain StableHLO, in the forms that XLA turns into few passes over memory.
-//!
-//! Each replacement is written in ordinary ops, and is traced into the place of one node.
+//! Lowering for accelerators: the passes that serve any target, then CUDA's kernels, and then plain StableHLO in forms that XLA makes few passes over memory of.
 
 mod attention;
 mod blocks;
 pub(crate) mod cuda;
 mod division;
+mod filters;
+mod precision;
 mod products;
+mod ragged;
+mod replace;
 
-use zmlc_runtime::Shape;
+use zmlc_kernel_abi::Plan;
+use zmlc_runtime::ProductType;
 
+use self::replace::replace;
 use crate::{
-    Result, Tensor,
-    ir::{Block, Composite, Graph, Node, Op, Unary, ValueId},
-    passes::{self, append, prune},
-    trace::graph_of,
+    Result,
+    ir::{Composite, Deriving, Graph, Op},
+    passes::{self, Pass, derive, inline, simplify, unmark_all},
+    sizes::{is_bounded, mask::masked},
 };
 
-/// What stands in for a node with one result.
-struct Replacement {
-    inputs: Vec<ValueId>,
-    body: Box<Body>,
+/// The devices that have a form of their own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Devices {
+    /// Those of NVIDIA's that can run zmlc's kernels.
+    Ptx,
+    Gpus,
+    Tpus,
 }
 
-type Body = dyn Fn(&[Tensor]) -> Tensor;
+const SHARED: &[Pass] = &[
+    ("inline", |graph| {
+        if is_inlined(graph) {
+            inline(graph)
+        }
+    }),
+    ("simplify", simplify),
+    passes::COLLAPSE_ERF,
+    passes::RECOGNIZE,
+    ("simplify", simplify),
+];
 
-/// A block, and the node that makes each of its values.
-struct Reader<'a> {
-    block: &'a Block,
-    makers: Vec<Option<usize>>,
+const WEIGHTS: &[Pass] = &[
+    ("round weights", precision::round),
+    ("lay out filters", |graph| replace(graph, filters::find)),
+];
+
+const IN_BLOCKS: Pass = ("attend in blocks", |graph| replace(graph, attention::find));
+
+const PLAIN: &[Pass] = &[
+    ("unmark layers", |graph| unmark_all(graph, hides_products)),
+    IN_BLOCKS,
+    ("narrow products", |graph| replace(graph, products::find)),
+    ("divide exactly", |graph| replace(graph, division::find)),
+    ("derive weights", |graph| {
+        if graph.functions.is_empty() && is_inlined(graph) {
+            derive(graph)
+        }
+    }),
+];
+
+/// A decoder's layers stay calls of one function, which holds their kernels once, unless their weights are to be derived.
+fn is_inlined(graph: &Graph) -> bool {
+    let is_decoder = graph
+        .blocks()
+        .any(|block| block.any(&|node| matches!(node.op, Op::Composite(Composite::Step { .. }))));
+    !is_decoder || graph.products == ProductType::Fp8
 }
 
-impl<'a> Reader<'a> {
-    fn maker(&self, value: ValueId) -> Option<&'a Node> {
-        Some(&self.block.nodes[self.makers[value]?])
-    }
-
-    fn shape(&self, value: ValueId) -> &'static Shape {
-        self.block.types[value]
-    }
+/// Whether no pass here reads this mark, so that it would only keep them from the ops behind it.
+fn hides_products(mark: &Composite) -> bool {
+    use Composite::*;
+    matches!(mark, Experts | Rowwise | Recurrence | Recurrent(_))
 }
 
-/// `None` if the portable form would be no different.
-pub(crate) fn lower(graph: &Graph) -> Result<Option<Graph>> {
-    if !may_change(graph) {
-        return Ok(None);
-    }
-    let (mut graph, mut is_changed) = (graph.clone(), false);
-    for block in graph.blocks_mut() {
-        is_changed |= rewrite(block)?;
-    }
-    passes::verified(&graph, "lowering for GPUs")?;
-    Ok(is_changed.then_some(graph))
-}
-
-/// Whether it has a decoder's step, blocks, a rounding, or a conversion that could be of a narrow matrix. This spares other graphs a copy.
-fn may_change(graph: &Graph) -> bool {
-    let matters = |node: &Node| {
-        matches!(
-            node.op,
-            Op::Convert
-                | Op::Unary(Unary::Floor | Unary::Ceil)
-                | Op::Composite(Composite::Step { .. } | Composite::Decode(_))
-        )
+/// The graph for these devices and the least version that serves it, or `None` if the next best form would be no different.
+pub(crate) fn lower(mut graph: Graph, devices: Devices) -> Result<Option<(Graph, u32)>> {
+    graph.deriving = graph.deriving.min(Deriving::WithoutKernels);
+    let graph = passes::run(graph, SHARED)?;
+    let mut shared = if is_bounded(&graph) { masked(&graph)? } else { graph };
+    let lists: &[&[Pass]] = match devices {
+        Devices::Ptx => &[WEIGHTS, cuda::SELECT, PLAIN, &[cuda::SHARE]],
+        Devices::Gpus => &[WEIGHTS, PLAIN],
+        Devices::Tpus => &[&[PLAIN[0], IN_BLOCKS]],
     };
-    graph.functions.iter().map(|it| &it.body).chain([&graph.main]).any(|block| block.any(&matters))
-}
-
-/// Says whether anything changed.
-fn rewrite(block: &mut Block) -> Result<bool> {
-    let mut is_changed = false;
-    for body in block.bodies_mut() {
-        is_changed |= rewrite(body)?;
-    }
-    let reader = Reader { block, makers: block.makers() };
-    let find = |node| {
-        products::find(&reader, node)
-            .or_else(|| attention::find(&reader, node))
-            .or_else(|| division::find(&reader, node))
+    let graph = passes::run(shared.clone(), &lists.concat())?;
+    unmark_all(&mut shared, hides_products);
+    let is_new = match devices {
+        Devices::Ptx => cuda::has_kernels(&graph),
+        _ => !graph.blocks().eq(shared.blocks()),
     };
-    let replacements: Vec<_> = block.nodes.iter().map(find).collect();
-    if replacements.iter().all(Option::is_none) {
-        return Ok(is_changed);
-    }
-    for (node, replacement) in std::mem::take(&mut block.nodes).into_iter().zip(replacements) {
-        let Some(Replacement { inputs, body }) = replacement else {
-            block.nodes.push(node);
-            continue;
-        };
-        let shapes = inputs.iter().map(|&id| block.types[id].unnamed()).collect();
-        let traced = graph_of(shapes, node.location, |given| vec![body(given)])?;
-        let made = append(block, &traced.main, &inputs, &traced.functions);
-        block.nodes.push(Node::new(Op::Reshape, made, node.results, node.location));
-    }
-    prune(block);
-    Ok(true)
+    let version = graph.plan.as_ref().map_or(0, Plan::version);
+    Ok(is_new.then_some((graph, version)))
 }

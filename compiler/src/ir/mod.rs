@@ -41,6 +41,7 @@ pub(crate) struct Graph {
     pub functions: Vec<Function>,
     /// Where the arguments and captures of `main` come from, unless they are the signature's parameters.
     pub plan: Option<Plan>,
+    pub deriving: Deriving,
     /// What the kernels may round the products of [default](Precision::Default) precision to.
     pub products: ProductType,
     /// Empty, or one for each product of `main` that can take bytes.
@@ -48,6 +49,17 @@ pub(crate) struct Graph {
     pub location: Place,
     /// The tokens of a decoder's step, if it is one whose results must not depend on that number.
     pub step_tokens: Option<usize>,
+}
+
+/// What a plan may compute from a graph's weights.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Deriving {
+    /// A sharded program has no plan.
+    Nothing,
+    /// Only the CPU's platform has kernels.
+    WithoutKernels,
+    #[default]
+    All,
 }
 
 /// A product or a convolution, and what its input was seen to be.
@@ -105,6 +117,10 @@ impl Graph {
     }
 
     /// The functions' bodies, then `main`.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> + Clone {
+        self.functions.iter().map(|function| &function.body).chain([&self.main])
+    }
+
     pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
         self.functions.iter_mut().map(|function| &mut function.body).chain([&mut self.main])
     }
@@ -151,6 +167,12 @@ impl Node {
     pub fn composite(&self) -> Option<(&Composite, &[ValueId])> {
         let Op::Composite(composite) = &self.op else { return None };
         Some((composite, self.operands.split_last()?.1))
+    }
+
+    /// Has a composite only pass its decomposition's result on.
+    pub fn unmark(&mut self) {
+        (self.op, self.regions) = (Op::Reshape, Vec::new());
+        self.operands.drain(..self.operands.len() - 1);
     }
 
     /// What it asks of a kernel, and the operands in the order that the kernel takes them.

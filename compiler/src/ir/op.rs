@@ -109,6 +109,9 @@ pub(crate) enum Op {
     /// Passes on its last operand, and says that this is a known function of the others alone. So
     /// the ops before it are the portable decomposition, and a target may call a kernel instead.
     Composite(Composite),
+    /// Of rows, a stack of matrices, perhaps in blocks, and the end of each one's rows: each row times its own.
+    /// Only the region of [`Composite::Experts`] has it, and only a kernel computes it.
+    Grouped(Option<Quantization>),
     Kernel(Box<KernelCall>),
     Size(SizeOp),
 }
@@ -369,6 +372,7 @@ pub(crate) enum Composite {
     /// there is a window, and any masks. With `heads_inside`, the result has its positions before its heads.
     Attention {
         scale: u32,
+        cap: Option<u32>,
         window: Option<u32>,
         heads_inside: bool,
     },
@@ -376,6 +380,11 @@ pub(crate) enum Composite {
     Write {
         axis: usize,
     },
+    /// Of tokens, their choices and three stacks as they are stored. Its region gives the same from those, with [grouped](Op::Grouped) products.
+    Experts,
+    /// As the steps of a plan that have these names.
+    Fp8Scales,
+    Fp8,
     /// Each row along the first axis follows from the same row of each input, and from weights.
     Rowwise,
     /// Likewise for a decoder's recurrent layer, whose rows meet only through its state.

@@ -173,11 +173,12 @@ impl<'a> Attention<'a> {
                 let window =
                     self.window.map_or(u32::MAX, |size| size.try_into().unwrap_or(u32::MAX));
                 let (scale, window) = ((scale as f32).to_bits(), self.causal.then_some(window));
-                match [DType::F32, DType::F16, DType::BF16].contains(&q.dtype())
-                    && self.cap.is_none()
-                {
-                    true => result
-                        .stands_for(Composite::Attention { scale, window, heads_inside }, &inputs),
+                let cap = self.cap.map(|cap| (cap as f32).to_bits());
+                match [DType::F32, DType::F16, DType::BF16].contains(&q.dtype()) {
+                    true => result.stands_for(
+                        Composite::Attention { scale, cap, window, heads_inside },
+                        &inputs,
+                    ),
                     false => Ok(result),
                 }
             };

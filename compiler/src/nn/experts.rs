@@ -1,8 +1,16 @@
-use zmlc_runtime::DType;
+use zmlc_runtime::{DType, shape};
 
 use super::Linear;
 use crate::{
-    Module, Tensor, error::ensure, ir::Composite, ops::kinds::Kind, trace::site::op, while_loop,
+    Module, Tensor,
+    error::{Fault, ensure},
+    ir::{Composite, Op},
+    ops::kinds::Kind,
+    trace::{
+        node::{emit, region},
+        site::op,
+    },
+    while_loop,
 };
 
 /// The most tokens that an expert takes at a time.
@@ -77,7 +85,7 @@ impl Experts {
             let chosen = choices.flatten().convert(DType::I32).clamp(0, self.up_proj.dim(0) - 1);
             let results = match tokens {
                 1 => Tensor::concat(chosen.unstack(0).into_iter().map(|it| self.one(it, rows)), 0),
-                _ => self.grouped(rows, chosen, each),
+                _ => self.marked(self.in_turns(rows, chosen), rows, chosen)?,
             };
             let results = results.reshape([tokens, each, self.down_proj.dim(1)]);
             let mixed = (results * weights.unnamed().convert(x.dtype()).unsqueeze(-1)).sum(1);
@@ -98,20 +106,13 @@ impl Experts {
     }
 
     /// A result for each of `chosen`. They are sorted by expert, and a loop takes a block of one expert's at a time.
-    fn grouped(&self, rows: Tensor, chosen: Tensor, each: usize) -> Tensor {
+    fn in_turns(&self, rows: Tensor, chosen: Tensor) -> Tensor {
         let (total, experts) = (chosen.dim(0), self.up_proj.dim(0));
         let block = total.div_ceil(experts).next_power_of_two().min(BLOCK);
-        let order = chosen.argsort(0);
+        let [order, ends] = self.sorting(chosen);
         let sorted = chosen.take(0, order);
-        let ends = Tensor::arange(experts, DType::I32)
-            .unsqueeze(-1)
-            .ge(chosen)
-            .convert(DType::I32)
-            .sum(-1);
-        let inputs = rows.take(0, order.pad(0, 0, block as isize - 1, 0) / each);
-        let empty = Tensor::zeros(
-            zmlc_runtime::shape![total + block - 1, self.down_proj.dim(1); rows.dtype()],
-        );
+        let inputs = rows.take(0, order.pad(0, 0, block as isize - 1, 0) / (total / rows.dim(0)));
+        let empty = Tensor::zeros(shape![total + block - 1, self.down_proj.dim(1); rows.dtype()]);
         let (_, results) = while_loop(
             (Tensor::new(0), empty),
             |(at, _)| at.lt(total),
@@ -123,5 +124,36 @@ impl Experts {
             },
         );
         results.take(0, order.argsort(0))
+    }
+
+    /// The order that sorts `chosen`, and where each expert's then end.
+    fn sorting(&self, chosen: Tensor) -> [Tensor; 2] {
+        let experts = Tensor::arange(self.up_proj.dim(0), DType::I32).unsqueeze(-1);
+        [chosen.argsort(0), experts.ge(chosen).convert(DType::I32).sum(-1)]
+    }
+
+    /// The same `results`, known to be those of three products that each take all the experts.
+    fn marked(&self, results: Tensor, rows: Tensor, chosen: Tensor) -> Result<Tensor, Fault> {
+        let (stacks, mut inputs, mut formats) =
+            ([self.gate_proj, self.up_proj, self.down_proj], vec![rows, chosen], Vec::new());
+        for stack in stacks {
+            let (stored, format) = stack.blocks()?.unzip();
+            inputs.push(stored.unwrap_or(stack));
+            formats.push(format);
+        }
+        let (grouped, ()) = region(inputs.iter().map(|it| it.shape.unnamed()), |given| {
+            let [order, ends] = self.sorting(given[1]);
+            let times = |at: usize, x: Tensor| {
+                let result = shape![x.dim(0), stacks[at].dim(1); x.dtype()];
+                emit(Op::Grouped(formats[at]), &[x, given[2 + at], ends]).result(result)
+            };
+            let sorted = given[0].take(0, order / (chosen.dim(0) / rows.dim(0)));
+            let hidden = (self.activation)(times(0, sorted)?) * times(1, sorted)?;
+            Ok((vec![times(2, hidden)?.take(0, order.argsort(0))], ()))
+        })?;
+        inputs.push(results);
+        emit(Op::Composite(Composite::Experts), &inputs)
+            .region(grouped)
+            .result(results.shape.clone())
     }
 }

@@ -1,4 +1,4 @@
-use zmlc_kernel_abi::StepLayout;
+use zmlc_kernel_abi::{FP8_LARGEST, StepLayout};
 use zmlc_runtime::{DType, shape};
 
 use super::{Attention, KvCache, cache::cast};
@@ -156,8 +156,8 @@ impl Step {
         cache: KvCache,
     ) -> (Tensor, KvCache) {
         let wide = if queries.dtype().bits() < 32 { DType::F32 } else { queries.dtype() };
-        let is_known =
-            wide == DType::F32 && [DType::F32, DType::F16, DType::BF16].contains(&cache.dtype);
+        let is_known = wide == DType::F32
+            && [DType::F32, DType::F16, DType::BF16, DType::F8E4M3FN].contains(&cache.dtype);
         let old_values = op("Step::attend", &[cache.keys], || cache.stored_values());
         let [all_keys, all_values] =
             [(cache.keys, keys), (old_values, values)].map(|(old, new)| {
@@ -283,7 +283,10 @@ impl Step {
             "the cache must have the update's heads, then its cells, then the update's features"
         );
         ensure!(old.dim(1).is_multiple_of(page), "the cache must be whole pages of {page} cells");
-        let (rows, plain) = (cast(new.swap_axes(0, 1).convert(dtype), old.dtype()), old.unnamed());
+        // This format has no infinity, so what it cannot hold would be NaN.
+        let kept =
+            if dtype == DType::F8E4M3FN { new.clamp(-FP8_LARGEST, FP8_LARGEST) } else { new };
+        let (rows, plain) = (cast(kept.swap_axes(0, 1).convert(dtype), old.dtype()), old.unnamed());
         let (updated, places) = match self.paging {
             None => (plain.dynamic_update(rows, [(1, self.starts)]), vec![self.starts]),
             Some(Paging { counts, pages, real, rows: table, .. }) => {
@@ -312,8 +315,13 @@ impl Step {
         }
     }
 
-    /// Whether each token of a [paged](Self::paged) step sees each cell.
-    pub(crate) fn visible(&self, cells: usize, window: usize) -> Tensor {
+    /// The start and the count of each of a [paged](Self::paged) step's sequences.
+    pub(crate) fn sequences(&self) -> [Tensor; 2] {
+        [self.starts, self.paging.expect("it is paged").counts].map(Tensor::unnamed)
+    }
+
+    /// Whether each token of a paged step sees each cell.
+    fn visible(&self, cells: usize, window: usize) -> Tensor {
         let Paging { counts, pages, len, real, sequence, .. } = self.paging.expect("it is paged");
         let ([sequences, row], total) = ([0, 1].map(|axis| pages.dim(axis)), cells / len);
         let firsts = Tensor::iota(shape![sequences, row; i32], 1) * len;

@@ -4,6 +4,7 @@
 
 mod build;
 mod canonicalize;
+mod derive;
 mod erf;
 mod fence;
 pub(crate) mod fusing;
@@ -21,14 +22,15 @@ mod verify;
 pub(crate) use self::{
     build::{Builder, inverse, permuted},
     canonicalize::{canonicalize, origins},
+    derive::derive,
     fence::Contraction,
     inline::{append, inline},
     isolate::isolate,
     outline::outline,
     prune::{liveness, prune},
-    recognize::{collapse_erf, is_moderate, recognize},
+    recognize::is_moderate,
     sort::sort,
-    unmark::unmark,
+    unmark::unmark_all,
     verify::verify,
 };
 use crate::{
@@ -39,6 +41,22 @@ use crate::{
 
 /// Its name, and what it does.
 pub(crate) type Pass = (&'static str, fn(&mut Graph));
+
+pub(crate) const COLLAPSE_ERF: Pass =
+    ("collapse erf", |graph| each_block(&mut graph.main, recognize::collapse_erf));
+
+pub(crate) const RECOGNIZE: Pass = ("recognize", |graph| {
+    fusing::analysis::rewrite_blocks(graph, |it| {
+        recognize::recognize(it.block, |id| it.is_fixed(id))
+    })
+});
+
+pub(crate) fn simplify(graph: &mut Graph) {
+    for block in graph.blocks_mut() {
+        each_block(block, canonicalize);
+        each_block(block, prune);
+    }
+}
 
 /// The last pass must leave what is overwritten isolated.
 pub(crate) fn run(mut graph: Graph, pipeline: &[Pass]) -> Result<Graph> {

@@ -1,15 +1,18 @@
 //! Dropping the marks that no later pass reads.
 
 use super::prune;
-use crate::ir::{Block, Composite, Op};
+use crate::ir::{Block, Composite, Graph, Op};
 
-/// Those of activations stay, since a map has an instruction for each.
-pub(crate) fn unmark(block: &mut Block) {
-    for node in &mut block.nodes {
-        if matches!(&node.op, Op::Composite(it) if !matches!(it, Composite::Activation(_))) {
-            node.op = Op::Reshape;
-            node.operands.drain(..node.operands.len() - 1);
-        }
+/// Those that it `drops`.
+pub(crate) fn unmark_all(graph: &mut Graph, drops: fn(&Composite) -> bool) {
+    fn visit(block: &mut Block, drops: fn(&Composite) -> bool) {
+        block.bodies_mut().for_each(|body| visit(body, drops));
+        let marks = block
+            .nodes
+            .iter_mut()
+            .filter(|node| matches!(&node.op, Op::Composite(it) if drops(it)));
+        marks.for_each(|node| node.unmark());
+        prune(block);
     }
-    prune(block);
+    graph.blocks_mut().for_each(|block| visit(block, drops));
 }

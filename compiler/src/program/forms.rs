@@ -1,6 +1,7 @@
 //! What a program is made from, and the StableHLO forms that are made from that.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use zmlc_kernel_abi::Plan;
@@ -13,16 +14,23 @@ use super::{Program, checks};
 use crate::{
     Error, Result, cpu,
     emit::{Lowered, lower, plain_text},
-    gpu,
+    gpu::{
+        self, Devices,
+        cuda::trial::{self, Variants},
+    },
     ir::{Calibrated, Graph},
     passes::{self, Contraction, as_written},
     sizes::{self, mask::masked},
     stablehlo::{self, Import},
 };
 
-/// The names of the GPUs' lowered forms. The last two have the same code.
-pub(crate) const GPU_FORMS: [&str; 3] =
-    [PTX_FORM, PlatformKind::Cuda.name(), PlatformKind::Rocm.name()];
+/// The names of the accelerators' lowered forms, and the devices that each is for.
+pub(crate) const GPU_FORMS: [(&str, Devices); 4] = [
+    (PTX_FORM, Devices::Ptx),
+    (PlatformKind::Cuda.name(), Devices::Gpus),
+    (PlatformKind::Rocm.name(), Devices::Gpus),
+    (PlatformKind::Tpu.name(), Devices::Tpus),
+];
 
 #[derive(Clone)]
 pub(super) enum Body {
@@ -40,8 +48,6 @@ pub(super) struct Traced {
     pub graph: Arc<Graph>,
     portable: OnceLock<Lowered>,
     with_kernels: Latest,
-    for_gpus: OnceLock<Option<Lowered>>,
-    with_ptx: OnceLock<Option<Lowered>>,
 }
 
 pub(super) struct Imported {
@@ -49,8 +55,8 @@ pub(super) struct Imported {
     with_kernels: Latest,
 }
 
-/// The latest form with kernels, and what it was made for: clones may differ in their weights and their precision.
-type Latest = Mutex<Option<(Purpose, Option<WithKernels>)>>;
+/// The latest lowered form for the CPU and for each kind of accelerator, and what it was made for: clones may differ in their weights and their precision.
+type Latest = Mutex<HashMap<Option<Devices>, (Purpose, Option<WithKernels>)>>;
 type Purpose = (Vec<Role>, ProductType, Arc<[Calibrated]>);
 
 #[derive(Clone)]
@@ -58,12 +64,18 @@ struct WithKernels {
     module: Arc<Lowered>,
     version: u32,
     plan: Option<Arc<Plan>>,
+    variants: Variants,
 }
 
 impl WithKernels {
     fn new(graph: Graph, version: u32, signature: &Signature) -> Result<WithKernels> {
         let module = Arc::new(lower(&graph, signature)?);
-        Ok(WithKernels { module, version, plan: graph.plan.map(Arc::new) })
+        Ok(WithKernels {
+            module,
+            version,
+            variants: trial::variants(&graph),
+            plan: graph.plan.map(Arc::new),
+        })
     }
 }
 
@@ -107,8 +119,8 @@ impl Program {
         let (graph, checks) = checks::lower(&marked, &signature)
             .map_or_else(|| (marked.clone(), Vec::new()), |(graph, checks)| (graph.into(), checks));
         let signature = signature.with_checks(checks);
-        let (portable, with_kernels, for_gpus, with_ptx) = Default::default();
-        let traced = Traced { marked, graph, portable, with_kernels, for_gpus, with_ptx };
+        let (portable, with_kernels) = Default::default();
+        let traced = Traced { marked, graph, portable, with_kernels };
         let body = Body::Traced(Arc::new(traced));
         Program {
             body,
@@ -179,8 +191,16 @@ impl Program {
         let lowered = match platform.kernel_isa() {
             Some(_) => self.cpu_source()?,
             None => {
-                let forms =
+                let mut forms =
                     internal::forms_for(platform.kind(), &internal::architecture(platform)?);
+                if forms[0] == PTX_FORM
+                    && let Some(trial) = trial::source(&self.variants()?)?
+                    && !internal::passes_trial(
+                        internal::compile(platform, &trial).map_err(Into::into),
+                    )
+                {
+                    forms.remove(0);
+                }
                 let mut sources = forms.into_iter().map(|form| self.gpu_source(form));
                 sources.find_map(Result::transpose).transpose()?
             }
@@ -203,10 +223,32 @@ impl Program {
 
     /// The form that calls the CPU kernels, if it has a use for any.
     pub(crate) fn cpu_source(&self) -> Result<Option<Source>> {
-        if !self.options.allows_kernels() || self.signature.device_count() > 1 {
-            return Ok(None);
-        }
+        self.lowered_source(None)
+    }
+
+    /// The form of this name, if it is one of [`GPU_FORMS`] and differs from those that would serve instead.
+    pub(crate) fn gpu_source(&self, name: &str) -> Result<Option<Source>> {
+        let devices = GPU_FORMS.iter().find(|it| it.0 == name);
+        devices.map_or(Ok(None), |it| self.lowered_source(Some(it.1)))
+    }
+
+    /// Those of its CUDA kernels that are tried before they are used.
+    pub(crate) fn variants(&self) -> Result<Variants> {
+        Ok(self.lowered(Some(Devices::Ptx))?.map(|form| form.variants).unwrap_or_default())
+    }
+
+    fn lowered_source(&self, devices: Option<Devices>) -> Result<Option<Source>> {
+        Ok(self.lowered(devices)?.map(|form| Source {
+            kernels: form.version,
+            plan: form.plan.clone(),
+            ..self.sourced(&form.module)
+        }))
+    }
+
+    /// For these accelerators, or else for the CPU.
+    fn lowered(&self, devices: Option<Devices>) -> Result<Option<WithKernels>> {
         let latest = match &self.body {
+            _ if !self.options.allows_kernels() => return Ok(None),
             Body::Traced(traced) => &traced.with_kernels,
             Body::Imported(imported) => &imported.with_kernels,
             Body::Open(_) => return Ok(None),
@@ -214,21 +256,22 @@ impl Program {
         let roles = self.signature.parameters().iter().map(|it| it.role).collect();
         let purpose = (roles, self.precision(), self.ranges.clone());
         let mut latest = latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let form = match &*latest {
-            Some((known, form)) if *known == purpose => form.clone(),
-            _ => latest.insert((purpose, self.with_kernels()?)).1.clone(),
-        };
-        Ok(form.map(|form| Source {
-            kernels: form.version,
-            plan: form.plan.clone(),
-            ..self.sourced(&form.module)
-        }))
+        if latest.get(&devices).is_none_or(|(known, _)| *known != purpose) {
+            latest.insert(devices, (purpose, self.with_kernels(devices)?));
+        }
+        Ok(latest[&devices].1.clone())
     }
 
-    fn with_kernels(&self) -> Result<Option<WithKernels>> {
+    fn with_kernels(&self, devices: Option<Devices>) -> Result<Option<WithKernels>> {
         let (signature, products, ranges) =
             (&self.signature, self.precision(), self.ranges.clone());
-        let select = |graph| cpu::lower(Graph { products, ranges: ranges.clone(), ..graph });
+        let select = |graph| {
+            let graph = Graph { products, ranges: ranges.clone(), ..graph };
+            match devices {
+                Some(devices) => gpu::lower(graph, devices),
+                None => cpu::lower(graph),
+            }
+        };
         let imported = match &self.body {
             Body::Imported(imported) => imported,
             Body::Open(_) => return Ok(None),
@@ -238,8 +281,11 @@ impl Program {
                     lowered = select(traced.masked()?.into_owned())?;
                 }
                 let Some((graph, version)) = lowered else { return Ok(None) };
-                let graph = as_written(graph, Contraction::Forbidden)?;
-                return WithKernels::new(graph, version, signature).map(Some);
+                // On a GPU, decoding blocks is bound by its arithmetic, and counts on contraction.
+                let contraction =
+                    if devices.is_some() { Contraction::Allowed } else { Contraction::Forbidden };
+                return WithKernels::new(as_written(graph, contraction)?, version, signature)
+                    .map(Some);
             }
         };
         let form = imported.graph().and_then(|graph| {
@@ -248,26 +294,13 @@ impl Program {
             stablehlo::restore_order(&mut graph, signature);
             WithKernels::new(graph, version, signature).map(Some)
         });
-        // XLA can always compile the module as it came.
+        // XLA can always compile the module as it came. The CPU's form says why for all of them.
         form.or_else(|cause| {
-            tracing::warn!("the imported module gets no CPU kernels: {cause}");
+            if devices.is_none() {
+                tracing::warn!("the imported module gets no kernels: {cause}");
+            }
             Ok(None)
         })
-    }
-
-    /// The form of this name, if it is one of [`GPU_FORMS`] and differs from those that would serve instead.
-    pub(crate) fn gpu_source(&self, name: &str) -> Result<Option<Source>> {
-        let Body::Traced(traced) = &self.body else { return Ok(None) };
-        let (cell, pass): (_, fn(&Graph) -> _) = match name {
-            _ if !self.options.allows_kernels() || !GPU_FORMS.contains(&name) => return Ok(None),
-            PTX_FORM if self.signature.device_count() > 1 => return Ok(None),
-            PTX_FORM => (&traced.with_ptx, gpu::cuda::lower),
-            _ => (&traced.for_gpus, gpu::lower),
-        };
-        // Decoding blocks is bound by its arithmetic, and counts on contraction.
-        let emit = |graph| lower(&as_written(graph, Contraction::Allowed)?, &self.signature);
-        let form = kept(cell, || pass(&*traced.masked()?)?.map(emit).transpose())?;
-        Ok(form.as_ref().map(|form| self.sourced(form)))
     }
 
     fn sourced(&self, Lowered { located, plain }: &Lowered) -> Source {

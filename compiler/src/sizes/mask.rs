@@ -126,14 +126,43 @@ impl Masker {
                 node.operands = vec![self.value(build, size)];
             }
             node.op = Op::Reshape;
-        } else if varies
-            && matches!(&node.op, Op::Composite(it) if !matches!(it, Composite::Activation(_) | Composite::LookUp { .. } | Composite::Norm { .. }))
-        {
+        } else if varies && let Op::Composite(mark) = &node.op {
+            let stays = match mark {
+                Composite::Activation(_) | Composite::LookUp { .. } | Composite::Norm { .. } => {
+                    true
+                }
+                Composite::Attention { .. } => self.hide_keys(build, &mut node).is_some(),
+                _ => false,
+            };
             // A kernel that took its place would know nothing of the masks.
-            node.op = Op::Reshape;
-            node.operands.drain(..node.operands.len() - 1);
+            if !stays {
+                node.unmark();
+            }
         }
         build.nodes.push(node);
+        Some(())
+    }
+
+    /// Gives a mark of attention one more mask, against the padding among its keys, and zeros for that among its values.
+    fn hide_keys(&mut self, build: &mut Builder<'_>, node: &mut Node) -> Option<()> {
+        let axes =
+            |at: usize| self.frame(node.operands[at]).by_axis(build.types[node.operands[at]]);
+        let ([queries, keys, values], mut sizes) =
+            ([axes(0)?, axes(1)?, axes(2)?], build.sizes(node.operands[0]));
+        let (span, last) = (sizes.len() - 2, sizes.len() - 1);
+        let is_plain = [&queries, &keys, &values].iter().all(|it| it[last].is_whole());
+        // Keys that all repeat one may have padding that their frame does not show.
+        (is_plain && !keys[span].is_whole() && keys[span] == values[span]).then_some(())?;
+        let zero = build
+            .constant(Array::zeros(Shape::scalar(build.types[node.operands[2]].dtype())).ok()?);
+        node.operands[2] =
+            self.masked(build, node.operands[2], &[(span, keys[span].clone())], zero);
+        sizes[last] = build.sizes(node.operands[1])[span];
+        let [yes, no] = [true, false].map(|it| build.constant(Array::scalar(it)));
+        let all = build.broadcast(yes, &sizes[last..]);
+        let seen = self.masked(build, all, &[(0, keys[span].clone())], no);
+        let mask = build.apply(Op::Broadcast { places: vec![last] }, &[seen], &sizes);
+        node.operands.insert(node.operands.len() - 1, mask);
         Some(())
     }
 

@@ -66,6 +66,7 @@ pub(super) fn lift(hlo: Bytes) -> Result<Graph, Fault> {
         aliases,
         functions: Vec::new(),
         plan: None,
+        deriving: Default::default(),
         products: Default::default(),
         ranges: Default::default(),
         location,

@@ -70,6 +70,7 @@ pub(crate) fn record<M: Tree, S: Spec, R: Tree>(
             aliases,
             functions: trace.functions,
             plan: None,
+            deriving: Default::default(),
             products: Default::default(),
             ranges: Default::default(),
             location: Place::Line(location),

@@ -65,7 +65,14 @@ pub enum Derivation {
     /// The only output of the kernel call with this encoded [`Description`]. The
     /// operands are the custom call's own, after the description.
     Kernel(Vec<u8>),
+    /// For each row of a matrix, its largest magnitude over [`FP8_LARGEST`], or at least the least normal f32.
+    Fp8Scales,
+    /// The bytes of a matrix in fp8 (E4M3), each row over its element of the second operand.
+    Fp8,
 }
+
+/// The largest fp8 number.
+pub const FP8_LARGEST: f32 = 448.0;
 
 /// See [`Derivation::Join`].
 pub const JOINED_ALIGNMENT: usize = 64;
@@ -102,13 +109,12 @@ impl Plan {
 
     /// The least version that serves it.
     pub fn version(&self) -> u32 {
-        let calls = self.steps.iter().filter_map(|step| match &step.derivation {
-            Derivation::Kernel(bytes) => Description::decode(bytes),
+        let needs = self.steps.iter().filter_map(|step| match &step.derivation {
+            Derivation::Kernel(bytes) => Description::decode(bytes).map(|call| call.version()),
+            Derivation::Fp8Scales | Derivation::Fp8 => Some(6),
             _ => None,
         });
-        calls
-            .map(|call| call.version())
-            .fold(if self.workspace > 0 { 6 } else { Plan::VERSION }, u32::max)
+        needs.fold(if self.workspace > 0 { 6 } else { Plan::VERSION }, u32::max)
     }
 
     /// Its bytes.

@@ -10,7 +10,7 @@ use crate::axes::{merged, walk};
 const CHUNK: usize = 1024;
 
 /// Widens the elements from `start` on into `to`.
-fn load((float, bytes): (Float, &[u8]), start: usize, to: &mut [f32]) {
+pub(crate) fn load((float, bytes): (Float, &[u8]), start: usize, to: &mut [f32]) {
     let bytes = &bytes[start * float.size()..][..to.len() * float.size()];
     match float {
         Float::F32 => to.copy_from_slice(cast_slice(bytes)),

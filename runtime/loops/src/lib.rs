@@ -9,6 +9,8 @@
 mod arithmetic;
 mod axes;
 mod copy;
+mod fp8;
 
 pub use arithmetic::{binary, sum, unary};
 pub use copy::{concat, is_dense, view};
+pub use fp8::{fp8, fp8_scales};

@@ -7,7 +7,7 @@ use zmlc_kernel_abi::Plan;
 use super::{
     Artifact, Dimension,
     dimension::ShapeTable,
-    forms::{LEAST_FOR_PTX, architecture, forms_for},
+    forms::{LEAST_FOR_PTX, forms_for},
     manifest::{BucketRecord, EntryRecord, LoweredRecord, NativeRecord},
 };
 use crate::{
@@ -136,7 +136,7 @@ impl<'a> Bucket<'a> {
 
     /// The native code that `platform` would load, or why there is none.
     pub fn native_on(self, platform: &Platform) -> Result<Result<NativeCode<'a>, Mismatch>> {
-        Ok(self.best_native(&platform.machine()?).map(NativeCode))
+        Ok(self.record().best_native(self.entry.artifact, &platform.machine()?).map(NativeCode))
     }
 
     /// Like [`native_on`](Self::native_on), for the least machine of `target` with the plugin that is
@@ -147,12 +147,18 @@ impl<'a> Bucket<'a> {
             .ok_or_else(|| Error::Unsupported(format!("`{target}` does not name a machine")))?;
         let machine =
             target.machine(&plugins::locate(kind)?.id()?, self.signature().device_count());
-        Ok(self.best_native(&machine).map(NativeCode))
+        Ok(self.record().best_native(self.entry.artifact, &machine).map(NativeCode))
     }
+}
 
+impl BucketRecord {
     /// Prefers the code that uses most of the machine, and reports the miss that asks least of it.
-    pub(super) fn best_native(self, host: &Machine) -> Result<&'a NativeRecord, Mismatch> {
-        let mut forms: Vec<&NativeRecord> = self.record().native.iter().collect();
+    pub(super) fn best_native(
+        &self,
+        artifact: &Artifact,
+        host: &Machine,
+    ) -> Result<&NativeRecord, Mismatch> {
+        let mut forms: Vec<&NativeRecord> = self.native.iter().collect();
         forms.sort_by_key(|form| {
             (form.needs.platform == host.platform, std::cmp::Reverse(form.needs.features.len()))
         });
@@ -163,21 +169,23 @@ impl<'a> Bucket<'a> {
         let is_unfinished = |form: &&NativeRecord| {
             form.needs.platform == host.platform && form.contents.lacks_algorithms()
         };
-        if self.record().on_device.contains(&host.platform) || forms.iter().any(is_unfinished) {
+        if self.on_device.contains(&host.platform) || forms.iter().any(is_unfinished) {
             miss.needs =
                 "compiling on the card, where XLA chooses its convolutions' algorithms".into();
             return Err(miss);
         }
         for form in forms {
             match form.needs.check(host).and_then(|()| check_kernels(form.kernels)) {
-                Ok(()) if self.record().lacks_plan(&form.needs.platform, form.kernels) => {
+                Ok(())
+                    if self.lacks_plan(self.origin_of(form).unwrap_or_default(), form.kernels) =>
+                {
                     miss = Mismatch {
                         needs: "compiling: an older zmlc rewrote it without its derived weights"
                             .into(),
                         has: format!("the {} platform", host.platform),
                     };
                 }
-                Ok(()) if self.may_hold_untimed_products(form) => {
+                Ok(()) if self.may_hold_untimed_products(artifact, form) => {
                     miss = Mismatch {
                         needs:
                             "compiling: an older zmlc gave its products code that was never timed"
@@ -193,17 +201,18 @@ impl<'a> Bucket<'a> {
     }
 
     /// A GPU's code in which they were not counted is judged by the form that it was made from.
-    fn may_hold_untimed_products(self, code: &NativeRecord) -> bool {
-        let gpus = [PlatformKind::Cuda, PlatformKind::Rocm];
-        let Some(kind) = gpus.into_iter().find(|it| it.name() == code.needs.platform) else {
+    fn may_hold_untimed_products(&self, artifact: &Artifact, code: &NativeRecord) -> bool {
+        if ![PlatformKind::Cuda, PlatformKind::Rocm]
+            .iter()
+            .any(|it| it.name() == code.needs.platform)
+        {
             return false;
-        };
+        }
         let multiplies = || {
-            let mut names = forms_for(kind, &code.needs.device).into_iter();
-            let lowered = names.find_map(|name| self.record().lowered_as(name));
-            let form = lowered.map_or(self.record().portable, |it| it.section);
+            let lowered = self.origin_of(code).and_then(|name| self.lowered_as(name));
+            let form = lowered.map_or(self.portable, |it| it.section);
             // Bytecode holds the names of its ops as text too.
-            self.entry.artifact.section(form).ok().is_none_or(|form| {
+            artifact.section(form).ok().is_none_or(|form| {
                 let text = String::from_utf8_lossy(&form);
                 ["dot_general", ".dot ", ".dot\"", "convolution"].iter().any(|op| text.contains(op))
             })
@@ -211,23 +220,22 @@ impl<'a> Bucket<'a> {
         code.contents.untimed_products.map_or_else(multiplies, |count| count > 0)
     }
 
-    /// The StableHLO to compile when there is no native code.
+    /// The StableHLO to compile when there is no native code: the first of the forms with these `names`, or else the portable one.
     pub(super) fn best_source(
-        self,
+        &self,
+        artifact: &Artifact,
         platform: &Platform,
-        imitated: Option<(PlatformKind, &str)>,
+        names: &[&str],
     ) -> Result<(Form, Source)> {
-        let callable = |form: &&LoweredRecord| form.kernels == 0 || platform.kernel_isa().is_some();
-        let own = architecture(platform)?;
-        let (kind, architecture) = imitated.unwrap_or((platform.kind(), &own));
-        let mut names = forms_for(kind, architecture).into_iter();
-        let lowered = names.find_map(|name| self.record().lowered_as(name)).filter(callable);
-        let source = self.record().source(self.entry.artifact, lowered)?;
-        Ok((lowered.map_or(Form::Portable, |_| Form::Lowered), source))
+        let callable = |form: &&LoweredRecord| {
+            form.platform != PlatformKind::Cpu.name()
+                || form.kernels == 0
+                || platform.kernel_isa().is_some()
+        };
+        let lowered = names.iter().find_map(|name| self.lowered_as(name)).filter(callable);
+        Ok((lowered.map_or(Form::Portable, |_| Form::Lowered), self.source(artifact, lowered)?))
     }
-}
 
-impl BucketRecord {
     /// A lowered form of this bucket of `artifact`, or else the portable one, ready to compile.
     pub fn source(&self, artifact: &Artifact, lowered: Option<&LoweredRecord>) -> Result<Source> {
         let code = artifact.section(lowered.map_or(self.portable, |form| form.section))?;

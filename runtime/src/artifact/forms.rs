@@ -1,6 +1,6 @@
 //! Which of a program's lowered forms a device can run.
 
-use crate::{Platform, PlatformKind, Result, Target};
+use crate::{Executable, Platform, PlatformKind, Result, Target};
 
 /// The name of the form that holds zmlc's CUDA kernels. Any other has its platform's name.
 pub const PTX_FORM: &str = "cuda-ptx";
@@ -23,6 +23,30 @@ pub fn forms_for_target(target: &Target) -> Vec<&'static str> {
 /// That of the platform's devices, such as `sm_90`.
 pub fn architecture(platform: &Platform) -> Result<String> {
     Ok(platform.machine()?.device)
+}
+
+/// How far a kernel's results may be from the plain form's, as a share of their length. Rounding to bf16 stays well within it.
+const TOLERANCE: f32 = 0.03;
+
+/// Runs a program that gives that distance for some of the CUDA kernels, and warns unless all are near.
+pub fn passes_trial(trial: Result<Executable>) -> bool {
+    let faults = || -> Result<Vec<String>> {
+        let (results, mut faults) = (trial?.call(())?, Vec::new());
+        for (name, distance) in results.leaves() {
+            let distance =
+                distance.to_vec::<f32>()?.into_iter().find(|it| !(..=TOLERANCE).contains(it));
+            faults.extend(distance.map(|it| format!("{name} is off by {it} of its result")));
+        }
+        Ok(faults)
+    };
+    let faults = faults().unwrap_or_else(|error| vec![error.to_string()]);
+    if !faults.is_empty() {
+        tracing::warn!(
+            "zmlc's CUDA kernels failed their trial on this card, so the slower plain form runs instead: {}",
+            faults.join("; ")
+        );
+    }
+    faults.is_empty()
 }
 
 #[test]

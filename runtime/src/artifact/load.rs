@@ -10,7 +10,7 @@ use crate::{
 };
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, Once, PoisonError},
+    sync::{Arc, Mutex, Once, OnceLock, PoisonError},
 };
 
 use zmlc_ffi::internal::Bindings;
@@ -18,6 +18,8 @@ use zmlc_shape::Escaped;
 
 use super::{
     Artifact, Bucket, Form,
+    forms::{PTX_FORM, architecture, forms_for, passes_trial},
+    manifest::BucketRecord,
     uploads::{Store, Uploads},
 };
 
@@ -96,6 +98,13 @@ pub fn runs_as(model: &LoadedArtifact) -> PlatformKind {
     model.0.options.imitated.map_or(model.0.platform.kind(), |(kind, _)| kind)
 }
 
+/// Whether its device passes the artifact's trials of the CUDA kernels. They run once.
+pub fn trusts_kernels(model: &LoadedArtifact) -> bool {
+    let ready = |trial| model.best_form(trial)?.bind_ops(&model.0.options.ops)?.on(&model.device());
+    let mut trials = model.0.artifact.manifest().trials.iter();
+    *model.0.trusts_kernels.get_or_init(|| trials.all(|trial| passes_trial(ready(trial))))
+}
+
 /// An artifact on a platform. Each entry loads when first asked for, and all share one upload of
 /// the weights. Clones share everything.
 #[derive(Debug, Clone)]
@@ -110,6 +119,8 @@ struct Shared {
     /// By entry and bucket, each under its own lock so that one compile holds up no other entry.
     executables: HashMap<(usize, usize), Mutex<Option<Executable>>>,
     warning: Once,
+    /// Whether the device has passed the trials of the CUDA kernels.
+    trusts_kernels: OnceLock<bool>,
     seeds: Arc<Seeds>,
 }
 
@@ -132,6 +143,7 @@ impl Artifact {
                 .map(|bucket| ((bucket.entry.index, bucket.index), Mutex::default()))
                 .collect(),
             warning: Once::new(),
+            trusts_kernels: OnceLock::new(),
         }))
     }
 }
@@ -231,7 +243,7 @@ impl LoadedArtifact {
             return Ok(executable.clone());
         }
         self.check_bindings(bucket, true)?;
-        let mut executable = self.best_form(bucket)?.bind_ops(&self.0.options.ops)?;
+        let mut executable = self.best_form(bucket.record())?.bind_ops(&self.0.options.ops)?;
         executable.seeds = self.0.seeds.clone();
         if let Some(device) = &self.0.options.device {
             executable = executable.on(device)?;
@@ -242,17 +254,38 @@ impl LoadedArtifact {
         Ok(slot.insert(executable).clone())
     }
 
-    fn best_form(&self, bucket: Bucket<'_>) -> Result<Executable> {
+    /// The names of the lowered forms that it would run, best first.
+    fn form_names(&self) -> Result<Vec<&'static str>> {
+        let own = architecture(&self.0.platform)?;
+        let (kind, architecture) =
+            self.0.options.imitated.unwrap_or((self.0.platform.kind(), &own));
+        Ok(forms_for(kind, architecture))
+    }
+
+    fn best_form(&self, record: &BucketRecord) -> Result<Executable> {
         let Shared { artifact, platform, options, warning, .. } = &*self.0;
-        let (record, origin) = (bucket.record(), &artifact.0.container.origin);
+        let (origin, mut names) = (&artifact.0.container.origin, self.form_names()?);
         platform.client.mesh_ids(record.signature.device_count())?;
         if options.portable {
             return compile_announcing(platform, &record.source(artifact, None)?, None, || ());
         }
         let host = Machine { platform: runs_as(self).name().into(), ..platform.machine()? };
-        let mismatch = match bucket.best_native(&host) {
+        let mut native = record.best_native(artifact, &host);
+        if names[0] == PTX_FORM && record.lowered_as(PTX_FORM).is_some() && !trusts_kernels(self) {
+            names.remove(0);
+            let (needs, has) = (
+                "compiling without zmlc's CUDA kernels".into(),
+                "a card on which they failed".into(),
+            );
+            native = Err(Mismatch { needs, has });
+        }
+        let mismatch = match native {
             Ok(native) => {
-                let plan = record.read_plan(artifact, &native.needs.platform, native.kernels)?;
+                let plan = record.read_plan(
+                    artifact,
+                    record.origin_of(native).unwrap_or_default(),
+                    native.kernels,
+                )?;
                 let (code, devices) =
                     (artifact.section(native.section)?, record.signature.device_count());
                 match RawExecutable::deserialize(
@@ -284,7 +317,7 @@ impl LoadedArtifact {
                 help,
             });
         }
-        let (form, source) = bucket.best_source(platform, options.imitated)?;
+        let (form, source) = record.best_source(artifact, platform, &names)?;
         let warn = || {
             tracing::warn!(
                 "{origin} has no executable for this machine, so its {form} form is being compiled\n{mismatch}"

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use zmlc_kernel_abi::{Plan, VERSION};
 use zmlc_shape::Quantization;
 
-use super::Dimension;
+use super::{Dimension, forms::forms_for};
 use crate::{
-    CompileOptions, MemoryNeeds, Shape, Signature,
+    CompileOptions, MemoryNeeds, PlatformKind, Shape, Signature,
     compile::compiled::Contents,
     data::container::{Kind, SectionId},
     platform::machine::Machine,
@@ -81,6 +81,9 @@ pub struct Manifest {
     pub weights: Vec<WeightRecord>,
     #[serde(default, with = "few")]
     pub assets: Vec<AssetRecord>,
+    /// Programs that a card must [pass](super::forms::passes_trial) before it runs the forms with zmlc's CUDA kernels.
+    #[serde(default, with = "few", skip_serializing_if = "Vec::is_empty")]
+    pub trials: Vec<BucketRecord>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -100,7 +103,7 @@ pub struct BucketRecord {
     pub lowered: Vec<LoweredRecord>,
     #[serde(default)]
     pub native: Vec<NativeRecord>,
-    /// By platform, the plan of its lowered form and of the native code that was made from that.
+    /// By its name, the plan of each lowered form and of the native code that was made from that.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub plans: BTreeMap<String, SectionId>,
     /// The platforms for which it cannot be compiled without a device.
@@ -116,6 +119,13 @@ impl BucketRecord {
                 && form.kernels <= VERSION
                 && !self.lacks_plan(&form.platform, form.kernels)
         })
+    }
+
+    /// The name of the form that native code was made from, unless that is the portable one.
+    pub(super) fn origin_of(&self, code: &NativeRecord) -> Option<&'static str> {
+        let kind = PlatformKind::ALL.iter().find(|it| it.name() == code.needs.platform)?;
+        let mut names = forms_for(*kind, &code.needs.device).into_iter();
+        names.find(|name| *kind == PlatformKind::Cpu || self.lowered_as(name).is_some())
     }
 
     /// The plan of a form. From [`Plan::VERSION`] on every form has one, so that its loss shows: a

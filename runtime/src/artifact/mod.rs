@@ -144,12 +144,12 @@ impl Artifact {
                     container.damaged(format!("entry `{}` has no program", Escaped(&entry.name)))
                 );
             }
-            for bucket in &entry.buckets {
-                sections.push(bucket.portable);
-                sections.extend(bucket.plans.values());
-                sections.extend(bucket.lowered.iter().map(|form| form.section));
-                sections.extend(bucket.native.iter().map(|form| form.section));
-            }
+        }
+        for bucket in manifest.entries.iter().flat_map(|it| &it.buckets).chain(&manifest.trials) {
+            sections.push(bucket.portable);
+            sections.extend(bucket.plans.values());
+            sections.extend(bucket.lowered.iter().map(|form| form.section));
+            sections.extend(bucket.native.iter().map(|form| form.section));
         }
         sections.into_iter().try_for_each(|id| container.section_size(id).map(drop))
     }

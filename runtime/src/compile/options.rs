@@ -36,7 +36,7 @@ impl From<&str> for XlaFlag {
     }
 }
 
-/// What the CPU's kernels multiply in products and convolutions. Floats are summed in f32, and integers exactly.
+/// What products and convolutions multiply. Floats are summed in f32, and integers exactly.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -52,6 +52,8 @@ pub enum ProductType {
     F16,
     /// Weights, and what is multiplied by them, are rounded to 8-bit integers wherever that is faster.
     Int8,
+    /// On a GPU, the large matrices between layers, and what is multiplied by them, are rounded to fp8. Elsewhere as [`Auto`](Self::Auto).
+    Fp8,
 }
 
 impl ProductType {
@@ -68,6 +70,7 @@ impl fmt::Display for ProductType {
             Self::BF16 => "bf16",
             Self::F16 => "f16",
             Self::Int8 => "int8",
+            Self::Fp8 => "fp8",
         })
     }
 }
@@ -76,12 +79,12 @@ impl FromStr for ProductType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<ProductType, Error> {
-        let known = [Self::Auto, Self::F32, Self::BF16, Self::F16, Self::Int8]
+        let known = [Self::Auto, Self::F32, Self::BF16, Self::F16, Self::Int8, Self::Fp8]
             .into_iter()
             .find(|it| it.to_string() == name);
         known.ok_or_else(|| {
             Error::Unsupported(format!(
-                "there is no precision {name:?}; choose f32, bf16, f16, int8 or auto"
+                "there is no precision {name:?}; choose f32, bf16, f16, int8, fp8 or auto"
             ))
         })
     }

@@ -126,6 +126,11 @@ fn check_step(step: &Step, earlier: &[Step], parameters: &[Parameter]) -> Result
         (&Derivation::Concat(axis), [_, ..]) => {
             ("that concatenation of", is_concatenation(step, &operands, axis))
         }
+        (Derivation::Fp8Scales, [matrix]) => ("the scales of", are_scales(step, matrix)),
+        (Derivation::Fp8, [matrix, scales]) => (
+            "the fp8 form of",
+            step.float.is_none() && step.sizes == matrix.sizes && are_scales(scales, matrix),
+        ),
         (Derivation::Join, _) => ("the joined bytes of", is_join(own.byte_size(), &operands)),
         _ => return Err(format!("cannot have {} operand(s)", operands.len())),
     };
@@ -146,6 +151,12 @@ fn check_kernel(bytes: &[u8], operands: usize) -> Result<(), String> {
         Some(place) => Err(format!("has {operands} operand(s), but its kernel takes {place}")),
         None => Ok(()),
     }
+}
+
+fn are_scales(scales: &Step, matrix: &Step) -> bool {
+    matrix.float.is_some()
+        && matrix.sizes.len() == 2
+        && shape(scales) == crate::shape![matrix.sizes[0]; f32]
 }
 
 fn is_within(start: usize, sizes: &[usize], strides: &[i64], len: usize) -> bool {

@@ -77,6 +77,8 @@ fn run(
             let (parts, rows) = (Vec::from_iter(all()), step.sizes[..axis].iter().product());
             write(&|out| loops::concat(&parts, rows, out))
         }
+        Derivation::Fp8Scales => write(&|out| loops::fp8_scales(floats(0), out)),
+        Derivation::Fp8 => write(&|out| loops::fp8(floats(0), operands[1].1, out)),
         Derivation::Join => write(&|out| {
             let mut end = 0usize;
             for part in all() {

@@ -1,59 +1,79 @@
 //! zmlc's CUDA kernels against the portable form on the same platform. Without a card, a simulator runs their PTX.
 
-use zmlc::{
-    Arg,
-    nn::{RmsNorm, Rope, RopeLayout},
-};
+use zmlc::{Arg, nn::RmsNorm};
 
 use super::{simulator::Simulator, *};
 use crate::kernels::ACTIVATIONS;
 
 fn with_kernels(artifact: &Artifact) -> LoadedArtifact {
-    if platform_kind() == PlatformKind::Cuda {
-        return artifact.load(cpu());
+    match platform_kind() {
+        PlatformKind::Cuda => artifact.load(cpu()),
+        _ => simulated(artifact, cpu(), Simulator::default()),
     }
-    cpu().register_target::<Simulator>().unwrap();
-    let options = zmlc::runtime::internal::imitating(PlatformKind::Cuda, "sm_80");
-    artifact.load_with(cpu(), options.bind_op(Simulator))
 }
 
-/// How often an entry's first bucket calls the kernels for products, for attention, and for joining attention's parts.
-fn launches(artifact: &Artifact, entry: &str) -> [usize; 3] {
-    let bucket = artifact.entry(entry).unwrap().buckets().next().unwrap();
-    let text = bucket.lowered_stablehlo(PlatformKind::Cuda).unwrap().unwrap();
-    let text = String::from_utf8_lossy(&text);
-    ["project", "attend", "join"].map(|name| text.matches(&format!(".entry zmlc_{name}")).count())
+pub fn simulated(artifact: &Artifact, platform: &Platform, simulator: Simulator) -> LoadedArtifact {
+    platform.register_target::<Simulator>().unwrap();
+    let options = zmlc::runtime::internal::imitating(PlatformKind::Cuda, "sm_80");
+    artifact.load_with(platform, options.bind_op(simulator))
+}
+
+/// The PTX of each kernel in a bucket.
+pub fn kernels_of(bucket: zmlc::runtime::artifact::Bucket<'_>) -> Vec<String> {
+    let text = bucket.lowered_stablehlo(PlatformKind::Cuda).unwrap().unwrap_or_default();
+    let text = String::from_utf8_lossy(&text).replace("\\0A", "\n").replace("\\22", "\"");
+    let each = text.split("kernel_data = \"").skip(1);
+    each.map(|it| it.split_once("\", kernel_type").unwrap().0.to_owned()).collect()
+}
+
+/// The kinds of the kernels in an entry's first bucket, in the order of the alphabet.
+pub fn launches(artifact: &Artifact, entry: &str) -> String {
+    let kernels = kernels_of(artifact.entry(entry).unwrap().buckets().next().unwrap());
+    let mut kinds = Vec::from_iter(
+        kernels.iter().flat_map(|it| it.split_once(".entry zmlc_")?.1.split(['_', '(']).next()),
+    );
+    kinds.sort();
+    kinds.join(" ")
+}
+
+/// Fails unless the kernels passed their trial, since the plain form would else take their place in silence.
+pub fn trusted(artifact: &Artifact) -> LoadedArtifact {
+    let model = with_kernels(artifact);
+    assert!(zmlc::runtime::internal::trusts_kernels(&model), "the kernels failed their trial");
+    model
 }
 
 /// The results with the kernels, and those of the portable form.
-fn both(
+pub fn both(
     program: &Program,
     weights: &Weights,
     inputs: &[Array],
-    expected: [usize; 3],
+    expected: &str,
 ) -> [Vec<Vec<f32>>; 2] {
     let [lowered, plain] = [true, false]
         .map(|it| portable(Artifact::builder().kernels(it).entry("f", program).weights(weights)));
     assert_eq!(launches(&lowered, "f"), expected);
-    [with_kernels(&lowered), plain.load(cpu())].map(|model| {
-        let entry = model.entry("f").unwrap();
-        let names = entry.signature().inputs().map(|input| &input.name);
-        let results = entry.call(Arg::named(names.zip(inputs))).unwrap();
-        results.leaves().into_iter().map(|(_, it)| it.to_vec().unwrap()).collect()
-    })
+    [trusted(&lowered), plain.load(cpu())].map(|model| results(&model, inputs))
 }
 
-fn no_weights() -> Weights {
+pub fn results(model: &LoadedArtifact, inputs: &[Array]) -> Vec<Vec<f32>> {
+    let entry = model.entry("f").unwrap();
+    let names = entry.signature().inputs().map(|input| &input.name);
+    let results = entry.call(Arg::named(names.zip(inputs))).unwrap();
+    results.leaves().into_iter().map(|(_, it)| it.to_vec().unwrap()).collect()
+}
+
+pub fn no_weights() -> Weights {
     Weights::from_arrays(Vec::<(&str, Array)>::new())
 }
 
 /// Values that bf16 holds, so that the kernels' rounding changes nothing.
-fn narrow_noise(seed: u64, shape: Shape) -> Array {
+pub fn narrow_noise(seed: u64, shape: Shape) -> Array {
     noise(seed, shape.with_dtype(DType::BF16)).convert(DType::F32).unwrap()
 }
 
 /// Exactly, on any device.
-fn times(x: Tensor, matrix: Tensor) -> Tensor {
+pub fn times(x: Tensor, matrix: Tensor) -> Tensor {
     (x.unnamed().unsqueeze(1) * matrix.unnamed().convert(DType::F32)).sum(-1)
 }
 
@@ -86,7 +106,7 @@ fn every_encoding_multiplies_exactly() {
             };
             let program = trace(&layers, forward, vec![x.shape().clone()]).unwrap();
             let calls = layers.len().div_ceil(zmlc_kernel_abi::BRANCHES);
-            let [got, _] = both(&program, &weights, &[x], [calls, 0, 0]);
+            let [got, _] = both(&program, &weights, &[x], &vec!["project"; calls].join(" "));
             for (pair, (name, _)) in got.chunks(2).zip(weights.iter()) {
                 assert_near(&pair[0], &pair[1], 1e-5, (name, tokens));
             }
@@ -124,82 +144,8 @@ fn a_product_takes_its_norm_bias_activation_gate_and_residual() {
             [fused, activation(plain(main)) * plain(factor) + residual]
         };
         let program = trace_fn(forward, Vec::from_iter(inputs.iter().map(|it| it.shape().clone())));
-        let [got, _] = both(&program.unwrap(), &no_weights(), &inputs, [1, 0, 0]);
+        let [got, _] = both(&program.unwrap(), &no_weights(), &inputs, "project");
         assert_near(&got[0], &got[1], 1e-5, name);
-    }
-}
-
-/// One step of attention on a cache that is full of noise. `places` are a start, or starts, counts and pages.
-fn attends(
-    [tokens, heads, key_heads, width, cells]: [usize; 5],
-    dtype: DType,
-    (attention, rope): (Attention<'_>, Option<Rope>),
-    places: &[Array],
-    joins: usize,
-) {
-    let forward = |([q, k, v], cache, places): ([Tensor; 3], KvCache, Vec<Tensor>)| {
-        let step = match places[..] {
-            [starts, counts, pages] => Step::paged(tokens, starts, counts, pages, 16),
-            _ => Step::single(tokens, places[0], Tensor::new(tokens as i32)),
-        };
-        let turned = |x| rope.as_ref().map_or(x, |rope| rope.apply(x, step.positions()));
-        let (mixed, cache) = step.attend(&attention, [turned(q * 3), turned(k), v], cache);
-        [mixed, cache.keys(), cache.values()].map(|it| it.convert(DType::F32))
-    };
-    let rows = |seed, heads| noise(seed, shape![s = tokens, h = heads, hd = width; f32]);
-    let cache = |seed| {
-        let floats = noise(seed, shape![h = key_heads, s = cells, hd = width; dtype]);
-        let stored = if dtype == DType::BF16 { DType::U16 } else { dtype };
-        Array::from_bytes(floats.shape().with_dtype(stored), floats.bytes().to_vec()).unwrap()
-    };
-    let inputs =
-        [&[rows(0, heads), rows(1, key_heads), rows(2, key_heads), cache(3), cache(4)], places]
-            .concat();
-    let shapes = Vec::from_iter(inputs.iter().map(|it| it.shape().clone()));
-    let cache = KvCache::placeholder(shapes[3].with_dtype(dtype));
-    let program =
-        trace_fn(forward, ([0, 1, 2].map(|at| shapes[at].clone()), cache, shapes[5..].to_vec()));
-    let [got, expected] = both(&program.unwrap(), &no_weights(), &inputs, [0, 1, joins]);
-    // A new key that lies between two narrow floats may become either.
-    let rounding = if dtype == DType::F32 { 1e-5 } else { 1e-4 };
-    // Padding alone gives zeros, from which there is no relative distance.
-    for (got, expected) in got.iter().zip(&expected).filter(|it| it.0 != it.1) {
-        assert_near(got, expected, rounding + product_error(), (width, dtype, places));
-    }
-}
-
-#[test]
-fn attention_sees_what_the_portable_form_does() {
-    let start = |at: i32| [Array::from_scalars(shape![; i32], [at]).unwrap()];
-    let (plain, rope) = (Attention::new, || Rope::new(100.0));
-    for at in [0, 130, 599] {
-        attends([1, 4, 2, 128, 600], DType::F16, (plain(), Some(rope())), &start(at), 1);
-    }
-    let interleaved = rope().layout(RopeLayout::Interleaved).partial(32);
-    attends(
-        [1, 2, 2, 80, 40],
-        DType::BF16,
-        (plain().soft_cap(2.0), Some(interleaved)),
-        &start(39),
-        0,
-    );
-    attends([1, 1, 1, 8, 3000], DType::F32, (plain().scale(0.7), None), &start(2500), 0);
-    let windowed = || (plain().sliding_window(150), Some(rope().partial(16)));
-    attends([3, 2, 1, 256, 400], DType::F32, windowed(), &start(300), 1);
-    attends([1, 2, 1, 24, 400], DType::F16, windowed(), &start(151), 0);
-
-    let pages = (0..3 * 20).map(|at| at * 7 % 60);
-    let paged = [
-        vector(&[300, 0, 17]),
-        vector(&[1, 3, 0]),
-        Array::from_scalars(shape![3, 20; i32], pages).unwrap(),
-    ];
-    attends([5, 2, 1, 128, 960], DType::F16, (plain(), Some(rope())), &paged, 1);
-    attends([5, 4, 2, 64, 960], DType::BF16, windowed(), &paged, 0);
-    // A lone token stores its own keys, unless it is padding.
-    for counts in [[1, 0, 0], [0, 0, 1], [0; 3]] {
-        let paged = [paged[0].clone(), vector(&counts), paged[2].clone()];
-        attends([1, 4, 2, 64, 960], DType::F16, windowed(), &paged, 0);
     }
 }
 
@@ -214,11 +160,12 @@ fn decoders_take_their_steps_with_the_kernels() {
         (families::fixture("mixtral"), shapes().quantize(Quantization::Q8_0)),
     ] {
         let lowered = built(&source, &options, true);
-        let [products, attention, _] = launches(&lowered, "generate");
+        let [products, attention] =
+            ["project", "flash"].map(|it| launches(&lowered, "generate").matches(it).count());
         // Layers share their code, so Llama has four products in a layer and one for its head.
         assert!(attention > 0 && (products == 5 || !source.ends_with("model")), "{products}");
         let (lowered, plain) = (
-            generator(&with_kernels(&lowered)),
+            generator(&trusted(&lowered)),
             generator(&built(&source, &options, false).load(cpu())),
         );
         let (engine, options) =

@@ -1,6 +1,9 @@
 //! The forms that a GPU runs. The CPU checks their numbers, and the device checks run the same tests on a card.
 
-mod cuda;
+mod attention;
+pub mod cuda;
+mod faults;
+mod products;
 mod simulator;
 
 use zmlc::{

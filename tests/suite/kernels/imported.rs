@@ -136,7 +136,7 @@ fn what_cannot_be_lifted_compiles_as_it_came_with_a_notice() {
         }",
     );
     let printed = sandbox.zmlc("compile odd.mlir -o odd.zmlc").succeeds().err;
-    assert!(printed.contains("gets no CPU kernels: convert `"), "{printed}");
+    assert!(printed.contains("gets no kernels: convert `"), "{printed}");
     assert!(printed.contains("no dtype"), "{printed}");
     Weights::from_arrays([("arg0", vector(&[1.01f32, -3.0]))]).save(sandbox.path("in")).unwrap();
     let results = sandbox.zmlc("run odd.zmlc --input in --json").succeeds().json();

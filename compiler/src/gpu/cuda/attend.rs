@@ -7,6 +7,7 @@ use std::f32::consts::LOG2_E;
 use zmlc_kernel_abi::{Float, RopeLayout, StepLayout};
 
 use super::{
+    parts::{self, LEAST, joined, mean},
     project::sigmoid,
     ptx::{self, Address, Global, Int, Kernel, LANES, Real, Shared},
 };
@@ -18,8 +19,6 @@ const CELLS: usize = 4;
 const WARPS: usize = 16;
 /// About as many blocks as keep a large GPU busy.
 const BUSY: usize = 128;
-/// Stands for the score of no cell. Unlike infinity, it can be taken from itself.
-const LEAST: f32 = -1e30;
 
 /// A rotation, and the rows in its table.
 pub(super) type Rope = (RopeLayout, usize);
@@ -226,7 +225,7 @@ impl Attend {
                 [bests.plus(4 * at), weights.plus(4 * at), own.plus(4 * width * at)]
                     .map(|it| it.real(Float::F32))
             });
-            let [best, weight, value] = joined(parts.collect());
+            let [best, weight, value] = joined(parts.collect(), 1.0);
             if self.parts() == 1 {
                 return output.at(feature, 4).store(is_own, &[mean(value, weight).0]);
             }
@@ -237,19 +236,7 @@ impl Attend {
 
     /// The kernel that makes the result of the parts.
     pub fn join(&self) -> Kernel {
-        let (width, parts, bytes) = (self.layout.width, self.parts(), 4 * self.output_row());
-        Kernel::new("zmlc_join", [self.rows(), width.next_multiple_of(LANES)], 0, |_| {
-            let (input, output) =
-                (Global::parameter().at(Int::block(), parts * bytes), Global::parameter());
-            let feature = Int::thread().min(width - 1);
-            let part = |at: usize| {
-                let [best, weight] = input.plus(at * bytes + 4 * width).reals();
-                [best, weight, input.at(feature, 4).plus(at * bytes).real(Float::F32)]
-            };
-            let [_, weight, value] = joined((0..parts).map(part).collect());
-            let place = output.at(Int::block() * width + feature, 4);
-            place.store(Some(Int::thread().lt(width)), &[mean(value, weight).0]);
-        })
+        parts::join([self.rows(), self.parts(), self.layout.width], 1.0, Float::F32)
     }
 }
 
@@ -270,18 +257,4 @@ impl Sums {
     fn all(self) -> impl Iterator<Item = Real> {
         [self.best, self.weight].into_iter().chain(self.values)
     }
-}
-
-/// Each is a best score, a weight and a value.
-fn joined(parts: Vec<[Real; 3]>) -> [Real; 3] {
-    let best = parts.iter().fold(Real::from(LEAST), |best, part| part[0].max(best));
-    parts.iter().fold([best, 0.0.into(), 0.0.into()], |sums, part| {
-        let factor = (part[0] - best).exp2();
-        [best, part[1].times_plus(factor, sums[1]), part[2].times_plus(factor, sums[2])]
-    })
-}
-
-/// Zero for a token that sees nothing. Any other has a weight of at least 1.
-fn mean(value: Real, weight: Real) -> Real {
-    value / weight.max(1.0)
 }

@@ -57,8 +57,8 @@ pub(super) struct Header {
 }
 
 /// How far apart a lane's two sets of four columns are in a run, and how far apart the quarters.
-pub(super) fn spacing(encoding: Encoding) -> [usize; 2] {
-    if encoding.is_quantized() { [16, 4] } else { [4, 8] }
+pub(super) fn spacing(is_interleaved: bool) -> [usize; 2] {
+    if is_interleaved { [16, 4] } else { [4, 8] }
 }
 
 impl Panel {
@@ -138,51 +138,89 @@ fn block_bytes(format: Quantization) -> usize {
     ROWS * (planes.header() + format.block_len() * planes.bits / 8)
 }
 
+/// What multiplies a half of a run's codes, and what is then taken from them.
+struct Scaling {
+    step: Both<Real>,
+    minimum: Option<Both<Real>>,
+}
+
+/// The left factor of a product, given a lane's four columns of both its rows.
+pub(super) fn fragment([upper, lower]: Both<[Int; 2]>) -> [Int; 4] {
+    [upper[0], lower[0], upper[1], lower[1]]
+}
+
 impl Run {
     /// `sums`, plus its products with the tokens, of which the lane has eight bf16 columns. Sums are for both rows, and two tokens of each.
+    ///
+    /// The codes are multiplied as they are, and the sums are scaled, so no weight is rounded.
     pub fn times(&self, tokens: [Int; 4], sums: [Real; 4]) -> [Real; 4] {
-        let product = |[upper, lower]: Both<[Int; 2]>, half: usize, sums: [Real; 4]| {
-            let left = [upper[0], lower[0], upper[1], lower[1]];
-            multiply(left, [tokens[2 * half], tokens[2 * half + 1]], sums)
+        let product = |left: Both<[Int; 2]>, half: usize, sums: [Real; 4]| {
+            multiply(Float::BF16, fragment(left), [tokens[2 * half], tokens[2 * half + 1]], sums)
         };
-        let (format, index, header, codes, further) = match self {
-            &Run::Dense(float, rows) => {
-                let pair = |word: Int| match float {
-                    Float::BF16 => word,
-                    _ => {
-                        let wide = word.widened(float);
-                        wide[0].narrowed(wide[1], Float::BF16)
-                    }
-                };
-                return (0..2).fold(sums, |sums, half| {
-                    product(rows.map(|row| [0, 1].map(|at| pair(row[2 * half + at]))), half, sums)
-                });
-            }
-            Run::Blocks { format, index, header, codes, further } => {
-                (*format, *index, header, codes, further)
-            }
-        };
-        let values = |half: usize| {
-            [0, 1]
-                .map(|row| decoded(format, half, codes[half][row], further.map(|it| it[half][row])))
-        };
+        let whole =
+            |of: &dyn Fn(usize) -> Both<[Int; 2]>, sums| product(of(1), 1, product(of(0), 0, sums));
         let add = |sums: [Real; 4], terms: [Real; 4], factors: Both<Real>| {
             std::array::from_fn(|at| terms[at].times_plus(factors[at / 2], sums[at]))
         };
-        let (zeros, scale) =
-            ([Real::from(0.0); 4], |at: usize| header.halves[at].widened(Float::F16));
+        let (zeros, values) = ([Real::from(0.0); 4], |half| self.values(half));
+        match &self.scalings()[..] {
+            [] => whole(&values, sums),
+            [Scaling { step, minimum }] => {
+                let sums = add(sums, whole(&values, zeros), *step);
+                minimum.map_or(sums, |minimum| {
+                    let minus_ones = [[Int::from(0xbf80_bf80).variable(); 2]; 2];
+                    add(sums, whole(&|_| minus_ones, zeros), minimum)
+                })
+            }
+            halves => (0..2).fold(sums, |sums, half| {
+                add(sums, product(values(half), half, zeros), halves[half].step)
+            }),
+        }
+    }
+
+    /// Its weights in bf16, as the left factors of its two halves.
+    pub fn weights(&self) -> [[Int; 4]; 2] {
+        let twice = |it: Real| it.narrowed(it, Float::BF16);
+        let pairs = Vec::from_iter(self.scalings().iter().map(|Scaling { step, minimum }| {
+            [step.map(twice), minimum.map_or([0.into(); 2], |both| both.map(|it| twice(it * -1.0)))]
+        }));
+        [0, 1].map(|half| {
+            let values = self.values(half);
+            fragment(pairs.get(half).or(pairs.first()).map_or(values, |[step, offset]| {
+                [0, 1].map(|row| values[row].map(|it| it.pair_times_plus(step[row], offset[row])))
+            }))
+        })
+    }
+
+    /// The lane's four codes or floats in one half of it, in bf16.
+    fn values(&self, half: usize) -> Both<[Int; 2]> {
+        match *self {
+            Run::Dense(Float::BF16, rows) => rows.map(|row| [row[2 * half], row[2 * half + 1]]),
+            Run::Dense(float, rows) => rows.map(|row| {
+                [0, 1]
+                    .map(|at| row[2 * half + at].widened(float))
+                    .map(|it| it[0].narrowed(it[1], Float::BF16))
+            }),
+            Run::Blocks { format, codes, further, .. } => [0, 1].map(|row| {
+                decoded(format, half, codes[half][row], further.map(|it| it[half][row]))
+            }),
+        }
+    }
+
+    /// None for floats, and else one for both halves or for each.
+    fn scalings(&self) -> Vec<Scaling> {
+        let &Run::Blocks { format, index, ref header, .. } = self else { return Vec::new() };
+        let scale = |at: usize| header.halves[at].widened(Float::F16);
         let scaled = |at: usize, small: &dyn Fn(usize) -> Int| {
             let scale = scale(at);
             [0, 1].map(|row| scale[row] * small(row).to_real())
         };
-        let whole =
-            |of: &dyn Fn(usize) -> Both<[Int; 2]>| product(of(1), 1, product(of(0), 0, zeros));
         match format.planes().expect("it is interleaved").steps {
-            Steps::Halved => (0..2).fold(sums, |sums, half| {
+            Steps::Halved => Vec::from_iter((0..2).map(|half| {
                 let signed = 0x8880 + 0x1111 * (index % 2 * 2 + half);
                 let step = scaled(0, &|row| header.small[index / 2][row].bytes(0, signed));
-                add(sums, product(values(half), half, zeros), step)
-            }),
+                Scaling { step, minimum: None }
+            })),
             Steps::WithMinima(sides) => {
                 let [step, minimum] = [0, 1].map(|side: usize| {
                     scaled(side, &|row| {
@@ -193,12 +231,11 @@ impl Run {
                         parts.reduce(|all, part| all | part).expect("a number has some bits")
                     })
                 });
-                let minus_ones = [[Int::from(0xbf80_bf80).variable(); 2]; 2];
-                add(add(sums, whole(&values), step), whole(&|_| minus_ones), minimum)
+                vec![Scaling { step, minimum: Some(minimum) }]
             }
             _ => {
                 let scale = scale(0);
-                add(sums, whole(&values), [scale[0], scale[1]])
+                vec![Scaling { step: [scale[0], scale[1]], minimum: None }]
             }
         }
     }

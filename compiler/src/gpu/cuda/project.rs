@@ -122,7 +122,7 @@ impl Frame {
         let panels = Vec::from_iter(branch.affines.iter().map(panel));
         let sums = Vec::from_iter(panels.iter().map(|_| [0.0; 4].map(Real::variable)));
         let squares = Vec::from_iter((0..tile).map(|_| Real::variable(0.0)));
-        let [apart, step] = panel::spacing(branch.affines[0].call.matrix.encoding);
+        let [apart, step] = panel::spacing(branch.affines[0].call.matrix.encoding.is_quantized());
 
         ptx::repeat(warp * RUNS, (self.depth / RUN).into(), self.warps * RUNS, |run| {
             let loaded = Vec::from_iter(panels.iter().map(|it| it.load(run)));

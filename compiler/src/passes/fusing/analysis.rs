@@ -18,6 +18,7 @@ pub(crate) struct Analysis<'a> {
     pub block: &'a Block,
     /// The bytes in all of the program's weights.
     pub weights: usize,
+    pub is_main: bool,
     fixed: Vec<bool>,
     makers: Vec<Option<usize>>,
     live: Vec<bool>,
@@ -39,7 +40,7 @@ pub(crate) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> 
         for region in nodes.flat_map(|node| &mut node.regions) {
             visit(&mut region.block, &scope.within(&fixed, &region.captured), pass);
         }
-        if let Some(rewritten) = pass(&Analysis::of(block, fixed, scope.weights)) {
+        if let Some(rewritten) = pass(&Analysis::of(block, fixed, scope)) {
             *block = rewritten;
         }
     }
@@ -51,7 +52,11 @@ pub(crate) fn rewrite_blocks(graph: &mut Graph, pass: impl Fn(&Analysis<'_>) -> 
 }
 
 impl<'a> Analysis<'a> {
-    fn of(block: &'a Block, fixed: Vec<bool>, weights: usize) -> Analysis<'a> {
+    fn of(
+        block: &'a Block,
+        fixed: Vec<bool>,
+        &Scope { weights, is_main, .. }: &Scope,
+    ) -> Analysis<'a> {
         let (live, uses) = liveness(block, inputs);
         let mut users = vec![Vec::new(); block.types.len()];
         for (index, node) in block.nodes.iter().enumerate().filter(|&(index, _)| live[index]) {
@@ -61,7 +66,7 @@ impl<'a> Analysis<'a> {
                 .chain(node.captured())
                 .for_each(|id| users[id].push(index));
         }
-        Analysis { block, weights, fixed, makers: block.makers(), live, uses, users }
+        Analysis { block, weights, is_main, fixed, makers: block.makers(), live, uses, users }
     }
 
     pub fn live(&self) -> impl DoubleEndedIterator<Item = (usize, &'a Node)> {

@@ -5,7 +5,7 @@ use zmlc_runtime::DType;
 
 use super::operands::{View, byte, float};
 use crate::{
-    ir::{Binary, Block, Composite, Graph, Node, Op, Unary, ValueId},
+    ir::{Binary, Block, Composite, Deriving, Graph, Node, Op, Unary, ValueId},
     passes::origins,
 };
 
@@ -32,18 +32,25 @@ pub(crate) struct Scope {
     captures: Vec<bool>,
     /// The bytes in all weights.
     pub weights: usize,
+    pub is_main: bool,
+    deriving: Deriving,
 }
 
 impl Scope {
-    pub fn of_main(Graph { main, .. }: &Graph) -> Scope {
+    pub fn of_main(&Graph { ref main, deriving, .. }: &Graph) -> Scope {
         let bytes = main.captures.iter().map(|&id| main.types[id].byte_size());
-        let captures = main.captures.iter().map(|&id| is_number(main, id)).collect();
-        Scope { captures, weights: bytes.fold(embedded_weights(main), usize::saturating_add) }
+        let captures = main
+            .captures
+            .iter()
+            .map(|&id| deriving > Deriving::Nothing && is_number(main, id))
+            .collect();
+        let weights = bytes.fold(embedded_weights(main), usize::saturating_add);
+        Scope { captures, weights, is_main: true, deriving }
     }
 
     /// That of a region which captures these values of a block with these `fixed` ones.
     pub fn within(&self, fixed: &[bool], captured: &[ValueId]) -> Scope {
-        Scope { captures: captured.iter().map(|&id| fixed[id]).collect(), weights: self.weights }
+        Scope { captures: captured.iter().map(|&id| fixed[id]).collect(), is_main: false, ..*self }
     }
 
     /// For each value of the block, whether it is fixed.
@@ -51,6 +58,8 @@ impl Scope {
         let largest = self.weights.saturating_mul(2).saturating_add(SLACK);
         let mut fixed = vec![false; block.types.len()];
         let mut zero = fixed.clone();
+        let is_possible =
+            |it| self.deriving == Deriving::All || !matches!(it, Derivation::Kernel(_));
         block.captures.iter().zip(&self.captures).for_each(|(&id, &is)| fixed[id] = is);
         for node in &block.nodes {
             let &[result] = &node.results[..] else { continue };
@@ -64,7 +73,8 @@ impl Scope {
                 && (!matches!(node.op, Op::Reduce { .. }) || zero[node.operands[1]])
                 && is_number(block, result)
                 && sources(node).iter().all(|&id| fixed[id])
-                && (matches!(node.op, Op::Constant(_)) || derivation(block, node).is_some());
+                && (matches!(node.op, Op::Constant(_))
+                    || derivation(block, node).is_some_and(is_possible));
         }
         fixed
     }
@@ -79,6 +89,9 @@ fn is_number(block: &Block, value: ValueId) -> bool {
 /// The operands that its [`derivation`] takes.
 pub(crate) fn sources(node: &Node) -> &[ValueId] {
     match node.op {
+        Op::Composite(Composite::Fp8Scales | Composite::Fp8) => {
+            &node.operands[..node.operands.len() - 1]
+        }
         Op::Composite(_) => &node.operands[node.operands.len() - 1..],
         Op::Reduce { .. } => &node.operands[..1],
         _ => &node.operands,
@@ -122,6 +135,8 @@ pub(crate) fn derivation(block: &Block, node: &Node) -> Option<Derivation> {
             );
             return suits.then(|| Derivation::Kernel(call.description.encode()));
         }
+        Op::Composite(Composite::Fp8Scales) => return Some(Derivation::Fp8Scales),
+        Op::Composite(Composite::Fp8) => return Some(Derivation::Fp8),
         Op::Reshape | Op::Barrier | Op::Composite(Composite::Activation(_)) => {
             strides = dense(to).collect();
         }

@@ -21,6 +21,14 @@ pub(crate) fn float(dtype: DType) -> Option<Float> {
     }
 }
 
+pub(crate) fn dtype(float: Float) -> DType {
+    match float {
+        Float::F32 => DType::F32,
+        Float::F16 => DType::F16,
+        Float::BF16 => DType::BF16,
+    }
+}
+
 pub(crate) fn byte(dtype: DType) -> Option<Byte> {
     match dtype {
         DType::U8 => Some(Byte::U8),

@@ -244,8 +244,12 @@ impl Attention<'_> {
         let plain = build.reshaped(plain, &cut);
         let plain = build.transposed(plain, &order);
         operands.push(build.reshaped(plain, &sizes));
-        let composite =
-            Composite::Attention { scale: self.scale.to_bits(), window: None, heads_inside: true };
+        let composite = Composite::Attention {
+            scale: self.scale.to_bits(),
+            cap: None,
+            window: None,
+            heads_inside: true,
+        };
         let marked = build.apply(Op::Composite(composite), &operands, &sizes);
         let mended = self.mend(build, marked, values, mask)?;
         // With no more axes than need be, the transpose back cancels that of the model.

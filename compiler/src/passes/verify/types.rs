@@ -6,7 +6,8 @@ use super::same_types;
 use crate::{
     error::{Fault, ensure},
     ir::{
-        Addressing, Binary, Block, Conv, Dot, Fft, Function, Node, Op, Unary, WindowAxis, others,
+        Addressing, Binary, Block, Composite, Conv, Dot, Fft, Function, Node, Op, Unary,
+        WindowAxis, others,
     },
 };
 
@@ -188,7 +189,7 @@ fn fits(op: &Op, operands: &[&Shape], results: &[&Shape], functions: &[Function]
                 && same_types(results, &body.shapes(&body.results))
         }
         (Op::Composite(_), [.., value], [out]) => value.same_type(out),
-        (Op::Custom(_) | Op::Foreign(_) | Op::Size(_), ..) => true,
+        (Op::Custom(_) | Op::Foreign(_) | Op::Grouped(_) | Op::Size(_), ..) => true,
         (Op::Kernel(_), _, [_, ..]) => results.iter().all(|result| !result.is_empty()),
         _ => false,
     })
@@ -303,6 +304,9 @@ fn regions(node: &Node, operands: &[&Shape], results: &[&Shape]) -> Vec<[Vec<Sha
             vec![[pairs.collect(), decision()]]
         }
         Op::While => vec![[whole(operands), decision()], [whole(operands), whole(results)]],
+        Op::Composite(Composite::Experts) => {
+            vec![[whole(&operands[..operands.len() - 1]), whole(results)]]
+        }
         Op::If => vec![[Vec::new(), whole(results)]; 2],
         Op::Case => vec![[Vec::new(), whole(results)]; node.regions.len().max(1)],
         _ => Vec::new(),

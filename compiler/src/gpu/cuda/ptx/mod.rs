@@ -2,6 +2,8 @@
 //!
 //! All lanes of a warp take the same branches. Where they differ, a store has a guard.
 
+mod memory;
+
 use std::{
     cell::RefCell,
     fmt::{self, Display, Write},
@@ -9,6 +11,8 @@ use std::{
 };
 
 use zmlc_kernel_abi::Float;
+
+pub(super) use self::memory::{Address, Global, Shared, await_copies};
 
 /// The threads in a warp.
 pub(super) const LANES: usize = 32;
@@ -18,7 +22,7 @@ pub(super) const SHARED: usize = 48 << 10;
 
 /// The name is that of the entry. It takes the address of each operand, and then of each result.
 pub(super) struct Kernel {
-    pub name: &'static str,
+    pub name: String,
     pub code: String,
     pub blocks: usize,
     pub threads: usize,
@@ -39,13 +43,13 @@ thread_local! {
 impl Kernel {
     /// `body` gets the address of `shared` bytes of shared memory.
     pub fn new(
-        name: &'static str,
+        name: &str,
         [blocks, threads]: [usize; 2],
         shared: usize,
         body: impl FnOnce(Shared),
     ) -> Kernel {
         TEXT.take();
-        body(Shared(made("mov.u32", &[&"memory"]), 0));
+        body(Shared::start());
         let Text { body, names, parameters } = TEXT.take();
         let parameters = list((0..parameters).map(|at| format!(".param .u64 buffer{at}")));
         let code = format!(
@@ -55,7 +59,7 @@ impl Kernel {
              .reg .b32 %r<{names}>;\n.reg .b64 %a<{names}>;\n.reg .pred %p<{names}>;\n{body}ret;\n}}\n",
             shared.max(16)
         );
-        Kernel { name, code, blocks, threads }
+        Kernel { name: name.into(), code, blocks, threads }
     }
 }
 
@@ -86,17 +90,17 @@ fn made(instruction: &str, operands: &[&dyn Display]) -> Int {
 
 /// 32 bits, which count as signed where that matters.
 #[derive(Clone, Copy)]
-pub(super) enum Int {
+pub(crate) enum Int {
     Register(usize),
     Constant(u32),
 }
 
 /// The bits of an f32.
 #[derive(Clone, Copy)]
-pub(super) struct Real(pub Int);
+pub(crate) struct Real(pub Int);
 
 #[derive(Clone, Copy)]
-pub(super) struct Test(usize);
+pub(crate) struct Test(usize);
 
 impl Display for Int {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -205,9 +209,19 @@ impl Int {
         }
     }
 
+    /// Of pairs of bf16.
+    pub fn pair_times_plus(self, factor: Int, term: Int) -> Int {
+        made("fma.rn.bf16x2", &[&self, &factor.variable(), &term.variable()])
+    }
+
     /// Adds two pairs of bf16.
     pub fn plus_pair(self, other: Int) -> Int {
-        made("fma.rn.bf16x2", &[&self, &Int::from(0x3f80_3f80).variable(), &other.variable()])
+        self.pair_times_plus(0x3f80_3f80.into(), other)
+    }
+
+    /// A word of this format as [`multiply`] takes it.
+    pub fn factor(self, float: Float) -> Int {
+        if float == Float::F32 { made("cvt.rna.tf32.f32", &[&self]) } else { self }
     }
 }
 
@@ -267,6 +281,10 @@ impl Test {
         tested("and.pred", self, other)
     }
 
+    pub fn or(self, other: Test) -> Test {
+        tested("or.pred", self, other)
+    }
+
     pub fn pick(self, yes: impl Into<Int>, no: impl Into<Int>) -> Int {
         made("selp.b32", &[&yes.into(), &no.into(), &self])
     }
@@ -304,130 +322,22 @@ pub(super) fn sync_warp() {
     line(format_args!("bar.warp.sync -1;"));
 }
 
-/// A warp's 16x16 matrix of bf16 times its 16x8 one, plus `sums`. The lanes hold them as PTX's `mma` lays down.
-pub(super) fn multiply(left: [Int; 4], right: [Int; 2], sums: [Real; 4]) -> [Real; 4] {
+/// A warp's matrix of 16 rows times its one of 8 columns, plus `sums`. The lanes hold them as PTX's `mma` lays down.
+///
+/// A row or a column is eight words of this format, where f32 stands for TF32.
+pub(super) fn multiply(
+    float: Float,
+    left: [Int; 4],
+    right: [Int; 2],
+    sums: [Real; 4],
+) -> [Real; 4] {
     let results = [(); 4].map(|()| Real(Int::Register(fresh())));
-    let operands = [braces(&results), braces(&left), braces(&right), braces(&sums)];
-    line(format_args!("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {};", list(operands)));
+    let operands = list([braces(&results), braces(&left), braces(&right), braces(&sums)]);
+    let (depth, name) = match float {
+        Float::BF16 => (16, "bf16"),
+        Float::F16 => (16, "f16"),
+        Float::F32 => (8, "tf32"),
+    };
+    line(format_args!("mma.sync.aligned.m16n8k{depth}.row.col.f32.{name}.{name}.f32 {operands};"));
     results
-}
-
-/// A place in memory.
-pub(super) trait Address: Copy + Display {
-    /// How to load from it, and how to store there.
-    fn instructions(self) -> [&'static str; 2];
-
-    /// Further by `index * stride` bytes.
-    fn at(self, index: Int, stride: usize) -> Self;
-
-    /// Further by so many bytes.
-    fn plus(self, bytes: usize) -> Self;
-
-    /// 1, 2 or 4 words, aligned as a whole.
-    fn words<const N: usize>(self) -> [Int; N] {
-        let (words, vector) = ([(); N].map(|()| Int::Register(fresh())), vector(N));
-        line(format_args!("{}{vector}.b32 {}, {self};", self.instructions()[0], braces(&words)));
-        words
-    }
-
-    fn reals<const N: usize>(self) -> [Real; N] {
-        self.words().map(Real)
-    }
-
-    fn real(self, float: Float) -> Real {
-        match float {
-            Float::F32 => self.reals::<1>()[0],
-            _ => made(&format!("{}.u16", self.instructions()[0]), &[&self]).widened(float)[0],
-        }
-    }
-
-    fn store(self, guard: Option<Test>, words: &[Int]) {
-        self.store_as(guard, &format!("{}.b32", vector(words.len())), words);
-    }
-
-    fn store_real(self, guard: Option<Test>, value: Real, float: Float) {
-        let kind = if float == Float::F32 { ".b32" } else { ".u16" };
-        self.store_as(guard, kind, &[value.narrowed(value, float)]);
-    }
-
-    fn store_as(self, guard: Option<Test>, kind: &str, words: &[Int]) {
-        let guard = guard.map_or(String::new(), |test| format!("@{test} "));
-        line(format_args!("{guard}{}{kind} {self}, {};", self.instructions()[1], braces(words)));
-    }
-}
-
-fn vector(words: usize) -> String {
-    if words == 1 { String::new() } else { format!(".v{words}") }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Shared(Int, usize);
-
-#[derive(Clone, Copy)]
-pub(super) struct Global {
-    register: usize,
-    offset: usize,
-    load: &'static str,
-}
-
-impl Global {
-    /// The next buffer. It is taken not to change while the kernel runs.
-    pub fn parameter() -> Global {
-        let (at, register) = (TEXT.with_borrow(|text| text.parameters), fresh());
-        TEXT.with_borrow_mut(|text| text.parameters += 1);
-        line(format_args!("ld.param.u64 %a{register}, [buffer{at}];"));
-        Global { register, offset: 0, load: "ld.global.nc" }
-    }
-
-    /// For what the kernel also writes.
-    pub fn changing(self) -> Global {
-        Global { load: "ld.global", ..self }
-    }
-
-    /// For what is read once, and should not push the rest out of the caches.
-    pub fn streamed(self) -> Global {
-        Global { load: "ld.global.nc.L1::no_allocate", ..self }
-    }
-}
-
-impl Display for Shared {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "[{}+{}]", self.0, self.1)
-    }
-}
-
-impl Display for Global {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "[%a{}+{}]", self.register, self.offset)
-    }
-}
-
-impl Address for Shared {
-    fn instructions(self) -> [&'static str; 2] {
-        ["ld.shared", "st.shared"]
-    }
-
-    fn at(self, index: Int, stride: usize) -> Shared {
-        Shared(self.0 + index * stride, self.1)
-    }
-
-    fn plus(self, bytes: usize) -> Shared {
-        Shared(self.0, self.1 + bytes)
-    }
-}
-
-impl Address for Global {
-    fn instructions(self) -> [&'static str; 2] {
-        [self.load, "st.global"]
-    }
-
-    fn at(self, index: Int, stride: usize) -> Global {
-        let (register, stride) = (fresh(), Int::from(stride));
-        line(format_args!("mad.wide.u32 %a{register}, {index}, {stride}, %a{};", self.register));
-        Global { register, ..self }
-    }
-
-    fn plus(self, bytes: usize) -> Global {
-        Global { offset: self.offset + bytes, ..self }
-    }
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use zmlc_kernel_abi::{Argument, Call, Derivation, Plan, Step};
 
 use crate::{
-    ir::{Block, Graph, Node, Op, Region, ValueId},
+    ir::{Block, Composite, Deriving, Graph, Node, Op, Region, ValueId},
     passes::{
         fusing::{
             fixed::{SMALL, Scope, derivation, embedded_weight, sources},
@@ -20,7 +20,10 @@ use crate::{
 const GROWTH: usize = 6;
 const SLACK: usize = 64 << 20;
 
-pub(super) fn derive(graph: &mut Graph) {
+pub(crate) fn derive(graph: &mut Graph) {
+    if graph.deriving == Deriving::Nothing {
+        return;
+    }
     let scope = Scope::of_main(graph);
     hoist(&mut graph.main, &scope);
     let main = &mut graph.main;
@@ -100,6 +103,7 @@ fn worthwhile(
                 {
                     true
                 }
+                Op::Composite(Composite::Fp8) => true,
                 // A plan cannot tell i8 from u8, so it gives the program neither.
                 _ if float(block.types[value].dtype()).is_none() => false,
                 Op::Reshape | Op::Broadcast { .. } | Op::Barrier => false,
@@ -145,8 +149,8 @@ fn hoist_from(Region { block: body, captured }: &mut Region, scope: &Scope, oute
         body.captures.iter().copied().zip(captured.iter().copied()).collect();
     for node in body.nodes.iter().filter(|node| matches!(node.results[..], [id] if fixed[id])) {
         let mut copy = node.clone();
-        if let Op::Composite(_) = node.op {
-            (copy.op, copy.operands) = (Op::Reshape, sources(node).to_vec());
+        if let Op::Composite(Composite::Activation(_)) = node.op {
+            copy.unmark();
         }
         copy.reads_mut().for_each(|id| *id = outside[id]);
         copy.results = vec![outer.value(body.types[node.results[0]])];
