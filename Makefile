@@ -54,7 +54,7 @@ semver:
 # The tests that need the data set in ZMLC_TEST_DATA, the hub or Python's packages.
 test-data: setup $(TARGET)/venv/data
 	ZMLC_TEST_PYTHON=$(abspath $(TARGET))/venv/data/bin/python \
-		cargo test --locked --workspace --test suite -- --ignored data:: server::clients:: --skip data::cross::tpu::
+		cargo test --locked --workspace --test suite -- --ignored data:: server::clients:: --skip data::cross::tpu:: --skip thoroughly
 	@case "$$($(TARGET)/debug/zmlc plugin install tpu --compile-only 2>&1)" in \
 		*"from versions: none"*) echo "NOT RUN: make test-tpu, because pip's index offers no version of libtpu" ;; \
 		*) $(MAKE) test-tpu ;; \
@@ -76,11 +76,11 @@ test-onnx: setup $(TARGET)/venv/onnx/older
 	ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
 		cargo test --locked --workspace --test suite -- --ignored --nocapture onnx::cases::
 
-# The programs of the op tests and of the standard's node tests, compiled for an H100 too.
+# The programs of the op tests and of the standard's node tests, compiled for an H100 too, and the kernels assembled for every card.
 test-cuda: setup $(TARGET)/venv/onnx/older
 	$(TARGET)/debug/zmlc plugin install cuda --compile-only
 	ZMLC_TEST_TARGET=cuda:h100 ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
-		cargo test --locked --workspace --test suite -- --include-ignored ops:: onnx::cases::the_standards
+		cargo test --locked --workspace --test suite -- --include-ignored ops:: onnx::cases::the_standards thoroughly
 
 # Those of the tests on the data that need the TPU plugin. This fails if it cannot be installed.
 test-tpu: setup

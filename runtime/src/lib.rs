@@ -68,7 +68,9 @@ pub mod internal {
     pub use crate::{
         artifact::{
             dimension::{Place, ShapeTable, same_names},
-            forms::{PTX_FORM, architecture, forms_for, forms_for_target, passes_trial},
+            forms::{
+                PTX_FORM, architecture, architecture_of, forms_for, forms_for_target, passes_trial,
+            },
             load::{imitating, only_portable, runs_as, trusts_kernels},
             manifest::*,
             snapshots::Snapshots,

@@ -47,12 +47,14 @@ const WEIGHTS: &[Pass] = &[
     ("lay out filters", |graph| replace(graph, filters::find)),
 ];
 
+const UNMARK: Pass = ("unmark layers", |graph| unmark_all(graph, hides_products));
+const NARROW_PRODUCTS: Pass = ("narrow products", |graph| replace(graph, products::find));
 const IN_BLOCKS: Pass = ("attend in blocks", |graph| replace(graph, attention::find));
 
 const PLAIN: &[Pass] = &[
-    ("unmark layers", |graph| unmark_all(graph, hides_products)),
+    UNMARK,
     IN_BLOCKS,
-    ("narrow products", |graph| replace(graph, products::find)),
+    NARROW_PRODUCTS,
     ("divide exactly", |graph| replace(graph, division::find)),
     ("derive weights", |graph| {
         if graph.functions.is_empty() && is_inlined(graph) {
@@ -83,7 +85,7 @@ pub(crate) fn lower(mut graph: Graph, devices: Devices) -> Result<Option<(Graph,
     let lists: &[&[Pass]] = match devices {
         Devices::Ptx => &[WEIGHTS, cuda::SELECT, PLAIN, &[cuda::SHARE]],
         Devices::Gpus => &[WEIGHTS, PLAIN],
-        Devices::Tpus => &[&[PLAIN[0], IN_BLOCKS]],
+        Devices::Tpus => &[&[UNMARK, IN_BLOCKS]],
     };
     let graph = passes::run(shared.clone(), &lists.concat())?;
     unmark_all(&mut shared, hides_products);

@@ -17,7 +17,12 @@ pub fn forms_for(kind: PlatformKind, architecture: &str) -> Vec<&'static str> {
 
 /// Likewise for a target's devices.
 pub fn forms_for_target(target: &Target) -> Vec<&'static str> {
-    target.platform().map_or(Vec::new(), |kind| forms_for(kind, &target.machine("", 1).device))
+    target.platform().map_or(Vec::new(), |kind| forms_for(kind, &architecture_of(target)))
+}
+
+/// That of a target's devices.
+pub fn architecture_of(target: &Target) -> String {
+    target.machine("", 1).device
 }
 
 /// That of the platform's devices, such as `sm_90`.

@@ -16,7 +16,7 @@ use crate::{
         ragged::Tiles,
         replace::Replacement,
     },
-    ir::{Composite, Node, ValueId},
+    ir::{Composite, Node, Op, ValueId},
     nn::Step,
     passes::fusing::{
         analysis::Analysis,
@@ -70,7 +70,7 @@ fn step(
         scale,
         cap,
         masks: Vec::new(),
-        result: narrow,
+        result: wanted(analysis, node.results[0])?,
         heads_inside: true,
     };
     suits(&flash).then_some(())?;
@@ -142,11 +142,23 @@ fn plain(
         scale,
         cap,
         masks: described,
-        result: float(analysis.shape(node.results[0]).dtype())?,
+        result: wanted(analysis, node.results[0])?,
         heads_inside,
     };
     suits(&flash).then_some(())?;
     Replacement::new(inputs, move |given| run(&flash, given))
+}
+
+/// The format that it has, or the narrower one in which alone it is used.
+fn wanted(analysis: &Analysis<'_>, mut value: ValueId) -> Option<Float> {
+    let own = analysis.shape(value).dtype();
+    while let Some((_, Node { op: Op::Reshape | Op::Convert, results, .. })) =
+        analysis.only_user(value)
+        && analysis.shape(value).dtype() == DType::F32
+    {
+        value = results[0];
+    }
+    float(analysis.shape(value).dtype()).or(float(own))
 }
 
 /// Counts of rows are computed in 32 bits, and so is each stride.

@@ -1,9 +1,11 @@
 //! Sixteen rows of a matrix that ONNX stores as blocks of codes, as a warp reads them. The lanes share them as they do [floats](super::panel).
 
+use std::ops::Range;
+
 use zmlc_kernel_abi::Float;
 
 use super::{
-    panel::{ROWS, RUN, RUNS, fragment},
+    panel::{ROWS, RUN, fragment},
     ptx::{Address, Global, Int, Real},
 };
 
@@ -35,17 +37,18 @@ impl Codes {
         2 + usize::from(self.zeros.is_some())
     }
 
-    /// The runs of a group from `first` on. Those past the end repeat the last.
+    /// Some of the runs of a group from `first` on. Those past the end repeat the last.
     pub fn load(
         self,
         bases: &[Global],
         [rows, columns]: [usize; 2],
         [group, lane, first]: [Int; 3],
+        wanted: Range<usize>,
     ) -> Vec<[Loaded; 2]> {
         let (Codes { bits, .. }, blocks) = (self, columns / self.block);
         let rows = [0, 1].map(|at| (group * ROWS + lane / 4 * 2 + at).min(rows - 1));
         let load = |row: Int, column: Int| {
-            let codes = bases[0].streamed().at(row, columns * bits / 8).at(column / 8, bits);
+            let codes = bases[0].at(row, columns * bits / 8).at(column / 8, bits);
             let block = column / self.block;
             let of_block = |at: usize, float: Float| {
                 bases[at].at(row, blocks * float.size()).at(block, float.size()).real(float)
@@ -62,7 +65,7 @@ impl Codes {
             let words = if bits == 8 { codes.words() } else { [codes.unsigned(bits); 2] };
             Loaded { words, scale: of_block(1, self.scales), zero }
         };
-        let columns = (0..RUNS).map(|at| (first + at).min(columns / RUN - 1) * RUN + lane % 4 * 8);
+        let columns = wanted.map(|at| (first + at).min(columns / RUN - 1) * RUN + lane % 4 * 8);
         columns.map(|column| rows.map(|row| load(row, column))).collect()
     }
 

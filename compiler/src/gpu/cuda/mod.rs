@@ -17,19 +17,17 @@ mod tiled;
 pub(crate) mod trial;
 
 use super::replace::replace;
-use crate::{
-    ir::Graph,
-    passes::{Pass, unmark_all},
-};
+use crate::{ir::Graph, passes::Pass};
 
 /// Offsets within a buffer's rows, and counts of rows, are computed in 32 bits.
 const LARGEST: usize = 1 << 26;
 
 pub(super) const SELECT: &[Pass] = &[
     ("group experts", products::group_experts),
-    ("unmark layers", |graph| unmark_all(graph, super::hides_products)),
+    super::UNMARK,
     ("select steps", steps::select),
     ("select packed products", |graph| replace(graph, products::find)),
+    super::NARROW_PRODUCTS,
     ("select attention", |graph| replace(graph, attention::find)),
 ];
 

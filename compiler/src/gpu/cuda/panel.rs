@@ -2,6 +2,8 @@
 //!
 //! Lane `4 * pair + quarter` has the rows `2 * pair` and `2 * pair + 1`, and a quarter of each run of 32 columns.
 
+use std::ops::Range;
+
 use zmlc_kernel_abi::{Encoding, Float, MatrixCall};
 use zmlc_runtime::shapes::{Field, Quantization, Steps};
 
@@ -64,7 +66,7 @@ pub(super) fn spacing(is_interleaved: bool) -> [usize; 2] {
 impl Panel {
     /// Group `group` of the matrix `layer` of those at `base`.
     pub fn new(matrix: MatrixCall, base: Global, [layer, group, lane]: [Int; 3]) -> Panel {
-        let ([rows, columns], base) = (matrix.sizes, base.streamed());
+        let [rows, columns] = matrix.sizes;
         let (pair, quarter) = (lane >> 2, lane & 3);
         let layout = match (matrix.encoding, matrix.encoding.blocks()) {
             (_, Some(format)) => {
@@ -80,8 +82,8 @@ impl Panel {
         Panel { layout, runs: columns / RUN, quarter }
     }
 
-    /// The runs from `first` on. Those past the end repeat the last.
-    pub fn load(&self, first: Int) -> Vec<Run> {
+    /// Some of the [`RUNS`] from `first` on. Those past the end repeat the last.
+    pub fn load(&self, first: Int, wanted: Range<usize>) -> Vec<Run> {
         let find = |base: Global, stride: usize| -> Vec<Global> {
             let start = base.at(first, stride);
             let run = |at: usize| match self.runs % RUNS {
@@ -93,8 +95,9 @@ impl Panel {
         let (format, base, pair) = match self.layout {
             Layout::Dense(float, rows) => {
                 let [upper, lower] = rows.map(|row| find(row, 2 * RUN));
-                let both = upper.into_iter().zip(lower);
-                return both.map(|(a, b)| Run::Dense(float, [a.words(), b.words()])).collect();
+                return wanted
+                    .map(|at| Run::Dense(float, [upper[at].words(), lower[at].words()]))
+                    .collect();
             }
             Layout::Blocks(format, base, pair) => (format, base, pair),
         };
@@ -103,14 +106,14 @@ impl Panel {
         let [halves, words, own] = [base.at(pair, 4), words, words.at(self.quarter, WORD)]
             .map(|it| find(it, block_bytes(format) / within));
         let mut runs = Vec::new();
-        for block in (0..RUNS).step_by(within) {
+        for block in (wanted.start / within * within..wanted.end).step_by(within) {
             let half = |at: usize| halves[block].plus(2 * ROWS * at).words::<1>()[0];
             let small = |at: usize| words[block].plus(2 * ROWS * planes.halves + WORD * at).words();
             let header = Header {
                 halves: (0..planes.halves).map(half).collect(),
                 small: (0..planes.scales / 4).map(small).collect(),
             };
-            for index in 0..within {
+            for index in (0..within).filter(|index| wanted.contains(&(block + index))) {
                 let word = |of: &[Global], at: usize| -> Both<Int> {
                     of[block]
                         .plus(ROWS * planes.header() + WORD * (index * planes.bits + at))

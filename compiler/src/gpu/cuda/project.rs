@@ -118,14 +118,16 @@ impl Frame {
     fn multiply(&self, branch: &Branch, group: Int) {
         let (warp, lane, tile) = (Int::thread() / LANES, Int::thread() % LANES, self.tile());
         let (pair, quarter, room) = (lane >> 2, lane & 3, self.shared.at(warp, tile * STAGED));
-        let panel = |it: &Affine| Panel::new(it.call.matrix, it.matrices, [it.layer, group, lane]);
+        let panel = |it: &Affine| {
+            Panel::new(it.call.matrix, it.matrices.streamed(), [it.layer, group, lane])
+        };
         let panels = Vec::from_iter(branch.affines.iter().map(panel));
         let sums = Vec::from_iter(panels.iter().map(|_| [0.0; 4].map(Real::variable)));
         let squares = Vec::from_iter((0..tile).map(|_| Real::variable(0.0)));
         let [apart, step] = panel::spacing(branch.affines[0].call.matrix.encoding.is_quantized());
 
         ptx::repeat(warp * RUNS, (self.depth / RUN).into(), self.warps * RUNS, |run| {
-            let loaded = Vec::from_iter(panels.iter().map(|it| it.load(run)));
+            let loaded = Vec::from_iter(panels.iter().map(|it| it.load(run, 0..RUNS)));
             let column = (run + pair) * RUN + quarter * step;
             self.stage([column, column + apart], room.at(lane, 16), &squares);
             ptx::sync_warp();

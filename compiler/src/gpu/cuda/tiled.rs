@@ -1,7 +1,9 @@
 //! The kernel for many tokens times a packed matrix, or times the matrices that they chose of a stack.
 //!
 //! A block has a tile of tokens and 128 rows, 32 for each warp. A warp decodes its weights into registers once for the whole tile,
-//! whose next 64 columns are fetched into shared memory meanwhile.
+//! while the next 64 columns of both are fetched.
+
+use std::ops::Range;
 
 use zmlc_kernel_abi::{Encoding, Float, MatrixCall};
 
@@ -84,7 +86,8 @@ impl Tiled {
                     Matrix::Codes(codes) => codes.operands(),
                 },
             );
-            let bases = Vec::from_iter((0..count).map(|_| Global::parameter()));
+            // Otherwise the assembler would move all their loads ahead of the barriers, and run out of registers.
+            let bases = Vec::from_iter((0..count).map(|_| Global::parameter().changing()));
             // The tiles of some rows run together, and so share their bytes in the cache.
             let (index, part) = (Int::block() % tiles, Int::block() / tiles % parts);
             let [first, end, layer, _] = match self.stack {
@@ -101,20 +104,24 @@ impl Tiled {
                     .map(|_| Vec::from_iter((0..tile / 8).map(|_| [0.0; 4].map(Real::variable))));
                 self.fetch(input, [first, end], start, rooms[0]);
                 ptx::repeat(start, (start + self.share()).min(runs), RUNS, |run| {
-                    let decoders = groups.map(|group| self.load(&bases, [layer, group, lane], run));
-                    let mut totals = sums.clone();
-                    for at in 0..RUNS {
-                        if at % STAGE == 0 {
-                            ptx::await_copies();
-                            self.fetch(
-                                input,
-                                [first, end],
-                                run + (at + STAGE),
-                                rooms[(at / STAGE + 1) % 2],
+                    let load = |at: usize| {
+                        groups.map(|group| {
+                            self.load(&bases, [layer, group, lane], run, at..RUNS.min(at + STAGE))
+                        })
+                    };
+                    let (mut totals, mut next) = (sums.clone(), load(0));
+                    for (stage, at) in (0..RUNS).step_by(STAGE).enumerate() {
+                        ptx::await_copies();
+                        self.fetch(input, [first, end], run + (at + STAGE), rooms[(stage + 1) % 2]);
+                        let decoders = std::mem::replace(&mut next, load(at + STAGE));
+                        for at in 0..STAGE {
+                            let weights = decoders.each_ref().map(|it| it[at]());
+                            self.multiply(
+                                weights,
+                                rooms[stage % 2].plus(2 * RUN * at),
+                                &mut totals,
                             );
                         }
-                        let room = rooms[at / STAGE % 2].plus(at % STAGE * 2 * RUN);
-                        self.multiply(decoders.each_ref().map(|it| it[at]()), room, &mut totals);
                     }
                     sums.concat()
                         .concat()
@@ -130,7 +137,13 @@ impl Tiled {
         })
     }
 
-    fn load(&self, bases: &[Global], [layer, group, lane]: [Int; 3], run: Int) -> Vec<Decoder> {
+    fn load(
+        &self,
+        bases: &[Global],
+        [layer, group, lane]: [Int; 3],
+        run: Int,
+        wanted: Range<usize>,
+    ) -> Vec<Decoder> {
         let (sizes, group) = (self.sizes, group.min(self.sizes[0].div_ceil(ROWS) - 1));
         match self.matrix {
             Matrix::Rows(encoding) => {
@@ -140,13 +153,13 @@ impl Tiled {
                     [layer, group, lane],
                 );
                 panel
-                    .load(run)
+                    .load(run, wanted)
                     .into_iter()
                     .map(|it| Box::new(move || it.weights()) as Decoder)
                     .collect()
             }
             Matrix::Codes(codes) => {
-                let runs = codes.load(bases, sizes, [group, lane, run]);
+                let runs = codes.load(bases, sizes, [group, lane, run], wanted);
                 runs.into_iter().map(|it| Box::new(move || codes.weights(it)) as Decoder).collect()
             }
         }

@@ -90,40 +90,6 @@ fn a_step_is_one_graph_of_zmlcs_kernels() {
     assert!(kernels.len() == 11 && kernels.iter().all(|it| it.starts_with(' ')), "{thunks}");
 }
 
-/// Only the driver would, as a program loads.
-#[test]
-#[ignore = "needs the vendors' plugins"]
-fn the_kernels_assemble_for_the_first_architecture_and_the_latest() {
-    let sandbox = crate::models::with_model("llama3");
-    let (weights, mut builder) = (gguf(&sandbox, [40, 512]), Artifact::builder());
-    let layer =
-        |name: &str| nn::Linear::from_weights(&weights.at(name.trim_end_matches(".weight")));
-    let layers = Vec::from_iter(weights.iter().map(|(name, _)| layer(name).unwrap()));
-    let forward =
-        |layers: &Vec<nn::Linear>, x| Vec::from_iter(layers.iter().map(|it| it.forward(x).gelu()));
-    builder.entry("f", &trace(&layers, forward, shape![11, 512; f32]).unwrap());
-    let options = zmlc::models::ModelOptions::default().dtype(DType::F16).lengths([4]).batches([2]);
-    zmlc::models::add_model(&mut builder, sandbox.path("model"), &options).unwrap();
-    let artifact = builder.weights(&weights).target("portable").unwrap().build().unwrap();
-
-    let mut kernels = std::collections::BTreeSet::new();
-    for bucket in artifact.entries().flat_map(|entry| entry.buckets()) {
-        let text = bucket.lowered_stablehlo(PlatformKind::Cuda).unwrap().unwrap_or_default();
-        let text = String::from_utf8_lossy(&text).replace("\\0A", "\n").replace("\\22", "\"");
-        let each = text.split("kernel_data = \"").skip(1);
-        kernels.extend(each.map(|it| it.split_once("\", kernel_type").unwrap().0.to_owned()));
-    }
-    assert!(kernels.len() > 15, "{}", kernels.len());
-    let ptxas =
-        plugin(PlatformKind::Cuda).ancestors().nth(3).unwrap().join("nvidia/cu13/bin/ptxas");
-    for kernel in kernels {
-        sandbox.write("kernel.ptx", kernel);
-        for architecture in ["sm_80", "sm_120"] {
-            sandbox.command(&ptxas, &format!("-Werror -arch={architecture} kernel.ptx")).succeeds();
-        }
-    }
-}
-
 fn product() -> Program {
     trace_fn(|x| x.matmul(x).tanh(), shape![64, 64; bf16]).unwrap()
 }

@@ -1,6 +1,7 @@
 //! Compiling for accelerators with their real plugins and no device. The first run downloads about 530 MB.
 
 mod cuda;
+mod kernels;
 mod tpu;
 
 use std::{path::PathBuf, process::Command, sync::LazyLock};

@@ -113,7 +113,7 @@ impl Global {
         Global { register, offset: 0, load: "ld.global.nc" }
     }
 
-    /// For what the kernel also writes.
+    /// For what the kernel also writes. Its loads stay between their barriers.
     pub fn changing(self) -> Global {
         Global { load: "ld.global", ..self }
     }

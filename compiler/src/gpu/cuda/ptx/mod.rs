@@ -52,9 +52,11 @@ impl Kernel {
         body(Shared::start());
         let Text { body, names, parameters } = TEXT.take();
         let parameters = list((0..parameters).map(|at| format!(".param .u64 buffer{at}")));
+        // Two larger blocks would leave a thread too few registers.
+        let resident = if threads > 256 { 1 } else { 2 };
         let code = format!(
             ".version 7.4\n.target sm_80\n.address_size 64\n\
-             .visible .entry {name}({parameters})\n.maxntid {threads}\n.minnctapersm 2\n{{\n\
+             .visible .entry {name}({parameters})\n.maxntid {threads}\n.minnctapersm {resident}\n{{\n\
              .shared .align 16 .b8 memory[{}];\n\
              .reg .b32 %r<{names}>;\n.reg .b64 %a<{names}>;\n.reg .pred %p<{names}>;\n{body}ret;\n}}\n",
             shared.max(16)
