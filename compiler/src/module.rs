@@ -115,7 +115,7 @@ pub trait FromWeights<C = ()>: Sized {
 impl<C> FromWeights<C> for Tensor {
     fn load(weights: &Weights, _: &C) -> Result<Tensor> {
         let (shape, id) = (weights.shape("")?.unnamed(), weights.id("").inspect(|id| id.hold()));
-        let weight = Weight { name: intern::text(weights.prefix().into()), id };
+        let weight = Weight { name: intern::text(weights.prefix().into()), id, split: None };
         let blocks = internal::device_blocks(weights, "", None)?;
         let origin = blocks.map_or(Origin::Weight(weight), |it| Origin::Blocks(weight, it));
         Ok(Tensor::described(shape, origin))

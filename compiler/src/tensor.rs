@@ -43,6 +43,8 @@ pub(crate) enum Origin {
 pub(crate) struct Weight {
     pub name: &'static str,
     pub id: Option<WeightId>,
+    /// The axis along which its module would have it sharded.
+    pub split: Option<u8>,
 }
 
 impl Weight {
@@ -57,7 +59,7 @@ impl Tensor {
     pub fn weight(name: impl Into<String>, shape: Shape) -> Tensor {
         Tensor::described(
             shape,
-            Origin::Weight(Weight { name: intern::text(name.into()), id: None }),
+            Origin::Weight(Weight { name: intern::text(name.into()), id: None, split: None }),
         )
     }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::Tensor;
+use zmlc_runtime::shapes::Quantization;
+
+use crate::{Tensor, tensor::Origin};
 
 /// A structure of tensors, such as a program's inputs or results.
 ///
@@ -21,6 +23,28 @@ pub trait Tree: Sized {
     /// A copy with `f` applied to every tensor.
     fn map_each(&self, mut f: impl FnMut(Tensor) -> Tensor) -> Self {
         self.map_tensors(&mut Walk::new(&mut |_, tensor| f(tensor)))
+    }
+
+    /// Declares that each of its weights that has this axis is to be split along it, by [`Sharding::split_declared`](crate::Sharding::split_declared).
+    /// On a field, `#[module(split = "out")]` does this.
+    fn split_along(&self, axis: &str) -> Self {
+        self.map_each(|mut tensor| {
+            // Blocks are split by whole groups of rows.
+            let is_padded = |at: usize| {
+                at + 2 == tensor.shape.rank()
+                    && tensor.shape.dims()[at].size() % Quantization::INTERLEAVED_ROWS > 0
+            };
+            let at = tensor
+                .shape
+                .position(axis)
+                .filter(|&at| !matches!(tensor.origin, Origin::Blocks(..)) || !is_padded(at));
+            if let (Origin::Weight(weight) | Origin::Blocks(weight, _), Some(at)) =
+                (&mut tensor.origin, at)
+            {
+                weight.split = at.try_into().ok();
+            }
+            tensor
+        })
     }
 
     /// Every tensor, in order.

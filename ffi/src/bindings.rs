@@ -1,4 +1,9 @@
-use std::{borrow::Cow, marker::PhantomData, mem::MaybeUninit, sync::Arc};
+use std::{
+    borrow::Cow,
+    marker::PhantomData,
+    mem::MaybeUninit,
+    sync::{Arc, OnceLock},
+};
 
 use serde::de::DeserializeOwned;
 use zmlc_shape::{DType, Escaped};
@@ -19,6 +24,8 @@ pub struct Bindings {
     pub kernels: Option<Arc<dyn KernelHost>>,
     /// Times every call, if it is set.
     pub stopwatch: Option<Arc<Stopwatch>>,
+    /// If there is one, an op that fails leaves its message here, and no later op runs.
+    pub(crate) deferred: Option<OnceLock<String>>,
 }
 
 /// The memory of one of a kernel's results.
@@ -66,6 +73,16 @@ impl Bindings {
     pub fn merge(&mut self, other: &Bindings) {
         other.ops.iter().cloned().for_each(|binding| self.push(binding));
         self.stopwatch = other.stopwatch.clone().or(self.stopwatch.take());
+    }
+
+    /// The same for one call, whose program goes on after an op has failed.
+    pub fn deferring_failure(&self) -> Bindings {
+        Bindings { deferred: Some(OnceLock::new()), ..self.clone() }
+    }
+
+    /// The message of that op.
+    pub fn failure(&self) -> Option<&str> {
+        self.deferred.as_ref()?.get().map(String::as_str)
     }
 
     fn push(&mut self, binding: Binding) {

@@ -109,6 +109,14 @@ unsafe fn handle(
     // SAFETY: handlers are registered for the execute stage only.
     let frame = unsafe { Frame::new(raw) };
     let name = target.or_else(|| frame.attributes().text(NAME)).unwrap_or(TARGET);
+    let deferred = || {
+        // SAFETY: as above.
+        bindings(&unsafe { Frame::new(raw) })
+            .ok()?
+            .deferred
+            .as_ref()
+            .filter(|_| name != KERNEL_TARGET)
+    };
     let problem = match catch_unwind(AssertUnwindSafe(|| run(frame, name))) {
         Ok(Ok(())) => return ptr::null_mut(),
         Ok(Err(problem)) => problem,
@@ -120,9 +128,12 @@ unsafe fn handle(
             format!("panicked: {}", text.unwrap_or("(no message)"))
         }
     };
-    let message =
-        CString::new(format!("{FAILURE}{}` {problem}", Escaped(name)).replace('\0', "\\0"))
-            .unwrap_or_default();
+    let message = format!("{FAILURE}{}` {problem}", Escaped(name));
+    if let Some(first) = deferred() {
+        first.get_or_init(|| message);
+        return ptr::null_mut();
+    }
+    let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
     let mut args = sys::XLA_FFI_Error_Create_Args {
         message: message.as_ptr(),
         errc: sys::XLA_FFI_Error_Code_UNKNOWN,
@@ -146,6 +157,9 @@ fn dispatch(
         _ => return Err(failed("the call has no version".into())),
     };
     let bindings = bindings(&frame).map_err(failed)?;
+    if bindings.failure().is_some() {
+        return Ok(());
+    }
     let (op, attributes) = (bindings.find(name, version)?, attributes.map_err(failed)?);
     let outcome = bindings.timed(|| name.to_owned(), || op.run(frame, gpu, attributes));
     outcome.map_err(|error| failed(with_causes(&error)))

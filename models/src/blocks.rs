@@ -40,13 +40,13 @@ pub(crate) struct Heads(pub [&'static str; 4], pub usize);
 #[derive(Debug, Module)]
 #[module(config = Heads)]
 pub(crate) struct MultiHead {
-    #[module(rename = config.0[0])]
+    #[module(rename = config.0[0], split = "out")]
     query: Linear,
-    #[module(rename = config.0[1])]
+    #[module(rename = config.0[1], split = "out")]
     key: Linear,
-    #[module(rename = config.0[2])]
+    #[module(rename = config.0[2], split = "out")]
     value: Linear,
-    #[module(rename = config.0[3])]
+    #[module(rename = config.0[3], split = "d")]
     output: Linear,
     #[module(value = config.1)]
     heads: usize,
@@ -167,7 +167,14 @@ pub(crate) struct Mlp {
 
 impl FromWeights<Layers> for Mlp {
     fn load(weights: &Weights, &Layers(names, activation): &Layers) -> Result<Mlp> {
-        let layers = names.iter().map(|name| Linear::from_weights(&weights.at(name)));
+        // Each device has some of the hidden features.
+        let layers = names.iter().enumerate().map(|(at, name)| {
+            Ok(Linear::from_weights(&weights.at(name))?.split_along(if at + 1 < names.len() {
+                "out"
+            } else {
+                "d"
+            }))
+        });
         Ok(Mlp { layers: layers.collect::<Result<_>>()?, activation })
     }
 }

@@ -71,7 +71,7 @@ impl ModelOptions {
         Self { shapes: Shapes { tensor_parallel: Some(devices), ..self.shapes }, ..self }
     }
 
-    /// Holds a generator's keys and values as `f32`, `f16` or `bf16`. The default is `f32`, but for a built-in
+    /// Holds a generator's keys and values as `f32`, `f16`, `bf16` or a decoder's as `f8e4m3fn`. The default is `f32`, but for a built-in
     /// model with narrower matrices, which gets `f16` if its weights show that no text can overflow that.
     pub fn cache_dtype(self, dtype: DType) -> Self {
         Self { shapes: Shapes { cache_dtype: Some(dtype), ..self.shapes }, ..self }
@@ -101,6 +101,16 @@ impl ModelOptions {
         not_for(&self.shapes.ignored.first().filter(|_| !generates), "ignoring a setting", model)
     }
 
+    /// As [`cache_dtype_for`](Self::cache_dtype_for), for an encoder-decoder.
+    pub(crate) fn memory_dtype_for(&self, weights: &Weights, rows: &[Rows]) -> Result<DType> {
+        not_for(
+            &self.shapes.cache_dtype.filter(|&it| it == DType::F8E4M3FN),
+            "a cache in fp8",
+            "an encoder-decoder",
+        )?;
+        self.cache_dtype_for(weights, rows)
+    }
+
     /// The numbers of sequences, above 1, that an encoder-decoder's step is compiled for.
     pub(crate) fn row_counts(&self) -> Result<Vec<usize>> {
         let all = bucket_sizes("batch sizes", self.shapes.batches.as_deref(), &[2, 4], 16)?;
@@ -114,10 +124,10 @@ impl ModelOptions {
             shape.rank() < 2 || shape.dtype() == DType::F32 && is_plain
         };
         match self.shapes.cache_dtype {
-            Some(dtype) if FLOATS.contains(&dtype) => Ok(dtype),
-            Some(dtype) => {
-                Err(Error::Invalid(format!("a cache cannot hold {dtype}; choose f32, f16 or bf16")))
-            }
+            Some(dtype) if FLOATS.contains(&dtype) || dtype == DType::F8E4M3FN => Ok(dtype),
+            Some(dtype) => Err(Error::Invalid(format!(
+                "a cache cannot hold {dtype}; choose f32, f16, bf16 or fp8"
+            ))),
             None if self.dtype == Some(DType::F32) || weights.iter().all(is_wide) => Ok(DType::F32),
             None => {
                 let suits = rows.iter().try_fold(!rows.is_empty(), |so_far, it| -> Result<bool> {

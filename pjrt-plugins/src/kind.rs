@@ -46,7 +46,7 @@ impl PlatformKind {
             Self::Cuda if !exists("/dev/nvidiactl") && !exists("/dev/dxg") => {
                 Err("no NVIDIA driver is visible (/dev/nvidiactl is absent)")
             }
-            Self::Rocm if !exists("/dev/kfd") => {
+            Self::Rocm if !exists("/dev/kfd") && !exists("/dev/dxg") => {
                 Err("no AMD GPU driver is visible (/dev/kfd is absent)")
             }
             Self::Tpu if !tpu_on_pci_bus() => Err("no TPU is visible on the PCI bus"),
@@ -58,7 +58,8 @@ impl PlatformKind {
 /// Google's vendor id alone proves nothing: every cloud VM has network and disk devices with it.
 fn tpu_on_pci_bus() -> bool {
     const GOOGLE: &str = "0x1ae0";
-    const TPUS: &[&str] = &["0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"];
+    const TPUS: &[&str] =
+        &["0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"];
     fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten().any(|device| {
         let read = |file: &str| fs::read_to_string(device.path().join(file)).unwrap_or_default();
         read("vendor").trim() == GOOGLE && TPUS.contains(&read("device").trim())

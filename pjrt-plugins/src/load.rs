@@ -91,8 +91,10 @@ impl Plugin {
             }
             Some(plugin) => return Ok(plugin),
         };
-        if file.kind == PlatformKind::Cuda {
-            toolkit::check(&path)?;
+        match file.kind {
+            PlatformKind::Cuda => toolkit::check(&path)?,
+            PlatformKind::Rocm => missing::preload_rocm(&path),
+            _ => {}
         }
         // XLA reads this as it loads, and by default writes notes of no interest to stderr.
         let log_level = std::env::var(LOG_LEVEL).unwrap_or_else(|_| "1".into());

@@ -1,10 +1,39 @@
-//! Naming all the shared libraries that a plugin lacks. The dynamic loader stops at the first.
+//! The shared libraries that the dynamic loader does not find for a plugin. It stops at the first.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 
-use crate::{Error, elf::Elf};
+use crate::{
+    Error,
+    elf::{Dependencies, Elf},
+};
+
+/// How the names of ROCm's own copies of the system's libraries begin.
+const SYSDEPS: &str = "librocm_sysdeps_";
+
+/// Loads those copies that a plugin needs. They lie in a folder within ROCm's, which its run path lacks.
+pub(crate) fn preload_rocm(path: &Path) {
+    let wants = Elf::open(path).and_then(|elf| elf.dependencies()).unwrap_or_default();
+    let own = std::env::var_os("ROCM_PATH").map(|root| Path::new(&root).join("lib"));
+    let folders = Vec::from_iter(own.into_iter().chain(folders(path, &wants)));
+    for name in wants.needed.iter().filter(|it| it.starts_with(SYSDEPS)) {
+        let found =
+            folders.iter().map(|it| it.join("rocm_sysdeps/lib").join(name)).find(|it| it.is_file());
+        // SAFETY: the plugin asks for this library. If it fails to load, so does the plugin, whose error names it.
+        std::mem::forget(found.map(|it| unsafe { Library::open(Some(&it), RTLD_LAZY) }));
+    }
+}
+
+/// Its run path.
+fn folders(path: &Path, wants: &Dependencies) -> Vec<PathBuf> {
+    let origin = path.parent().unwrap_or(path).to_string_lossy();
+    wants
+        .folders
+        .iter()
+        .map(|it| it.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin).into())
+        .collect()
+}
 
 /// The error for a plugin that the dynamic loader refused with `reason`.
 pub(crate) fn explain(path: &Path, reason: String) -> Error {
@@ -14,13 +43,8 @@ pub(crate) fn explain(path: &Path, reason: String) -> Error {
         return Error::Load { path, reason };
     };
     let wants = Elf::open(&path).and_then(|elf| elf.dependencies()).unwrap_or_default();
-    let origin = path.parent().unwrap_or(&path).to_string_lossy();
-    let beside = |name: &str| {
-        wants.folders.iter().any(|folder| {
-            let folder = folder.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);
-            Path::new(&folder).join(name).is_file()
-        })
-    };
+    let folders = folders(&path, &wants);
+    let beside = |name: &str| folders.iter().any(|folder| folder.join(name).is_file());
     let mut libraries = wants.needed.clone();
     libraries.retain(|name| !beside(name) && !on_system(name));
     // It may be what one of the plugin's libraries needs in turn.
@@ -29,6 +53,9 @@ pub(crate) fn explain(path: &Path, reason: String) -> Error {
     }
     let rocm = wants.needed.iter().find_map(|name| name.strip_prefix("libamdhip64.so."));
     let install = match rocm {
+        Some("7") if wants.needed.iter().any(|it| it.starts_with(SYSDEPS)) => {
+            "ROCm 7.14 in /opt/rocm".into()
+        }
         Some(version) => format!("ROCm {version} in /opt/rocm"),
         None => "the packages that provide them".into(),
     };

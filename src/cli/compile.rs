@@ -44,7 +44,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "N")]
     tensor_parallel: Option<usize>,
     /// The type of a generator's keys and values; f16 by default, and f32 if its weights are
-    #[arg(long, value_name = "DTYPE", value_parser = floats())]
+    #[arg(long, value_name = "DTYPE", value_parser = cache_dtypes())]
     cache_dtype: Option<DType>,
     /// The tokens in the cache that a generator's batched requests share; at least the context
     #[arg(long, value_name = "N")]
@@ -59,6 +59,11 @@ pub(super) struct Args {
 
 fn floats() -> impl TypedValueParser<Value = DType> {
     PossibleValuesParser::new(["f32", "f16", "bf16"]).try_map(|name| name.parse::<DType>())
+}
+
+fn cache_dtypes() -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(["f32", "f16", "bf16", "fp8"])
+        .try_map(|name| if name == "fp8" { Ok(DType::F8E4M3FN) } else { name.parse() })
 }
 
 /// The flags that a package's `export_main` takes too.
@@ -97,7 +102,7 @@ pub(super) struct Flags {
     /// A safetensors or .npz file whose arrays replace the inputs of those names with constants
     #[arg(long, value_name = "INPUTS", value_parser = stdin::or_path())]
     pub fix: Option<PathBuf>,
-    /// What products and convolutions multiply on the CPU: f32, or bf16, f16 or int8, which are faster and less exact
+    /// What products and convolutions multiply: f32, or bf16, f16, int8 on the CPU or fp8 on a GPU, which are faster and less exact
     #[arg(long, value_name = "TYPE", conflicts_with = "no_kernels")]
     pub precision: Option<zmlc_runtime::ProductType>,
     /// A safetensors, .npz or .npy file of example inputs, from which int8 takes its ranges; may be repeated
@@ -355,8 +360,12 @@ pub(super) fn run(args: &Args) -> Result<()> {
         Source::Package => return package::compile(source, flags),
         Source::Model => add_model(&mut builder, source, &args.model_options())?,
         Source::Again => {
-            add_model(&mut builder, source, &args.model_options())?;
             let old = Artifact::browse(source)?;
+            let kept = Vec::from_iter(
+                old.targets().filter(|_| flags.targets.is_empty()).map(String::from),
+            );
+            kept.iter().try_for_each(|target| builder.target(target).map(drop))?;
+            add_model(&mut builder, source, &args.model_options())?;
             let mut buckets = old.entries().flat_map(|entry| entry.buckets()).peekable();
             let precision = flags.precision.or(buckets.peek().map(|it| it.precision()));
             builder.precision(precision.unwrap_or_default());
@@ -366,9 +375,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
                 builder.kernels(false);
             }
             if flags.targets.is_empty() {
-                let targets: Vec<String> = old.targets().map(String::from).collect();
-                targets.iter().try_for_each(|target| builder.target(target).map(drop))?;
-                return flags.write_for(&targets, &mut builder);
+                return flags.write_for(&kept, &mut builder);
             }
         }
         Source::Artifact => _ = builder.include(&Artifact::browse(source)?),

@@ -1,10 +1,11 @@
 //! Programs over several CPU devices, against the same ones on one.
 
+mod ops;
+
 use std::sync::LazyLock;
 
 use zmlc::{
     LoadOptions, Mesh, Sharding,
-    custom::Print,
     prelude::*,
     runtime::{Error, Form, shapes::Quantization, weights::Storage},
 };
@@ -27,7 +28,9 @@ fn line() -> Sharding {
 
 #[derive(Module)]
 struct Mlp {
+    #[module(split = "out")]
     up: nn::Linear,
+    #[module(split = "d")]
     down: nn::Linear,
 }
 
@@ -48,10 +51,8 @@ fn mlp(storage: Storage) -> (Program, Program, Weights, Array) {
     let forward = |mlp: &Mlp, x| mlp.down.forward(mlp.up.forward(x).gelu());
     let whole =
         trace(&Mlp::from_weights(&weights).unwrap(), forward, shape![b = 3, d = 32; f32]).unwrap();
-    let sharded =
-        whole.sharded(&line().split_in("up.*", "out", "all").split_in("down.weight", "d", "all"));
-    let unrounded = zmlc::CompileOptions::default().kernels(false);
-    (whole.with_options(unrounded), sharded.unwrap(), weights, waves(shape![3, 32; f32]))
+    let sharded = whole.sharded(&line().split_declared("all"));
+    (whole, sharded.unwrap(), weights, waves(shape![3, 32; f32]))
 }
 
 #[test]
@@ -71,7 +72,7 @@ fn a_sharded_mlp_matches_one_device_in_every_form_and_holds_a_quarter_on_each() 
             assert_close(&run(&executable.bind(&params).unwrap()), &expected, 1e-6);
         }
 
-        for (target, form) in [("cpu", Form::Native), ("portable", Form::Portable)] {
+        for (target, form) in [("cpu", Form::Native), ("portable", Form::Lowered)] {
             let sandbox = Sandbox::new();
             let mut builder = Artifact::builder();
             builder.entry("sharded", &sharded).entry("whole", &whole).weights(&weights);
@@ -100,7 +101,7 @@ fn a_sharded_mlp_matches_one_device_in_every_form_and_holds_a_quarter_on_each() 
             for code in bucket.native_code() {
                 assert_eq!(
                     (code.collectives().collect::<Vec<_>>(), code.custom_calls().len()),
-                    (vec![("all-reduce", 1)], 0)
+                    (vec![("all-reduce", 1)], 1)
                 );
             }
             assert_error(
@@ -246,8 +247,11 @@ fn mistakes_in_a_sharding_are_named() {
     assert_error(Mesh::new([("x", 0)]), "1 to 1024 devices");
     assert_error(Mesh::new([("x", usize::MAX), ("y", 2)]), "1 to 1024 devices");
     assert_error(program.sharded(&line()).unwrap().compile(cpu()), "cpu_devices");
-    let printing = trace_fn(|x| x.print("x"), shape![a = 4; i32]).unwrap();
-    assert_error(printing.sharded(&line()), <Print as zmlc::custom::CustomOp>::NAME);
+    assert_error(
+        program.sharded(&line().split_at("arg0", 2, "all")),
+        "matching `arg0` has an axis 2",
+    );
+    assert_error(program.sharded(&line().split_declared("all")), "no weight declares a split");
 
     let alone =
         program.sharded(&Sharding::new(Mesh::new([("only", 1)]).unwrap()).split("a", "only"));
@@ -263,32 +267,4 @@ fn the_example_splits_its_weights_and_agrees_with_one_device() {
         "{printed}"
     );
     assert!(printed.contains("each device holds f32[b=4, d=64]"), "{printed}");
-}
-
-#[test]
-fn ops_that_need_whole_rows_work_whichever_axis_is_split() {
-    let transforms: [fn(Tensor) -> Tensor; 7] = [
-        |x| x.rfft("t").abs(),
-        |x| x.rfft("b").abs(),
-        |x| x.rfft("t").irfft("t", 8),
-        |x| x.fft(["c", "t"]).ifft("b").abs(),
-        |x| x.rfft(["b", "t"]).irfft(["b", "t"], 8),
-        |x| x.sort("t").top_k("t", 3).0,
-        |x| {
-            let square = x.unnamed().slice(2, ..4);
-            let lower = (square + Tensor::eye(shape![4, 4; f32])).cholesky([1, 2]);
-            lower.triangular_solve(square, &zmlc::ops::Triangle::lower())
-        },
-    ];
-    let x = waves(shape![4, 4, 8; f32]);
-    for (index, transform) in transforms.into_iter().enumerate() {
-        let whole = trace_fn(transform, shape![b = 4, c = 4, t = 8; f32]).unwrap();
-        let expected = whole.compile(cpu()).unwrap().call(&x).unwrap().to_vec().unwrap();
-        for axis in ["b", "c", "t"] {
-            let sharded = whole.sharded(&line().split_in("arg0", axis, "all")).unwrap();
-            let got = sharded.compile(four()).unwrap().call(&x);
-            let got = got.unwrap_or_else(|error| panic!("{index} on {axis}: {error}"));
-            assert_close(&got.to_vec().unwrap(), &expected, 1e-5);
-        }
-    }
 }

@@ -55,7 +55,7 @@ pub mod internal {
             continuation::Rules,
             generator::{decode, decoder},
         },
-        sampling::device::MOST_CANDIDATES,
+        sampling::device::{MOST_CANDIDATES, SAMPLING_ENTRIES},
         task::Task,
     };
 }

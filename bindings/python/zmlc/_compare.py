@@ -35,7 +35,7 @@ _NARROW = {
     "float16": _Precision(2e-2, 1e-3),
 }
 # For each precision, the floats that are about as coarse.
-_ASKED = {"int8": "float8", "bf16": "bfloat16", "f16": "float16"}
+_ASKED = {"int8": "float8", "fp8": "float8", "bf16": "bfloat16", "f16": "float16"}
 
 
 def compare(

@@ -154,6 +154,9 @@ fn load(field: &Field<'_>, zmlc: &TokenStream) -> TokenStream {
         value =
             quote!(#zmlc::__derive::with_axes::<#ty>(#value, weights, &[#((#names, #sizes)),*])?);
     }
+    if let Some(axis) = &field.split {
+        value = quote!(<#ty as #zmlc::Tree>::split_along(&#value, #axis));
+    }
     match &field.map {
         Some(map) => quote!(#zmlc::__derive::apply::<#ty>(#value, #map)),
         None => value,

@@ -30,6 +30,7 @@ pub struct Field<'a> {
     pub config: Option<Expr>,
     pub len: Option<Expr>,
     pub map: Option<Expr>,
+    pub split: Option<Expr>,
     /// Set for fields that hold no tensors.
     pub value: Option<Expr>,
 }
@@ -112,6 +113,7 @@ impl<'a> Field<'a> {
             config: None,
             len: None,
             map: None,
+            split: None,
             value: None,
         };
         for attribute in named(&source.attrs, "axes").filter(|_| derive == Derive::Module) {
@@ -144,15 +146,16 @@ impl<'a> Field<'a> {
             ("config", _) => &mut self.config,
             ("len", _) => &mut self.len,
             ("map", _) => &mut self.map,
+            ("split", _) => &mut self.split,
             ("value", _) => &mut self.value,
-            _ => return Err(meta.error("a field takes `rename`, `flatten`, `tied`, `len`, `config`, `map`, `value` or `skip`")),
+            _ => return Err(meta.error("a field takes `rename`, `flatten`, `tied`, `len`, `config`, `map`, `split`, `value` or `skip`")),
         };
         set(slot, meta.value()?.parse()?, meta)
     }
 
     fn shapes_loading(&self) -> bool {
         self.axes.is_some()
-            || [&self.tied, &self.config, &self.len, &self.map]
+            || [&self.tied, &self.config, &self.len, &self.map, &self.split]
                 .iter()
                 .any(|option| option.is_some())
     }

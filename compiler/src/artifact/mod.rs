@@ -159,6 +159,11 @@ impl ArtifactBuilder {
         Ok(self)
     }
 
+    /// The bytes on each device of the accelerators among its targets so far, for a model whose sizes follow them.
+    pub fn device_memories(&self) -> BTreeSet<u64> {
+        self.targets.iter().filter_map(Target::device_memory).collect()
+    }
+
     /// False builds every entry as [`CompileOptions::kernels`](zmlc_runtime::CompileOptions::kernels)
     /// would. An [included](Self::include) artifact stays as it was built.
     pub fn kernels(&mut self, enabled: bool) -> &mut Self {
@@ -305,7 +310,7 @@ impl ArtifactBuilder {
         let (kernels, accelerators) = (!self.no_kernels, targets.iter().any(is_accelerator));
         programs.iter().filter_map(move |program| match program.options().devices() {
             MeantFor::CpuKernels if !kernels => None,
-            MeantFor::Accelerators if !accelerators => None,
+            MeantFor::Accelerators if !(accelerators && kernels) => None,
             MeantFor::Others if !kernels => Some(
                 program.clone().with_options(program.options().clone().meant_for(MeantFor::All)),
             ),

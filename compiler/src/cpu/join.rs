@@ -1,5 +1,6 @@
 //! Passing many small weights as one argument, since XLA's time to compile and to call grows with their count.
 
+use crate::ir::Deriving;
 use std::{collections::HashMap, ops::Range};
 
 use zmlc_kernel_abi::{Argument, Derivation, JOINED_ALIGNMENT, Plan, Step};
@@ -18,7 +19,9 @@ const LARGEST: usize = 256 << 10;
 
 pub(super) fn join(graph: &mut Graph) {
     let is_part = candidates(&graph.main);
-    if graph.main.captures.iter().filter(|&&id| is_part[id]).count() < FEWEST {
+    if graph.deriving == Deriving::Nothing
+        || graph.main.captures.iter().filter(|&&id| is_part[id]).count() < FEWEST
+    {
         return;
     }
     let (mut plan, main) = (std::mem::take(graph.plan_mut()), &mut graph.main);

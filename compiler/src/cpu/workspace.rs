@@ -3,6 +3,7 @@
 //! XLA allocates its temporaries anew each time, and past a few megabytes they come as untouched pages, whose faults can
 //! take as long as the model. The calls that use the workspace hand a token on, so they run in the order that was planned.
 
+use crate::ir::Deriving;
 use std::{collections::BTreeMap, ops::Range};
 
 use zmlc_kernel_abi::{Staging, TOKEN_BYTES};
@@ -23,7 +24,8 @@ const ALIGNMENT: usize = 64;
 
 pub(super) fn stage(graph: &mut Graph) {
     // If one of these failed, no later kernel would give the workspace back.
-    if graph.main.any(&|node| matches!(node.op, Op::Custom(_) | Op::Foreign(_))) {
+    let may_fail = graph.main.any(&|node| matches!(node.op, Op::Custom(_) | Op::Foreign(_)));
+    if may_fail || graph.deriving == Deriving::Nothing {
         return;
     }
     let (places, bytes) = lay_out(&graph.main);

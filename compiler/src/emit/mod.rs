@@ -3,6 +3,7 @@
 //! This MLIR has no StableHLO dialect, so the operations are unregistered and print in generic form.
 
 mod attribute;
+mod sharded;
 mod syntax;
 
 use std::{
@@ -25,7 +26,7 @@ use melior::{
         r#type::{FunctionType, IntegerType, RankedTensorType},
     },
 };
-use zmlc_runtime::{Array, Bytes, DType, Mesh, Shape, Signature, internal::Check, shape};
+use zmlc_runtime::{Array, Bytes, DType, Mesh, Shape, Signature, shape};
 
 use self::{attribute::Attribute, syntax::spell};
 use crate::{
@@ -67,9 +68,7 @@ fn print<const N: usize>(
         .filter_map(|&dtype| Some((dtype, Type::parse(&context, &element_name(dtype))?)))
         .collect();
     let mesh = signature.mesh().filter(|mesh| mesh.device_count() > 1);
-    let is_sharded = mesh.is_some();
-    let lowering =
-        Lowering { context: &context, graph, is_sharded, elements, writes: Cell::new(0) };
+    let lowering = Lowering { context: &context, graph, elements, writes: Cell::new(0) };
 
     let module = ir::Module::new(lowering.location(graph.location));
     if let Some(mesh) = mesh {
@@ -121,65 +120,42 @@ pub(crate) fn stable_path(file: &str) -> &str {
 struct Lowering<'c> {
     context: &'c Context,
     graph: &'c Graph,
-    is_sharded: bool,
     elements: Vec<(DType, Type<'c>)>,
     /// How many kernel calls that write in place have been emitted.
     writes: Cell<usize>,
 }
 
+type Entries = Vec<(String, Attribute)>;
 type Named<'c> = (Identifier<'c>, ir::Attribute<'c>);
 
 impl<'c> Lowering<'c> {
-    /// Its axes are known by their positions, so that no user's name is parsed.
-    fn mesh(&self, mesh: &Mesh) -> Result<ir::Operation<'c>> {
-        let axes = mesh.axes().enumerate().map(|(at, (_, size))| format!("\"m{at}\"={size}"));
-        let axes =
-            Attribute::Dialect(format!("#sdy.mesh<[{}]>", axes.collect::<Vec<_>>().join(", ")));
-        let name = self.named("sym_name", StringAttribute::new(self.context, "mesh"));
-        OperationBuilder::new("sdy.mesh", self.location(self.graph.location))
-            .add_attributes(&[name, self.named("mesh", self.attribute(&axes)?)])
-            .build()
-            .map_err(mlir_error)
-    }
-
     fn main(&self, signature: &Signature, mesh: Option<&Mesh>) -> Result<ir::Operation<'c>> {
         let Graph { main, aliases, .. } = self.graph;
-        let sharding = |shape: &Shape, split: &[Option<String>]| {
-            let mesh = mesh?;
-            let over = |axis: usize| mesh.position(split.get(axis)?.as_ref()?);
-            let axes = (0..shape.rank())
-                .map(|axis| over(axis).map_or("{}".into(), |at| format!("{{\"m{at}\"}}")));
-            let text = format!("#sdy.sharding<@mesh, [{}]>", axes.collect::<Vec<_>>().join(", "));
-            Some(("sdy.sharding".to_owned(), Attribute::Dialect(text)))
-        };
-        // Only a program on one device has a plan, which may change how many weights it takes.
-        let arguments = (0..main.arguments.len() + main.captures.len()).map(|index| {
+        let alias = |index: usize| {
             let output = aliases.get(index).copied().flatten();
-            let alias = output
-                .map(|output| ("tf.aliasing_output".to_owned(), Attribute::I32(output as i32)));
-            let parameter = signature.parameters().get(index);
-            alias
-                .into_iter()
-                .chain(parameter.and_then(|it| sharding(&it.shape, &it.split)))
-                .collect()
-        });
-        let results =
-            signature.outputs().iter().map(|it| Vec::from_iter(sharding(&it.shape, &it.split)));
-        let reported = signature.varying().filter(|it| it.reported() > 0).map(|_| Vec::new());
-        let flag =
-            signature.has_flag().then(|| Vec::from_iter(sharding(&Check::flag_shape(), &[])));
-        let lists: [(_, Vec<Vec<_>>); 2] = [
-            ("arg_attrs", arguments.collect()),
-            ("res_attrs", results.chain(reported).chain(flag).collect()),
-        ];
-        let mut attributes = Vec::new();
-        for (name, list) in
-            lists.into_iter().filter(|(_, list)| list.iter().any(|it| !it.is_empty()))
-        {
-            let list = Attribute::List(list.into_iter().map(Attribute::Dictionary).collect());
-            attributes.push(self.named(name, self.attribute(&list)?));
+            Vec::from_iter(
+                output.map(|it| ("tf.aliasing_output".to_owned(), Attribute::I32(it as i32))),
+            )
+        };
+        // A plan may change how many weights it takes.
+        let arguments = Vec::from_iter((0..main.arguments.len() + main.captures.len()).map(alias));
+        match mesh {
+            Some(mesh) => self.sharded_main(signature, mesh, arguments),
+            None => self.function("main", main, &self.annotations([arguments, Vec::new()])?),
         }
-        self.function("main", main, &attributes)
+    }
+
+    /// The attributes of a function, given those of each argument and of each result.
+    fn annotations(&self, lists: [Vec<Entries>; 2]) -> Result<Vec<Named<'c>>> {
+        let used = ["arg_attrs", "res_attrs"]
+            .into_iter()
+            .zip(lists)
+            .filter(|(_, list)| list.iter().any(|it| !it.is_empty()));
+        let named = used.map(|(name, list)| {
+            let list = Attribute::List(list.into_iter().map(Attribute::Dictionary).collect());
+            Ok(self.named(name, self.attribute(&list)?))
+        });
+        named.collect()
     }
 
     fn function(
@@ -224,17 +200,6 @@ impl<'c> Lowering<'c> {
         // Equal kernel calls share the constant that describes them.
         let mut descriptions = HashMap::new();
         for node in &body.nodes {
-            if self.is_sharded && matches!(node.op, Op::Fft { .. }) {
-                let signal = node.operands[0];
-                let whole =
-                    self.gathered(body.types[signal], &look_up(&values, &[signal])?, node)?;
-                let whole = block.append_operation(whole).result(0).map_err(mlir_error)?;
-                let split = values[signal].replace(whole.into());
-                let transform = block.append_operation(self.node(body, node, &values, None)?);
-                values[node.results[0]] = Some(transform.result(0).map_err(mlir_error)?.into());
-                values[signal] = split;
-                continue;
-            }
             let description = match &node.op {
                 // Its decomposition has been emitted already.
                 Op::Composite(_) => {
@@ -262,23 +227,6 @@ impl<'c> Lowering<'c> {
         let region = ir::Region::new();
         region.append_block(block);
         Ok(region)
-    }
-
-    /// A value, whole on every device. XLA gathers the operand of a Fourier transform in any case, but
-    /// if it is not told to, it leaves that in a layout which the CPU's transform refuses.
-    fn gathered(
-        &self,
-        shape: &Shape,
-        value: &[Value<'c, '_>],
-        node: &Node,
-    ) -> Result<ir::Operation<'c>> {
-        let whole = format!("#sdy.sharding<@mesh, [{}]>", vec!["{}"; shape.rank()].join(", "));
-        OperationBuilder::new("sdy.sharding_constraint", self.location(node.location))
-            .add_attributes(&[self.named("sharding", self.attribute(&Attribute::Dialect(whole))?)])
-            .add_operands(value)
-            .add_results(&[self.tensor_type(shape)?])
-            .build()
-            .map_err(mlir_error)
     }
 
     /// Appends the constant that holds these bytes, for `node` to take.

@@ -6,8 +6,8 @@ use super::attribute::Attribute;
 use crate::{
     Error, Result,
     ir::{
-        Addressing, Binary, Compare, Conv, Dot, Fft, Foreign, Op, Orientation, Precision, Setting,
-        Unary, WindowAxis,
+        Addressing, Binary, Collective, Compare, Conv, Dot, Fft, Foreign, Op, Orientation,
+        Precision, Setting, Unary, WindowAxis,
     },
 };
 
@@ -151,6 +151,7 @@ pub(super) fn spell(
             ]);
             ("stablehlo.custom_call", attributes)
         }
+        Op::Collective(op) => collective(op)?,
         Op::Foreign(op) => foreign(op, operands, results),
         Op::Kernel(call) => {
             let in_place: Vec<_> =
@@ -161,6 +162,31 @@ pub(super) fn spell(
             return Err(Error::Mlir(format!("{op:?} is no StableHLO op")));
         }
     })
+}
+
+fn collective(op: &Collective) -> Result<(&'static str, Attributes)> {
+    let (name, groups, axis) = match op {
+        Collective::Device => return Ok(("stablehlo.partition_id", Vec::new())),
+        Collective::Sum(groups) => ("stablehlo.all_reduce", groups, None),
+        Collective::Gather(groups) => ("stablehlo.all_gather", groups, Some(0)),
+    };
+    let devices = Vec::from_iter(groups.iter().flatten().map(|&it| it as i64));
+    let devices = Array::new(zmlc_runtime::shape![groups.len(), groups[0].len(); i64], &devices)?;
+    let attributes = [
+        ("replica_groups", Attribute::Dense(devices)),
+        (
+            "channel_handle",
+            Attribute::Dialect("#stablehlo.channel_handle<handle = 1, type = 1>".into()),
+        ),
+        ("use_global_device_ids", Attribute::Dialect("unit".into())),
+    ];
+    Ok((
+        name,
+        attributes
+            .into_iter()
+            .chain(axis.map(|it| ("all_gather_dim", Attribute::index(it))))
+            .collect(),
+    ))
 }
 
 /// What keeps XLA from inlining a call.

@@ -114,6 +114,18 @@ pub(crate) enum Op {
     Grouped(Option<Quantization>),
     Kernel(Box<KernelCall>),
     Size(SizeOp),
+    Collective(Collective),
+}
+
+/// What the devices of a sharded program do together. Each group of them acts on its own.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Collective {
+    /// The number of this one, as a u32.
+    Device,
+    /// Its region adds two terms.
+    Sum(Vec<Vec<usize>>),
+    /// Along the first axis.
+    Gather(Vec<Vec<usize>>),
 }
 
 impl Op {

@@ -36,12 +36,15 @@ const BLOCK: usize = 64;
 pub struct Experts {
     /// Experts by hidden features by inputs.
     #[axes(e, out, d)]
+    #[module(split = "out")]
     pub gate_proj: Tensor,
     /// Likewise.
     #[axes(e, out, d)]
+    #[module(split = "out")]
     pub up_proj: Tensor,
     /// Experts by outputs by hidden features.
     #[axes(e, out, d)]
+    #[module(split = "d")]
     pub down_proj: Tensor,
     /// SiLU by default.
     #[module(value = Tensor::silu)]

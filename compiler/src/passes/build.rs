@@ -4,7 +4,7 @@ use zmlc_runtime::{Array, DType, Shape};
 
 use crate::{
     intern,
-    ir::{Binary, Block, Node, Op, Place, Region, ValueId},
+    ir::{Binary, Block, Compare, Node, Op, Place, Region, ValueId},
 };
 
 /// Appends nodes to a list, and their results to a block's types.
@@ -66,6 +66,39 @@ impl Builder<'_> {
         )
     }
 
+    pub fn combined(&mut self, function: Binary, a: ValueId, b: ValueId) -> ValueId {
+        self.apply(Op::Binary(function), &[a, b], &self.sizes(a))
+    }
+
+    pub fn tested(&mut self, how: Compare, a: ValueId, b: ValueId) -> ValueId {
+        let result = self.value(DType::Bool, &self.sizes(a));
+        self.define(result, Op::Compare(how), &[a, b]);
+        result
+    }
+
+    /// Of i64.
+    pub fn filled(&mut self, number: i64, sizes: &[usize]) -> ValueId {
+        let scalar = self.constant(Array::scalar(number));
+        self.broadcast(scalar, sizes)
+    }
+
+    pub fn zeros(&mut self, dtype: DType, sizes: &[usize]) -> ValueId {
+        let zero = self.constant(Array::zeros(Shape::scalar(dtype)).expect("a scalar is small"));
+        self.broadcast(zero, sizes)
+    }
+
+    /// A region that applies `function` to two scalars.
+    pub fn combiner(&self, function: Binary, dtype: DType) -> Region {
+        let block = Block {
+            types: vec![intern::shape(Shape::scalar(dtype)); 3],
+            arguments: vec![0, 1],
+            captures: Vec::new(),
+            nodes: vec![Node::new(Op::Binary(function), vec![0, 1], vec![2], self.location)],
+            results: vec![2],
+        };
+        Region { block, captured: Vec::new() }
+    }
+
     pub fn transposed(&mut self, value: ValueId, order: &[usize]) -> ValueId {
         if order.is_sorted() {
             return value;
@@ -100,15 +133,12 @@ impl Builder<'_> {
         let (start, mut sizes) = (self.constant(start), self.sizes(value));
         axes.iter().rev().for_each(|&axis| _ = sizes.remove(axis));
         let result = self.value(self.types[value].dtype(), &sizes);
-        let block = Block {
-            types: vec![self.types[start]; 3],
-            arguments: vec![0, 1],
-            captures: Vec::new(),
-            nodes: vec![Node::new(Op::Binary(function), vec![0, 1], vec![2], self.location)],
-            results: vec![2],
-        };
+
         let node = Node::new(Op::Reduce { axes }, vec![value, start], vec![result], self.location);
-        self.nodes.push(Node { regions: vec![Region { block, captured: Vec::new() }], ..node });
+        self.nodes.push(Node {
+            regions: vec![self.combiner(function, self.types[start].dtype())],
+            ..node
+        });
         result
     }
 

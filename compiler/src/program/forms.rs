@@ -20,6 +20,7 @@ use crate::{
     },
     ir::{Calibrated, Graph},
     passes::{self, Contraction, as_written},
+    sharding::partition,
     sizes::{self, mask::masked},
     stablehlo::{self, Import},
 };
@@ -44,7 +45,7 @@ pub(super) enum Body {
 pub(super) struct Traced {
     /// As it was traced, with a mark for each check.
     pub marked: Arc<Graph>,
-    /// With what carries the checks out, in the place of the marks.
+    /// With what carries the checks out, in the place of the marks. If it is sharded, that of one device.
     pub graph: Arc<Graph>,
     portable: OnceLock<Lowered>,
     with_kernels: Latest,
@@ -96,7 +97,7 @@ impl Traced {
 }
 
 impl Imported {
-    fn graph(&self) -> Result<&Graph> {
+    pub fn graph(&self) -> Result<&Graph> {
         self.import.graph.as_ref().map_err(|cause| Error::Invalid(cause.clone()))
     }
 }
@@ -119,6 +120,9 @@ impl Program {
         let (graph, checks) = checks::lower(&marked, &signature)
             .map_or_else(|| (marked.clone(), Vec::new()), |(graph, checks)| (graph.into(), checks));
         let signature = signature.with_checks(checks);
+        let mesh = signature.mesh().filter(|mesh| mesh.device_count() > 1);
+        let graph =
+            mesh.map_or_else(|| graph.clone(), |mesh| partition(&graph, &signature, mesh).into());
         let (portable, with_kernels) = Default::default();
         let traced = Traced { marked, graph, portable, with_kernels };
         let body = Body::Traced(Arc::new(traced));
@@ -265,6 +269,9 @@ impl Program {
     fn with_kernels(&self, devices: Option<Devices>) -> Result<Option<WithKernels>> {
         let (signature, products, ranges) =
             (&self.signature, self.precision(), self.ranges.clone());
+        if products == ProductType::Fp8 && signature.device_count() > 1 {
+            return Err(Error::Invalid("a sharded program cannot have the precision fp8, since its weights are not derived".into()));
+        }
         let select = |graph| {
             let graph = Graph { products, ranges: ranges.clone(), ..graph };
             match devices {

@@ -12,7 +12,7 @@ use zmlc_runtime::{
 };
 
 use self::forms::Body;
-use crate::{Error, Result, Sharding, ir::Calibrated, module};
+use crate::{Error, Result, Sharding, ir::Calibrated, module, sharding};
 
 /// A function, ready to compile or to put in an artifact. Clones share it.
 ///
@@ -128,19 +128,18 @@ impl Program {
     }
 
     /// The same function over several devices, with its arrays split as `sharding` says. Its names
-    /// are matched as they are now. A sharded program calls no CPU kernels, and may call no custom op.
+    /// are matched as they are now. Its custom ops run on the first device, with whole arrays.
     pub fn sharded(&self, sharding: &Sharding) -> Result<Program> {
-        let Body::Traced(traced) = &self.body else {
-            let is_open = matches!(self.body, Body::Open(_));
-            let problem = if is_open {
-                "its sizes must not vary"
-            } else {
-                "an imported module has no named axes"
-            };
-            return Err(zmlc_runtime::Error::Sharding(problem.into()).into());
+        let graph = match &self.body {
+            Body::Traced(traced) => traced.marked.clone(),
+            Body::Imported(imported) => Arc::new(imported.graph()?.clone()),
+            Body::Open(_) => {
+                return Err(zmlc_runtime::Error::Sharding("its sizes must not vary".into()).into());
+            }
         };
-        let signature = sharding.apply(&self.signature, &traced.graph.aliases)?;
-        Ok(Program::traced(traced.marked.clone(), signature).with_options(self.options.clone()))
+        sharding::check_loops(&graph)?;
+        let signature = sharding.apply(&self.signature, &graph.aliases)?;
+        Ok(Program::traced(graph, signature).with_options(self.options.clone()))
     }
 
     /// Sets the options with which it is compiled, here and wherever its artifact is loaded.
@@ -148,7 +147,8 @@ impl Program {
         Program { options, ..self }
     }
 
-    pub(crate) fn options(&self) -> &CompileOptions {
+    /// Those with which it is compiled.
+    pub fn options(&self) -> &CompileOptions {
         &self.options
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use zmlc_runtime::{Array, DType, Shape, Size, shapes::Step};
+use zmlc_runtime::{Array, DType, Size, shapes::Step};
 
 use super::frames::{Flow, Frame, flow};
 use crate::{
@@ -41,23 +41,6 @@ pub(crate) fn masked(graph: &Graph) -> Result<Graph> {
         .try_for_each(mask)
         .map_err(|place| Error::Mlir(format!("the op at {place} would read padding")))?;
     Ok(graph)
-}
-
-impl Builder<'_> {
-    fn combined(&mut self, function: Binary, a: ValueId, b: ValueId) -> ValueId {
-        self.apply(Op::Binary(function), &[a, b], &self.sizes(a))
-    }
-
-    fn tested(&mut self, how: Compare, a: ValueId, b: ValueId) -> ValueId {
-        let result = self.value(DType::Bool, &self.sizes(a));
-        self.define(result, Op::Compare(how), &[a, b]);
-        result
-    }
-
-    fn filled(&mut self, number: i64, sizes: &[usize]) -> ValueId {
-        let scalar = self.constant(Array::scalar(number));
-        self.broadcast(scalar, sizes)
-    }
 }
 
 impl Masker {
@@ -109,9 +92,7 @@ impl Masker {
         for (at, axes) in exposed {
             let neutral = match node.op {
                 Op::Reduce { .. } | Op::ReduceWindow(_) => node.operands[node.results.len() + at],
-                _ => build.constant(
-                    Array::zeros(Shape::scalar(build.types[node.operands[at]].dtype())).ok()?,
-                ),
+                _ => build.zeros(build.types[node.operands[at]].dtype(), &[]),
             };
             node.operands[at] = self.masked(build, node.operands[at], &axes, neutral);
         }
@@ -153,8 +134,7 @@ impl Masker {
         let is_plain = [&queries, &keys, &values].iter().all(|it| it[last].is_whole());
         // Keys that all repeat one may have padding that their frame does not show.
         (is_plain && !keys[span].is_whole() && keys[span] == values[span]).then_some(())?;
-        let zero = build
-            .constant(Array::zeros(Shape::scalar(build.types[node.operands[2]].dtype())).ok()?);
+        let zero = build.zeros(build.types[node.operands[2]].dtype(), &[]);
         node.operands[2] =
             self.masked(build, node.operands[2], &[(span, keys[span].clone())], zero);
         sizes[last] = build.sizes(node.operands[1])[span];

@@ -68,7 +68,12 @@ impl UsedWeights {
                 [_] => weight.name.to_owned(),
                 places => numbered(weight.name, places.partition_point(|&place| place < at)),
             };
-            let source = weight.id.map(|id| WeightSource { name: weight.name.into(), id });
+            let split = own
+                .and_then(|it| it.0.split)
+                .or(weight.split)
+                .map(usize::from)
+                .filter(|&it| it < shape.rank());
+            let source = weight.id.map(|id| WeightSource { name: weight.name.into(), id, split });
             Parameter::new(name, shape.clone(), Role::Weight).with_source(source)
         };
         self.all.iter().enumerate().map(parameter).collect()

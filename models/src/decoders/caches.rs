@@ -139,7 +139,7 @@ impl Caches {
         if self.kinds[0] == CacheKind::Full { tokens } else { usize::MAX }
     }
 
-    /// The sizes of cache to compile for, in tokens, of which a loader picks one by its device's memory.
+    /// The sizes of cache to compile for, in tokens, where no card is known.
     ///
     /// The CPU's kernels touch only what is in use, so theirs is far larger than any memory. Other forms take time and room for all of it.
     pub fn sizes(
@@ -157,20 +157,41 @@ impl Caches {
             self.kinds.iter().map(|it| it.units(tokens, [PAGE, batch, chunk])).sum::<usize>()
         };
         let small = within(((1 << 30) / bytes.max(1)).min(16_384).max(context.min(8192)));
-        let (large, sparse) = (within(65_536), within((256 << 30) / bytes.max(1)));
-        let has_sparse = has_kernels && units(sparse) > units(small);
-        let has_large =
-            units(large) > 2 * units(small) && !(has_sparse && units(large) == units(sparse));
-        let all = [
-            Some((small, if has_sparse { MeantFor::Others } else { MeantFor::All })),
-            has_large.then_some((large, MeantFor::Accelerators)),
-            has_sparse.then_some((sparse, MeantFor::CpuKernels)),
-        ];
-        all.into_iter().flatten().collect()
+        let sparse = within((256 << 30) / bytes.max(1));
+        match has_kernels && units(sparse) > units(small) {
+            true => vec![(small, MeantFor::Others), (sparse, MeantFor::CpuKernels)],
+            false => vec![(small, MeantFor::All)],
+        }
+    }
+
+    /// Those for a card that has so many bytes `free`: nearly all of them, and a quarter for one that is shared.
+    pub fn card_sizes(&self, [context, batch, chunk]: [usize; 3], free: u64) -> Vec<usize> {
+        let bytes = |tokens: usize| {
+            let arrays =
+                self.placeholders(|kind| Caches::count(kind, tokens, [batch, chunk])).tensors();
+            arrays.iter().map(|it| it.shape().byte_size() as u64).sum::<u64>()
+        };
+        let most = (4 * batch * context.div_ceil(PAGE)).min(Self::most_cells(&self.specs) / PAGE);
+        let within = |room: u64| {
+            let fits = |pages: usize| pages <= most && bytes(pages * PAGE) <= room;
+            PAGE * (0..20)
+                .rev()
+                .fold(0, |pages, bit| if fits(pages | 1 << bit) { pages | 1 << bit } else { pages })
+        };
+        let mut sizes = vec![within(free), within(free / 4)];
+        sizes.retain(|&tokens| tokens >= chunk.min(most * PAGE));
+        sizes.dedup_by_key(|tokens| bytes(*tokens));
+        sizes
+    }
+
+    /// The cells or the slots of one kind in a cache for so many tokens, given the most sequences and the most tokens of a call.
+    pub fn count(kind: CacheKind, tokens: usize, [batch, chunk]: [usize; 2]) -> usize {
+        kind.units(tokens, [PAGE, batch, chunk])
+            * if kind == CacheKind::Recurrent { 1 } else { PAGE }
     }
 
     /// The one size that was asked for.
-    pub fn given_size(&self, tokens: usize, batch: usize) -> Result<Vec<(usize, MeantFor)>> {
+    pub fn given_size(&self, tokens: usize, batch: usize) -> Result<usize> {
         let most = Self::most_cells(&self.specs);
         if batch == 1 {
             Err(Error::Invalid("a shared cache's size does not apply without batches".into()))
@@ -179,7 +200,7 @@ impl Caches {
                 "the shared cache is to hold {tokens} tokens, but must hold from 1 to {most}"
             )))
         } else {
-            Ok(vec![(tokens.next_multiple_of(PAGE), MeantFor::All)])
+            Ok(tokens.next_multiple_of(PAGE))
         }
     }
 }

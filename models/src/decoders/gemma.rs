@@ -1,10 +1,9 @@
 //! Gemma 2 and 3: Llama with a norm after each block too, and with local layers between the global ones.
 
 use zmlc_compiler::{
-    ArtifactBuilder, Result, Sharding,
+    ArtifactBuilder, Result,
     nn::{Attention, Embedding, KvCache, Linear, Rope, Step},
     prelude::*,
-    runtime::Signature,
 };
 
 use crate::{
@@ -17,7 +16,7 @@ use crate::{
             config::windows,
             experts::LAYERS,
             model::{Norm, SelfAttention},
-            parallel, rope,
+            rope,
         },
     },
     options::context_within,
@@ -37,13 +36,13 @@ pub(crate) struct Config {
 #[derive(Debug, Module)]
 #[module(config = Config)]
 struct Gemma {
-    #[module(rename = "model.embed_tokens")]
+    #[module(rename = "model.embed_tokens", split = "vocab")]
     embedding: Embedding,
     #[module(rename = "model.layers", len = config.base.windows.len(), config = config.base)]
     layers: Vec<Layer>,
     #[module(rename = "model.norm", config = config.base)]
     norm: Norm,
-    #[module(rename = if config.base.tied { "model.embed_tokens" } else { "lm_head" })]
+    #[module(rename = if config.base.tied { "model.embed_tokens" } else { "lm_head" }, split = "out")]
     lm_head: Linear,
     #[module(value = config.clone())]
     config: Config,
@@ -89,10 +88,6 @@ impl Decoder for Gemma {
         }
         let logits = self.lm_head.forward(self.norm.forward(step.last(x))).rename("d", "vocab");
         (logit_cap.map_or(logits, |cap| (logits / cap).tanh() * cap), updated)
-    }
-
-    fn sharding(&self, signature: &Signature, devices: usize) -> Result<Sharding> {
-        parallel::sharding(&self.config.base, signature, devices)
     }
 }
 

@@ -8,13 +8,15 @@ pub(crate) mod llama;
 mod sampling;
 pub(crate) mod t5;
 
+use std::collections::{BTreeSet, HashSet};
+
 use zmlc_compiler::{
     ArtifactBuilder, Error, Result, Sharding,
     nn::{KvCache, Step},
     prelude::*,
-    runtime::{CompileOptions, MeantFor, Signature},
+    runtime::{CompileOptions, MeantFor, Mesh, Signature},
 };
-use zmlc_text::CacheKind;
+use zmlc_text::internal::SAMPLING_ENTRIES;
 
 pub use self::caches::CacheSpec;
 use self::caches::{Caches, PAGE};
@@ -51,14 +53,33 @@ pub trait Decoder: Module {
     /// The tokens may be those of several sequences, so they must meet only in [`Step::attend`] and [`Step::recur`]. [`add_decoder`] checks that.
     fn forward(&self, ids: Tensor, step: &Step, caches: Vec<KvCache>) -> (Tensor, Vec<KvCache>);
 
-    /// How to split one of its programs for [`ModelOptions::tensor_parallel`]. By default that is refused.
+    /// How to split one of its programs for [`ModelOptions::tensor_parallel`]. By default, each device has some of the cache's heads, and
+    /// its part of each weight whose field [declares a split](zmlc_compiler::Tree::split_along).
     fn sharding(&self, signature: &Signature, devices: usize) -> Result<Sharding> {
-        let _ = (signature, devices);
-        Err(Error::Invalid("tensor parallelism does not apply to this model".into()))
+        let mut sharding = Sharding::new(Mesh::new([("model", devices)])?).split_declared("model");
+        if signature.weights().all(|it| it.source().is_none_or(|it| it.split.is_none())) {
+            return Err(Error::Invalid("tensor parallelism does not apply to this model, since none of its weights declares a split".into()));
+        }
+        for (name, heads) in
+            signature.inputs().filter_map(|it| Some((&it.name, it.shape.dim("h").ok()?)))
+        {
+            if !heads.is_multiple_of(devices) {
+                let counts = (1..=heads)
+                    .filter(|&count| heads.is_multiple_of(count))
+                    .map(|count| count.to_string());
+                return Err(Error::Invalid(format!(
+                    "the model's {heads} key heads cannot be split over {devices} devices\n  help: choose from {}",
+                    Vec::from_iter(counts).join(", ")
+                )));
+            }
+            sharding = sharding.split_in(name, "h", "model");
+        }
+        Ok(sharding)
     }
 }
 
-/// Adds a language model: the entries `generate`, `generate_batch` and `sample`, its weights and its assets.
+/// Adds a language model: the entries `generate` and `generate_batch`, those that choose tokens, its weights and its assets.
+/// An accelerator among the builder's targets so far gets batches and a cache of its own size.
 ///
 /// `weights` are those that `model` was loaded from, after [`ModelOptions::store`].
 pub fn add_decoder<D: Decoder>(
@@ -117,12 +138,16 @@ fn add_entries<D: Decoder>(
         bucket_sizes("lengths", options.shapes.lengths.as_deref(), &[16, 128], context)?;
     chunks.extend((!chunks.contains(&1)).then_some(1));
     let batches =
-        bucket_sizes("batch sizes", options.shapes.batches.as_deref(), &[1, 2, 4, 8, 16], 256)?;
+        |default| bucket_sizes("batch sizes", options.shapes.batches.as_deref(), default, 256);
+    let usual = Buckets::new(batches(&[1, 2, 4, 8, 16])?, &chunks);
+    let card_chunks = if options.shapes.lengths.is_some() { &chunks[..] } else { &[2048] };
+    let on_a_card = Buckets::new(batches(&[1, 2, 4, 8, 16, 32, 64, 128, 256])?, card_chunks);
+    let most = usual.largest()[0];
     let (caches, mut text) = (Caches::new(specs, dtype, context)?, text.clone());
     text.settings.original_context.take_if(|&mut original| context <= original);
     let has_long = text.settings.original_context.is_some();
     text.settings.rereads &= has_long;
-    let is_whole = options.shapes.tensor_parallel.is_none_or(|devices| devices == 1);
+    let devices = options.shapes.tensor_parallel.unwrap_or(1);
     let finish = |program: Program, (inputs, has_tables): (&[&str], bool), rows: &[usize]| {
         let more = has_long.then_some("long").into_iter().chain(has_tables.then_some("tables"));
         let program = program
@@ -134,9 +159,9 @@ fn add_entries<D: Decoder>(
                 "a decoder's logits must be f32, for the tokens that `Step::last` picks, but are {logits}"
             )));
         }
-        match options.shapes.tensor_parallel {
-            None | Some(1) => Ok(program),
-            Some(devices) => program.sharded(&model.sharding(program.signature(), devices)?),
+        match devices {
+            1 => Ok(program),
+            _ => program.sharded(&model.sharding(program.signature(), devices)?),
         }
     };
 
@@ -157,24 +182,13 @@ fn add_entries<D: Decoder>(
     };
     let singles: Vec<Program> = chunks.iter().map(single).collect::<Result<_>>()?;
 
-    // With twice the largest batch, a short prompt is read while all the others go on.
-    let most = batches[batches.len() - 1];
-    let mut longer: Vec<usize> =
-        chunks.into_iter().chain([2 * most]).filter(|&it| it > most).collect();
-    longer.sort_unstable();
-    longer.dedup();
-    let chunk = longer[longer.len() - 1];
-    let buckets = batches.iter().map(|&b| (b, b)).chain(longer.iter().map(|&it| (it, most)));
-    let batched = |(tokens, b): (usize, usize), (size, meant_for): (usize, MeantFor)| {
+    let batched = |[tokens, b]: [usize; 2], largest, (size, meant_for): (usize, MeantFor)| {
         let forward = |model: &D, (ids, starts, counts, pages, arrays, long, tables): Batch| {
             let step =
                 long.into_iter().fold(Step::paged(tokens, starts, counts, pages, PAGE), Step::long);
             model.forward(ids, &step, caches.described(arrays, &tables))
         };
-        let cells = |kind: CacheKind| {
-            kind.units(size, [PAGE, most, chunk])
-                * if kind == CacheKind::Recurrent { 1 } else { PAGE }
-        };
+        let cells = |kind| Caches::count(kind, size, largest);
         let (each, row) = (|| shape![b = b; i32], context.min(caches.longest(size)).div_ceil(PAGE));
         let (pages, tables) = (shape![b = b, page = row; i32], caches.tables(b, row));
         let names = (&["ids", "starts", "counts", "pages", "cache"][..], !tables.is_empty());
@@ -191,23 +205,57 @@ fn add_entries<D: Decoder>(
             .with_options(CompileOptions::default().meant_for(meant_for));
         finish(program, names, &[b])
     };
-    let sizes = match options.shapes.cache_tokens {
-        Some(tokens) => caches.given_size(tokens, most)?,
-        None => caches.sizes([context, most, chunk], is_whole),
+    let limits = |buckets: &Buckets| [context, buckets.largest()[0], buckets.largest()[1]];
+    let (sizes, mut card_sizes) = match options.shapes.cache_tokens {
+        Some(tokens) => (vec![(caches.given_size(tokens, most)?, MeantFor::All)], Vec::new()),
+        None => (caches.sizes(limits(&usual), devices == 1 && dtype.bits() > 8), Vec::new()),
     };
-    let all = sizes.into_iter().flat_map(|size| buckets.clone().map(move |bucket| (bucket, size)));
-    let programs: Vec<Program> =
-        all.filter(|_| most > 1).map(|it| batched(it.0, it.1)).collect::<Result<_>>()?;
+    let held = singles[0].signature().weights().map(|it| it.shape.byte_size() as u64).sum::<u64>();
+    for memory in builder.device_memories() {
+        // A plugin takes three quarters of a card, and a loader gives the cache a little more than this of what the weights leave.
+        let free = (memory / 4 * 3 * devices as u64).saturating_sub(held) / 4 * 3;
+        card_sizes.extend(match options.shapes.cache_tokens {
+            Some(_) => vec![sizes[0].0],
+            None => caches.card_sizes(limits(&on_a_card), free),
+        });
+    }
+    let card_sizes =
+        card_sizes.into_iter().map(|size| (&on_a_card, (size, MeantFor::Accelerators)));
+    let (mut programs, mut known) = (Vec::new(), HashSet::new());
+    for (buckets, size) in
+        sizes.into_iter().map(|it| (&usual, it)).chain(card_sizes).filter(|_| most > 1)
+    {
+        for &bucket in &buckets.0 {
+            let program = batched(bucket, buckets.largest(), size)?;
+            let inputs = Vec::from_iter(program.signature().inputs().map(|it| it.shape.clone()));
+            programs.extend(known.insert(inputs).then_some(program));
+        }
+    }
 
     builder.buckets("generate", &singles).weights(weights);
     if most > 1 {
         builder.buckets("generate_batch", &programs);
     }
-    // A sharded program's logits lie on all its devices.
-    if is_whole {
-        let used = singles[..1].iter().chain(programs.iter().take(batches.len()));
-        let samplers = used.map(|it| sampling::program(&it.signature().outputs()[0].shape));
-        builder.buckets("sample", &samplers.collect::<Result<Vec<_>>>()?);
+    let (mut samplers, mut known) = ([const { Vec::new() }; 3], HashSet::new());
+    for (signature, meant_for) in
+        singles.iter().chain(&programs).map(|it| (it.signature(), it.options().devices()))
+    {
+        let logits = &signature.outputs()[0].shape;
+        if !known.insert(logits.unnamed()) {
+            continue;
+        }
+        // The CPU's kernels leave the scores where the host can read them.
+        let meant_for =
+            if meant_for == MeantFor::Accelerators { meant_for } else { MeantFor::Others };
+        for (all, program) in samplers.iter_mut().zip(sampling::programs(logits)?) {
+            let program = program.with_options(CompileOptions::default().meant_for(meant_for));
+            all.push(signature.mesh().map_or(Ok(program.clone()), |mesh| {
+                program.sharded(&Sharding::new(mesh.clone()))
+            })?);
+        }
+    }
+    for (name, programs) in SAMPLING_ENTRIES.into_iter().zip(&samplers) {
+        builder.buckets(name, programs);
     }
     (text.settings.context, text.settings.page_len) = (context, (most > 1).then_some(PAGE));
     text.settings.caches = caches.groups();
@@ -217,3 +265,24 @@ fn add_entries<D: Decoder>(
 
 /// The inputs of the entry `generate_batch`.
 type Batch = (Tensor, Tensor, Tensor, Tensor, Vec<KvCache>, Option<Tensor>, Vec<Tensor>);
+
+/// The tokens and the sequences of each of that entry's programs for one cache, ascending.
+struct Buckets(Vec<[usize; 2]>);
+
+impl Buckets {
+    fn new(batches: Vec<usize>, chunks: &[usize]) -> Buckets {
+        // With twice the largest batch, a short prompt is read while all the others go on.
+        let most = batches[batches.len() - 1];
+        let longer =
+            BTreeSet::from_iter(chunks.iter().copied().chain([2 * most]).filter(|&it| it > most));
+        Buckets(
+            batches.into_iter().chain(longer).map(|tokens| [tokens, tokens.min(most)]).collect(),
+        )
+    }
+
+    /// The most sequences, and the most tokens.
+    fn largest(&self) -> [usize; 2] {
+        let [tokens, sequences] = self.0[self.0.len() - 1];
+        [sequences, tokens]
+    }
+}

@@ -1,4 +1,4 @@
-//! The entry `sample`, with which an accelerator chooses tokens and keeps their scores to itself.
+//! The entries with which an accelerator chooses tokens and keeps their scores to itself.
 
 use zmlc_compiler::{Result, prelude::*};
 use zmlc_text::internal::MOST_CANDIDATES;
@@ -6,16 +6,51 @@ use zmlc_text::internal::MOST_CANDIDATES;
 /// The scores in a block of the vocabulary that is kept or dropped as one.
 const BLOCK: usize = 64;
 
-/// For logits of this shape, which has one row or none.
-pub(crate) fn program(logits: &Shape) -> Result<Program> {
+/// The scores that one call of `penalize` changes, for each row and at least.
+const CHANGES: [usize; 2] = [256, 2048];
+
+/// Those of `sample`, `penalize` and `restrict`, for logits of this shape, which has one row or none.
+pub(crate) fn programs(logits: &Shape) -> Result<[Program; 3]> {
     let vocabulary = logits.dim(-1)?;
-    let rows = logits.len() / vocabulary;
-    let forward = |(logits, settings): (Tensor, Tensor)| {
+    let (rows, dims) = (logits.len() / vocabulary, logits.dims());
+    let sample = |(logits, settings): (Tensor, Tensor)| {
         choose(logits.reshape([rows, vocabulary]), settings.unnamed())
     };
-    trace_fn(forward, (logits.clone(), shape![rows, 5; f32]))?
-        .with_input_names(["logits", "settings"])?
-        .with_output_names(["ids"])
+    // A place past the end changes nothing.
+    let penalize = |(logits, places, changes): (Tensor, Tensor, Tensor)| {
+        let ([bias, repetition, penalty], all) =
+            (changes.chunk(1).map(|it| it.squeeze(1)), logits.flatten().unnamed());
+        let biased = all.take(0, places) + bias;
+        all.put(0, places, biased.lt(0).select(biased * repetition, biased / repetition) - penalty)
+            .reshape(dims)
+    };
+    // A score that is not finite stays so.
+    let restrict = |(logits, allowed): (Tensor, Tensor)| {
+        let bits = (allowed.unsqueeze(2) >> Tensor::arange(32, DType::U32)) & 1;
+        let is_allowed = bits.reshape([rows, 32 * allowed.dim(1)]).slice(1, ..vocabulary).ne(0);
+        is_allowed.reshape(dims).select(logits, logits - f32::INFINITY)
+    };
+    let count = (rows * CHANGES[0]).max(CHANGES[1]);
+    let named = |program: Result<Program>, inputs: &[&str], output: &str| {
+        program?.with_input_names(inputs)?.with_output_names([output])
+    };
+    Ok([
+        named(
+            trace_fn(sample, (logits.clone(), shape![rows, 5; f32])),
+            &["logits", "settings"],
+            "ids",
+        )?,
+        named(
+            trace_fn(penalize, (logits.clone(), shape![count; i32], shape![count, 3; f32])),
+            &["logits", "places", "changes"],
+            "logits",
+        )?,
+        named(
+            trace_fn(restrict, (logits.clone(), shape![rows, vocabulary.div_ceil(32); u32])),
+            &["logits", "allowed"],
+            "logits",
+        )?,
+    ])
 }
 
 /// As `zmlc_text::Sampler` does. A row with a NaN, or whose best score is not finite, gives -1.

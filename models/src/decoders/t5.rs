@@ -222,7 +222,7 @@ fn add_generator(
             cross.rows(&normed(&block.cross_norm), &normed(&encoder.final_layer_norm)),
         ]
     });
-    let dtype = options.cache_dtype_for(&weights, &Vec::from_iter(rows.flatten()))?;
+    let dtype = options.memory_dtype_for(&weights, &Vec::from_iter(rows.flatten()))?;
 
     let encode = |length: usize| {
         let encode = |encoder: &Stack, (ids, len): (Tensor, Tensor)| -> Memory {

@@ -13,7 +13,7 @@ const ASSET: &str = "source.json";
 
 /// The entry that each kind of model is known by, and the others that it may have.
 const TASKS: [(&str, &[&str]); 4] = [
-    ("generate", &["generate_batch", "generate_rows", "sample", "encode"]),
+    ("generate", &["generate_batch", "generate_rows", "sample", "penalize", "restrict", "encode"]),
     ("transcribe", &["transcribe_rows", "spectrogram", "encode"]),
     ("embed", &[]),
     ("classify", &[]),

@@ -79,7 +79,7 @@ pub(crate) fn add(
         (encoder.positions.dim("s"), decoder.embed_positions.weight.dim("vocab"));
     let (context, dtype) = (
         context_within(options.shapes.context, positions, positions)?,
-        options.cache_dtype_for(&weights, &decoder.rows(&encoder))?,
+        options.memory_dtype_for(&weights, &decoder.rows(&encoder))?,
     );
 
     let (frames, scalar) = (2 * heard, |dtype| Shape::scalar(dtype));

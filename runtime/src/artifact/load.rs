@@ -243,7 +243,27 @@ impl LoadedArtifact {
             return Ok(executable.clone());
         }
         self.check_bindings(bucket, true)?;
-        let mut executable = self.best_form(bucket.record())?.bind_ops(&self.0.options.ops)?;
+        let (record, mut early) = (bucket.record(), None);
+        // An accelerator takes seconds for each of these. With a plan, which weights it needs shows only once its form is chosen.
+        let is_planned = self.form_names()?.iter().any(|&name| record.plans.contains_key(name));
+        let executable = std::thread::scope(|scope| {
+            if runs_as(self) != PlatformKind::Cpu
+                && self.has_weights()
+                && !is_planned
+                && record.signature.device_count() == 1
+            {
+                // Binding meets any fault again, and reports it.
+                scope.spawn(|| {
+                    early = self
+                        .0
+                        .weights
+                        .prefetch(self.store(), &record.signature, &self.device())
+                        .ok()
+                });
+            }
+            self.best_form(record)
+        });
+        let mut executable = executable?.bind_ops(&self.0.options.ops)?;
         executable.seeds = self.0.seeds.clone();
         if let Some(device) = &self.0.options.device {
             executable = executable.on(device)?;

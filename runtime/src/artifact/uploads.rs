@@ -9,7 +9,8 @@ use zmlc_shape::Escaped;
 
 use super::Artifact;
 use crate::{
-    Array, Buffer, Bytes, Device, Executable, Parameter, Params, Result, Role, Shape, Weights,
+    Array, Buffer, Bytes, Device, Executable, Parameter, Params, Result, Role, Shape, Signature,
+    Weights,
     data::{
         blocks::{array_to_upload, device_blocks},
         overlap::{WINDOW, overlapped},
@@ -71,6 +72,31 @@ pub(super) struct Uploads {
 }
 
 impl Uploads {
+    /// Puts those of a program's weights on its one device that are not there yet. They stay for as long as the result lives.
+    pub fn prefetch(
+        &self,
+        store: Store<'_>,
+        signature: &Signature,
+        device: &Device,
+    ) -> Result<Vec<Arc<Buffer>>> {
+        let mut stored = self.stored.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_missing = |it: &&Parameter| {
+            stored.get(&it.name).into_iter().flatten().all(|it| it.strong_count() == 0)
+        };
+        let missing = Vec::from_iter(signature.weights().filter(is_missing));
+        let start = |weight: &&Parameter| {
+            let array = store.array(&weight.name, Some(&weight.shape), device)?;
+            Ok((device.enqueue(&array)?, array.bytes().len() as u64))
+        };
+        let buffers = Vec::from_iter(
+            overlapped(&missing, WINDOW, start, Buffer::wait)?.into_iter().map(Arc::new),
+        );
+        missing.iter().zip(&buffers).for_each(|(weight, it)| {
+            stored.entry(weight.name.clone()).or_default().push(Arc::downgrade(it))
+        });
+        Ok(buffers)
+    }
+
     pub fn bind(&self, store: Store<'_>, executable: &Executable) -> Result<Executable> {
         let mut stored = self.stored.lock().unwrap_or_else(PoisonError::into_inner);
         let (parameters, taken) = (executable.signature().parameters(), executable.program.taken());

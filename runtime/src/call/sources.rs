@@ -14,6 +14,8 @@ pub struct WeightSource {
     pub name: String,
     /// Its identity in this process.
     pub id: WeightId,
+    /// The axis along which its module would have it sharded.
+    pub split: Option<usize>,
 }
 
 /// A source is not stored with a signature, and so makes no difference between two.

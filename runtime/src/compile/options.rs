@@ -102,7 +102,7 @@ pub enum MeantFor {
     CpuKernels,
     /// Every device that the entry's buckets for [`CpuKernels`](Self::CpuKernels) do not serve.
     Others,
-    /// Accelerators. An artifact that has none as a target leaves the bucket out.
+    /// Accelerators. An artifact that has none as a target, or that is built without kernels, leaves the bucket out.
     Accelerators,
 }
 
@@ -179,15 +179,11 @@ impl CompileOptions {
     /// With the defaults for a GPU that is not there, on which XLA can time nothing.
     pub(crate) fn without_a_gpu(&self) -> CompileOptions {
         let mut options = self.clone();
-        let defaults = [
-            // Products go to the vendor's library. Triton's untimed ones are slow, and wrong in int8.
-            ("xla_gpu_enable_triton_gemm", XlaFlag::Bool(false)),
-            // Otherwise the weights of products that share an input are joined at every call.
-            ("xla_gpu_dot_merger_threshold_mb", XlaFlag::Int(0)),
-        ];
-        for (name, value) in defaults {
-            options.xla_flags.entry(name.into()).or_insert(value);
-        }
+        // Products go to the vendor's library. Triton's untimed ones are slow, and wrong in int8.
+        options
+            .xla_flags
+            .entry("xla_gpu_enable_triton_gemm".into())
+            .or_insert(XlaFlag::Bool(false));
         options
     }
 
@@ -200,6 +196,11 @@ impl CompileOptions {
         devices: &[i64],
     ) -> Vec<u8> {
         let mut flags = defaults(plugin, platform);
+        // XLA's list of what joins a CUDA graph, and convolutions. A sharded program keeps XLA's, whose name for collectives differs between releases.
+        if platform == PlatformKind::Cuda && devices.len() < 2 {
+            let kinds = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION";
+            flags = flags.xla_flag("xla_gpu_enable_command_buffer", kinds);
+        }
         flags.xla_flags.extend(self.xla_flags.clone());
         if let Some(level) = level {
             flags = flags.xla_flag("xla_cpu_max_isa", if level >= 3 { "AVX2" } else { "SSE4_2" });
@@ -295,6 +296,8 @@ fn build(devices: &[i64]) -> BuildProto {
 }
 
 fn defaults(plugin: &Plugin, platform: PlatformKind) -> CompileOptions {
+    // Otherwise the weights of products that share an input are joined at every call.
+    let gpu = CompileOptions::default().xla_flag("xla_gpu_dot_merger_threshold_mb", 0);
     match platform {
         PlatformKind::Cpu => CompileOptions::default()
             // The CPU plugin folds some gathers to wrong values.
@@ -307,10 +310,9 @@ fn defaults(plugin: &Plugin, platform: PlatformKind) -> CompileOptions {
             // Otherwise a `ptxas` on `PATH` comes before the one that was installed with the plugin.
             let tools = plugin.cuda_toolkit();
             let tools = tools.as_deref().and_then(Path::to_str).into_iter();
-            tools.fold(CompileOptions::default(), |it, folder| {
-                it.xla_flag("xla_gpu_cuda_data_dir", folder)
-            })
+            tools.fold(gpu, |it, folder| it.xla_flag("xla_gpu_cuda_data_dir", folder))
         }
+        PlatformKind::Rocm => gpu,
         _ => CompileOptions::default(),
     }
 }

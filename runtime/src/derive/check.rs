@@ -27,7 +27,10 @@ pub(crate) fn check(plan: &Plan, signature: &Signature, origin: &str) -> Result<
 }
 
 fn check_arguments(plan: &Plan, signature: &Signature) -> Result<(), String> {
-    if signature.device_count() > 1 {
+    let as_they_are = (0..signature.parameters().len()).map(Argument::Parameter);
+    if signature.device_count() > 1
+        && (plan.workspace > 0 || !as_they_are.eq(plan.arguments.iter().copied()))
+    {
         return Err("the program is sharded, and a plan is for one device".into());
     }
     let parameters = signature.parameters();

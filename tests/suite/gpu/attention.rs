@@ -1,6 +1,9 @@
 //! Attention by CUDA's kernels and in blocks, against the portable form.
 
-use zmlc::nn::{Rope, RopeLayout};
+use zmlc::{
+    nn::{Rope, RopeLayout},
+    ops::Size,
+};
 
 use super::{cuda::*, *};
 
@@ -238,5 +241,25 @@ fn attention_that_is_spelled_out_or_imported_is_fused_too() {
                 tokens > 1000
             );
         }
+    }
+}
+
+#[test]
+fn attention_whose_sizes_vary_is_fused_and_sees_no_padding() {
+    let (rows, tokens) = (Size::range("rows", 1..=3), Size::range("tokens", 1..=90));
+    let program = trace_fn(
+        spelled_out,
+        [Shape::new(DType::F32, [rows, tokens, 96.into()]), Shape::new(DType::F32, [rows, tokens])],
+    )
+    .unwrap();
+    let [lowered, plain] =
+        [true, false].map(|it| portable(Artifact::builder().kernels(it).entry("f", &program)));
+    assert_eq!(kernels_of(lowered.entry("f").unwrap().buckets().last().unwrap()).len(), 1);
+    let entries = [trusted(&lowered), plain.load(cpu())].map(|it| it.entry_point("f").unwrap());
+    for (rows, tokens) in [(1, 5), (3, 90), (2, 71)] {
+        let inputs = [noise(0, shape![rows, tokens, 96; f32]), noise(1, shape![rows, tokens; f32])];
+        let [got, expected] =
+            entries.each_ref().map(|it| it.call(inputs.each_ref()).unwrap().to_vec().unwrap());
+        assert_near(&got, &expected, rounding(DType::F32) + product_error(), (rows, tokens));
     }
 }

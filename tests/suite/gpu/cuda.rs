@@ -5,13 +5,6 @@ use zmlc::{Arg, nn::RmsNorm};
 use super::{simulator::Simulator, *};
 use crate::kernels::ACTIVATIONS;
 
-fn with_kernels(artifact: &Artifact) -> LoadedArtifact {
-    match platform_kind() {
-        PlatformKind::Cuda => artifact.load(cpu()),
-        _ => simulated(artifact, cpu(), Simulator::default()),
-    }
-}
-
 pub fn simulated(artifact: &Artifact, platform: &Platform, simulator: Simulator) -> LoadedArtifact {
     platform.register_target::<Simulator>().unwrap();
     let options = zmlc::runtime::internal::imitating(PlatformKind::Cuda, "sm_80");
@@ -38,7 +31,14 @@ pub fn launches(artifact: &Artifact, entry: &str) -> String {
 
 /// Fails unless the kernels passed their trial, since the plain form would else take their place in silence.
 pub fn trusted(artifact: &Artifact) -> LoadedArtifact {
-    let model = with_kernels(artifact);
+    trusted_on(artifact, cpu())
+}
+
+pub fn trusted_on(artifact: &Artifact, platform: &Platform) -> LoadedArtifact {
+    let model = match platform.kind() {
+        PlatformKind::Cuda => artifact.load(platform),
+        _ => simulated(artifact, platform, Simulator::default()),
+    };
     assert!(zmlc::runtime::internal::trusts_kernels(&model), "the kernels failed their trial");
     model
 }
@@ -152,11 +152,12 @@ fn a_product_takes_its_norm_bias_activation_gate_and_residual() {
 #[test]
 fn decoders_take_their_steps_with_the_kernels() {
     let shapes = || ModelOptions::default().lengths([4]).batches([2]);
-    let llama = with_model("llama3");
+    let (llama, wide) = (with_model("llama3"), crate::models::wide("llama"));
     for (source, options) in [
         (llama.path("model"), shapes().dtype(DType::BF16)),
         (llama.path("model"), shapes().quantize(Quantization::Q4_0)),
         (families::fixture("gemma2"), shapes().cache_dtype(DType::BF16)),
+        (wide.path("model"), shapes().dtype(DType::BF16).cache_dtype(DType::F8E4M3FN)),
         (families::fixture("mixtral"), shapes().quantize(Quantization::Q8_0)),
     ] {
         let lowered = built(&source, &options, true);

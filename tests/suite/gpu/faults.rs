@@ -67,18 +67,11 @@ fn a_kernel_that_fails_its_trial_gives_way_to_the_plain_form() {
         [|ptx| ptx.replace("x4.trans", "x4"), |ptx| ptx.replace("bar.sync 0;", "")];
     for edit in wrong {
         let model = simulated(&artifact, &host, Simulator(edit));
-        let (got, warned) = warnings(|| results(&model, std::slice::from_ref(&x)));
+        let (got, warned) = logged(|| results(&model, std::slice::from_ref(&x)));
         assert!(
             warned.contains("failed their trial") && warned.contains("zmlc_flash_f16"),
             "{warned}"
         );
         assert_near(&got[0], &expected[0], BF16, "the plain form");
     }
-}
-
-/// What `run` gives, and what it logs.
-fn warnings<T>(run: impl FnOnce() -> T) -> (T, String) {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
-    (::tracing::subscriber::with_default(subscriber, run), std::fs::read_to_string(log).unwrap())
 }

@@ -26,11 +26,21 @@ const BF16: f64 = 1.0 / 256.0;
 
 /// Their distance must be within a share of the expected length.
 #[track_caller]
-fn assert_near(got: &[f32], expected: &[f32], share: f64, what: impl std::fmt::Debug) {
+pub fn assert_near(got: &[f32], expected: &[f32], share: f64, what: impl std::fmt::Debug) {
     let length = |all: Vec<f32>| all.into_iter().map(|it| f64::from(it * it)).sum::<f64>().sqrt();
     let distance =
         length(got.iter().zip(expected).map(|(a, b)| a - b).collect()) / length(expected.into());
     assert!(got.len() == expected.len() && distance <= share, "{what:?} is off by {distance}");
+}
+
+/// What `run` gives, and what it logs.
+fn logged<T>(run: impl FnOnce() -> T) -> (T, String) {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt()
+        .with_max_level(::tracing::Level::DEBUG)
+        .with_writer(log.reopen().unwrap())
+        .finish();
+    (::tracing::subscriber::with_default(subscriber, run), std::fs::read_to_string(log).unwrap())
 }
 
 fn portable(builder: &mut zmlc::ArtifactBuilder) -> Artifact {
@@ -257,16 +267,33 @@ fn the_device_chooses_the_tokens_that_the_host_would() {
         hot().top_k(50).min_p(0.5).max_tokens(1),
         hot().top_k(5).temperature(1e-300),
         hot().top_k(65),
+        GenerateOptions::default()
+            .repetition_penalty(3.0)
+            .frequency_penalty(0.5)
+            .presence_penalty(-2.0),
+        // More changes than one call takes.
+        (2..3000).fold(hot().top_k(9).repetition_penalty(1.5), |it, id| {
+            it.logit_bias(id, f64::from(id % 7))
+        }),
+        hot().top_k(20).constraint(
+            &generator
+                .json_schema(&serde_json::json!({"type": "array", "items": {"type": "integer"}}))
+                .unwrap(),
+        ),
     ];
     let replies = all.each_ref().map(|options| engine.submit(&prompt(6), options).unwrap());
-    for (options, mut reply) in all.iter().zip(replies) {
+    for (at, (options, mut reply)) in all.iter().zip(replies).enumerate() {
         // Only the host reports probabilities.
-        let [device, host] = [options.clone(), options.clone().log_probs(0)].map(|options| {
-            let mut generation = generator.generate(&prompt(6), &options).unwrap();
-            generation.by_ref().for_each(|piece| drop(piece.unwrap()));
-            (generation.ids().to_vec(), generation.finish())
-        });
+        let [(device, log), (host, downloads)] = [options.clone(), options.clone().log_probs(0)]
+            .map(|options| {
+                logged(|| {
+                    let mut generation = generator.generate(&prompt(6), &options).unwrap();
+                    generation.by_ref().for_each(|piece| drop(piece.unwrap()));
+                    (generation.ids().to_vec(), generation.finish())
+                })
+            });
         assert_eq!(device, host, "{options:?}");
+        assert_eq!([log, downloads].map(|it| it.contains("downloading")), [at == 5, true], "{at}");
         reply.by_ref().for_each(|piece| drop(piece.unwrap()));
         // A batch's products round otherwise on an accelerator, and a text can then go another way.
         let same = if product_error() > 0.0 { 1 } else { host.0.len() };

@@ -176,3 +176,49 @@ fn what_is_not_implemented_is_refused_by_name() {
     std::fs::remove_file(llama.path("model/tokenizer.json")).unwrap();
     assert_error(load(&llama, ModelOptions::default()), "has no tokenizer.json");
 }
+
+/// A Llama or a Mixtral with random weights, wide enough for two devices to have whole blocks of every matrix.
+pub fn wide(name: &str) -> Sandbox {
+    let sandbox = with_model("llama3");
+    let mut config = families::read_json(&sandbox.path("model/config.json"));
+    let changes = serde_json::json!({
+        "model_type": name, "architectures": null, "hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "num_hidden_layers": 2, "vocab_size": 320, "tie_word_embeddings": true, "num_local_experts": 3, "num_experts_per_tok": 2,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    sandbox.write("model/config.json", config.to_string());
+    let mut shapes = vec![("embed_tokens".to_owned(), vec![320, 128]), ("norm".into(), vec![128])];
+    for layer in 0..2 {
+        let mut add = |name: &str, sizes: &[usize]| {
+            shapes.push((format!("layers.{layer}.{name}"), sizes.into()))
+        };
+        ["input_layernorm", "post_attention_layernorm"].iter().for_each(|it| add(it, &[128]));
+        [("q", 128), ("k", 64), ("v", 64), ("o", 128)]
+            .iter()
+            .for_each(|(it, rows)| add(&format!("self_attn.{it}_proj"), &[*rows, 128]));
+        let prefixes = if name == "llama" {
+            vec!["mlp".into()]
+        } else {
+            (0..3).map(|it| format!("mlp.experts.{it}")).collect::<Vec<String>>()
+        };
+        for (prefix, (own, sizes)) in prefixes.iter().flat_map(|it| {
+            [("gate", [192, 128]), ("up", [192, 128]), ("down", [128, 192])].map(|own| (it, own))
+        }) {
+            add(&format!("{prefix}.{own}_proj"), &sizes);
+        }
+        (name != "llama").then(|| add("mlp.gate", &[3, 128]));
+    }
+    let arrays = (0..).zip(shapes).map(|(seed, (name, sizes))| {
+        let values = crate::kernels::noise(seed, Shape::new(DType::F32, sizes.clone()))
+            .to_vec::<f32>()
+            .unwrap();
+        let scaled =
+            values.into_iter().map(|it| if sizes.len() == 1 { 1.0 + it / 4.0 } else { it / 4.0 });
+        (
+            format!("model.{name}.weight"),
+            Array::from_scalars(Shape::new(DType::F32, sizes.clone()), scaled).unwrap(),
+        )
+    });
+    Weights::from_arrays(arrays).save(sandbox.path("model/model.safetensors")).unwrap();
+    sandbox
+}

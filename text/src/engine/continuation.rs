@@ -182,13 +182,21 @@ impl Continuation {
     }
 
     /// How a device is to choose the token that comes `later` after the next one, unless that needs the host.
-    pub fn draw_after(&self, later: usize) -> Option<Draw> {
-        self.sampler.draw_after(later, self.model.vocabulary).filter(|_| !self.reads_scores())
+    pub fn draw_after(&mut self, later: usize) -> Option<Draw> {
+        let adjusts = self.model.chooser.as_ref().filter(|_| !self.reads_scores())?.adjusts;
+        self.sampler
+            .draw_after(later, self.model.vocabulary)
+            .filter(|it| adjusts || it.changes.is_empty() && it.allowed.is_none())
+    }
+
+    /// Whether a token can be chosen before the host knows the one before it.
+    pub fn draws_ahead(&self) -> bool {
+        self.sampler.is_memoryless()
     }
 
     /// Adds a token that a device has chosen so.
     pub fn accept_drawn(&mut self, id: u32) -> Result<Piece> {
-        self.sampler.skip_draw();
+        self.sampler.take_drawn(id)?;
         self.accept(id)
     }
 

@@ -124,18 +124,19 @@ impl Constraint {
         forced.get_or_insert_with(find).last().copied()
     }
 
-    /// Sets the score of each token that may not come next to minus infinity.
-    pub(crate) fn restrict(&mut self, scores: &mut [f32]) -> Result<()> {
-        if scores.len() != self.end as usize {
+    /// A bit for each token of the vocabulary that may come next. A [forced](Self::forced) one is alone, if it `is_possible`.
+    pub(crate) fn allowed(
+        &mut self,
+        vocabulary: usize,
+        is_possible: impl Fn(usize) -> bool,
+    ) -> Result<Vec<u32>> {
+        if vocabulary != self.end as usize {
             return Err(failed("it was made for another model"));
         }
-        if let Some(id) =
-            self.forced().map(|it| it as usize).filter(|&id| scores[id] > f32::NEG_INFINITY)
-        {
-            let score = scores[id];
-            scores.fill(f32::NEG_INFINITY);
-            scores[id] = score;
-            return Ok(());
+        if let Some(id) = self.forced().map(|it| it as usize).filter(|&id| is_possible(id)) {
+            return Ok((0..vocabulary.div_ceil(32))
+                .map(|at| u32::from(at == id / 32) << (id % 32))
+                .collect());
         }
         let mut allowed = self.matcher.compute_mask_or_eos().map_err(failed)?;
         if allowed.is_allowed(self.end) {
@@ -144,10 +145,7 @@ impl Constraint {
                 .filter(|&&id| id < self.end)
                 .for_each(|&id| allowed.allow_token(id));
         }
-        for (_, score) in (0..).zip(scores).filter(|&(id, _)| !allowed.is_allowed(id)) {
-            *score = f32::NEG_INFINITY;
-        }
-        Ok(())
+        Ok(allowed.as_slice().into())
     }
 
     pub(crate) fn advance(&mut self, id: u32) -> Result<()> {

@@ -65,8 +65,7 @@ impl Sampler {
     }
 
     fn remember(&mut self, id: u32) -> Result<u32> {
-        let GenerateOptions { repetition, frequency, presence, .. } = self.options;
-        if repetition.is_some() || frequency != 0.0 || presence != 0.0 {
+        if self.penalizes() {
             *self.seen.entry(id).or_default() += 1;
         }
         self.constraint.iter_mut().try_for_each(|constraint| constraint.advance(id))?;
@@ -80,39 +79,63 @@ impl Sampler {
         else {
             return Ok(None);
         };
-        self.skip_draw();
-        self.remember(id).map(Some)
+        self.take_drawn(id).map(Some)
     }
 
-    /// The settings with which the entry `sample` chooses the token that comes `later` after the next one, if it can
-    /// among `vocabulary` tokens. It takes the same random numbers as [`sample`](Self::sample).
-    pub(crate) fn draw_after(&self, later: usize, vocabulary: usize) -> Option<Draw> {
-        let GenerateOptions {
-            repetition, frequency, presence, ref bias, top_k, top_p, min_p, ..
-        } = self.options;
-        let is_plain = (repetition, frequency, presence) == (None, 0.0, 0.0)
-            && bias.is_empty()
-            && self.constraint.is_none();
+    /// Whether a token's choice depends on no earlier one's.
+    pub(crate) fn is_memoryless(&self) -> bool {
+        !self.penalizes() && self.constraint.is_none()
+    }
+
+    fn penalizes(&self) -> bool {
+        let GenerateOptions { repetition, frequency, presence, .. } = self.options;
+        (repetition, frequency, presence) != (None, 0.0, 0.0)
+    }
+
+    /// How a device chooses the token that comes `later` after the next one, if it can among `vocabulary` tokens.
+    /// It takes the same random numbers as [`sample`](Self::sample).
+    pub(crate) fn draw_after(&mut self, later: usize, vocabulary: usize) -> Option<Draw> {
+        let GenerateOptions { top_k, top_p, min_p, .. } = self.options;
         let (temperature, mut random) = (self.options.effective_temperature(), self.random.clone());
-        if temperature == 0.0 || !is_plain {
-            return is_plain.then_some(GREEDY);
+        (later == 0 || self.is_memoryless()).then_some(())?;
+        let mut settings = GREEDY;
+        if temperature != 0.0 {
+            let is_few = |top_k: &usize| (1..vocabulary.min(MOST_CANDIDATES + 1)).contains(top_k);
+            let top_k = top_k.filter(|it| is_few(it) && self.cutoffs == Cutoffs::default())? as f64;
+            let random = (0..=later).fold(0.0, |_, _| random.f64());
+            settings = [
+                temperature.clamp(1e-30, 1e30),
+                top_k,
+                top_p.unwrap_or(1.0),
+                min_p.unwrap_or(0.0),
+                random,
+            ]
+            .map(|it| it as f32);
         }
-        let is_few = |top_k: &usize| (1..vocabulary.min(MOST_CANDIDATES + 1)).contains(top_k);
-        let top_k = top_k.filter(|it| is_few(it) && self.cutoffs == Cutoffs::default())? as f64;
-        let random = (0..=later).fold(0.0, |_, _| random.f64());
-        let draw = [
-            temperature.clamp(1e-30, 1e30),
-            top_k,
-            top_p.unwrap_or(1.0),
-            min_p.unwrap_or(0.0),
-            random,
-        ];
-        Some(draw.map(|it| it as f32))
+        // The host finds any fault again, and reports it.
+        let allowed =
+            self.constraint.as_mut().map(|it| it.allowed(vocabulary, |_| true)).transpose().ok()?;
+        Some(Draw { settings, changes: self.changes().collect(), allowed })
     }
 
-    /// Uses up the random number of a token that was chosen elsewhere.
-    pub(crate) fn skip_draw(&mut self) {
+    /// Each token whose score changes, with its bias, the factor of its repetition, and what is then taken from it.
+    fn changes(&self) -> impl Iterator<Item = (u32, [f32; 3])> {
+        let GenerateOptions { repetition, frequency, presence, ref bias, .. } = self.options;
+        let seen = self.seen.iter().map(move |(id, &count)| {
+            let penalty = f64::from(count) * frequency + f64::from(count > 0) * presence;
+            (*id, [bias.get(id).copied().unwrap_or(0.0), repetition.unwrap_or(1.0), penalty])
+        });
+        let others = bias
+            .iter()
+            .filter(|it| !self.seen.contains_key(it.0))
+            .map(|(&id, &bias)| (id, [bias, 1.0, 0.0]));
+        seen.chain(others).map(|(id, change)| (id, change.map(|it| it as f32)))
+    }
+
+    /// Remembers a token that was chosen elsewhere, and uses up its random number.
+    pub(crate) fn take_drawn(&mut self, id: u32) -> Result<u32> {
         self.random.f64();
+        self.remember(id)
     }
 
     /// Whether there is a constraint, and it allows no more text.
@@ -121,18 +144,21 @@ impl Sampler {
     }
 
     fn adjusted(&mut self, logits: &[f32]) -> Result<Vec<f32>> {
-        let GenerateOptions { repetition, frequency, presence, ref bias, .. } = self.options;
-        let (mut scores, repetition) = (logits.to_vec(), repetition.unwrap_or(1.0) as f32);
-        let unknown = |id| Error::UnknownToken { id, vocabulary: logits.len() };
-        for (&id, &bias) in bias {
-            *scores.get_mut(id as usize).ok_or_else(|| unknown(id))? += bias as f32;
+        let mut scores = logits.to_vec();
+        for (id, [bias, repetition, penalty]) in self.changes() {
+            let unknown = Error::UnknownToken { id, vocabulary: logits.len() };
+            let score = scores.get_mut(id as usize).ok_or(unknown)?;
+            let biased = *score + bias;
+            *score = if biased < 0.0 { biased * repetition } else { biased / repetition } - penalty;
         }
-        for (&id, &count) in &self.seen {
-            let score = scores.get_mut(id as usize).ok_or_else(|| unknown(id))?;
-            *score = if *score < 0.0 { *score * repetition } else { *score / repetition };
-            *score -= (f64::from(count) * frequency + f64::from(count > 0) * presence) as f32;
+        if let Some(constraint) = &mut self.constraint {
+            let allowed = constraint.allowed(scores.len(), |id| scores[id] > f32::NEG_INFINITY)?;
+            let banned = scores
+                .iter_mut()
+                .enumerate()
+                .filter(|(id, _)| allowed[id / 32] >> (id % 32) & 1 == 0);
+            banned.for_each(|(_, score)| *score = f32::NEG_INFINITY);
         }
-        self.constraint.iter_mut().try_for_each(|constraint| constraint.restrict(&mut scores))?;
         Ok(scores)
     }
 

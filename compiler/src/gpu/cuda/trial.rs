@@ -60,7 +60,7 @@ impl Variant {
         let x = noise(shape![40, 768; f32]);
         let blocks = |format: Quantization, shape: Shape| {
             let name = crate::intern::text(format!("{format} {shape}"));
-            Tensor::described(shape, Origin::Blocks(Weight { name, id: None }, format))
+            Tensor::described(shape, Origin::Blocks(Weight { name, id: None, split: None }, format))
         };
         match self {
             Variant::Attention(dtype) => attention(dtype),

@@ -6,8 +6,8 @@ use super::same_types;
 use crate::{
     error::{Fault, ensure},
     ir::{
-        Addressing, Binary, Block, Composite, Conv, Dot, Fft, Function, Node, Op, Unary,
-        WindowAxis, others,
+        Addressing, Binary, Block, Collective, Composite, Conv, Dot, Fft, Function, Node, Op,
+        Unary, WindowAxis, others,
     },
 };
 
@@ -189,7 +189,9 @@ fn fits(op: &Op, operands: &[&Shape], results: &[&Shape], functions: &[Function]
                 && same_types(results, &body.shapes(&body.results))
         }
         (Op::Composite(_), [.., value], [out]) => value.same_type(out),
-        (Op::Custom(_) | Op::Foreign(_) | Op::Grouped(_) | Op::Size(_), ..) => true,
+        (Op::Collective(_) | Op::Custom(_) | Op::Foreign(_) | Op::Grouped(_) | Op::Size(_), ..) => {
+            true
+        }
         (Op::Kernel(_), _, [_, ..]) => results.iter().all(|result| !result.is_empty()),
         _ => false,
     })
@@ -295,7 +297,10 @@ fn regions(node: &Node, operands: &[&Shape], results: &[&Shape]) -> Vec<[Vec<Sha
     let (decision, twice) = (|| vec![Shape::scalar(DType::Bool)], || scalars(&results.repeat(2)));
     match node.op {
         Op::Map => vec![[scalars(operands), scalars(results)]],
-        Op::Scatter(_) | Op::Reduce { .. } | Op::ReduceWindow(_) => {
+        Op::Scatter(_)
+        | Op::Reduce { .. }
+        | Op::ReduceWindow(_)
+        | Op::Collective(Collective::Sum(_)) => {
             vec![[twice(), scalars(results)]]
         }
         Op::SelectAndScatter(_) => vec![[twice(), decision()], [twice(), scalars(results)]],

@@ -3,7 +3,6 @@
 pub(crate) mod config;
 pub(crate) mod experts;
 pub(crate) mod model;
-pub(crate) mod parallel;
 pub(crate) mod rope;
 
 pub(crate) use config::Config;

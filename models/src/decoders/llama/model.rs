@@ -1,24 +1,22 @@
 use zmlc_compiler::{
-    Result, Sharding,
     nn::{Attention, Embedding, KvCache, Linear, RmsNorm, Rope, Step},
     prelude::*,
-    runtime::Signature,
 };
 
-use super::{Config, experts::FeedForward, parallel};
+use super::{Config, experts::FeedForward};
 use crate::{CacheSpec, Decoder, blocks::look_up, cache::Rows};
 
 /// A decoder of the Llama family, with transformers' weight names.
 #[derive(Debug, Module)]
 #[module(config = Config)]
 pub(crate) struct Llama {
-    #[module(rename = "model.embed_tokens")]
+    #[module(rename = "model.embed_tokens", split = "vocab")]
     embedding: Embedding,
     #[module(rename = "model.layers", len = config.windows.len())]
     layers: Vec<Layer>,
     #[module(rename = "model.norm")]
     norm: Norm,
-    #[module(rename = if config.tied { "model.embed_tokens" } else { "lm_head" })]
+    #[module(rename = if config.tied { "model.embed_tokens" } else { "lm_head" }, split = "out")]
     lm_head: Linear,
     #[module(value = config.clone())]
     config: Config,
@@ -36,9 +34,13 @@ struct Layer {
 #[derive(Debug, Module)]
 #[module(config = Config)]
 pub(crate) struct SelfAttention {
+    #[module(split = "out")]
     q_proj: Linear,
+    #[module(split = "out")]
     k_proj: Linear,
+    #[module(split = "out")]
     v_proj: Linear,
+    #[module(split = "d")]
     o_proj: Linear,
     /// Qwen3 and Gemma 3 normalize each head.
     q_norm: Option<Norm>,
@@ -88,10 +90,6 @@ impl Decoder for Llama {
             updated.push(cache);
         }
         (self.lm_head.forward(self.norm.forward(step.last(x))).rename("d", "vocab"), updated)
-    }
-
-    fn sharding(&self, signature: &Signature, devices: usize) -> Result<Sharding> {
-        parallel::sharding(&self.config, signature, devices)
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Placement, Reservations};
 use crate::{
     Error, Executable, Result, Shape, Signature, Value,
     call::arg::Given,
-    pjrt::{ArgumentList, Event, RawBuffer},
+    pjrt::{ArgumentList, Context, Event, RawBuffer},
     platform::memory::Reservation,
 };
 
@@ -33,10 +33,6 @@ impl Spread {
             parameters: parameters.collect::<Result<_>>()?,
             outputs: outputs.collect::<Result<_>>()?,
         };
-        // A body would see one device's part, and one that failed would strand the other devices.
-        if let Some(op) = signature.custom_ops().first() {
-            return Err(Error::Sharding(format!("it calls the custom op `{}`", Escaped(&op.name))));
-        }
         Ok((mesh.device_count() > 1).then_some(spread))
     }
 }
@@ -71,7 +67,20 @@ impl Executable {
                 Some((position, slot.as_ref()?.buffer()?.shard_on(&devices[device])?))
             })
         };
-        let (mut outputs, event) = program.raw.execute_on_all(&self.context, weights, inputs)?;
+        // A device on which a custom op failed would leave the others waiting, so it goes on, and the call fails afterwards.
+        let mut own = None;
+        if !program.signature.custom_ops().is_empty() {
+            own = Some(Context::new(
+                &program.raw.client,
+                self.context.bindings().deferring_failure(),
+            )?);
+        }
+        let (mut outputs, event) =
+            program.raw.execute_on_all(own.as_ref().unwrap_or(&self.context), weights, inputs)?;
+        if let Some(own) = &own {
+            event.wait()?;
+            own.bindings().failure().map_or(Ok(()), |it| Err(Error::Callback(it.into())))?;
+        }
         if let Some(flag) = flag {
             // Every device has the same.
             *flag = outputs[0].take(program.signature.outputs().len());

@@ -2,6 +2,7 @@
 
 mod cuda;
 mod kernels;
+mod scale;
 mod tpu;
 
 use std::{path::PathBuf, process::Command, sync::LazyLock};
@@ -337,6 +338,7 @@ fn rocm_names_its_missing_libraries_and_compiles_with_stand_ins() {
     let zmlc = |args: &str| {
         let mut command = sandbox.zmlc(args);
         command.env("ZMLC_ROCM_PLUGIN", &plugin).env("LD_LIBRARY_PATH", sandbox.path(""));
+        command.env("ROCM_PATH", sandbox.path("rocm"));
         command
     };
     let compile =
@@ -345,7 +347,7 @@ fn rocm_names_its_missing_libraries_and_compiles_with_stand_ins() {
     let missing: Vec<&str> =
         listed.lines().filter_map(|line| line.trim().strip_suffix(" => not found")).collect();
     if !missing.is_empty() {
-        zmlc(compile).fails(&missing);
+        zmlc(compile).fails(&[&missing[..], &["ROCm 7.14"]].concat());
         assert!(!sandbox.path("m.zmlc").exists());
         let symbols =
             sandbox.command("nm", "--dynamic --undefined-only").arg(&plugin).succeeds().out;
@@ -356,8 +358,19 @@ fn rocm_names_its_missing_libraries_and_compiles_with_stand_ins() {
             format!("int {}(void) {{ return 100; }}\n", symbol.split('@').next().unwrap())
         };
         sandbox.write("stand_in.c", foreign.map(define).collect::<String>());
+        // ROCm keeps its copies of the system's libraries where the loader does not look.
+        let apart = "rocm/lib/rocm_sysdeps/lib";
+        std::fs::create_dir_all(sandbox.path(apart)).unwrap();
         for library in missing {
-            sandbox.command("cc", &format!("-shared -fPIC -w stand_in.c -o {library}")).succeeds();
+            let folder = if library.contains("sysdeps") { apart } else { "." };
+            sandbox
+                .command(
+                    "cc",
+                    &format!(
+                        "-shared -fPIC -w stand_in.c -Wl,-soname,{library} -o {folder}/{library}"
+                    ),
+                )
+                .succeeds();
         }
     }
     zmlc(compile).succeeds();

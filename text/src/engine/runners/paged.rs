@@ -106,7 +106,8 @@ fn choose_cache<'a>(
             "the cache may have {given} bytes, but the smallest that the model was compiled for has {bytes}\n  help: compile it with a smaller --cache-tokens"
         )));
     }
-    let own = all.filter(|it| (cache_bytes(it.signature()), it.meant_for()) == (bytes, meant_for));
+    let serves = |it: MeantFor| it == meant_for || it.includes(kind, kernels);
+    let own = all.filter(|it| cache_bytes(it.signature()) == bytes && serves(it.meant_for()));
     Ok((own.map(|it| it.signature()).collect(), meant_for))
 }
 
@@ -284,6 +285,7 @@ impl Runner for Paged {
     }
 
     fn warm_up(&mut self) -> Result<Vec<Value>> {
+        self.programs.load_all()?;
         let all = 0..self.buckets.len();
         let idle = |bucket: usize| {
             let ids = Array::zeros(shape![self.buckets[bucket][0]; i32])?;

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use zmlc_runtime::{Executable, LoadedArtifact, Role, Shape, Signature};
+use zmlc_runtime::{
+    Executable, LoadedArtifact, PlatformKind, Role, Shape, Signature, internal::runs_as,
+};
 
 use crate::Result;
 
@@ -42,6 +44,17 @@ impl Programs {
         let loaded = slot.insert(self.model.entry_for(&self.entry, inputs)?);
         self.loading += start.elapsed();
         Ok(loaded)
+    }
+
+    /// Loads all that are missing. An accelerator's driver assembles each one's kernels, so they get a thread each.
+    pub fn load_all(&mut self) -> Result<()> {
+        let load = |inputs: &[Shape]| self.model.entry_for(&self.entry, inputs).map(drop);
+        if runs_as(&self.model) != PlatformKind::Cpu {
+            std::thread::scope(|scope| {
+                self.buckets.iter().for_each(|it| drop(scope.spawn(|| load(&it.0))))
+            });
+        }
+        (0..self.buckets.len()).try_for_each(|bucket| self.get(bucket).map(drop))
     }
 
     /// Loads the smallest that is missing and whose length is `wanted`. One that fails does so again, and is reported, when it is needed.

@@ -92,9 +92,9 @@ impl Scheduler {
         let outcome = guarded(|| {
             self.drafter.model.iter_mut().try_for_each(|it| it.runner.warm_up().map(drop))?;
             let (all, chooser) = (self.runner.warm_up()?, self.model.chooser.as_ref());
-            let mut chosen =
-                chooser.into_iter().flat_map(|it| all.iter().map(|logits| it.launch(logits, [])));
-            chosen.try_for_each(|it| Ok(it?.buffer()?.wait()?))
+            chooser
+                .into_iter()
+                .try_for_each(|it| all.iter().try_for_each(|logits| it.warm_up(logits)))
         });
         outcome.inspect_err(|error| self.fail_all(Error::Engine(error.to_string())))
     }

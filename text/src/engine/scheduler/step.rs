@@ -12,7 +12,6 @@ use crate::{
         drafts::Sequence,
         runners::{Key, Part},
     },
-    sampling::device::token,
 };
 
 /// The calls of one step, whose tokens are still to be chosen or fetched.
@@ -51,7 +50,7 @@ impl Drop for Launched {
 /// What a row offers for choosing a token.
 enum Offer<'a> {
     Scores(&'a [f32]),
-    Token(i32),
+    Token(u32),
 }
 
 impl Scheduler {
@@ -74,20 +73,28 @@ impl Scheduler {
         let before = Vec::from_iter(self.running.iter().map(|it| it.continuation.ids.len()));
         let mut outcomes = Vec::from_iter(self.running.iter().map(|_| None));
         for (Launched { logits, rows, .. }, download) in flight.calls.iter().zip(downloads) {
-            if let Some(download) = download {
-                let ids: Vec<i32> = download.wait()?.to_vec()?;
-                rows.iter()
-                    .zip(ids)
-                    .for_each(|(row, id)| self.take(row, Offer::Token(id), &mut outcomes));
-            } else if rows.iter().any(|it| it.is_last) {
-                logits.buffer()?.with_bytes(|bytes| {
-                    let scores = bytemuck::cast_slice(bytes).chunks(self.model.vocabulary);
-                    rows.iter()
-                        .zip(scores)
-                        .for_each(|(row, it)| self.take(row, Offer::Scores(it), &mut outcomes));
-                })?;
-            } else {
-                rows.iter().for_each(|row| self.take(row, Offer::Scores(&[]), &mut outcomes));
+            // Where the device finds no token, the host finds out why.
+            let ids: Vec<i32> =
+                download.map_or(Ok(Vec::new()), |it| it.wait()?.to_vec().map_err(Error::from))?;
+            let (drawn, vocabulary) =
+                (|at: usize| u32::try_from(*ids.get(at)?).ok(), self.model.vocabulary);
+            let needs_scores =
+                rows.iter().enumerate().any(|(at, row)| row.is_last && drawn(at).is_none());
+            if needs_scores && self.model.chooser.is_some() {
+                tracing::debug!(
+                    "downloading a step's scores, since the device cannot choose all its tokens"
+                );
+            }
+            let mut take_all = |bytes: &[u8]| {
+                let mut scores = bytemuck::cast_slice(bytes).chunks(vocabulary);
+                for (at, row) in rows.iter().enumerate() {
+                    let own = Offer::Scores(scores.next().unwrap_or_default());
+                    self.take(row, drawn(at).map_or(own, Offer::Token), &mut outcomes);
+                }
+            };
+            match needs_scores {
+                true => logits.buffer()?.with_bytes(take_all)?,
+                false => take_all(bytemuck::cast_slice::<f32, _>(&[])),
             }
         }
         let time = flight.began.elapsed().saturating_sub(self.runner.loading() - loading);
@@ -179,16 +186,16 @@ impl Scheduler {
     }
 
     /// The scores stay on the device unless one of the rows needs them.
-    fn launched(&self, logits: Value, rows: Vec<Row>) -> Result<Launched> {
+    fn launched(&mut self, logits: Value, rows: Vec<Row>) -> Result<Launched> {
         let draw = |(at, row): (usize, &Row)| {
-            let continuation = &self.running.iter().find(|it| it.key == row.key)?.continuation;
+            let continuation =
+                &mut self.running.iter_mut().find(|it| it.key == row.key)?.continuation;
             Some((at, continuation.draw_after(row.start + row.count - continuation.ids.len())?))
         };
-        let chooser = self.model.chooser.as_ref().filter(|_| rows.iter().any(|it| it.is_last));
-        let draws = || {
-            rows.iter().enumerate().filter(|it| it.1.is_last).map(draw).collect::<Option<Vec<_>>>()
-        };
-        let chosen = chooser.and_then(|it| Some(it.launch(&logits, draws()?))).transpose()?;
+        let draws =
+            rows.iter().enumerate().filter(|it| it.1.is_last).map(draw).collect::<Option<Vec<_>>>();
+        let chooser = self.model.chooser.as_ref().zip(draws.filter(|it| !it.is_empty()));
+        let chosen = chooser.map(|(it, draws)| it.launch(&logits, &draws)).transpose()?;
         Ok(Launched { logits, chosen, rows })
     }
 
@@ -200,6 +207,7 @@ impl Scheduler {
             let Request { key, outlet, continuation, .. } = request;
             (row.key, row.is_last) == (*key, true)
                 && continuation.steps_after_next() > 0
+                && continuation.draws_ahead()
                 && !(self.speculates(request) || outlet.is_abandoned() || outlet.is_stalled())
         };
         let is_full = self.running.len() == self.runner.limits().parallel;
@@ -245,7 +253,7 @@ impl Scheduler {
         let chosen = guarded(|| {
             outlet.stage(match offer {
                 Offer::Scores(scores) => continuation.choose(scores)?,
-                Offer::Token(id) => continuation.accept_drawn(token(id)?)?,
+                Offer::Token(id) => continuation.accept_drawn(id)?,
             });
             while let Some(piece) = continuation.take_forced()? {
                 outlet.stage(piece);
