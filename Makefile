@@ -76,10 +76,10 @@ test-onnx: setup $(TARGET)/venv/onnx/older
 	ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
 		cargo test --locked --workspace --test suite -- --ignored --nocapture onnx::cases::
 
-# The programs of the op tests and of the standard's node tests, compiled for an H100 too, and the kernels assembled for every card.
+# The programs of the op tests and of the standard's node tests, compiled for an H100 too, and the slower tests of the forms for GPUs.
 test-cuda: setup $(TARGET)/venv/onnx/older
 	$(TARGET)/debug/zmlc plugin install cuda --compile-only
-	ZMLC_TEST_TARGET=cuda:h100 ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
+	ZMLC_TEST_DATA="$${ZMLC_TEST_DATA:-../shared/data}" ZMLC_TEST_TARGET=cuda:h100 ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
 		cargo test --locked --workspace --test suite -- --include-ignored ops:: onnx::cases::the_standards thoroughly
 
 # Those of the tests on the data that need the TPU plugin. This fails if it cannot be installed.

@@ -22,13 +22,13 @@ for example in mnist custom_call transfer_bench; do
     install -sD "$(grep "/examples/$example\$" <<<"$built")" "$folder/bin/examples/$example"
 done
 install scripts/run-device-checks.sh "$folder/run"
-cp bench/torch_device.py "$folder"
+install -Dm644 -t "$folder/device" bench/device/*.py
 cp --recursive --parents tests/fixtures/{torch,models,families} LICENSE "$folder"
 
 if [[ -n ${ZMLC_TEST_DATA:-} ]]; then
     mkdir "$folder/data"
     (cd "$ZMLC_TEST_DATA" && cp --recursive --dereference --no-preserve=mode --parents \
-        mnist reference/mnist_digits.txt reference/smollm2_* "$folder/data")
+        mnist onnx reports/{wrong,refused} reference/mnist_digits.txt reference/smollm2_* "$folder/data")
 fi
 
 if [[ $profile == release ]]; then

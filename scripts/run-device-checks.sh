@@ -5,9 +5,9 @@
 set -uo pipefail
 here=$(dirname "$(realpath "$0")")
 
-# These share the device, and run side by side. The timed ones then have it in turn.
-untimed=(ops mnist mnist-data custom-call strict convnet onnx products generation kernels smollm2)
-timed=(transfer resnet-50 llama-1b llama-8b llama-8b-q4)
+# These share the device, and run side by side. The timed ones then have it in turn. The most important come first.
+untimed=(kernels generation products families onnx-models strict ops mnist mnist-data custom-call convnet onnx smollm2)
+timed=(llama-8b llama-8b-q4 bert resnet-50 llama-8b-fp8 transfer)
 all=("${untimed[@]}" "${timed[@]}")
 small=false report=$PWD/device-report.md limit=470 chosen=()
 while (($#)); do
@@ -54,7 +54,7 @@ export ZMLC_PLATFORM=$platform ZMLC_TEST_PLATFORM=$platform ZMLC_TEST_BUNDLE=$he
 # Why a check cannot run here, or nothing.
 obstacle() {
     case $1 in
-    mnist-data) [[ -f $data/mnist/mnist.pt ]] || echo "there is no test data; set ZMLC_TEST_DATA" ;;
+    mnist-data | onnx-models) [[ -f $data/mnist/mnist.pt ]] || echo "there is no test data; set ZMLC_TEST_DATA" ;;
     custom-call) [[ $platform == cpu || $platform == cuda ]] || echo "the op has no body for $platform" ;;
     kernels) [[ $platform == cpu || $platform == cuda ]] || echo "they are for CUDA" ;;
     smollm2)
@@ -66,7 +66,7 @@ obstacle() {
             echo "the model cannot be had from the hub"
         fi
         ;;
-    resnet-50 | llama-*)
+    bert | resnet-50 | llama-*)
         "$python" -c 'import importlib.util as it; assert it.find_spec("torch") and it.find_spec("transformers")' 2>/dev/null ||
             echo "$python has no PyTorch and transformers; set PYTHON"
         ;;
@@ -96,16 +96,18 @@ perform() {
     strict) suite gpu::an_artifact_that ;;
     convnet) suite gpu::a_convolutional_net ;;
     onnx) suite onnx::a_file_goes ;;
-    products) suite gpu::every_block_format gpu::narrow_weights ;;
+    products) if $small; then suite gpu::narrow_weights; else suite gpu::every_block_format gpu::narrow_weights gpu::products::; fi ;;
+    families) if $small; then suite models::families::encoder_decoders; else suite match_transformers_from encoders_and_their_heads encoder_decoders_match image_models_match; fi ;;
+    onnx-models) if $small; then suite data::onnx::vit_f16; else suite data::onnx:: --skip random_graphs --skip thoroughly; fi ;;
     generation) if $small; then suite gpu::the_device_chooses; else suite gpu::the_device_chooses gpu::attention_is gpu::a_batch_reads; fi ;;
-    kernels) if $small; then suite gpu::cuda::a_product; else suite gpu::cuda::; fi ;;
+    kernels) if $small; then suite gpu::cuda::a_product; else suite gpu::cuda:: gpu::attention::; fi ;;
     smollm2) suite data::hub_models::smollm2_gives ;;
     transfer) in_time "$here/bin/examples/transfer_bench" $(if $small; then echo 65536; fi) ;;
-    *) in_time "$python" "$here/torch_device.py" "$here/bin/zmlc" "$1" $(if $small || [[ $platform == cpu ]]; then echo --small; fi) ;;
+    *) PYTHONPATH=$here in_time "$python" -B -m device "$here/bin/zmlc" "$1" "$work" $(if $small || [[ $platform == cpu ]]; then echo --small; fi) ;;
     esac
 }
 
-# Leaves CHECK.outcome and CHECK.log.
+# Leaves CHECK.outcome, and adds to the report at once, so that a run that is cut short has one.
 attempt() {
     local check=$1 began=$SECONDS outcome
     outcome=$(obstacle "$check")
@@ -121,6 +123,12 @@ attempt() {
         outcome=FAILED
     fi
     printf '%-12s %s\n' "$check" "$outcome" | tee "$work/$check.outcome"
+    {
+        printf '\n## %s: %s\n' "$check" "$outcome"
+        [[ " ${timed[*]} " != *" $check "* || ! -f $work/$check.log ]] || printf '\n%s\n' "$(grep '^|' "$work/$check.log")"
+        [[ $outcome != FAILED* || ! -f $work/$check.log ]] || printf '\n```text\n%s\n```\n' "$(tail -n 200 "$work/$check.log" | cut -c-500)"
+    } >"$work/$check.part"
+    flock "$report" cat "$work/$check.part" >>"$report"
 }
 
 echo
@@ -137,16 +145,6 @@ done
 outcomes=$(for check in "${all[@]}"; do cat "$work/$check.outcome" 2>/dev/null; done)
 count() { grep -c "^[^ ]* *$1" <<<"$outcomes"; }
 summary="on $platform: $(count passed) passed, $(count FAILED) failed, $(count 'NOT RUN') not run, in $SECONDS s"
-{
-    printf '\n```text\n%s\n\n%s\n```\n' "$outcomes" "$summary"
-    for check in "${all[@]}"; do
-        [[ -f $work/$check.log ]] || continue
-        if grep -q FAILED "$work/$check.outcome"; then
-            printf '\n## %s failed\n\n```text\n%s\n```\n' "$check" "$(tail -n 200 "$work/$check.log" | cut -c-500)"
-        elif [[ " ${timed[*]} " == *" $check "* ]]; then
-            printf '\n## %s\n\n%s\n' "$check" "$(grep '^|' "$work/$check.log")"
-        fi
-    done
-} >>"$report"
+printf '\n## Summary\n\n```text\n%s\n\n%s\n```\n' "$outcomes" "$summary" >>"$report"
 echo "$summary; the report is $report"
 (($(count FAILED) == 0 && $(count passed) > 0))

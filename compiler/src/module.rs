@@ -25,6 +25,7 @@ use crate::{
 /// | `#[module(len = 12)]` | loads exactly that many items of a `Vec` |
 /// | `#[module(config = config.vision)]` | hands another config to the field |
 /// | `#[module(map = function)]` | passes the loaded field through a function or closure |
+/// | `#[module(split = "out")]` | declares the axis along which its weights are [sharded](crate::Sharding::split_declared) |
 /// | `#[module(value = config.eps)]` | not a weight: takes this value |
 /// | `#[module(skip)]` | not a weight: takes its default |
 ///

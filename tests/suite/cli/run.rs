@@ -232,7 +232,7 @@ fn cpu_levels_hold_on_an_older_processor() {
     let printed = sandbox
         .zmlc("compile model -o llama.zmlc --lengths 8 --batches 1 --target cpu:x86-64-v2")
         .succeeds();
-    assert_eq!(printed.err.lines().count(), 4, "{}", printed.err);
+    assert_eq!(printed.err.lines().count(), 3, "{}", printed.err);
     let generate = "generate llama.zmlc --strict --max-tokens 5 --prompt hello";
     assert_eq!(on_nehalem(generate).succeeds().out, sandbox.zmlc(generate).succeeds().out);
 }

@@ -263,3 +263,23 @@ fn attention_whose_sizes_vary_is_fused_and_sees_no_padding() {
         assert_near(&got, &expected, rounding(DType::F32) + product_error(), (rows, tokens));
     }
 }
+
+/// Its weights are then equal, and its result is the mean of the values that count.
+#[test]
+fn a_row_whose_keys_all_have_the_least_float_sees_no_padding_either() {
+    let tokens = Size::range("tokens", 1..=90);
+    let forward = |[x, seen]: [Tensor; 2]| {
+        let x = x.unnamed();
+        let scores = x.matmul(x.swap_axes(1, 2));
+        seen.unnamed().unsqueeze(1).gt(2).select(scores, f32::MIN).softmax(2).matmul(x)
+    };
+    let shapes = [Shape::new(DType::F32, [2.into(), tokens, 16.into()]), Shape::new(DType::F32, [2.into(), tokens])];
+    let program = trace_fn(forward, shapes).unwrap();
+    let [lowered, plain] = [true, false].map(|it| portable(Artifact::builder().kernels(it).entry("f", &program)));
+    let inputs = [noise(0, shape![2, 37, 16; f32]), noise(1, shape![2, 37; f32])];
+    let run = |model: LoadedArtifact| model.entry_point("f").unwrap().call(inputs.each_ref()).unwrap().to_vec().unwrap();
+    let expected = run(plain.load(cpu()));
+    for (form, model) in [("kernels", trusted(&lowered)), ("own", lowered.load(cpu()))] {
+        assert_near(&run(model), &expected, rounding(DType::F32) + product_error(), form);
+    }
+}

@@ -188,3 +188,22 @@ fn weights_are_rounded_to_the_nearest_fp8() {
         Vec::from_iter((0..32 * 512).map(|at| 448.0 * expected[at % 512 * 32 + at / 512]))
     );
 }
+
+#[test]
+fn a_large_products_gelu_is_exact() {
+    for dtype in [DType::F16, DType::BF16] {
+        let inputs = [
+            noise(0, shape![1, 4099, 24; dtype]),
+            noise(1, shape![72, 24; dtype]),
+            noise(2, shape![72; dtype]),
+        ];
+        let forward = |given: [Tensor; 3]| {
+            // Quarters, whose sums need no rounding.
+            let [x, matrix, bias] = given.map(|it| (it * 2).round() / 4);
+            Linear::new(matrix, Some(bias)).forward(x).gelu().convert(DType::F32)
+        };
+        let program = trace_fn(forward, inputs.each_ref().map(|it| it.shape().clone())).unwrap();
+        let [got, expected] = both(&program, &no_weights(), &inputs, "gelu");
+        assert_near(&got[0], &expected[0], BF16 / 16.0, dtype);
+    }
+}

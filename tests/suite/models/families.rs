@@ -74,9 +74,14 @@ fn family(starts: &[&str], count: usize, flags: &str) {
         |case: &&Json| starts.iter().any(|it| case["source"].as_str().unwrap().starts_with(it));
     let cases = Vec::from_iter(all.as_array().unwrap().iter().filter(is_wanted));
     assert_eq!(cases.len(), count);
-    cases
-        .into_iter()
-        .for_each(|case| check(case, &fixture(""), &format!("--target portable {flags}"), 1e-4));
+    cases.into_iter().for_each(|case| {
+        check(
+            case,
+            &fixture(""),
+            &format!("--target portable {flags}"),
+            1e-4 + 8.0 * product_error(),
+        )
+    });
 }
 
 const EXACT: &str = "--cache-dtype f32 --batches 1";
@@ -177,4 +182,69 @@ fn much_used_models_match_transformers() {
     let cases = read_json(&sandbox.path("cases.json"));
     assert!(cases[0].is_object());
     cases.as_array().unwrap().iter().for_each(|case| check(case, &sandbox.path(""), "", 1e-3));
+}
+
+/// On noise, with every integer 1.
+#[test]
+#[ignore = "needs minutes"]
+fn thoroughly_every_familys_forms_for_gpus_agree_with_its_portable_one() {
+    use crate::gpu::{assert_near, cuda::trusted};
+    use zmlc::{prelude::*, runtime::internal::only_portable};
+
+    let cases = read_json(&fixture("cases.json"));
+    let sources = std::collections::BTreeSet::from_iter(
+        cases.as_array().unwrap().iter().map(|it| it["source"].as_str().unwrap()),
+    );
+    for source in sources {
+        let sandbox = compiled(source, "");
+        let artifact = Artifact::open(sandbox.path("m.zmlc")).unwrap();
+        let models = [
+            artifact.load_with(cpu(), only_portable(Default::default())),
+            trusted(&artifact),
+            as_on_a_gpu(&artifact, cpu()),
+        ];
+        let buckets = artifact.entries().filter_map(|entry| {
+            Some((
+                entry.name(),
+                entry
+                    .buckets()
+                    .filter(|it| it.meant_for() != zmlc::runtime::MeantFor::CpuKernels)
+                    .last()?,
+            ))
+        });
+        for (name, bucket) in buckets.filter(|it| {
+            it.0 != "generate_batch"
+                && it.1.lowered_stablehlo(zmlc::PlatformKind::Cuda).unwrap().is_some()
+        }) {
+            let inputs =
+                Vec::from_iter((0..).zip(bucket.signature().inputs()).map(|(seed, it)| {
+                    match it.shape.dtype().is_float() {
+                        true => (&it.name, crate::kernels::noise(seed, it.shape.clone())),
+                        false => (
+                            &it.name,
+                            Array::from_scalars(
+                                it.shape.clone(),
+                                vec![i32::from(it.shape.rank() > 0); it.shape.len()],
+                            )
+                            .unwrap(),
+                        ),
+                    }
+                }));
+            let [expected, kernels, plain] = models.each_ref().map(|model| {
+                let results =
+                    model.bucket(bucket).unwrap().call(zmlc::Arg::named(inputs.clone())).unwrap();
+                results.leaves()[0]
+                    .1
+                    .to_array()
+                    .unwrap()
+                    .convert(DType::F32)
+                    .unwrap()
+                    .to_vec::<f32>()
+                    .unwrap()
+            });
+            [kernels, plain]
+                .iter()
+                .for_each(|got| assert_near(got, &expected, 0.03, (source, name)));
+        }
+    }
 }

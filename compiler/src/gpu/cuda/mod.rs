@@ -2,6 +2,7 @@
 //!
 //! Each is written for its sizes, and is part of the program, as PTX that XLA hands to the driver.
 
+mod activate;
 mod attend;
 mod attention;
 mod codes;
@@ -29,6 +30,7 @@ pub(super) const SELECT: &[Pass] = &[
     ("select packed products", |graph| replace(graph, products::find)),
     super::NARROW_PRODUCTS,
     ("select attention", |graph| replace(graph, attention::find)),
+    ("select activations", |graph| replace(graph, activate::find)),
 ];
 
 pub(super) const SHARE: Pass = ("share kernels", launch::share);

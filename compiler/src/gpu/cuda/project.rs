@@ -216,7 +216,7 @@ pub(super) fn sigmoid(x: Real) -> Real {
     Real::from(1.0) / ((x * -LOG2_E).exp2() + 1.0)
 }
 
-fn activated(activation: Activation, x: Real) -> Real {
+pub(super) fn activated(activation: Activation, x: Real) -> Real {
     let hard = || (x + 3.0).max(0.0).min(6.0) * (1.0 / 6.0);
     match activation {
         Activation::Relu => x.max(0.0),

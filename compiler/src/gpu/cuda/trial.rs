@@ -6,7 +6,7 @@ use zmlc_runtime::{
     CompileOptions, DType, Output, Shape, Signature, internal::Source, shape, shapes::Quantization,
 };
 
-use super::launch::launched;
+use super::{activate, launch::launched};
 use crate::{
     Error, Result, Tensor,
     emit::lower,
@@ -25,6 +25,7 @@ pub(super) enum Variant {
     Attention(DType),
     Blocks(Quantization),
     Codes(usize),
+    Gelu(DType),
     /// With the dtype of a stack, or its blocks.
     Grouped(DType, Option<Quantization>),
 }
@@ -38,6 +39,7 @@ impl Variant {
             Variant::Attention(dtype) => format!("zmlc_flash_{dtype}"),
             Variant::Blocks(format) => format!("zmlc_tiled_{format}"),
             Variant::Codes(bits) => format!("zmlc_tiled_codes{bits}"),
+            Variant::Gelu(dtype) => format!("zmlc_gelu_{dtype}"),
             Variant::Grouped(_, Some(format)) => format!("zmlc_grouped_{format}"),
             Variant::Grouped(dtype, None) => format!("zmlc_grouped_{dtype}"),
         }
@@ -48,7 +50,11 @@ impl Variant {
         let attention =
             [DType::F32, DType::F16, DType::BF16, DType::F8E4M3FN].map(Variant::Attention);
         (attention.into_iter().chain([2, 4, 8].map(Variant::Codes)))
-            .chain([DType::F16, DType::BF16].map(|it| Variant::Grouped(it, None)))
+            .chain(
+                [DType::F16, DType::BF16]
+                    .into_iter()
+                    .flat_map(|it| [Variant::Grouped(it, None), Variant::Gelu(it)]),
+            )
             .chain(
                 formats()
                     .flat_map(|it| [Variant::Blocks(it), Variant::Grouped(DType::U8, Some(it))]),
@@ -73,6 +79,11 @@ impl Variant {
                 let matrix = codes.dequantize_blocks(bits, noise(shape![48, 24; f32]), Some(zeros));
                 vec![Linear::new(matrix, None).forward(x)]
             }
+            Variant::Gelu(dtype) => vec![
+                noise(shape![activate::LEAST / 64 + 1, 16; dtype])
+                    .matmul(noise(shape![16, 64; dtype]))
+                    .gelu(),
+            ],
             Variant::Grouped(dtype, format) => {
                 let shape = shape![3, 256, 256; f32];
                 let stack = format

@@ -54,7 +54,9 @@ fn codes(bits: usize) -> Program {
 /// Each kind, at the sizes that take the most registers.
 fn kernels(is_thorough: bool) -> BTreeSet<String> {
     let (sandbox, mut builder) = (crate::models::with_model("llama3"), Artifact::builder());
-    let mut programs = vec![step(DType::BF16, [2048, 128]), encoder(DType::F16, 64), codes(4)];
+    let gelu = trace_fn(|x| x.matmul(x).gelu(), shape![512, 512; f16]).unwrap();
+    let mut programs =
+        vec![gelu, step(DType::BF16, [2048, 128]), encoder(DType::F16, 64), codes(4)];
     let weights = gguf(&sandbox, [40, 512]);
     let layer = |name: &str| Linear::from_weights(&weights.at(name.trim_end_matches(".weight")));
     let layers = Vec::from_iter(weights.iter().map(|(name, _)| layer(name).unwrap()));
@@ -120,7 +122,7 @@ fn assemble(kernels: BTreeSet<String>, architectures: &[&str]) {
     let (sandbox, mut faults) = (Sandbox::new(), Vec::new());
     let ptxas =
         plugin(PlatformKind::Cuda).ancestors().nth(3).unwrap().join("nvidia/cu13/bin/ptxas");
-    for kind in ["project", "attend", "join", "flash", "tiled"] {
+    for kind in ["project", "attend", "join", "flash", "tiled", "gelu"] {
         assert!(kernels.iter().any(|it| it.contains(&format!(".entry zmlc_{kind}"))), "{kind}");
     }
     for kernel in kernels {
