@@ -126,7 +126,6 @@ fn kernels_of_version_6_run_in_each_form_and_agree_with_the_portable_one() {
     forms_agree(&frozen, "attention", (shape![2, 40, 16; f32], 0.9), &["40 by 40 in bf16"]);
 }
 
-/// On an input with values up to `size`, the forms with kernels call those that are `wanted`.
 #[test]
 fn ranges_run_in_each_form_and_agree_with_the_portable_one() {
     let frozen = include_artifact!("../fixtures/frozen/sizes-v6.zmlc").unwrap();
@@ -148,6 +147,28 @@ fn ranges_run_in_each_form_and_agree_with_the_portable_one() {
     forms_agree(&frozen, "trees", (shape![29, 4; f32], 1.0), &["trees"]);
 }
 
+#[test]
+fn forms_for_gpus_and_for_several_devices_agree_with_the_portable_one() {
+    let frozen = include_artifact!("../fixtures/frozen/devices-v6.zmlc").unwrap();
+    let (two, x) = (
+        Platform::new(&options().cpu_devices(2)).unwrap(),
+        crate::kernels::noise(1, shape![8, 32; f32]),
+    );
+    let plain =
+        frozen.load_with(&two, zmlc::runtime::internal::only_portable(LoadOptions::default()));
+    for (name, model) in [
+        ("fp8", crate::gpu::cuda::trusted_on(&frozen, &two)),
+        ("fp8", as_on_a_gpu(&frozen, &two)),
+        ("sharded", frozen.load(&two)),
+    ] {
+        let [lowered, plain] = [&model, &plain].map(|it| it.entry(name).unwrap());
+        assert_eq!(lowered.form(), Some(Form::Lowered));
+        let [got, expected] = [lowered, plain].map(|it| it.call(&x).unwrap().to_vec().unwrap());
+        crate::gpu::assert_near(&got, &expected, 0.05, name);
+    }
+}
+
+/// On an input with values up to `size`, the forms with kernels call those that are `wanted`.
 fn forms_agree(frozen: &Artifact, entry: &str, (shape, size): (Shape, f64), wanted: &[&str]) {
     let values = (0..shape.len()).map(|at| size * (at as f64).sin());
     forms_agree_on(frozen, entry, &Array::from_scalars(shape, values).unwrap(), wanted);

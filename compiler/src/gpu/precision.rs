@@ -70,7 +70,12 @@ fn in_fp8(tokens: Tensor, matrix: Tensor, result: DType) -> Tensor {
         } else {
             DType::F32
         });
-        let sums = rounded(tokens, own).dot_general(bytes.bitcast(DType::F8E4M3FN), dot);
+        // For a lone token, XLA would widen the matrix.
+        let count = tokens.dim(0);
+        let padded =
+            rounded(tokens, own).pad(0, 0, (count.next_multiple_of(MULTIPLE) - count) as isize, 0);
+        let sums = Tensor::barrier(padded).dot_general(bytes.bitcast(DType::F8E4M3FN), dot);
+        let sums = Tensor::barrier(sums).slice(0, ..count);
         Ok(sums.convert(DType::F32) * own.unsqueeze(1) * scales)
     })
 }

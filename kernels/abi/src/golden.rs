@@ -502,6 +502,13 @@ fn plans() {
         "150001010801010109010102010801010109020301070108010101090501050108010101090606010801010109070108010101090801070108010101090300010801010109030101080101010903020108010101090303010801010109030401080101010903050108010101090306010801010109030701080101010904000108010101090401010801010109040201080101010904030108010101090404010801010109040501080101010902000a010b"
     );
     assert_eq!(Plan::decode(&plan.encode()), Some(plan));
+    let bare =
+        |derivation| Step { derivation, operands: Vec::new(), float: None, sizes: Vec::new() };
+    let plan = Plan {
+        steps: [Derivation::Fp8Scales, Derivation::Fp8].map(bare).into(),
+        ..Plan::default()
+    };
+    assert_eq!((hex(&plan.encode()), plan.version()), ("02090000000a00000000".into(), 6));
     let plan = Plan { workspace: 5, ..Plan::default() };
     assert_eq!((hex(&plan.encode()), plan.version()), ("000005".into(), 6));
     assert_eq!(Plan::decode(&plan.encode()), Some(plan));

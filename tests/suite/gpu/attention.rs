@@ -273,11 +273,17 @@ fn a_row_whose_keys_all_have_the_least_float_sees_no_padding_either() {
         let scores = x.matmul(x.swap_axes(1, 2));
         seen.unnamed().unsqueeze(1).gt(2).select(scores, f32::MIN).softmax(2).matmul(x)
     };
-    let shapes = [Shape::new(DType::F32, [2.into(), tokens, 16.into()]), Shape::new(DType::F32, [2.into(), tokens])];
+    let shapes = [
+        Shape::new(DType::F32, [2.into(), tokens, 16.into()]),
+        Shape::new(DType::F32, [2.into(), tokens]),
+    ];
     let program = trace_fn(forward, shapes).unwrap();
-    let [lowered, plain] = [true, false].map(|it| portable(Artifact::builder().kernels(it).entry("f", &program)));
+    let [lowered, plain] =
+        [true, false].map(|it| portable(Artifact::builder().kernels(it).entry("f", &program)));
     let inputs = [noise(0, shape![2, 37, 16; f32]), noise(1, shape![2, 37; f32])];
-    let run = |model: LoadedArtifact| model.entry_point("f").unwrap().call(inputs.each_ref()).unwrap().to_vec().unwrap();
+    let run = |model: LoadedArtifact| {
+        model.entry_point("f").unwrap().call(inputs.each_ref()).unwrap().to_vec().unwrap()
+    };
     let expected = run(plain.load(cpu()));
     for (form, model) in [("kernels", trusted(&lowered)), ("own", lowered.load(cpu()))] {
         assert_near(&run(model), &expected, rounding(DType::F32) + product_error(), form);

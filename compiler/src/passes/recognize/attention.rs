@@ -282,12 +282,28 @@ impl Attention<'_> {
         }
         let Some(Mask { hidden: Some(hidden), is_uniform, .. }) = mask else { return Some(result) };
         let instead = match (is_uniform, self.guard) {
-            (true, _) => mixed(build, result, values, (build.sizes(values)[2] as f64).recip())?,
+            (true, _) => self.mean(build, result, values)?,
             (false, Guard::None) => filled(build, dtype, f64::NAN, &sizes)?,
             (false, _) => zeros.or_else(|| mixed(build, result, values, 0.0))?,
         };
         let hidden = build.apply(Op::Broadcast { places: vec![0, 2, 1] }, &[hidden], &sizes);
         Some(build.apply(Op::Select, &[hidden, instead, result], &sizes))
+    }
+
+    /// What `result` would be if all keys had one weight.
+    fn mean(&self, build: &mut Builder<'_>, result: ValueId, values: ValueId) -> Option<ValueId> {
+        let (sizes, dtype) = (build.sizes(values), build.types[values].dtype());
+        let weight = (sizes[2] as f64).recip();
+        let sums = mixed(build, result, values, weight)?;
+        if !self.reader.block.nodes.iter().any(|it| matches!(it.op, Op::Size(_))) {
+            return Some(sums);
+        }
+        // Where sizes vary, only some keys count. Ones that are made of the values have the same padding.
+        let (either, one) =
+            (compared(build, Compare::Ne, [values; 2]), filled(build, dtype, 1.0, &sizes)?);
+        let ones = build.apply(Op::Select, &[either, one, one], &sizes);
+        let share = mixed(build, result, ones, weight)?;
+        Some(build.combined(Binary::Divide, sums, share))
     }
 }
 

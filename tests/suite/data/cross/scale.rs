@@ -160,14 +160,19 @@ fn fp8_products_go_to_cublas_with_their_weights_as_they_are_bound() {
     let sandbox = Sandbox::new();
     let layers = ["a", "b"]
         .map(|name| nn::Linear::new(Tensor::weight(name, shape![4096, 4096; bf16]), None));
-    let program = trace(
-        &layers,
-        |[a, b]: &[nn::Linear; 2], x| b.forward(a.forward(x)),
-        shape![64, 4096; f32],
-    )
-    .unwrap();
-    let fp8 = zmlc::CompileOptions::default().precision(zmlc::runtime::ProductType::Fp8);
-    compile(&sandbox, &program.with_options(fp8), "cuda:h100").succeeds();
-    let code = &native(&sandbox, "m.zmlc", "cuda:h100")[0];
-    assert!(code["custom_calls"]["__cublas$lt$matmul$f8"] == 1 && megabytes(code) < 8.0, "{code}");
+    for tokens in [1, 64] {
+        let program = trace(
+            &layers,
+            |[a, b]: &[nn::Linear; 2], x| b.forward(a.forward(x)),
+            shape![tokens, 4096; f32],
+        )
+        .unwrap();
+        let fp8 = zmlc::CompileOptions::default().precision(zmlc::runtime::ProductType::Fp8);
+        compile(&sandbox, &program.with_options(fp8), "cuda:h100").succeeds();
+        let code = &native(&sandbox, "m.zmlc", "cuda:h100")[0];
+        assert!(
+            code["custom_calls"]["__cublas$lt$matmul$f8"] == 1 && megabytes(code) < 8.0,
+            "{code}"
+        );
+    }
 }
