@@ -199,9 +199,7 @@ impl Program {
                     internal::forms_for(platform.kind(), &internal::architecture(platform)?);
                 if forms[0] == PTX_FORM
                     && let Some(trial) = trial::source(&self.variants()?)?
-                    && !internal::passes_trial(
-                        internal::compile(platform, &trial).map_err(Into::into),
-                    )
+                    && !internal::passes_trial(internal::compile(platform, &trial))
                 {
                     forms.remove(0);
                 }

@@ -127,7 +127,7 @@ impl Flash {
         let registers = self.widths[0] * self.float.size() / 8 + self.widths[1] / 2;
         match registers + 32 * self.masks.len() {
             ..=128 => 64,
-            ..=160 => 32,
+            129..=160 => 32,
             _ => 16,
         }
         .min(1 << (ptx::SHARED / (self.pitch(0) + self.pitch(1))).ilog2())
