@@ -33,8 +33,8 @@ fn the_simulator_names_each_kind_of_fault() {
         zmlc_simulator::run(ptx, [6, 128], buffers.collect())
     };
     assert_eq!(run(ptx), Ok(()));
-    let (dropped, further): (fn(&str) -> String, fn(&str) -> String) =
-        (|_| String::new(), |it| it.replace("+0]", "+65536]"));
+    type Edit = fn(&str) -> String;
+    let (dropped, further): (Edit, Edit) = (|_| String::new(), |it| it.replace("+0]", "+65536]"));
     for (planted, named) in [
         (edited(ptx, "bar.sync", 0, dropped), "a race: it reads what another thread wrote"),
         (

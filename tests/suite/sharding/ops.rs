@@ -20,8 +20,10 @@ fn ids(x: Tensor) -> Tensor {
     (x * 90).convert(DType::I32)
 }
 
+type Function = fn(Tensor) -> Tensor;
+
 /// Each takes `[b, c, t]`, and comes with the axes along which it needs no other device.
-const OPS: [(fn(Tensor) -> Tensor, &str); 26] = [
+const OPS: [(Function, &str); 26] = [
     (|x| x.rfft("t").abs(), "bc"),
     (|x| x.rfft("b").abs(), "ct"),
     (|x| x.rfft("t").irfft("t", 8), "bc"),

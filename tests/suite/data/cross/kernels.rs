@@ -55,8 +55,13 @@ fn codes(bits: usize) -> Program {
 fn kernels(is_thorough: bool) -> BTreeSet<String> {
     let (sandbox, mut builder) = (crate::models::with_model("llama3"), Artifact::builder());
     let gelu = trace_fn(|x| x.matmul(x).gelu(), shape![512, 512; f16]).unwrap();
-    let mut programs =
-        vec![gelu, step(DType::BF16, [2048, 128]), encoder(DType::F16, 64), codes(4)];
+    let mut programs = vec![
+        gelu,
+        step(DType::BF16, [2048, 128]),
+        step(DType::BF16, [4, 128]),
+        encoder(DType::F16, 64),
+        codes(4),
+    ];
     let weights = gguf(&sandbox, [40, 512]);
     let layer = |name: &str| Linear::from_weights(&weights.at(name.trim_end_matches(".weight")));
     let layers = Vec::from_iter(weights.iter().map(|(name, _)| layer(name).unwrap()));

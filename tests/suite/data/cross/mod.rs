@@ -83,7 +83,8 @@ fn uses_the_vendors_products(code: &Json) -> bool {
 /// Only the CPU's code calls kernels, and each target's holds at least the weights.
 fn check_targets(sandbox: &Sandbox, targets: Targets, weight_bytes: u64) {
     for &(target, device) in targets.0 {
-        let weighted = |code: &Json| code["entry"] != "sample";
+        let weighted =
+            |code: &Json| ["sample", "penalize", "restrict"].iter().all(|it| code["entry"] != *it);
         for code in native(sandbox, "m.zmlc", target).into_iter().filter(weighted) {
             assert_eq!(
                 (&code["device"], calls_zmlc(&code)),
@@ -262,7 +263,11 @@ fn sharded_holds_collectives_and_a_quarter_of_its_weights(targets: Targets) -> S
     offline(&sandbox, &format!("compile p.zmlc -o m.zmlc {}", targets.flags())).succeeds();
     for (target, _) in targets.0 {
         let code = &native(&sandbox, "m.zmlc", target)[0];
-        assert!(code["collectives"] == json!({ "all-reduce": 1 }) && !calls_zmlc(code), "{code}");
+        assert_eq!(
+            (&code["collectives"], calls_zmlc(code)),
+            (&json!({ "all-reduce": 1 }), *target == "cpu"),
+            "{code}"
+        );
         assert_eq!(code["memory"]["arguments"], 4 * (2 * 1024 * 1024 + 8 * 1024));
     }
     sandbox
