@@ -58,5 +58,5 @@ pub mod prelude {
 /// What the derives expand to. Not public API.
 #[doc(hidden)]
 pub mod __derive {
-    pub use crate::module::{apply, load_vec, own_or_tied, with_axes};
+    pub use crate::module::{apply, load_each, load_vec, own_or_tied, with_axes};
 }

@@ -23,6 +23,7 @@ use crate::{
 /// | `#[module(flatten)]` | adds nothing to the path |
 /// | `#[module(tied = "embed.weight")]` | reads that path of this struct if the field's own is absent |
 /// | `#[module(len = 12)]` | loads exactly that many items of a `Vec` |
+/// | `#[module(each = config.layers)]` | loads an item of a `Vec` for each of these configs |
 /// | `#[module(config = config.vision)]` | hands another config to the field |
 /// | `#[module(map = function)]` | passes the loaded field through a function or closure |
 /// | `#[module(split = "out")]` | declares the axis along which its weights are [sharded](crate::Sharding::split_declared) |
@@ -33,6 +34,9 @@ use crate::{
 /// |---|---|
 /// | `#[module(config = Type)]` | needs a config of this type; without it, any that its fields accept |
 /// | `#[module(custom_load)]` | leaves [`FromWeights`] to be written by hand |
+///
+/// An enum loads its first variant whose `#[module(when = condition)]` holds, or else its last. A variant's fields are loaded as a
+/// struct's, but a lone one without a name adds nothing to the path.
 ///
 /// Every value in these attributes is an expression, which may use `config` and `weights`.
 ///
@@ -116,7 +120,8 @@ pub trait FromWeights<C = ()>: Sized {
 impl<C> FromWeights<C> for Tensor {
     fn load(weights: &Weights, _: &C) -> Result<Tensor> {
         let (shape, id) = (weights.shape("")?.unnamed(), weights.id("").inspect(|id| id.hold()));
-        let weight = Weight { name: intern::text(weights.prefix().into()), id, split: None };
+        let weight =
+            Weight { name: intern::text(weights.prefix().into()), id, split: None, blocks: None };
         let blocks = internal::device_blocks(weights, "", None)?;
         let origin = blocks.map_or(Origin::Weight(weight), |it| Origin::Blocks(weight, it));
         Ok(Tensor::described(shape, origin))
@@ -156,6 +161,11 @@ impl<C, T: FromWeights<C>, const N: usize> FromWeights<C> for [T; N] {
 /// `#[module(len = ...)]`.
 pub fn load_vec<C, T: FromWeights<C>>(weights: &Weights, config: &C, len: usize) -> Result<Vec<T>> {
     (0..len).map(|index| T::load(&weights.at(index), config)).collect()
+}
+
+/// `#[module(each = ...)]`.
+pub fn load_each<C, T: FromWeights<C>>(weights: &Weights, configs: &[C]) -> Result<Vec<T>> {
+    configs.iter().enumerate().map(|(index, config)| T::load(&weights.at(index), config)).collect()
 }
 
 /// `#[module(tied = ...)]`.

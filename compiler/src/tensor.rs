@@ -45,6 +45,8 @@ pub(crate) struct Weight {
     pub id: Option<WeightId>,
     /// The axis along which its module would have it sharded.
     pub split: Option<u8>,
+    /// The format, if it is the bytes of a quantized one.
+    pub blocks: Option<Quantization>,
 }
 
 impl Weight {
@@ -59,7 +61,12 @@ impl Tensor {
     pub fn weight(name: impl Into<String>, shape: Shape) -> Tensor {
         Tensor::described(
             shape,
-            Origin::Weight(Weight { name: intern::text(name.into()), id: None, split: None }),
+            Origin::Weight(Weight {
+                name: intern::text(name.into()),
+                id: None,
+                split: None,
+                blocks: None,
+            }),
         )
     }
 

@@ -9,7 +9,7 @@ use crate::{Tensor, tensor::Origin};
 /// A structure of tensors, such as a program's inputs or results.
 ///
 /// Tensors, tuples, arrays, `Vec`, `Option`, `Box` and string-keyed `BTreeMap` are trees, and
-/// `#[derive(Tree)]` makes one of a struct. On a field, `#[tree(rename = "name")]` changes its name
+/// `#[derive(Tree)]` makes one of a struct or an enum. On a field, `#[tree(rename = "name")]` changes its name
 /// in paths, `#[tree(flatten)]` drops that name, and `#[tree(skip)]` marks one that holds no
 /// tensors, which is cloned.
 #[diagnostic::on_unimplemented(
@@ -159,7 +159,7 @@ impl<T: Tree> Tree for BTreeMap<String, T> {
     }
 }
 
-/// Calls `$implement!` for tuples of up to eight items.
+/// Calls `$implement!` for tuples of up to nine items.
 macro_rules! for_tuples {
     ($implement:ident) => {
         $implement!();
@@ -171,6 +171,7 @@ macro_rules! for_tuples {
         $implement!(A 0, B 1, C 2, D 3, E 4, F 5);
         $implement!(A 0, B 1, C 2, D 3, E 4, F 5, G 6);
         $implement!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7);
+        $implement!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8);
     };
 }
 pub(crate) use for_tuples;

@@ -95,6 +95,11 @@ impl Bindings {
         self.ops.iter().map(|binding| &*binding.name)
     }
 
+    /// The name and the version of each.
+    pub fn versions(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.ops.iter().map(|binding| (&*binding.name, binding.version))
+    }
+
     /// Whether an op is bound, and takes and gives each of these lists of dtypes; if not, what is
     /// wrong. Without a version, any will do.
     pub fn check(

@@ -32,12 +32,13 @@ mod rows;
 mod scratch;
 mod simd;
 mod slides;
+mod stateful;
 mod suppress;
 #[cfg(test)]
 mod tests;
 mod trees;
 
-pub use attention::{Attention, Causal, Mask, Sequences};
+pub use attention::{Attention, Caches, Causal, Mask, Scoring, Sequences};
 pub use blocks::Blocks;
 pub use conv::{FloatWindow, Image, Stage};
 pub use cpu::{Cpu, Isa};
@@ -52,6 +53,7 @@ pub use pool::rehearsal::{Rehearsed, rehearse};
 pub use product::{Affine, Branch};
 pub use recurrent::Recurrence;
 pub use rows::{Ids, LookUp};
+pub use stateful::Slots;
 pub use suppress::largest;
 pub use trees::Trees;
 pub use zmlc_kernel_abi::{

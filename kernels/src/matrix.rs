@@ -20,7 +20,7 @@ pub(crate) fn blocks(encoding: Encoding) -> Quantization {
 #[inline(always)]
 pub(crate) fn group_size(encoding: Encoding, columns: usize) -> usize {
     let blocks = blocks(encoding);
-    volume([columns >> blocks.block_len().ilog2(), GROUP * blocks.block_size()])
+    volume([columns >> blocks.block_len().ilog2(), GROUP * blocks.planar_size()])
 }
 
 /// Weights with one row for each output.

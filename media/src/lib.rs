@@ -24,6 +24,6 @@ mod source;
 mod speech;
 
 pub use error::{Error, Result};
-pub use images::{Image, ImageClassifier, ImageEmbedder};
+pub use images::{Detection, Detector, Image, ImageClassifier, ImageEmbedder, ZeroShotClassifier};
 pub use speech::{Audio, Segment, TranscribeOptions, Transcriber, Transcript, Transcription};
-pub use zmlc_text::Label;
+pub use zmlc_text::{Candidates, Label};

@@ -15,14 +15,14 @@
 
 #![forbid(unsafe_code)]
 
-mod blocks;
-mod cache;
+pub mod blocks;
 mod decoders;
 mod encoders;
 mod files;
 mod options;
 mod registry;
 mod speech;
+mod towers;
 mod vision;
 
 use std::path::Path;

@@ -7,7 +7,7 @@ use zmlc_compiler::{
     runtime::{shapes::Quantization, weights::Storage},
 };
 
-use crate::cache::Rows;
+use crate::blocks::Rows;
 
 /// How [`add_model`](crate::add_model) stores a model, and which shapes it compiles.
 ///
@@ -29,6 +29,8 @@ pub(crate) struct Shapes {
     pub cache_dtype: Option<DType>,
     pub cache_tokens: Option<usize>,
     pub embeds: bool,
+    #[serde(default)]
+    pub reranks: bool,
     pub ignored: Vec<String>,
 }
 
@@ -93,6 +95,15 @@ impl ModelOptions {
         self
     }
 
+    pub(crate) fn converts(&self) -> bool {
+        self.dtype.is_some() || self.quantization.is_some()
+    }
+
+    /// Has a Qwen3 language model score documents for a query, by its logits for `yes` and `no`. One that its folder describes so always does.
+    pub fn rerank(self, reranks: bool) -> Self {
+        Self { shapes: Shapes { reranks, ..self.shapes }, ..self }
+    }
+
     /// Refuses those that a model without a batched cache has no use for, and with `generates` false, any for generating.
     pub(crate) fn check_for(&self, model: &str, generates: bool) -> Result<()> {
         not_for(&self.shapes.tensor_parallel, "tensor parallelism", model)?;
@@ -149,6 +160,7 @@ impl ModelOptions {
             cache_dtype: own.cache_dtype.or(earlier.cache_dtype),
             cache_tokens: own.cache_tokens.or(earlier.cache_tokens),
             embeds: own.embeds || earlier.embeds,
+            reranks: own.reranks || earlier.reranks,
             ignored: BTreeSet::from_iter([own.ignored, earlier.ignored].concat())
                 .into_iter()
                 .collect(),
@@ -157,7 +169,6 @@ impl ModelOptions {
     }
 
     /// `weights` in the storage that [`dtype`](Self::dtype) and [`quantize`](Self::quantize) ask for.
-    /// Q4_1 and Q5_1 blocks, which programs cannot read, widen to Q8_0, with a notice.
     pub fn store(&self, weights: &Weights) -> Result<Weights> {
         if let Some(dtype) = self.dtype.filter(|dtype| !FLOATS.contains(dtype)) {
             return Err(Error::Invalid(format!(
@@ -172,40 +183,51 @@ impl ModelOptions {
                 "weights cannot be quantized to {blocks}; choose q8_0 or q4_0"
             )));
         }
-        let (mut widened, mut quantized) = (0, 0);
-        let stored = weights.stored_as(|name, shape: &Shape, now| {
+        let mut quantized = 0;
+        let stored = weights.stored_as(|name, shape: &Shape, _| {
             let is_matrices = shape.rank() == 2 || shape.rank() == 3 && name.contains("experts.");
-            let is_delicate = ["mlp.gate.weight", "relative_attention_bias.weight"]
-                .iter()
-                .any(|it| name.ends_with(it));
+            let is_delicate = [
+                "mlp.gate.weight",
+                "router.weight",
+                "router.proj.weight",
+                "_gate.weight",
+                "_proj_bias",
+                "conv.weight",
+                "conv1d.weight",
+                "relative_attention_bias.weight",
+            ]
+            .iter()
+            .any(|it| name.ends_with(it));
             let fits = |blocks: &Quantization| {
                 is_matrices && !is_delicate && blocks.storage_shape(shape).is_ok()
             };
-            match (self.quantization.filter(fits), self.dtype, now) {
-                _ if !shape.dtype().is_float() => None,
+            match (self.quantization.filter(fits), self.dtype) {
+                // These choose experts or set a decay, which rounding would change far more than a product.
+                _ if !shape.dtype().is_float()
+                    || ["e_score_correction_bias", "A_log", "dt_bias"]
+                        .iter()
+                        .any(|it| name.ends_with(it)) =>
+                {
+                    None
+                }
                 (Some(blocks), ..) => {
                     quantized += 1;
                     Some(Storage::Blocks(blocks))
                 }
-                (None, Some(dtype), _) => Some(Storage::Dense(dtype)),
-                (None, None, Some(blocks)) if !zmlc_compiler::runtime::runs_as_blocks(blocks) => {
-                    widened += 1;
-                    Some(Storage::Blocks(Quantization::Q8_0))
-                }
-                (None, None, _) => None,
+                (None, dtype) => dtype.map(Storage::Dense),
             }
         })?;
-        if widened > 0 {
-            tracing::warn!(
-                "{widened} tensors are in block formats that programs cannot read, and are widened to q8_0"
-            );
-        }
         if self.quantization.is_some() && quantized == 0 {
             tracing::warn!(
                 "nothing was quantized: no matrix has rows that are a multiple of 32 long"
             );
         }
         Ok(stored)
+    }
+
+    /// Likewise without quantizing.
+    pub(crate) fn store_floats(&self, weights: &Weights) -> Result<Weights> {
+        ModelOptions { quantization: None, ..self.clone() }.store(weights)
     }
 }
 

@@ -37,9 +37,7 @@ pub use compile::{
     cache::{CacheUsage, CompileCache},
     options::{CompileOptions, MeantFor, ProductType, XlaFlag},
 };
-pub use data::{
-    blocks::runs_as_blocks, buffer::Buffer, params::Params, pending::Pending, value::Value,
-};
+pub use data::{buffer::Buffer, params::Params, pending::Pending, value::Value};
 pub use error::{Error, Result};
 pub use platform::{
     Platform, PlatformOptions,
@@ -63,6 +61,7 @@ pub use zmlc_weights::{self as weights, Weights};
 /// What `zmlc-compiler` needs from this crate. Not public API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::custom::bound::IsBound;
     pub use zmlc_ffi::internal as ffi;
 
     pub use crate::{
@@ -94,7 +93,7 @@ pub mod internal {
         },
         custom::taps::Tap,
         data::{
-            blocks::{device_array, device_blocks},
+            blocks::{check_format, device_array, device_blocks},
             container::{SectionId, Writer},
             window,
         },

@@ -70,6 +70,9 @@ impl Pending {
             [true, ..] => Some(Task::Generate),
             [_, true, ..] => Some(Task::Embed),
             [_, _, true, _] => Some(Task::Transcribe),
+            _ if artifact.entry("spell").is_ok() && has_asset("spell.json") => {
+                Some(Task::Transcribe)
+            }
             [.., true] => Classifier::new(loaded).ok().filter(Classifier::ranks).map(Task::Rerank),
             _ => None,
         };

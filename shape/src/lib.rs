@@ -35,7 +35,7 @@ pub use num_complex::Complex;
 pub use print::Escaped;
 pub use quantization::Quantization;
 #[doc(hidden)]
-pub use quantization::{Field, Planes, Steps};
+pub use quantization::{Codes, Field, Plane, Planes, Steps};
 pub use scalar::Scalar;
 pub use shape::{Axis, Dim, Shape};
 pub use size::Size;

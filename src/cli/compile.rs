@@ -52,6 +52,9 @@ pub(super) struct Args {
     /// Leave out the head of a text or image encoder, so that it gives embeddings
     #[arg(long)]
     embed: bool,
+    /// Have a Qwen3 language model score documents for a query, by its logits for yes and no
+    #[arg(long, conflicts_with = "embed")]
+    rerank: bool,
     /// Read generation_config.json as if it lacked this key, such as num_beams; may be repeated
     #[arg(long = "ignore-setting", value_name = "KEY")]
     ignored: Vec<String>,
@@ -287,11 +290,12 @@ impl Args {
             || self.lengths.is_some()
             || self.batches.is_some()
             || self.embed
+            || self.rerank
             || !self.ignored.is_empty()
     }
 
     fn model_options(&self) -> ModelOptions {
-        let mut options = self.flags.model_options().embed(self.embed);
+        let mut options = self.flags.model_options().embed(self.embed).rerank(self.rerank);
         options = self.ignored.iter().fold(options, ModelOptions::ignore_setting);
         options = self.lengths.clone().into_iter().fold(options, ModelOptions::lengths);
         options = self.batches.clone().into_iter().fold(options, ModelOptions::batches);
@@ -326,6 +330,7 @@ impl Args {
             ("--batches", self.batches.is_some(), model),
             ("--cache-dtype", self.cache_dtype.is_some(), model),
             ("--embed", self.embed, model),
+            ("--rerank", self.rerank, model),
             ("--ignore-setting", !self.ignored.is_empty(), model),
             ("--cache-tokens", self.cache_tokens.is_some(), model),
         ];

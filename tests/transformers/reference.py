@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import soundfile
+import timm
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -58,33 +59,109 @@ def rerank(source: str, query: str, texts: list[str]) -> Run:
     return run("rerank", ["--query", query, *texts], expected)
 
 
-def generate(source: str, prompt: str, count: int = 12) -> Run:
+def zero_shot(source: str, inputs: list[str], labels: list[str], multi_label: bool = False) -> Run:
+    """Of images, if `inputs` are PNG files."""
+    if inputs[0].endswith(".png"):
+        results = pipeline("zero-shot-image-classification", source, **F32)(inputs, candidate_labels=labels)
+    else:
+        classifier = pipeline("zero-shot-classification", source, **F32)
+        each = [classifier(it, labels, multi_label=multi_label) for it in inputs]
+        pairs = [zip(it["labels"], it["scores"], strict=True) for it in each]
+        results = [[{"label": label, "score": score} for label, score in it] for it in pairs]
+    flags = ["--labels", ",".join(labels)] + ["--multi-label"] * multi_label
+    return run("classify", flags + inputs, [{"labels": it} for it in results])
+
+
+def generate(source: str, prompt: str, count: int = 12, model: Any = None) -> Run:  # noqa: ANN401
+    """With the tokenizer of `source`, and its model unless one is given."""
     tokenizer = AutoTokenizer.from_pretrained(source)
-    is_split = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if is_split else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(source, attn_implementation="eager", **F32)
+    if model is None:
+        is_split = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
+        kind = transformers.AutoModelForSeq2SeqLM if is_split else transformers.AutoModelForCausalLM
+        model = kind.from_pretrained(source, attn_implementation="eager", **F32)
     ids = torch.tensor([tokenizer.encode(prompt)])
-    out = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=count,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return continued(model, tokenizer, inputs, count, ["--prompt", prompt])
+
+
+def describe(source: str, images: list[str], prompt: str, count: int = 8) -> Run:
+    """A turn of the user's with some images, and then text."""
+    processor = transformers.AutoProcessor.from_pretrained(source)
+    kind = transformers.AutoModelForImageTextToText
+    model = kind.from_pretrained(source, attn_implementation="eager", **F32)
+    parts = [{"type": "image", "image": load_image(it)} for it in images]
+    turn = {"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([turn], add_generation_prompt=True, **options)
+    flags = [f"--image={it}" for it in images] + ["--chat", "--prompt", prompt]
+    return continued(model, processor.tokenizer, inputs, count, flags)
+
+
+def continued(model: Any, tokenizer: Any, inputs: Any, count: int, flags: list[str]) -> Run:  # noqa: ANN401
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    out = model.generate(**inputs, max_new_tokens=count, **options)
+    start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     stops = np.ravel(model.generation_config.eos_token_id)
-    new = [it for it in out.sequences[0, -len(out.logits) :].tolist() if it not in stops]
-    chances = [
-        step[0].log_softmax(-1)[it].item() for step, it in zip(out.logits, new, strict=False)
-    ]
+    new = [it for it in out.sequences[0, start:].tolist() if it not in stops]
+    rows = out.beam_indices[0] if "beam_indices" in out else [0] * len(new)
+    steps = zip(out.logits, rows, new, strict=False)
+    chances = [step[row].log_softmax(-1)[it].item() for step, row, it in steps]
     expected = {
-        "prompt_ids": ids[0].tolist(),
+        "prompt_ids": inputs["input_ids"][0].tolist(),
         "ids": new,
         "text": tokenizer.decode(new, skip_special_tokens=True),
         "logprobs": [{"log_prob": it} for it in rounded(chances)],
     }
-    flags = ["--max-tokens", str(count), "--logprobs", "0", "--prompt", prompt]
-    return run("generate", flags, expected)
+    return run("generate", ["--max-tokens", str(count), "--logprobs", "0", *flags], expected)
+
+
+def embed_both(source: str, texts: list[str], images: list[str]) -> list[Run]:
+    """CLIP's or SigLIP's features."""
+    processor = transformers.AutoProcessor.from_pretrained(source)
+    model = transformers.AutoModel.from_pretrained(source, **F32)
+    length = model.config.text_config.max_position_embeddings
+    options = {"padding": "max_length", "max_length": length, "truncation": True}
+    read = model.get_text_features(**processor.tokenizer(texts, return_tensors="pt", **options))
+    pixels = processor.image_processor([load_image(it) for it in images], return_tensors="pt")
+    seen = model.get_image_features(**pixels)
+    return [
+        run("embed", texts, rounded(read.pooler_output)),
+        run("embed", ["--images", *images], rounded(seen.pooler_output)),
+    ]
+
+
+def classify_with_timm(source: str, images: list[str]) -> Run:
+    model = timm.create_model(source).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    best = model(torch.stack([prepare(load_image(it)) for it in images])).topk(3)
+    pairs = [zip(a, b, strict=True) for a, b in zip(best[1].tolist(), rounded(best[0]), strict=True)]
+    expected = [{"labels": [{"index": at, "logit": logit} for at, logit in it]} for it in pairs]
+    return run("classify", ["--top-k", "3", *images], expected)
+
+
+def detect(source: str, images: list[str], threshold: float) -> Run:
+    processor = transformers.AutoImageProcessor.from_pretrained(source)
+    model = transformers.AutoModelForObjectDetection.from_pretrained(source, **F32)
+    expected = []
+    for image in map(load_image, images):
+        out = model(**processor(image, return_tensors="pt"))
+        [found] = processor.post_process_object_detection(out, threshold, [image.size[::-1]])
+        each = zip(*(found[it].tolist() for it in ["scores", "labels", "boxes"]), strict=True)
+        objects = [
+            {"label": model.config.id2label[at], "score": round(score, 6), "box": rounded(box)}
+            for score, at, box in sorted(each, reverse=True)
+        ]
+        assert objects
+        expected.append({"objects": objects})
+    return run("detect", ["--threshold", str(threshold), *images], expected)
+
+
+def spell(source: str, path: str) -> Run:
+    """wav2vec2's words, with their times. `path` has one channel at the model's rate."""
+    recognizer = pipeline("automatic-speech-recognition", source, **F32)
+    out = recognizer(soundfile.read(path, dtype="float32")[0], return_timestamps="word")
+    words = [dict(zip(["start", "end"], rounded(it["timestamp"]), strict=True)) for it in out["chunks"]]
+    return run("transcribe", ["--timestamps", path], [{"text": out["text"], "segments": words}])
 
 
 def embed_images(source: str, images: list[str]) -> Run:

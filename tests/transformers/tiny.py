@@ -1,39 +1,31 @@
-"""Writes a tiny random model of each family into tests/fixtures/families, with cases.json."""
+"""Writes a tiny random model of each family into tests/fixtures/families, with cases.json.
+
+With the names of some groups, it writes only those.
+"""
 
 import json
 import os
 import pathlib
 import shutil
+import sys
 from typing import Any
 
 import numpy as np
 import soundfile
+import tiny_decoders
+import tiny_others
+import tiny_sight
+import tiny_tuned
 import tokenizers
 import torch
 import transformers
+from making import CORPUS, DECODER, IMAGES, LABELS, LAYERS, PROMPT, TEXTS, byte_pairs, case, cases, save, save_tokenizer, write
 from PIL import Image
-from reference import Run, classify, embed, embed_images, generate, rerank, rounded, tag, transcribe
+from reference import classify, embed, embed_images, generate, rerank, rounded, tag, transcribe
 from safetensors.torch import save_file
 from tiny_gguf import write_gguf
-from transformers import AutoConfig, PreTrainedModel
 
 HERE = pathlib.Path(__file__).resolve().parents[1] / "fixtures" / "families"
-CORPUS = "the cat sat on the mat, and the dog ate 12345 of the cat's hats. Où est le thé?"
-TEXTS = ["The dogs sat on a mat, Où?", " hats  of <pad> thé ", "the cat sat on the dog " * 12]
-PROMPT = "the dog's hat sat on 12345 cats, où est 🙂 the mat and the thé"
-IMAGES = ["wide.png", "tall.png"]
-SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-LAYERS = SIZES | {"num_hidden_layers": 2, "layer_norm_eps": 0.01}
-LABELS = {"id2label": dict(enumerate(["O", "B-PET", "I-PET", "I-HAT"]))}
-DECODER = LAYERS | {
-    "vocab_size": 288,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 96,
-    "rms_norm_eps": 0.01,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "pad_token_id": None,
-}
 GEMMA = {"head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 5}
 EXPERTS = {"hidden_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
@@ -73,50 +65,6 @@ DECODERS: dict[str, dict[str, Any]] = {
     },
     "yarn": {"model_type": "llama", "rope_parameters": YARN | {"rope_theta": 100.0}},
 }
-cases: list[dict[str, Any]] = []
-
-
-def case(source: str, *runs: Run, flags: str = "") -> None:
-    cases.append({"source": source, "flags": flags, "runs": runs})
-
-
-def save(name: str, kind: str, settings: dict[str, Any], **files: object) -> PreTrainedModel:
-    """The default initialization leaves norms at 1 and biases at 0, which would hide mistakes."""
-    model = getattr(transformers, kind).from_config(AutoConfig.for_model(**settings))
-    for key, value in model.state_dict().items():
-        if value.is_floating_point():
-            spread = value.shape[-1] ** -0.5 if value.dim() in (2, 3) else 0.2
-            spread *= 3 if "encoder_attn" in key and value.dim() == 2 else 1
-            is_scale = value.dim() == 1 and key.endswith(("weight", "running_var", "lambda1"))
-            value.copy_((torch.randn_like(value) * spread + is_scale).bfloat16())
-    model.bfloat16().save_pretrained(name)
-    write(name, files)
-    return model.float().eval()
-
-
-def write(name: str, files: dict[str, Any]) -> None:
-    for stem, content in files.items():
-        path = pathlib.Path(name, f"{stem}.json")
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(content) + "\n")
-
-
-def byte_pairs(special: list[str]) -> tokenizers.Tokenizer:
-    inner, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
-    inner.pre_tokenizer = steps.ByteLevel(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
-    alphabet = steps.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=288, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-    )
-    inner.train_from_iterator([CORPUS], trainer)
-    return inner
-
-
-def save_tokenizer(name: str, inner: tokenizers.Tokenizer) -> None:
-    inner.save(f"{name}/tokenizer.json", pretty=False)
-    write(name, {"tokenizer_config": {"tokenizer_class": "PreTrainedTokenizerFast"}})
-
 
 def decoders() -> None:
     tokenizer = byte_pairs(["<s>", "</s>"])
@@ -396,12 +344,19 @@ def vision() -> None:
 
 
 if __name__ == "__main__":
-    shutil.rmtree(HERE, ignore_errors=True)
-    HERE.mkdir()
+    text = [decoders, older_llama, generation_settings, cutoffs, long_rope, encoders, t5]
+    groups = [*text, whisper, vision, *tiny_decoders.GROUPS, *tiny_sight.GROUPS]
+    groups += [*tiny_tuned.GROUPS, *tiny_others.GROUPS]
+    if not sys.argv[1:]:
+        shutil.rmtree(HERE, ignore_errors=True)
+        HERE.mkdir()
     os.chdir(HERE)
     torch.set_grad_enabled(False)
-    text = [decoders, older_llama, generation_settings, cutoffs, long_rope, encoders, t5]
-    for group in [*text, whisper, vision]:
-        torch.manual_seed(0)
-        group()
-    pathlib.Path("cases.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")
+    for group in groups:
+        if group.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            torch.manual_seed(0)
+            group()
+    listed, sources = pathlib.Path("cases.json"), {it["source"] for it in cases}
+    older = json.loads(listed.read_text()) if listed.exists() else []
+    kept = [it for it in older if it["source"] not in sources and pathlib.Path(it["source"]).exists()]
+    listed.write_text("[\n" + ",\n".join(map(json.dumps, kept + cases)) + "\n]\n")

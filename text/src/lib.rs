@@ -21,6 +21,7 @@ mod chat;
 mod encoders;
 mod engine;
 mod error;
+mod images;
 mod nesting;
 mod sampling;
 mod settings;
@@ -32,17 +33,18 @@ pub use encoders::{
     Encoded,
     classifier::{Classifier, Tagged},
     embedder::Embedder,
-    labels::Label,
+    labels::{Candidates, Label},
 };
 pub use engine::{
     Engine, EngineOptions, EngineStats, Generation, Generator, Reply,
     continuation::{Finish, Piece},
 };
 pub use error::{Error, Result};
+pub use images::{ImageSettings, Picture, Prompt, Sizing};
 pub use sampling::{
     LogProbs, Sampler, constraint::Constraint, defaults::GenerateDefaults, options::GenerateOptions,
 };
-pub use settings::{CacheGroup, CacheKind, GenerateSettings};
+pub use settings::{Beams, CacheGroup, CacheKind, GenerateSettings};
 pub use tokens::Tokenizer;
 
 /// What zmlc's other crates share with this one. Not public API.
@@ -55,6 +57,7 @@ pub mod internal {
             continuation::Rules,
             generator::{decode, decoder},
         },
+        images::Tile,
         sampling::device::{MOST_CANDIDATES, SAMPLING_ENTRIES},
         task::Task,
     };

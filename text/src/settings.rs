@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::GenerateDefaults;
+use crate::{GenerateDefaults, ImageSettings};
 
 /// The asset `generate.json`: what a text generator needs beside its programs and its tokenizer.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +51,36 @@ pub struct GenerateSettings {
     /// What applies where a caller's options say nothing.
     #[serde(default)]
     pub defaults: GenerateDefaults,
+    /// How it sees images, if it has the entries `see` and `generate_image`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<ImageSettings>,
+    /// How it searches for the likeliest text, if it has the entry `generate_beams`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub beams: Option<Beams>,
+}
+
+/// A search that follows several texts at once, as in transformers.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Beams {
+    /// How many.
+    pub count: usize,
+    /// A finished text's log-probability is divided by its length to this power.
+    pub length_penalty: f64,
+    /// Whether it ends as soon as `count` texts have.
+    pub stops_early: bool,
+    /// Whether it goes on while any length could give a better text, and not only the present one.
+    pub is_exhaustive: bool,
+}
+
+/// Its number comes from JSON, which has no NaN.
+impl Eq for Beams {}
+
+impl Beams {
+    /// One that ends when no open text is better than the finished ones.
+    pub fn new(count: usize, length_penalty: f64) -> Beams {
+        Beams { count, length_penalty, stops_early: false, is_exhaustive: false }
+    }
 }
 
 impl GenerateSettings {

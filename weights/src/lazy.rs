@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use zmlc_shape::{AlignedBytes, Array, Shape};
 
 use crate::{
-    Error,
+    Error, Storage,
     error::{Fault, fault},
     tensor::{Source, Tensor},
 };
@@ -35,7 +35,10 @@ pub(crate) enum Rearranged {
     Slice { whole: Tensor, axis: usize, start: usize },
     Stack(Vec<Tensor>),
     Transpose(Tensor),
+    Computed(Vec<Tensor>, Arc<Compute>),
 }
+
+type Compute = dyn Fn(&[Array]) -> Result<Array, String> + Send + Sync + std::panic::RefUnwindSafe;
 
 impl LazyArray {
     /// Its shape. A quantized tensor's dtype is f32.
@@ -57,13 +60,40 @@ impl LazyArray {
         ))
     }
 
-    /// A matrix with its axes swapped. It cannot be quantized, or have elements of more than 4 bytes.
+    /// Every other item of one axis from `start`, which is 0 or 1. Of a quantized tensor, that cannot be the last.
+    pub fn every_other(&self, axis: usize, start: usize) -> Result<LazyArray, Error> {
+        let mut sizes = Vec::from_iter(self.shape().sizes());
+        let Some(&len) = sizes.get(axis).filter(|len| len.is_multiple_of(2)) else {
+            return Err(self.blame(fault!("{} has no pairs along axis {axis}", self.shape())));
+        };
+        sizes.splice(axis..=axis, [len / 2, 2]);
+        let half = self.reshaped(&sizes)?.slice(axis + 1, start..start + 1)?;
+        sizes.remove(axis + 1);
+        half.reshaped(&sizes)
+    }
+
+    /// The same elements with other sizes. A quantized tensor must keep its last.
+    pub fn reshaped(&self, sizes: &[usize]) -> Result<LazyArray, Error> {
+        let keeps_rows = self.tensor.quantization.is_none()
+            || sizes.last().copied() == self.shape().sizes().next_back();
+        if !keeps_rows
+            || sizes.iter().try_fold(1usize, |all, &it| all.checked_mul(it))
+                != Some(self.shape().len())
+        {
+            return Err(self.blame(fault!("{} cannot have the sizes {sizes:?}", self.shape())));
+        }
+        self.computed(&[], (sizes, self.storage(), "reshaped"), |arrays| Ok(arrays[0].clone()))
+    }
+
+    /// A matrix, or each of a stack, with its axes swapped. It cannot be quantized, or have elements of more than 4 bytes.
     pub fn transposed(&self) -> Result<LazyArray, Error> {
         let (shape, is_dense) = (self.shape(), self.tensor.quantization.is_none());
-        if shape.rank() != 2 || !is_dense || shape.dtype().size() > 4 {
+        if shape.rank() < 2 || !is_dense || shape.dtype().size() > 4 {
             return Err(self.blame(fault!("{shape} cannot be transposed as it is stored")));
         }
-        Ok(self.made(shape.sizes().rev().collect(), Rearranged::Transpose(self.tensor.clone())))
+        let mut sizes = Vec::from_iter(shape.sizes());
+        sizes[shape.rank() - 2..].reverse();
+        Ok(self.made(sizes, Rearranged::Transpose(self.tensor.clone())))
     }
 
     /// This and the `others` along a new first axis. All must have one shape and one storage.
@@ -83,6 +113,51 @@ impl LazyArray {
         Ok(stack)
     }
 
+    /// A tensor of this shape and storage, which `compute` makes each time that it is read.
+    ///
+    /// That takes this array and the `others`, and gives the result, all as [`read_stored`](crate::Weights::read_stored) has them, or else the
+    /// cause of a failure. `key` must tell it from any other function of the same arrays.
+    pub fn computed(
+        &self,
+        others: &[LazyArray],
+        (sizes, storage, key): (&[usize], Storage, impl std::hash::Hash),
+        compute: impl Fn(&[Array]) -> Result<Array, String>
+        + Send
+        + Sync
+        + std::panic::RefUnwindSafe
+        + 'static,
+    ) -> Result<LazyArray, Error> {
+        let (dtype, quantization) = storage.parts();
+        let (shape, inputs) = (
+            Shape::new(dtype, sizes.iter().copied()),
+            Vec::from_iter([self].into_iter().chain(others).map(|it| it.tensor.clone())),
+        );
+        quantization
+            .map_or_else(|| shape.validate(), |it| it.storage_shape(&shape).map(drop))
+            .map_err(|error| self.blame(error.into()))?;
+        let id = self.tensor.id.derived((
+            key,
+            sizes,
+            storage,
+            Vec::from_iter(inputs.iter().map(|it| it.id)),
+        ));
+        let source = Source::Rearranged(Rearranged::Computed(inputs, Arc::new(compute)).into());
+        Ok(LazyArray { tensor: Tensor { shape, quantization, source, id }, ..self.clone() })
+    }
+
+    /// How its elements are kept.
+    pub fn storage(&self) -> Storage {
+        self.tensor.quantization.map_or(Storage::Dense(self.shape().dtype()), Storage::Blocks)
+    }
+
+    /// The same values, converted as they are read.
+    pub fn stored_as(&self, storage: Storage) -> Result<LazyArray, Error> {
+        Ok(LazyArray {
+            tensor: self.tensor.stored_as(storage).map_err(|fault| self.blame(fault))?,
+            ..self.clone()
+        })
+    }
+
     fn made(&self, sizes: Vec<usize>, how: Rearranged) -> LazyArray {
         let (kind, own) = (std::mem::discriminant(&how), self.tensor.id);
         let id = match &how {
@@ -90,7 +165,7 @@ impl LazyArray {
             Rearranged::Stack(parts) => {
                 own.derived((kind, Vec::from_iter(parts.iter().map(|it| it.id))))
             }
-            Rearranged::Transpose(_) => own.derived(kind),
+            _ => own.derived(kind),
         };
         let (shape, source) =
             (Shape::new(self.shape().dtype(), sizes), Source::Rearranged(how.into()));
@@ -114,6 +189,12 @@ impl std::fmt::Debug for LazyArray {
 impl Rearranged {
     /// `stored` is the shape of the result's elements or blocks.
     pub fn read(&self, stored: Shape) -> Result<Array, Fault> {
+        if let Rearranged::Computed(inputs, compute) = self {
+            let made =
+                compute(&inputs.iter().map(Tensor::read_stored).collect::<Result<Vec<_>, _>>()?)
+                    .map_err(Fault)?;
+            return Ok(Array::from_bytes(stored, made.bytes().clone())?);
+        }
         let mut out = AlignedBytes::zeroed(stored.byte_size())?;
         let sizes = Vec::from_iter(stored.sizes());
         match self {
@@ -133,8 +214,14 @@ impl Rearranged {
                     to.copy_from_slice(part.read_stored()?.bytes());
                 }
             }
+            Rearranged::Computed(..) => unreachable!("it has its own memory"),
             Rearranged::Transpose(matrix) => {
-                let (matrix, strides) = (matrix.read_stored()?, [1, sizes[0] as i64]);
+                let [.., rows, columns] = sizes[..] else { unreachable!("it has matrices") };
+                let (sizes, strides) = (
+                    [stored.len() / (rows * columns), rows, columns],
+                    [rows * columns, 1, rows].map(|it| it as i64),
+                );
+                let matrix = matrix.read_stored()?;
                 zmlc_loops::view(
                     stored.dtype().size(),
                     matrix.bytes(),

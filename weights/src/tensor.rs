@@ -16,6 +16,16 @@ pub enum Storage {
     Blocks(Quantization),
 }
 
+impl Storage {
+    /// The dtype that a tensor so kept shows, and its format.
+    pub(crate) fn parts(self) -> (DType, Option<Quantization>) {
+        match self {
+            Storage::Dense(dtype) => (dtype, None),
+            Storage::Blocks(quantization) => (DType::F32, Some(quantization)),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Tensor {
     pub shape: Shape,
@@ -39,10 +49,7 @@ impl Tensor {
 
     /// Checks now whatever the shape can tell, and leaves the values until they are read.
     pub fn stored_as(&self, storage: Storage) -> Result<Tensor, Fault> {
-        let (dtype, quantization) = match storage {
-            Storage::Dense(dtype) => (dtype, None),
-            Storage::Blocks(quantization) => (DType::F32, Some(quantization)),
-        };
+        let (dtype, quantization) = storage.parts();
         if (dtype, quantization) == (self.shape.dtype(), self.quantization) {
             return Ok(self.clone());
         }

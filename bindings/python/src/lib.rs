@@ -21,7 +21,10 @@ mod native {
     #[pymodule_export]
     use crate::{
         arrays::{Buffer, Donation, read_arrays},
-        media::{Image, ImageClassifier, ImageEmbedder, Transcriber, Transcription},
+        media::{
+            Detector, Image, ImageClassifier, ImageEmbedder, Transcriber, Transcription,
+            ZeroShotClassifier,
+        },
         model::{Caller, Model, Platform},
         text::{Classifier, Embedder, Generation, Generator},
     };

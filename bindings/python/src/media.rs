@@ -10,11 +10,11 @@ use zmlc_runtime::internal::Process;
 use crate::{
     error::{Result, released, wrong},
     model::Model,
-    text::{Label, LogProbs, Options, alone, flattened, labels, matrix},
+    text::{Candidates, Label, LogProbs, Options, alone, flattened, labels, matrix},
 };
 
 #[pyclass(frozen, module = "zmlc._native")]
-pub(crate) struct Image(zmlc_media::Image);
+pub(crate) struct Image(pub zmlc_media::Image);
 
 #[pymethods]
 impl Image {
@@ -50,6 +50,47 @@ impl ImageClassifier {
 
     fn classify(&self, py: Python<'_>, images: Vec<Py<Image>>) -> Result<Vec<Vec<Label>>> {
         released(py, || self.0.classify(images.iter().map(|it| &it.get().0)).map(labels))
+    }
+}
+
+#[pyclass(frozen, module = "zmlc._native")]
+pub(crate) struct ZeroShotClassifier(zmlc_media::ZeroShotClassifier);
+
+#[pymethods]
+impl ZeroShotClassifier {
+    #[new]
+    fn new(py: Python<'_>, model: &Model, candidates: Candidates) -> Result<ZeroShotClassifier> {
+        released(py, || {
+            zmlc_media::ZeroShotClassifier::new(&model.0, &candidates.parsed())
+                .map(ZeroShotClassifier)
+        })
+    }
+
+    fn largest_batch(&self) -> usize {
+        self.0.largest_batch()
+    }
+
+    fn classify(&self, py: Python<'_>, images: Vec<Py<Image>>) -> Result<Vec<Vec<Label>>> {
+        released(py, || self.0.classify(images.iter().map(|it| &it.get().0)).map(labels))
+    }
+}
+
+#[pyclass(frozen, module = "zmlc._native")]
+pub(crate) struct Detector(zmlc_media::Detector);
+
+/// A label, its index, its score and its edges.
+type Detection = (String, usize, f32, (f32, f32, f32, f32));
+
+#[pymethods]
+impl Detector {
+    #[new]
+    fn new(py: Python<'_>, model: &Model) -> Result<Detector> {
+        released(py, || zmlc_media::Detector::new(&model.0).map(Detector))
+    }
+
+    fn detect(&self, py: Python<'_>, image: &Image, threshold: f32) -> Result<Vec<Detection>> {
+        let found = released(py, || self.0.detect(&image.0, threshold))?;
+        Ok(found.into_iter().map(|it| (it.label, it.index, it.score, it.edges.into())).collect())
     }
 }
 

@@ -14,6 +14,7 @@ use zmlc_text::{
 
 use crate::{
     error::{Failure, Result, released, wrong},
+    media::Image,
     model::Model,
 };
 
@@ -39,6 +40,19 @@ pub(crate) fn labels(all: Vec<Vec<zmlc_text::Label>>) -> Vec<Vec<Label>> {
         labels.into_iter().map(|it| (it.label, it.index, it.score)).collect()
     };
     all.into_iter().map(each).collect()
+}
+
+/// The labels, any template for them, and whether each is scored on its own.
+#[derive(FromPyObject)]
+pub(crate) struct Candidates(Vec<String>, Option<String>, bool);
+
+impl Candidates {
+    pub fn parsed(self) -> zmlc_text::Candidates {
+        self.1.into_iter().fold(
+            zmlc_text::Candidates::new(self.0).independent(self.2),
+            zmlc_text::Candidates::template,
+        )
+    }
 }
 
 pub(crate) fn matrix(
@@ -131,15 +145,33 @@ impl Generator {
         released(py, || self.0.prompt(text))
     }
 
-    /// Of a JSON array of the messages, the tools and the template's variables.
-    fn chat_prompt(&self, py: Python<'_>, json: &str, control_tokens: bool) -> Result<Vec<u32>> {
+    /// Answers a JSON array of the messages, the tools and the template's variables. Each message has `more` after its text: images, each with a text after it.
+    fn chat(
+        &self,
+        py: Python<'_>,
+        json: &str,
+        more: Vec<Vec<(Py<Image>, String)>>,
+        control_tokens: bool,
+        given: Options,
+    ) -> Result<Generation> {
         let (messages, tools, variables): (Vec<Message>, Vec<Value>, BTreeMap<String, Value>) =
             serde_json::from_str(&keep_long_integers(json))
                 .map_err(|cause| wrong(format!("the messages are wrong: {cause}")))?;
         let options = ChatOptions::default().control_tokens(control_tokens).tools(tools);
         let options =
             variables.into_iter().fold(options, |it, (name, value)| it.variable(name, value));
-        released(py, || self.0.chat_prompt(&messages, &options))
+        released(py, || {
+            let whole = |(message, more): (Message, Vec<(Py<Image>, String)>)| {
+                more.iter().fold(message, |it, (image, text)| {
+                    it.and_image(image.get().0.clone()).and_text(text)
+                })
+            };
+            let prompt = self.0.conversation(
+                &Vec::from_iter(messages.into_iter().zip(more).map(whole)),
+                &options,
+            )?;
+            self.answer(&prompt, given)
+        })
     }
 
     fn logits<'py>(&self, py: Python<'py>, ids: Vec<u32>) -> Result<Bound<'py, PyArray1<f32>>> {
@@ -147,13 +179,14 @@ impl Generator {
     }
 
     fn generate(&self, py: Python<'_>, ids: Vec<u32>, options: Options) -> Result<Generation> {
-        released(py, || {
-            let options = options.parsed(|schema| self.0.json_schema(schema))?;
-            Result::Ok(Generation((
-                Process::current(),
-                Mutex::new(self.0.generate(&ids, &options)?),
-            )))
-        })
+        released(py, || self.answer(&ids.into(), options))
+    }
+}
+
+impl Generator {
+    fn answer(&self, prompt: &zmlc_text::Prompt, options: Options) -> Result<Generation> {
+        let options = options.parsed(|schema| self.0.json_schema(schema))?;
+        Ok(Generation((Process::current(), Mutex::new(self.0.answer(prompt, &options)?))))
     }
 }
 
@@ -255,6 +288,12 @@ impl Classifier {
 
     fn classify(&self, py: Python<'_>, texts: Part<Text>) -> Result<Vec<Vec<Label>>> {
         released(py, || self.0.classify(&self.encoded(&texts)?).map(labels))
+    }
+
+    fn zero_shot(&self, py: Python<'_>, text: &str, candidates: Candidates) -> Result<Vec<Label>> {
+        released(py, || {
+            self.0.zero_shot(text, &candidates.parsed()).map(|it| labels(vec![it]).concat())
+        })
     }
 
     fn relevance(&self, py: Python<'_>, query: &str, texts: Part<String>) -> Result<Vec<f32>> {

@@ -10,7 +10,7 @@ from ._errors import (
     PlatformError,
     RunError,
 )
-from ._media import ImageClassifier, ImageEmbedder, Segment, Transcriber, Transcript
+from ._media import Detection, Detector, ImageClassifier, ImageEmbedder, Segment, Transcriber, Transcript
 from ._model import Entry, LoadOptions, Model, Parameter, Signature, load
 from ._native import VERSION as _VERSION
 from ._native import Buffer, Donation
@@ -32,6 +32,8 @@ __all__ = [
     "Buffer",
     "Classifier",
     "CompileError",
+    "Detection",
+    "Detector",
     "Donation",
     "Embedder",
     "Entry",

@@ -53,6 +53,7 @@ def compile(
     cache_dtype: str | None = None,
     cache_tokens: int | None = None,
     embed: bool = False,
+    rerank: bool = False,
     ignore_setting: Names = None,
 ) -> Path:
     """Writes an artifact, and gives its path. From `target` on, these are `zmlc compile`'s flags.
@@ -85,6 +86,7 @@ def compile(
         "ignore-setting": ignore_setting,
     }
     flags = _flags(values) + ["--no-kernels"] * no_kernels + ["--embed"] * embed
+    flags += ["--rerank"] * rerank
     if not callable(source):
         if any(it is not None for it in (example_inputs, dynamic_shapes, params, output_names)):
             raise ArgumentError("only a PyTorch module or a JAX function takes example inputs")

@@ -1,4 +1,4 @@
-"""Classifying and embedding images, and transcribing speech."""
+"""Classifying, embedding and searching images, and transcribing speech."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
 from ._errors import ArgumentError
+from ._images import opened
 from ._model import PathLike, Task
-from ._text import GenerateOptions, Label, LogProbs, chunks, rows, spelled_out
+from ._text import GenerateOptions, Label, LogProbs, candidates, chunks, rows, spelled_out
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
     from typing_extensions import Unpack
 
-    Picture = PathLike | bytes | ArrayLike
+    from ._images import Picture
 
 
 class Segment(NamedTuple):
@@ -41,23 +42,8 @@ class Transcript(_Transcript):
     log_probs: Sequence[LogProbs] = ()
 
 
-def _image(picture: Picture) -> _native.Image:
-    import numpy as np
-
-    if isinstance(picture, str | os.PathLike):
-        return _native.Image.open(picture)
-    if isinstance(picture, bytes):
-        return _native.Image.decode(picture)
-    # Pillow's images come in many modes.
-    pixels = np.asarray(picture.convert("RGB") if hasattr(picture, "convert") else picture)
-    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
-        given = f"{pixels.dtype}{list(pixels.shape)}"
-        raise ArgumentError(f"pixels must be uint8[height, width, 3], but are {given}")
-    return _native.Image.from_rgb(pixels.shape[1], pixels.shape[0], pixels.tobytes())
-
-
 def _batches(pictures: Iterable[Picture], size: int) -> Iterator[list[_native.Image]]:
-    return ([_image(it) for it in part] for part in chunks(pictures, size))
+    return ([opened(it) for it in part] for part in chunks(pictures, size))
 
 
 class ImageClassifier(Task):
@@ -71,6 +57,36 @@ class ImageClassifier(Task):
         """For each image, every label, best first."""
         parts = map(self._handle.classify, _batches(images, self._handle.largest_batch()))
         return [[Label(*it) for it in each] for part in parts for each in part]
+
+    def zero_shot(
+        self, images: Iterable[Picture], labels: Iterable[str], *, template: str | None = None
+    ) -> list[list[Label]]:
+        """Likewise for your own labels, with CLIP or SigLIP. `template` has `{}` for a label."""
+        handle = _native.ZeroShotClassifier(self.model._handle.model, candidates(labels, template))
+        parts = map(handle.classify, _batches(images, handle.largest_batch()))
+        return [[Label(*it) for it in each] for part in parts for each in part]
+
+
+class Detection(NamedTuple):
+    """An object. `box` has its left, top, right and bottom edges, in pixels."""
+
+    label: str
+    id: int
+    score: float
+    box: tuple[float, float, float, float]
+
+
+class Detector(Task):
+    """A model that finds objects. Images are as for `ImageClassifier`."""
+
+    @functools.cached_property
+    def _handle(self) -> _native.Detector:
+        return _native.Detector(self.model._handle.model)
+
+    def detect(self, images: Iterable[Picture], *, threshold: float = 0.5) -> list[list[Detection]]:
+        """For each image, the objects whose score is above `threshold`, best first."""
+        found = (self._handle.detect(image, threshold) for [image] in _batches(images, 1))
+        return [[Detection(*it) for it in each] for each in found]
 
 
 class ImageEmbedder(Task):
@@ -92,7 +108,7 @@ class ImageEmbedder(Task):
 
 
 class Transcriber(Task):
-    """Whisper."""
+    """Whisper, or wav2vec2."""
 
     @functools.cached_property
     def _handle(self) -> _native.Transcriber:

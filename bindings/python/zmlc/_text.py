@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from . import _native
-from ._errors import ArgumentError
+from ._errors import ArgumentError, Error
+from ._images import in_part
 from ._model import LoadOptions, Model, PathLike, Task, check_counts
 
 if TYPE_CHECKING:
@@ -166,11 +167,13 @@ class Generator(Task):
     ) -> Generation:
         """Answers messages in OpenAI's form. `tools` and `variables` go to the chat template.
 
+        A part of a message may be `{"type": "image", "image": ...}`, or an `image_url` with data.
         A message's text stays text, unless `control_tokens` lets it spell special tokens.
         """
-        given = [[_message(it) for it in messages], list(tools), dict(variables or {})]
-        prompt = self._handle.chat_prompt(json.dumps(given), control_tokens)
-        return self.generate(prompt, **options)
+        turns = [_message(it) for it in messages]
+        given = json.dumps([[it[0] for it in turns], list(tools), dict(variables or {})])
+        more = [it[1] for it in turns]
+        return Generation(self._handle.chat(given, more, control_tokens, spelled_out(options)))
 
     def logits(self, prompt: str | Sequence[int]) -> NDArray[np.float32]:
         """The score of each token that could come next."""
@@ -214,7 +217,8 @@ def spelled_out(options: Mapping[str, Any]) -> dict[str, object]:
     }
 
 
-def _message(message: Mapping[str, Any]) -> dict[str, object]:
+def _message(message: Mapping[str, Any]) -> tuple[object, list[tuple[_native.Image, str]]]:
+    """The message up to its first image, and each image with the text after it."""
     try:
         calls = [
             {"id": "", **it, **it.get("function", {})} for it in message.get("tool_calls") or []
@@ -223,9 +227,17 @@ def _message(message: Mapping[str, Any]) -> dict[str, object]:
             if isinstance(call["arguments"], str):
                 call["arguments"] = json.loads(call["arguments"])
         content = (message.get("content") or "") if calls else message["content"]
-        if not isinstance(content, str):
-            content = "".join(part["text"] for part in content)
-        return {**message, "content": content, "tool_calls": calls}
+        texts, images = [""], []
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            if part.get("type") in ("image", "image_url"):
+                images.append(in_part(part))
+                texts.append("")
+            else:
+                texts[-1] += part["text"]
+        more = list(zip(images, texts[1:], strict=True))
+        return {**message, "content": texts[0], "tool_calls": calls}, more
+    except Error:
+        raise
     except (AttributeError, KeyError, TypeError, ValueError) as cause:
         raise ArgumentError(f"a message needs a role and text as its content: {cause!r}") from None
 
@@ -269,6 +281,12 @@ class Embedder(Task):
         return rows((self._handle.embed(part, prompt) for part in _parts(texts)), self.dimension)
 
 
+def candidates(
+    labels: Iterable[str], template: str | None, independent: bool = False
+) -> tuple[list[str], str | None, bool]:
+    return list(itertools.chain.from_iterable(chunks(labels))), template, independent
+
+
 def _pairs(texts: Iterable[str | tuple[str, str]]) -> list[tuple[str, str | None]]:
     return [(it, None) if isinstance(it, str) else it for it in texts]
 
@@ -287,6 +305,18 @@ class Classifier(Task):
         """For each text or pair, every label, best first."""
         parts = ((at, _pairs(part)) for at, part in _parts(texts))
         return [[Label(*it) for it in each] for p in parts for each in self._handle.classify(p)]
+
+    def zero_shot(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[str],
+        *,
+        template: str | None = None,
+        multi_label: bool = False,
+    ) -> list[list[Label]]:
+        """Likewise for your own labels, with a model of entailment. `template` has `{}` for one."""
+        given, each = candidates(labels, template, multi_label), chunks(texts, 1)
+        return [[Label(*it) for it in self._handle.zero_shot(text, given)] for [text] in each]
 
     def tag(self, texts: Iterable[str], *, entities: bool = True) -> list[list[Span]]:
         """For each text, its entities, or else the label of each of its tokens."""

@@ -1,12 +1,12 @@
 //! Writes the trait implementations.
 
 use proc_macro2::{Span, TokenStream, TokenTree};
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::{Generics, Ident, parse_quote, spanned::Spanned};
 
 use crate::{
     crate_path::crate_path,
-    parse::{Field, Struct},
+    parse::{Field, Struct, Variant},
 };
 
 fn mentions(tokens: TokenStream, test: &dyn Fn(&Ident) -> bool) -> bool {
@@ -29,7 +29,7 @@ impl Struct<'_> {
         let is_parameter = |ident: &Ident| {
             self.input.generics.type_params().any(|parameter| parameter.ident == *ident)
         };
-        for field in &self.fields {
+        for field in self.fields() {
             let ty = field.ty;
             if mentions(ty.to_token_stream(), &is_parameter) && !self.is_recursive(field) {
                 let bound = if field.value.is_some() {
@@ -44,27 +44,36 @@ impl Struct<'_> {
     }
 }
 
+impl Variant<'_> {
+    /// How a value of it is written.
+    fn path(&self) -> TokenStream {
+        self.name.map_or(quote!(Self), |name| quote!(Self::#name))
+    }
+}
+
 pub fn tree(parsed: &Struct<'_>) -> TokenStream {
     let (zmlc, name) = (crate_path(), &parsed.input.ident);
     let generics = parsed.tree_generics(&zmlc);
     let (parameters, arguments, bounds) = generics.split_for_impl();
     let walk = Ident::new("walk", Span::call_site());
-    let fields = parsed.fields.iter().map(|field| {
-        let (member, name, ty) = (&field.member, field.name(), field.ty);
-        let value = quote!(&self.#member);
-        match field.value {
-            Some(_) => {
-                quote_spanned!(ty.span()=> #member: <#ty as ::core::clone::Clone>::clone(#value))
+    let arms = parsed.variants.iter().map(|variant| {
+        let (path, members) = (variant.path(), variant.fields.iter().map(|it| &it.member));
+        let values = Vec::from_iter((0..variant.fields.len()).map(|at| format_ident!("field{at}")));
+        let fields = variant.fields.iter().zip(&values).map(|(field, value)| {
+            let (member, name, ty) = (&field.member, field.name(), field.ty);
+            match field.value {
+                Some(_) => quote_spanned!(ty.span()=> #member: <#ty as ::core::clone::Clone>::clone(#value)),
+                None => quote_spanned!(ty.span()=> #member: #walk.field::<#ty>(#name, #value)),
             }
-            None => quote_spanned!(ty.span()=> #member: #walk.field::<#ty>(#name, #value)),
-        }
+        });
+        quote!(#path { #(#members: #values),* } => #path { #(#fields),* })
     });
     quote! {
         #[automatically_derived]
         impl #parameters #zmlc::Tree for #name #arguments #bounds {
             #[allow(unused_variables)]
             fn map_tensors(&self, #walk: &mut #zmlc::Walk<'_>) -> Self {
-                Self { #(#fields),* }
+                match self { #(#arms),* }
             }
         }
 
@@ -100,8 +109,12 @@ fn loader(parsed: &Struct<'_>, zmlc: &TokenStream) -> TokenStream {
         generics.params.push(parse_quote!(__Config));
         parse_quote!(__Config)
     });
-    for field in &parsed.fields {
-        if field.value.is_none() && field.config.is_none() && !parsed.is_recursive(field) {
+    for field in parsed.fields() {
+        if field.value.is_none()
+            && field.config.is_none()
+            && field.each.is_none()
+            && !parsed.is_recursive(field)
+        {
             let ty = field.ty;
             generics
                 .make_where_clause()
@@ -111,19 +124,23 @@ fn loader(parsed: &Struct<'_>, zmlc: &TokenStream) -> TokenStream {
     }
     let (parameters, _, bounds) = generics.split_for_impl();
     let (_, arguments, _) = parsed.input.generics.split_for_impl();
-    let fields = parsed.fields.iter().map(|field| {
-        let (member, value) = (
-            &field.member,
-            field.value.as_ref().map_or_else(|| load(field, zmlc), ToTokens::to_token_stream),
-        );
-        quote!(#member: #value)
+    let branches = parsed.variants.iter().map(|variant| {
+        let fields = variant.fields.iter().map(|field| {
+            let (member, value) = (
+                &field.member,
+                field.value.as_ref().map_or_else(|| load(field, zmlc), ToTokens::to_token_stream),
+            );
+            quote!(#member: #value)
+        });
+        let (path, when) = (variant.path(), variant.when.iter());
+        quote!(#(if #when)* { #path { #(#fields),* } })
     });
     quote! {
         #[automatically_derived]
         impl #parameters #zmlc::FromWeights<#config> for #name #arguments #bounds {
-            #[allow(unused_variables)]
+            #[allow(unused_variables, unused_braces)]
             fn load(weights: &#zmlc::Weights, config: &#config) -> #zmlc::Result<Self> {
-                ::core::result::Result::Ok(Self { #(#fields),* })
+                ::core::result::Result::Ok(#(#branches)else*)
             }
         }
     }
@@ -137,9 +154,10 @@ fn load(field: &Field<'_>, zmlc: &TokenStream) -> TokenStream {
         None => quote!(weights.at(#path)),
     };
     let config = field.config.as_ref().map_or(quote!(config), |config| quote!(&#config));
-    let mut value = match &field.len {
-        Some(len) => quote!(#zmlc::__derive::load_vec(&#scope, #config, #len)?),
-        None => quote!(<#ty as #zmlc::FromWeights<_>>::load(&#scope, #config)?),
+    let mut value = match (&field.each, &field.len) {
+        (Some(configs), _) => quote!(#zmlc::__derive::load_each(&#scope, &#configs)?),
+        (_, Some(len)) => quote!(#zmlc::__derive::load_vec(&#scope, #config, #len)?),
+        _ => quote!(<#ty as #zmlc::FromWeights<_>>::load(&#scope, #config)?),
     };
     if let Some(axes) = &field.axes {
         let optional = |value: Option<TokenStream>| match value {

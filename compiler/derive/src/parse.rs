@@ -1,4 +1,4 @@
-//! Reads a struct and its attributes.
+//! Reads a struct or an enum, and its attributes.
 
 use syn::{
     Attribute, Data, DeriveInput, Error, Expr, ExprLit, Ident, Lit, Member, Result, Token, Type,
@@ -18,6 +18,15 @@ pub struct Struct<'a> {
     pub input: &'a DeriveInput,
     pub config: Option<Type>,
     pub custom_load: bool,
+    /// A struct has one.
+    pub variants: Vec<Variant<'a>>,
+}
+
+pub struct Variant<'a> {
+    /// An enum's.
+    pub name: Option<&'a Ident>,
+    /// What makes it the one to load.
+    pub when: Option<Expr>,
     pub fields: Vec<Field<'a>>,
 }
 
@@ -29,6 +38,7 @@ pub struct Field<'a> {
     pub tied: Option<Expr>,
     pub config: Option<Expr>,
     pub len: Option<Expr>,
+    pub each: Option<Expr>,
     pub map: Option<Expr>,
     pub split: Option<Expr>,
     /// Set for fields that hold no tensors.
@@ -65,12 +75,6 @@ fn set<T>(slot: &mut Option<T>, value: T, meta: &ParseNestedMeta<'_>) -> Result<
 
 impl<'a> Struct<'a> {
     pub fn new(input: &'a DeriveInput, derive: Derive) -> Result<Self> {
-        let Data::Struct(data) = &input.data else {
-            return Err(Error::new_spanned(
-                &input.ident,
-                format!("`{derive:?}` can be derived only for a struct"),
-            ));
-        };
         let (mut config, mut custom_load) = (None, None);
         for attribute in named(&input.attrs, "module").filter(|_| derive == Derive::Module) {
             attribute.parse_nested_meta(|meta| {
@@ -86,23 +90,77 @@ impl<'a> Struct<'a> {
         {
             return Err(Error::new_spanned(misplaced, "this belongs on a field"));
         }
-        let fields = data.fields.iter().zip(data.fields.members());
-        let fields: Vec<Field<'_>> = fields
-            .map(|(field, member)| Field::new(field, member, derive))
-            .collect::<Result<_>>()?;
-        if let Some(field) =
-            fields.iter().find(|field| custom_load.is_some() && field.shapes_loading())
+        let variants = match &input.data {
+            Data::Struct(data) => {
+                vec![Variant { name: None, when: None, fields: Field::all(&data.fields, derive)? }]
+            }
+            Data::Enum(data) if !data.variants.is_empty() => {
+                let loads = derive == Derive::Module && custom_load.is_none();
+                let each = data.variants.iter().zip(1..).map(|(it, number)| {
+                    Variant::new(it, derive, loads && number < data.variants.len())
+                });
+                each.collect::<Result<_>>()?
+            }
+            _ => {
+                return Err(Error::new_spanned(
+                    &input.ident,
+                    format!(
+                        "`{derive:?}` can be derived only for a struct, or an enum with variants"
+                    ),
+                ));
+            }
+        };
+        if let Some(field) = variants
+            .iter()
+            .flat_map(|it| &it.fields)
+            .find(|field| custom_load.is_some() && field.shapes_loading())
         {
             return Err(Error::new_spanned(
                 &field.member,
                 "with `custom_load`, a field takes only `skip`, `rename` and `flatten`",
             ));
         }
-        Ok(Struct { input, config, custom_load: custom_load.is_some(), fields })
+        Ok(Struct { input, config, custom_load: custom_load.is_some(), variants })
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = &Field<'a>> {
+        self.variants.iter().flat_map(|it| &it.fields)
+    }
+}
+
+impl<'a> Variant<'a> {
+    fn new(source: &'a syn::Variant, derive: Derive, needs_condition: bool) -> Result<Self> {
+        let (mut when, mut fields) = (None, Field::all(&source.fields, derive)?);
+        for attribute in named(&source.attrs, "module").filter(|_| derive == Derive::Module) {
+            attribute.parse_nested_meta(|meta| match meta.path.is_ident("when") {
+                true => set(&mut when, meta.value()?.parse()?, &meta),
+                false => Err(meta.error("a variant takes `when = condition`")),
+            })?;
+        }
+        if when.is_some() != needs_condition {
+            return Err(Error::new_spanned(
+                &source.ident,
+                "each variant but the last needs `#[module(when = condition)]`, and the last takes none",
+            ));
+        }
+        if let [only @ Field { member: Member::Unnamed(_), rename: None, value: None, .. }] =
+            &mut fields[..]
+        {
+            only.rename = Some(syn::parse_quote!(""));
+        }
+        Ok(Variant { name: Some(&source.ident), when, fields })
     }
 }
 
 impl<'a> Field<'a> {
+    fn all(fields: &'a syn::Fields, derive: Derive) -> Result<Vec<Self>> {
+        fields
+            .iter()
+            .zip(fields.members())
+            .map(|(field, member)| Field::new(field, member, derive))
+            .collect()
+    }
+
     fn new(source: &'a syn::Field, member: Member, derive: Derive) -> Result<Self> {
         let mut field = Field {
             member,
@@ -112,6 +170,7 @@ impl<'a> Field<'a> {
             tied: None,
             config: None,
             len: None,
+            each: None,
             map: None,
             split: None,
             value: None,
@@ -132,6 +191,12 @@ impl<'a> Field<'a> {
                 "a `skip` or `value` field holds no weights, so it takes no other option",
             ));
         }
+        if field.each.is_some() && (field.len.is_some() || field.config.is_some()) {
+            return Err(Error::new_spanned(
+                &field.member,
+                "`each` gives both the number of items and their configs",
+            ));
+        }
         Ok(field)
     }
 
@@ -145,17 +210,18 @@ impl<'a> Field<'a> {
             ("tied", _) => &mut self.tied,
             ("config", _) => &mut self.config,
             ("len", _) => &mut self.len,
+            ("each", _) => &mut self.each,
             ("map", _) => &mut self.map,
             ("split", _) => &mut self.split,
             ("value", _) => &mut self.value,
-            _ => return Err(meta.error("a field takes `rename`, `flatten`, `tied`, `len`, `config`, `map`, `split`, `value` or `skip`")),
+            _ => return Err(meta.error("a field takes `rename`, `flatten`, `tied`, `len`, `each`, `config`, `map`, `split`, `value` or `skip`")),
         };
         set(slot, meta.value()?.parse()?, meta)
     }
 
     fn shapes_loading(&self) -> bool {
         self.axes.is_some()
-            || [&self.tied, &self.config, &self.len, &self.map, &self.split]
+            || [&self.tied, &self.config, &self.len, &self.each, &self.map, &self.split]
                 .iter()
                 .any(|option| option.is_some())
     }

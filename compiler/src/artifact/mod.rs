@@ -376,7 +376,7 @@ impl ArtifactBuilder {
     /// A weight's logical shape, its block format and its stored data. Sources that have it must agree.
     fn find_weight(
         &self,
-        Parameter { name, shape: taken, .. }: &Parameter,
+        weight @ Parameter { name, shape: taken, .. }: &Parameter,
         (roots, own_name): &(Vec<Weights>, &str),
     ) -> Result<(Shape, Option<Quantization>, Array)> {
         let mut found = Vec::new();
@@ -392,6 +392,7 @@ impl ArtifactBuilder {
                 found.push((shape.clone(), base.quantization(name), base.weight(name)?));
             }
         }
+        found.iter().try_for_each(|it| internal::check_format(weight, it.1))?;
         if found.windows(2).any(|pair| pair[0].2.bytes() != pair[1].2.bytes()) {
             return Err(Error::Invalid(format!(
                 "weight `{}` is given twice, with different values",

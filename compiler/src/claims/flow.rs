@@ -174,8 +174,8 @@ impl<'a> Walk<'a> {
         inputs.iter().for_each(|&id| flow.inherit(&self.flows[id]));
         let rows = match composite {
             Composite::Rowwise | Composite::Recurrence => inputs,
-            Composite::Step { .. } => &inputs[..1],
-            Composite::Store => &[],
+            Composite::Step { .. } | Composite::Stateful(_) => &inputs[..1],
+            Composite::Store | Composite::States => &[],
             _ => return marked,
         };
         for &id in rows {

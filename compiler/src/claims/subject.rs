@@ -100,7 +100,11 @@ impl Subject {
         });
         let own = self.signature();
         let inputs = own.inputs().map(|it| Parameter::new(&it.name, it.shape.clone(), Role::Input));
-        let weights = own.weights().map(|it| Parameter::new(&it.name, it.shape.clone(), it.role));
+        let weights = own.weights().map(|it| {
+            let mut plain = Parameter::new(&it.name, it.shape.clone(), it.role);
+            plain.blocks.clone_from(&it.blocks);
+            plain
+        });
         let output =
             |(at, shape): (usize, &Shape)| Output::new(format!("result{at}"), shape.clone());
         let outputs = graph.main.shapes(&graph.main.results).into_iter().enumerate().map(output);

@@ -1,12 +1,12 @@
 //! Attention, fused with the cache update and the rotations before it. Operands are read through strides.
 
 use zmlc_kernel_abi::{
-    AttentionCall, AttentionLayout, Call, MaskCall, StepCall, UpdateCall, WriteLayout,
+    AttentionCall, AttentionLayout, Call, MaskCall, StepCall, StepOptions, UpdateCall, WriteLayout,
 };
 use zmlc_runtime::DType;
 
 use crate::{
-    ir::{Composite, Node, ValueId},
+    ir::{Composite, Node, Scoring, ValueId},
     passes::fusing::{
         analysis::Analysis,
         operands::{View, float},
@@ -144,36 +144,44 @@ pub(super) fn attend(
     Some(())
 }
 
-/// A decoder's step, with the two stores that it attends to.
+/// A decoder's step, with the stores that it attends to.
 pub(super) fn step(analysis: &Analysis<'_>, patch: &mut Patch<'_>, node: &Node) -> Option<()> {
-    let (&Composite::Step { layout, cache, scale, cap, window }, &[queries, keys, values]) =
+    let (&Composite::Step { layout, cache, scoring }, &[queries, keys, values, ref rest @ ..]) =
         node.composite()?
     else {
         return None;
     };
-    let ((new_keys, old_keys, places), (new_values, old_values, _)) =
-        (analysis.stored(keys)?, analysis.stored(values)?);
-    let mut results = vec![node.results[0], keys, values];
-    let read = [&[queries, new_keys, new_values, old_keys, old_values], places].concat();
-    (keys != values && patch.join(&results, &read)).then_some(())?;
+    let Scoring { scale, cap, window, stores, has_sinks, is_mutual } = scoring;
+    let written = &[keys, values][..stores.into()];
+    let (new, old): (Vec<_>, Vec<_>) =
+        written.iter().map(|&it| analysis.stored(it)).collect::<Option<_>>()?;
+    let (mut results, rows) =
+        ([&node.results, written].concat(), if stores == 0 { vec![keys, values] } else { new });
+    ((stores < 2 || keys != values)
+        && patch.join(&results, &[&[queries], &rows[..], &old, rest].concat()))
+    .then_some(())?;
 
-    let [(q_rope, q), (k_rope, k)] = [queries, new_keys].map(|rows| analysis.unrotated(rows));
-    let rotated = [q_rope.and(Some(queries)), k_rope.and(Some(new_keys))];
+    let [(q_rope, q), (k_rope, k)] = [queries, rows[0]].map(|rows| analysis.unrotated(rows));
+    let rotated = [q_rope.and(Some(queries)), k_rope.and(Some(rows[0]))];
     let room: usize = rotated.into_iter().flatten().map(|rows| analysis.shape(rows).len()).sum();
     results.extend((room > 0).then(|| patch.room(room)));
-    let (cache, ropes, scale) = (float(cache)?, [q_rope, k_rope], f32::from_bits(scale));
+    let (cache, ropes, scale, cap) =
+        (float(cache)?, [q_rope, k_rope], f32::from_bits(scale), cap.map(f32::from_bits));
     let call = Box::new(StepCall { layout, cache, ropes, scale, window });
     let call = match cap {
-        Some(cap) => Call::CappedStep(call, f32::from_bits(cap)),
+        _ if stores < 2 || has_sinks || is_mutual => {
+            Call::WiderStep(call, StepOptions { cap, stores, has_sinks, is_mutual })
+        }
+        Some(cap) => Call::CappedStep(call, cap),
         None => Call::Step(call),
     };
     patch.fused(
         (Vec::new(), call),
-        &[&q, &k, &[new_values][..], places].concat(),
+        &[&q, &k, &rows[1..], rest].concat(),
         &results,
-        &[(1, old_keys), (2, old_values)],
+        &Vec::from_iter((1..).zip(old)),
     );
-    [keys, values].into_iter().for_each(|cache| patch.absorb(analysis.position(cache)));
+    written.iter().for_each(|&cache| patch.absorb(analysis.position(cache)));
     Some(())
 }
 

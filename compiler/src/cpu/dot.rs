@@ -23,7 +23,13 @@ const TINY: usize = 512;
 /// breaking XLA's fusions for.
 const LIGHT: usize = 1 << 16;
 
-pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
+pub(super) fn select(graph: &mut crate::ir::Graph) {
+    let tokens = graph.step_tokens;
+    crate::passes::fusing::analysis::rewrite_blocks(graph, |analysis| select_in(analysis, tokens));
+}
+
+/// `tokens` are those of a decoder's step, if it is one.
+fn select_in(analysis: &Analysis<'_>, tokens: Option<usize>) -> Option<Block> {
     let mut rewrite = Rewrite::new(analysis.block);
     for (index, node) in analysis.block.nodes.iter().enumerate() {
         if let Op::Dot(dot) = &node.op {
@@ -31,7 +37,9 @@ pub(super) fn select(analysis: &Analysis<'_>) -> Option<Block> {
                 |&id: &_| analysis.unconverted(analysis.view(id, true).base).1.is_some();
             let is_fused = !analysis.is_live(index) || node.operands.iter().any(is_decoded);
             let least = if is_fused { LIGHT } else { 1 };
-            rewrite.patch(index, node, |patch| multiply(analysis, patch, (node, dot), least));
+            rewrite.patch(index, node, |patch| {
+                multiply(analysis, patch, (node, dot), (least, tokens))
+            });
         }
     }
     rewrite.finish()
@@ -42,7 +50,7 @@ fn multiply(
     analysis: &Analysis<'_>,
     patch: &mut Patch<'_>,
     (node, Dot { batch, summed, .. }): (&Node, &Dot),
-    least: usize,
+    (least, tokens): (usize, Option<usize>),
 ) -> Option<()> {
     let shapes = [0, 1].map(|side| analysis.shape(node.operands[side]));
     shapes
@@ -54,6 +62,10 @@ fn multiply(
         axes.iter().map(|&axis| shapes[side].dims()[axis].size()).product()
     };
     let sizes @ [_, _, depth] = [count(0, &kept[0]), count(1, &kept[1]), count(0, &summed[0])];
+    // A step's tokens meet a weight one at a time, so that a token's sums do not depend on their number.
+    let apart =
+        if tokens == Some(sizes[0]) && analysis.is_fixed(node.operands[1]) { sizes[0] } else { 1 };
+    let sizes = [sizes[0] / apart, sizes[1], depth];
     let each = sizes.into_iter().fold(1, usize::saturating_mul);
     let is_tiny = depth <= 1 || (depth < SHORTEST && each < TINY);
     (!is_tiny && each.saturating_mul(count(0, &batch[0])) >= least).then_some(())?;
@@ -73,7 +85,10 @@ fn multiply(
     });
     let outer = batch[0].iter().enumerate();
     let layout = DotLayout {
-        batch: outer.map(|(at, &axis)| [count(0, &[axis]), left.2[at], right.2[at]]).collect(),
+        batch: outer
+            .map(|(at, &axis)| [count(0, &[axis]), left.2[at], right.2[at]])
+            .chain((apart > 1).then_some([apart, left.3[0], 0]))
+            .collect(),
         sizes,
         floats: [float(left.1)?, float(right.1)?],
         strides: [left.3, right.3],

@@ -36,12 +36,13 @@ use crate::{
     sizes::is_bounded,
 };
 use zmlc_kernel_abi::Plan;
-use zmlc_runtime::{DType, ProductType};
+use zmlc_runtime::{DType, ProductType, custom::CustomOp, internal::IsBound};
 
 pub(crate) use self::quantize::observe;
 
 const PIPELINE: &[Pass] = &[
     ("inline", inline),
+    ("offer ops", |graph| rewrite_blocks(graph, select::offer_ops)),
     ("unmark layers", |graph| unmark_all(graph, has_no_kernel)),
     ("simplify", simplify),
     ("select recurrent layers", recurrent::select),
@@ -60,7 +61,7 @@ const PIPELINE: &[Pass] = &[
     ("find matrices", matrices::find),
     ("simplify", simplify),
     ("select composites", select::select),
-    ("select dots", |graph| rewrite_blocks(graph, dot::select)),
+    ("select dots", dot::select),
     // A map has an instruction for each activation.
     ("unmark", |graph| unmark_all(graph, |it| !matches!(it, Composite::Activation(_)))),
     ("order sums", sums::order),
@@ -89,6 +90,7 @@ fn has_no_kernel(mark: &Composite) -> bool {
         mark,
         Composite::Attention { cap: Some(_), .. }
             | Composite::Experts
+            | Composite::Optional
             | Composite::Step { cache: DType::F8E4M3FN, .. }
     )
 }
@@ -107,6 +109,7 @@ pub(crate) fn lower(mut graph: Graph) -> Result<Option<(Graph, u32)>> {
 fn version(block: &Block) -> u32 {
     let needed = block.nodes.iter().map(|node| match &node.op {
         Op::Kernel(call) => call.description.version(),
+        Op::Custom(call) if call.name == IsBound::NAME => 6,
         _ => node.regions.iter().map(|region| version(&region.block)).fold(0, u32::max),
     });
     needed.fold(0, u32::max)

@@ -71,6 +71,21 @@ fn alone(
         (&Composite::Trees(call), _) => patch.call(Call::Trees(call), inputs, &[result]),
         (Composite::Attention { .. }, _) => attention::attend(analysis, patch, node, may_narrow)?,
         (Composite::Step { .. }, _) => attention::step(analysis, patch, node)?,
+        (Composite::States, &[output]) => {
+            let (&Composite::Stateful(call), read @ [operands @ .., old]) =
+                analysis.maker(output)?.composite()?
+            else {
+                return None;
+            };
+            patch.join(&[output, result], read).then_some(())?;
+            patch.fused(
+                (Vec::new(), Call::Stateful(call)),
+                operands,
+                &[output, result],
+                &[(1, *old)],
+            );
+            patch.absorb(analysis.position(output));
+        }
         (Composite::Write { .. }, _) => {
             let Write { layout, start, new, cache } = Write::of(analysis, result)?;
             patch.fused((Vec::new(), Call::Write(layout)), &[start, new], &[result], &[(0, cache)]);
@@ -78,4 +93,19 @@ fn alone(
         _ => return None,
     }
     Some(())
+}
+
+/// Has each layer with an op of the user's ask for that.
+pub(super) fn offer_ops(analysis: &Analysis<'_>) -> Option<Block> {
+    let mut rewrite = Rewrite::new(analysis.block);
+    for (index, node) in analysis.block.nodes.iter().enumerate() {
+        let Some((Composite::Optional, inputs)) = node.composite() else { continue };
+        rewrite.patch(index, node, |patch| {
+            let made =
+                patch.append(&node.regions[0].block, &[inputs, &node.regions[0].captured].concat());
+            patch.build().define(node.results[0], Op::Reshape, &made);
+            Some(())
+        });
+    }
+    rewrite.finish()
 }

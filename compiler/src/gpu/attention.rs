@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Tensor,
-    ir::{Composite, Node, Op, Precision, ValueId},
+    ir::{Composite, Node, Op, Precision},
     nn::Step,
     ops::Dot,
     passes::fusing::analysis::Analysis,
@@ -25,18 +25,14 @@ const LONGEST: usize = 1024;
 pub(super) struct Scoring {
     pub scale: f32,
     pub cap: Option<f32>,
+    /// One for each head.
+    pub sinks: Option<Tensor>,
 }
 
 impl Scoring {
     pub fn of(scale: u32, cap: Option<u32>) -> Scoring {
-        Scoring { scale: f32::from_bits(scale), cap: cap.map(f32::from_bits) }
+        Scoring { scale: f32::from_bits(scale), cap: cap.map(f32::from_bits), sinks: None }
     }
-}
-
-/// The operands of a [step's](Composite::Step) node, and then its starts, with its counts and pages if it has any.
-pub(super) fn step_inputs(analysis: &Analysis<'_>, node: &Node) -> Option<Vec<ValueId>> {
-    let (_, given) = node.composite()?;
-    Some([given, analysis.stored(given[1])?.2].concat())
 }
 
 /// A cache's array as the floats that it holds.
@@ -53,15 +49,24 @@ pub(super) fn may_round(analysis: &Analysis<'_>) -> bool {
 
 pub(super) fn find(analysis: &Analysis<'_>, node: &Node) -> Option<Replacement> {
     match node.composite()? {
-        (&Composite::Step { layout, cache, scale, cap, window }, _) => {
-            Replacement::new(step_inputs(analysis, node)?, move |given| {
-                let (scoring, window) = (Scoring::of(scale, cap), window.min(1 << 29) as usize);
+        (&Composite::Step { layout, cache, scoring: how }, inputs) => {
+            Replacement::new(inputs.into(), move |given| {
+                let sinks = given.last().copied().filter(|_| how.has_sinks);
+                let (scoring, window) = (
+                    Scoring { sinks, ..Scoring::of(how.scale, how.cap) },
+                    how.window.min(1 << 29) as usize,
+                );
                 let narrow = if cache.bits() < 16 { DType::BF16 } else { cache };
                 let (queries, cache) =
                     (given[0].convert(narrow), [1, 2].map(|at| (given[at], cache)));
                 if let Some(page) = layout.page {
                     let step = Step::paged(layout.tokens, given[3], given[4], given[5], page);
-                    return scoring.paged(queries, cache, (&step, given[5], page), window);
+                    return scoring.paged(
+                        queries,
+                        cache,
+                        (&step, given[5], page),
+                        (window, how.is_mutual),
+                    );
                 }
                 let queries = queries.swap_axes(0, 1).unsqueeze(0);
                 let cache = cache.map(|(it, dtype)| (it.unsqueeze(0), dtype));
@@ -138,7 +143,10 @@ impl Scoring {
             });
         let queries = queries.reshape([batch, shared, heads / shared * tokens, queries.dim(3)]);
         let turns = (len < span).then(|| (end - first + (len - 1)) / len);
-        let mixed = self.in_turns(queries, cache[1].0.dim(3), turns, |turn| {
+        let sinks = self.sinks.map(|it| {
+            it.repeat_interleave(0, tokens).reshape([1, shared, heads / shared * tokens, 1])
+        });
+        let mixed = Scoring { sinks, ..self }.in_turns(queries, cache[1].0.dim(3), turns, |turn| {
             let from = first + turn * len;
             let start = from.minimum(span - len);
             let [keys, values] =
@@ -175,7 +183,7 @@ impl Scoring {
         queries: Tensor,
         cache: [Stored; 2],
         (step, table, page): (&Step, Tensor, usize),
-        window: usize,
+        (window, is_mutual): (usize, bool),
     ) -> Tensor {
         let ([tokens, heads, width], shared) =
             ([0, 1, 2].map(|at| queries.dim(at)), cache[0].0.dim(0));
@@ -187,14 +195,20 @@ impl Scoring {
         let (len, own) =
             (pages * page, tiles.first.unsqueeze(1) + Tensor::arange(size, DType::I32));
         let first = ((tiles.first + offsets - (window - 1)).maximum(0) / page).unsqueeze(1);
-        let end =
-            tiles.first.lt(tiles.end).select(tiles.end + offsets, 0).clamp(0, reach).unsqueeze(1);
+        let [starts, counts] = step.sequences();
+        let end = if is_mutual {
+            offsets.gt(-(1 << 28)).select((starts + counts).take(0, tiles.group), 0)
+        } else {
+            tiles.end + offsets
+        };
+        let end = tiles.first.lt(tiles.end).select(end, 0).clamp(0, reach).unsqueeze(1);
         let turns = (len < reach).then(|| (end - first * page + (len - 1)).max([0, 1]) / len);
 
         let queries =
             queries.take(0, own).reshape([count, size, shared, group, width]).move_axis(2, 0);
         let queries = queries.reshape([shared, count, size * group, width]);
-        let mixed = self.in_turns(queries, cache[1].0.dim(2), turns, |turn| {
+        let sinks = self.sinks.map(|it| it.reshape([shared, 1, group, 1]).repeat(2, size));
+        let mixed = Scoring { sinks, ..self }.in_turns(queries, cache[1].0.dim(2), turns, |turn| {
             let numbers = first + turn * pages + Tensor::arange(pages, DType::I32);
             let numbers = table.flatten().take(
                 0,
@@ -208,7 +222,8 @@ impl Scoring {
             });
             let behind = (own + offsets.unsqueeze(1)).unsqueeze(2) - key.unsqueeze(1);
             let visible =
-                (behind.ge(0) & behind.lt(window) & key.lt(end).unsqueeze(1)).unsqueeze(2);
+                ((behind.ge(0) | is_mutual) & behind.lt(window) & key.lt(end).unsqueeze(1))
+                    .unsqueeze(2);
             let mask = move |scores: Tensor| {
                 let each = scores.reshape([shared, count, size, group, len]);
                 visible.select(each, f64::NEG_INFINITY).reshape(scores.shape().dims())
@@ -222,7 +237,7 @@ impl Scoring {
         rows.take(1, tile * size + token - tiles.first.take(0, tile)).swap_axes(0, 1)
     }
 
-    /// All have two batch axes. `block` gives a turn's keys and values, and what masks its scores. Without `turns`, there is one.
+    /// All have two batch axes, and any sinks broadcast to the rows. `block` gives a turn's keys and values, and what masks its scores. Without `turns`, there is one.
     fn in_turns<M: FnOnce(Tensor) -> Tensor>(
         self,
         queries: Tensor,
@@ -245,7 +260,10 @@ impl Scoring {
         };
         let [outer, inner, rows] = [0, 1, 2].map(|at| queries.dim(at));
         let zeros = |width: usize| Tensor::zeros(shape![outer, inner, rows, width; f32]);
-        let start = [Tensor::new(0), zeros(1) + f32::MIN, zeros(1), zeros(width)];
+        let [best, weight] = self.sinks.map_or([zeros(1) + f32::MIN, zeros(1)], |it| {
+            [zeros(1) + it.maximum(f32::MIN), zeros(1) + 1]
+        });
+        let start = [Tensor::new(0), best, weight, zeros(width)];
         let [_, _, weight, sums] = match turns {
             Some(turns) => while_loop(start, |state| state[0].lt(turns), next),
             None => next(start),

@@ -5,10 +5,13 @@
 
 use zmlc_runtime::{
     DType, shape,
-    shapes::{Quantization, Steps},
+    shapes::{Field, Quantization, Steps},
 };
 
-use crate::{Tensor, ops::blocks::joined};
+use crate::{
+    Tensor,
+    ops::blocks::{joined, numbers},
+};
 
 const ROWS: usize = Quantization::INTERLEAVED_ROWS;
 /// About as many sums of a group of rows as keep a large GPU busy.
@@ -20,7 +23,7 @@ const BUSY: usize = 1024;
 struct Parts {
     codes: [Tensor; 2],
     steps: [Vec<Tensor>; 2],
-    minima: Vec<Tensor>,
+    minima: [Vec<Tensor>; 2],
 }
 
 /// Each row of `tokens` times each row of the matrix, its padding included, as a product and a sum.
@@ -31,12 +34,15 @@ pub(super) fn times(tokens: Tensor, interleaved: Tensor, format: Quantization) -
     let inputs = tokens.reshape([1, count, blocks, runs, 2, 4, 1, 4]);
     let inputs = [0, 1].map(|half| inputs.at(4, half));
     let [low, high] = [0, 1].map(|half| codes[half] * inputs[half]);
-    let mut terms = match format.planes().map(|it| it.steps) {
-        Some(Steps::Halved) => scaled(low, &steps[0]) + scaled(high, &steps[1]),
-        _ => scaled(low + high, &steps[0]),
+    let mut terms = match format.planes().is_halved() {
+        true => scaled(low, &steps[0]) + scaled(high, &steps[1]),
+        false => scaled(low + high, &steps[0]),
     };
-    if !minima.is_empty() {
-        terms -= scaled(inputs[0] + inputs[1], &minima);
+    if !minima[0].is_empty() {
+        terms -= match format.planes().is_halved() {
+            true => scaled(inputs[0], &minima[0]) + scaled(inputs[1], &minima[1]),
+            false => scaled(inputs[0] + inputs[1], &minima[0]),
+        };
     }
     // If the sums are few, or very short, XLA would rather write their terms out.
     let words = blocks * runs * 4;
@@ -50,8 +56,8 @@ pub(super) fn times(tokens: Tensor, interleaved: Tensor, format: Quantization) -
 /// The matrix in bf16, its padding included.
 pub(super) fn expanded(interleaved: Tensor, format: Quantization) -> Tensor {
     let Parts { codes, steps, minima } = Parts::of(interleaved, format, 1);
-    let minimum = minima.into_iter().reduce(|a, b| a * b);
     let halves = [0, 1].map(|half| {
+        let minimum = minima[half].iter().copied().reduce(|a, b| a * b);
         let values = minimum.into_iter().fold(scaled(codes[half], &steps[half]), |a, b| a - b);
         values.squeeze(1).convert(DType::BF16)
     });
@@ -66,7 +72,7 @@ fn scaled(values: Tensor, factors: &[Tensor]) -> Tensor {
 impl Parts {
     /// With the copies inside the groups, those that read the same bytes run at the same time.
     fn of(interleaved: Tensor, format: Quantization, copies: usize) -> Parts {
-        let planes = format.planes().expect("only formats that have planes are decoded");
+        let planes = format.planes();
         let ([groups, blocks], runs) =
             ([0, 1].map(|axis| interleaved.dim(axis)), format.block_len() / 32);
         let with = |it: Tensor, inner: &[usize]| it.reshape([&[groups, 1, blocks], inner].concat());
@@ -78,50 +84,66 @@ impl Parts {
             words |= Tensor::barrier(Tensor::zeros(shape![copies, 1, 1, 1, 1, 1; u8]));
         }
         let codes = [0, 1].map(|half: usize| {
-            if planes.bits == 8 {
-                return words
-                    .slice(4, 4 * half..4 * half + 4)
-                    .bitcast(DType::I8)
-                    .convert(DType::F32);
-            }
-            let mut codes =
-                if half == 0 { words.slice(4, ..4) & 15 } else { words.slice(4, ..4) >> 4 };
-            if planes.bits > 4 {
-                let ((word, bit), more) = (planes.further(4 * half), planes.bits - 4);
-                let shifts = (Tensor::arange(4, DType::U8) * more + bit).reshape([4, 1, 1]);
-                codes |= ((words.slice(4, word..word + 1) >> shifts) & ((1 << more) - 1)) << 4;
-            }
-            match planes.halves {
-                1 => codes.convert(DType::F32) - (1 << (planes.bits - 1)),
-                _ => codes.convert(DType::F32),
-            }
+            let bits = planes.each().map(|plane| {
+                let Field { word, shift, mask } = plane.field(4 * half);
+                match plane.bits {
+                    8 => words.slice(4, word..word + 4),
+                    4 if half == 0 => words.slice(4, ..4) & 15,
+                    4 => words.slice(4, ..4) >> 4,
+                    bits => {
+                        let shifts =
+                            (Tensor::arange(4, DType::U8) * bits + shift).reshape([4, 1, 1]);
+                        ((words.slice(4, word..word + 1) >> shifts) & mask) << plane.up
+                    }
+                }
+            });
+            numbers(planes, bits.reduce(|low, high| low | high).expect("a code has some bits"))
         });
 
-        let scale = |index: usize| {
-            let pairs =
-                with(interleaved.slice(2, 2 * ROWS * index..2 * ROWS * (index + 1)), &[ROWS, 2]);
-            let [low, high] = [0, 1].map(|at| pairs.at(-1, at).convert(DType::U16));
-            with((low | high << 8).bitcast(DType::F16).convert(DType::F32), &[1, 1, ROWS, 1])
+        // A scale of so many bytes, without those before `first`.
+        let float = |[start, first]: [usize; 2], dtype: DType| {
+            let (size, bits) =
+                (dtype.size(), if dtype == DType::F32 { DType::U32 } else { DType::U16 });
+            let bytes = with(interleaved.slice(2, start..start + size * ROWS), &[ROWS, size]);
+            let parts = (first..size).map(|at| bytes.at(-1, at as isize).convert(bits) << (8 * at));
+            let whole = parts.reduce(|low, high| low | high).expect("a scale has some bytes");
+            with(whole.bitcast(dtype).convert(DType::F32), &[1, 1, ROWS, 1])
         };
+        let scale = |index: usize| float([2 * ROWS * index, 0], DType::F16);
         let small = || with(interleaved.slice(2, halves..header), &[planes.scales / 4, ROWS, 4]);
         // From `[.., runs, row, runs within those]`. That must be written out, and so stays in bytes.
         let by_run = |it: Tensor| {
             with(Tensor::barrier(it.swap_axes(-2, -1)), &[runs, 1, ROWS, 1]).convert(DType::F32)
         };
-        let (steps, minima) = match planes.steps {
-            Steps::Halved => {
-                let pairs = with(small().bitcast(DType::I8), &[4, ROWS, 2, 2]);
-                ([0, 1].map(|half| vec![by_run(pairs.at(-1, half)), scale(0)]), Vec::new())
-            }
-            Steps::WithMinima(sides) => {
-                let [steps, minima] = [0, 1].map(|side: usize| {
-                    let fours = sides[side].map(|it| joined(it, |at| small().slice(3, at..at + 1)));
-                    vec![by_run(Tensor::concat(fours, 3)), scale(side)]
-                });
-                ([steps.clone(), steps], minima)
-            }
-            _ => ([scale(0); 2].map(|it| vec![it]), Vec::new()),
+        let of_half = |bytes: Tensor, half: isize| match planes.is_halved() {
+            true => by_run(with(bytes, &[4, ROWS, 2, 2]).at(-1, half)),
+            false => by_run(bytes),
         };
-        Parts { codes, steps, minima }
+        let factors = |half: isize| match planes.steps {
+            Steps::One => [vec![scale(0)], Vec::new()],
+            Steps::Wide => [vec![float([0, 0], DType::BF16)], Vec::new()],
+            Steps::Word => [vec![float([0, 0], DType::F32)], Vec::new()],
+            Steps::Zeroed => {
+                let (step, zero) =
+                    (float([0, 1], DType::F32), small().slice(-1, ..1).convert(DType::F32));
+                [vec![step], vec![step, with(zero, &[1, 1, ROWS, 1])]]
+            }
+            Steps::Shifted => [vec![scale(0)], vec![-scale(1)]],
+            Steps::Signed => {
+                [vec![of_half(small().bitcast(DType::I8), half), scale(0)], Vec::new()]
+            }
+            Steps::Nibbles => [
+                vec![of_half(small() & 15, half), scale(0)],
+                vec![of_half(small() >> 4, half), scale(1)],
+            ],
+            Steps::WithMinima(sides) => [0, 1].map(|side: usize| {
+                let fours = sides[side].map(|it| joined(it, |at| small().slice(3, at..at + 1)));
+                vec![by_run(Tensor::concat(fours, 3)), scale(side)]
+            }),
+        };
+        let first = factors(0);
+        let ([later_step, later_minimum], [step, minimum]) =
+            (if planes.is_halved() { factors(1) } else { first.clone() }, first);
+        Parts { codes, steps: [step, later_step], minima: [minimum, later_minimum] }
     }
 }

@@ -74,7 +74,7 @@ fn is_inlined(graph: &Graph) -> bool {
 /// Whether no pass here reads this mark, so that it would only keep them from the ops behind it.
 fn hides_products(mark: &Composite) -> bool {
     use Composite::*;
-    matches!(mark, Experts | Rowwise | Recurrence | Recurrent(_))
+    matches!(mark, Experts | Rowwise | Recurrence | Recurrent(_) | Stateful(_) | States | Optional)
 }
 
 /// The graph for these devices and the least version that serves it, or `None` if the next best form would be no different.

@@ -2,7 +2,9 @@
 
 use std::hash::{Hash, Hasher};
 
-use zmlc_kernel_abi::{Activation, Cell, Description, Encoding, RopeLayout, StepLayout, TreesCall};
+use zmlc_kernel_abi::{
+    Activation, Cell, Description, Encoding, RopeLayout, StatefulCall, StepLayout, TreesCall,
+};
 use zmlc_runtime::{Array, DType, Size, internal::Rule, shapes::Quantization};
 
 use super::{Binary, Compare, SizeOp, Unary};
@@ -403,12 +405,29 @@ pub(crate) enum Composite {
     Recurrence,
     /// A cache after a decoder's step. Of the new f32 rows, the cache, and the step's starts, with its counts and pages if it has any.
     Store,
-    /// Of f32 queries, and the keys and the values that two [`Store`](Self::Store)s make.
+    /// Of f32 queries, a cache's keys and values, the step's starts with its counts and pages if it has any, and any sinks.
     Step {
         layout: StepLayout,
         cache: DType,
-        scale: u32,
-        cap: Option<u32>,
-        window: u32,
+        scoring: Scoring,
     },
+    /// Of the operands of its kernel's call, and the states before it.
+    Stateful(StatefulCall),
+    /// The states after a layer, given its [result](Self::Stateful).
+    States,
+    /// Of what a user's op takes. Its region gives the same from those, by that op if it is bound.
+    Optional,
+}
+
+/// What sets one decoder's step apart from another of its sizes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Scoring {
+    pub scale: u32,
+    pub cap: Option<u32>,
+    pub window: u32,
+    /// How many [stores](Composite::Store) of its own make the cache. With one, the keys are the values too.
+    pub stores: u8,
+    pub has_sinks: bool,
+    /// Whether a sequence's tokens see the later ones of the step too.
+    pub is_mutual: bool,
 }

@@ -26,6 +26,8 @@ pub struct Attention<'a> {
     axes: Option<(Axis<'a>, Axis<'a>)>,
     scale: Option<f64>,
     pub(super) cap: Option<f64>,
+    pub(super) sinks: Option<Tensor>,
+    pub(super) joins_images: bool,
     masks: Vec<Tensor>,
     causal: bool,
     window: Option<usize>,
@@ -54,6 +56,16 @@ impl<'a> Attention<'a> {
         Self { cap: Some(cap), ..self }
     }
 
+    /// Gives each head one more score, which takes its share of the softmax and has no value. The CPU's kernels do this within a [`Step`](super::Step).
+    pub fn sinks(self, scores: Tensor) -> Self {
+        Self { sinks: Some(scores), ..self }
+    }
+
+    /// In a step that [has an image](super::Step::with_image), lets all its tokens see each other. The step must hold just that image's.
+    pub fn whole_images(self) -> Self {
+        Self { joins_images: true, ..self }
+    }
+
     /// Adds a mask: bools that are true where a query may see a key, or floats to add to the scores.
     ///
     /// It broadcasts to `[batch..., h, q, k]`, by those names or by position. A query that sees no key gives zeros.
@@ -78,7 +90,7 @@ impl<'a> Attention<'a> {
         Self { start: Some(position.into()), ..self }
     }
 
-    /// The scale and the window, unless anything but those and a soft cap was set.
+    /// The scale and the window, unless anything that a step cannot do was set.
     pub(super) fn scale_and_window(&self) -> Option<(Option<f64>, Option<usize>)> {
         let is_plain = self.axes.is_none() && self.masks.is_empty() && self.start.is_none();
         is_plain.then_some((self.scale, self.window))
@@ -174,7 +186,9 @@ impl<'a> Attention<'a> {
                     self.window.map_or(u32::MAX, |size| size.try_into().unwrap_or(u32::MAX));
                 let (scale, window) = ((scale as f32).to_bits(), self.causal.then_some(window));
                 let cap = self.cap.map(|cap| (cap as f32).to_bits());
-                match [DType::F32, DType::F16, DType::BF16].contains(&q.dtype()) {
+                match [DType::F32, DType::F16, DType::BF16].contains(&q.dtype())
+                    && self.sinks.is_none()
+                {
                     true => result.stands_for(
                         Composite::Attention { scale, cap, window, heads_inside },
                         &inputs,
@@ -224,6 +238,13 @@ impl<'a> Attention<'a> {
             } else {
                 scores + mask.convert(scores.dtype())
             };
+        }
+        if let Some(sinks) = self.sinks {
+            ensure!(sinks.shape.sizes().eq([scores.dim("h")]), "it takes a sink for each head");
+            let sinks = sinks.named(["h"]).convert(scores.dtype());
+            let best = scores.max("k").maximum(sinks).maximum(f32::MIN);
+            let weights = (scores - best).exp();
+            return Ok(weights / (weights.sum("k") + (sinks - best).exp()).maximum(1));
         }
         let blind = scores.max("k").eq(f64::NEG_INFINITY).expand(-1, ("k", scores.size("k")));
         Ok(blind.select(0, scores.softmax("k")))

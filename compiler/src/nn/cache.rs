@@ -68,14 +68,18 @@ impl KvCache {
     }
 
     pub(super) fn stored_values(&self) -> Result<Tensor, Fault> {
-        self.values
-            .ok_or_else(|| Fault("the cache has a recurrent state, and no keys and values".into()))
+        self.values.ok_or_else(|| Fault("the cache has one array, and not keys and values".into()))
     }
 
     /// Describes a cache as an input of a trace. Keys and values each have `shape`.
     pub fn placeholder(shape: Shape) -> KvCache {
         let stored = Tensor::placeholder(shape.with_dtype(storage(shape.dtype())));
         KvCache::of(stored, Some(stored), shape.dtype())
+    }
+
+    /// Likewise for one whose keys are its values too, as [`Step::attend_latent`](super::Step::attend_latent) takes it.
+    pub fn latent(shape: Shape) -> KvCache {
+        KvCache { values: None, ..KvCache::placeholder(shape) }
     }
 
     /// An empty cache, made inside a program.

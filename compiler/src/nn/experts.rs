@@ -2,7 +2,7 @@ use zmlc_runtime::{DType, shape};
 
 use super::Linear;
 use crate::{
-    Module, Tensor,
+    Module, Tensor, Tree,
     error::{Fault, ensure},
     ir::{Composite, Op},
     ops::kinds::Kind,
@@ -10,6 +10,7 @@ use crate::{
         node::{emit, region},
         site::op,
     },
+    tree::rebuild,
     while_loop,
 };
 
@@ -49,17 +50,68 @@ pub struct Experts {
     /// SiLU by default.
     #[module(value = Tensor::silu)]
     pub activation: fn(Tensor) -> Tensor,
+    /// For each of the three stacks, any bias of each expert. They are loaded from `gate_proj_bias` and so on.
+    #[module(flatten, config = "bias")]
+    biases: Beside,
+    /// Likewise any [order of its columns](Linear::column_order), from `gate_proj_column_order`.
+    #[module(flatten, config = "column_order")]
+    orders: Beside,
+    #[module(skip)]
+    clamp: Option<[f64; 2]>,
+}
+
+/// What each of the three stacks may have beside it, with a row for each expert.
+#[derive(Debug, Clone, Default, Module)]
+#[module(config = &'static str)]
+struct Beside {
+    #[module(rename = format!("gate_proj_{config}"))]
+    gate: Option<Tensor>,
+    #[module(rename = format!("up_proj_{config}"))]
+    up: Option<Tensor>,
+    #[module(rename = format!("down_proj_{config}"))]
+    down: Option<Tensor>,
+}
+
+impl Beside {
+    fn all(&self) -> [Option<Tensor>; 3] {
+        [self.gate, self.up, self.down]
+    }
 }
 
 impl Experts {
     /// A layer with these stacks.
     pub fn new(gate_proj: Tensor, up_proj: Tensor, down_proj: Tensor) -> Experts {
-        Experts { gate_proj, up_proj, down_proj, activation: Tensor::silu }
+        Experts {
+            gate_proj,
+            up_proj,
+            down_proj,
+            activation: Tensor::silu,
+            biases: Beside::default(),
+            orders: Beside::default(),
+            clamp: None,
+        }
     }
 
     /// The same weights with another activation.
     pub fn with_activation(self, activation: fn(Tensor) -> Tensor) -> Experts {
         Experts { activation, ..self }
+    }
+
+    /// The same weights with gpt-oss's gate: `g * sigmoid(slope * g) * (u + 1)`, where `g` is at most `limit`, and `u` within it on both sides.
+    pub fn clamped(self, slope: f64, limit: f64) -> Experts {
+        Experts { clamp: Some([slope, limit]), ..self }
+    }
+
+    /// The MLP, where `times` multiplies by one of the three stacks.
+    fn through(&self, x: Tensor, mut times: impl FnMut(usize, Tensor) -> Tensor) -> Tensor {
+        let hidden = match self.clamp {
+            None => (self.activation)(times(0, x)) * times(1, x),
+            Some([slope, limit]) => {
+                let gate = times(0, x).minimum(limit);
+                gate * (gate * slope).sigmoid() * (times(1, x).clamp(-limit, limit) + 1)
+            }
+        };
+        times(2, hidden)
     }
 
     /// For each row of `x`, the sum of the results of its `choices`, times their `weights`.
@@ -103,9 +155,18 @@ impl Experts {
     }
 
     fn one(&self, expert: Tensor, rows: Tensor) -> Tensor {
-        let times = |stack: Tensor, x| Linear::new(stack.picked(expert), None).forward(x);
-        let hidden = (self.activation)(times(self.gate_proj, rows)) * times(self.up_proj, rows);
-        times(self.down_proj, hidden)
+        let (stacks, of) =
+            ([self.gate_proj, self.up_proj, self.down_proj], |all: Option<Tensor>| {
+                all.map(|it| it.picked(expert))
+            });
+        self.through(rows, |at, x| {
+            Linear {
+                weight: stacks[at].picked(expert),
+                bias: of(self.biases.all()[at]),
+                column_order: of(self.orders.all()[at]),
+            }
+            .forward(x)
+        })
     }
 
     /// A result for each of `chosen`. They are sorted by expert, and a loop takes a block of one expert's at a time.
@@ -144,15 +205,25 @@ impl Experts {
             inputs.push(stored.unwrap_or(stack));
             formats.push(format);
         }
+        inputs.extend((self.biases.clone(), self.orders.clone()).tensors());
         let (grouped, ()) = region(inputs.iter().map(|it| it.shape.unnamed()), |given| {
-            let [order, ends] = self.sorting(given[1]);
+            let ([order, ends], (biases, orders)) = (
+                self.sorting(given[1]),
+                rebuild(&(self.biases.clone(), self.orders.clone()), given[5..].iter().copied()),
+            );
+            let own = |all: Tensor| all.take(0, given[1].take(0, order));
             let times = |at: usize, x: Tensor| {
-                let result = shape![x.dim(0), stacks[at].dim(1); x.dtype()];
-                emit(Op::Grouped(formats[at]), &[x, given[2 + at], ends]).result(result)
+                let (x, result) = (
+                    orders.all()[at].map_or(x, |it| x.take_along(1, own(it))),
+                    shape![x.dim(0), stacks[at].dim(1); x.dtype()],
+                );
+                let y = op("Experts", &[x], || {
+                    emit(Op::Grouped(formats[at]), &[x, given[2 + at], ends]).result(result)
+                });
+                biases.all()[at].map_or(y, |it| y + own(it).convert(y.dtype()))
             };
             let sorted = given[0].take(0, order / (chosen.dim(0) / rows.dim(0)));
-            let hidden = (self.activation)(times(0, sorted)?) * times(1, sorted)?;
-            Ok((vec![times(2, hidden)?.take(0, order.argsort(0))], ()))
+            Ok((vec![self.through(sorted, times).take(0, order.argsort(0))], ()))
         })?;
         inputs.push(results);
         emit(Op::Composite(Composite::Experts), &inputs)

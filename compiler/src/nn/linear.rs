@@ -24,12 +24,15 @@ pub struct Linear {
     /// One for each output.
     #[axes(out)]
     pub bias: Option<Tensor>,
+    /// For each column of the weight, the input that it takes, if they are out of order as GPTQ leaves them.
+    #[axes(_)]
+    pub column_order: Option<Tensor>,
 }
 
 impl Linear {
     /// A layer with these weights.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Linear {
-        Linear { weight, bias }
+        Linear { weight, bias, column_order: None }
     }
 
     /// Transforms the last axis, which keeps its name. It fails if another axis of that size is
@@ -44,7 +47,9 @@ impl Linear {
     pub fn forward_along<'a>(&self, x: Tensor, axis: impl Into<Axis<'a>>) -> Tensor {
         op("Linear", &[x, self.weight], || {
             let axis = x.shape.axis(axis)?;
-            let y = project(x, axis, self.weight)?;
+            let ordered =
+                |order: Tensor| x.unnamed().take(axis, order.unnamed()).reshaped(x.shape.clone());
+            let y = project(self.column_order.map_or(Ok(x), ordered)?, axis, self.weight)?;
             self.bias.map_or(Ok(y), |bias| Ok(y + y.per_channel(axis, bias.convert(y.dtype()))?))
         })
     }

@@ -7,18 +7,27 @@
 
 mod attention;
 mod cache;
+mod causal_conv;
 mod conv;
+mod delta;
 mod experts;
+mod latent;
 mod linear;
 mod norm;
+mod recurrence;
 mod rope;
+mod routing;
 mod step;
 
 pub use attention::Attention;
 pub use cache::KvCache;
+pub use causal_conv::CausalConv;
 pub use conv::Conv;
+pub use delta::GatedDelta;
 pub use experts::Experts;
+pub use latent::LatentAttention;
 pub use linear::{Embedding, Linear};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use rope::{Rope, RopeLayout, RopeScaling};
+pub use routing::Routing;
 pub use step::Step;

@@ -57,6 +57,8 @@ pub struct Rope {
     gain: f64,
     /// The original context, and the scaling of texts that pass it.
     long: Option<(usize, RopeScaling)>,
+    /// For each pair, the coordinate that turns it.
+    axes: Vec<usize>,
 }
 
 impl Rope {
@@ -69,6 +71,7 @@ impl Rope {
             features: None,
             gain: 1.0,
             long: None,
+            axes: Vec::new(),
         }
     }
 
@@ -96,6 +99,16 @@ impl Rope {
     /// that a step [marks as long](Step::long).
     pub fn long(self, original_context: usize, scaling: RopeScaling) -> Rope {
         Rope { long: Some((original_context, scaling)), ..self }
+    }
+
+    /// Says for each pair which of a token's coordinates turns it, where it has several, as a patch of an image does.
+    pub fn coordinates(self, axes: impl IntoIterator<Item = usize>) -> Rope {
+        Rope { axes: axes.into_iter().collect(), ..self }
+    }
+
+    /// The number that was given to [`partial`](Self::partial).
+    pub fn rotated(&self) -> Option<usize> {
+        self.features
     }
 
     /// The one that was given to [`long`](Self::long).
@@ -138,17 +151,29 @@ impl Rope {
     /// Rotates the last axis of `x`. `positions` lines up with the other axes, by name or from the right.
     #[track_caller]
     pub fn apply(&self, x: Tensor, positions: Tensor) -> Tensor {
-        self.rotate(x, positions, None)
+        self.rotate(x, positions, None, None)
     }
 
     /// [`apply`](Self::apply) at the positions of a step, which also knows which texts are long.
     #[track_caller]
     pub fn apply_in(&self, x: Tensor, step: &Step) -> Tensor {
-        self.rotate(x, step.positions(), step.long)
+        self.rotate(x, step.rotary, step.coordinates.filter(|_| !self.axes.is_empty()), step.long)
+    }
+
+    /// [`apply`](Self::apply) for positions that have a last axis of [coordinates](Self::coordinates).
+    #[track_caller]
+    pub fn apply_at(&self, x: Tensor, coordinates: Tensor) -> Tensor {
+        self.rotate(x, coordinates.at(-1, 0), Some(coordinates), None)
     }
 
     #[track_caller]
-    fn rotate(&self, x: Tensor, positions: Tensor, marked: Option<Tensor>) -> Tensor {
+    fn rotate(
+        &self,
+        x: Tensor,
+        positions: Tensor,
+        coordinates: Option<Tensor>,
+        marked: Option<Tensor>,
+    ) -> Tensor {
         op("Rope", &[x, positions], || {
             Kind::Float.check(x.dtype()).and(Kind::Real.check(positions.dtype()))?;
             let width = x.shape.dim(-1)?;
@@ -177,7 +202,19 @@ impl Rope {
                         .map(|it| Tensor::constant(&it))
                 };
                 // The angles are computed before they are broadcast over heads.
-                let steps = positions.unnamed().convert(wide.dtype()).unsqueeze(-1);
+                let steps = match coordinates {
+                    Some(all) => {
+                        ensure!(
+                            self.axes.len() == pairs
+                                && self.axes.iter().all(|&it| it < all.dim(-1)),
+                            "each of its {pairs} pairs needs one of the coordinates"
+                        );
+                        let axes =
+                            Array::from_scalars(shape![pairs; i32], self.axes.iter().copied())?;
+                        all.unnamed().convert(wide.dtype()).take(-1, Tensor::constant(&axes))
+                    }
+                    None => positions.unnamed().convert(wide.dtype()).unsqueeze(-1),
+                };
                 let mut angles = steps * frequencies(&self.scaling)?;
                 if let Some((original, scaling)) = &self.long {
                     let is_long =

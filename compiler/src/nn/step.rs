@@ -5,10 +5,9 @@ use super::{Attention, KvCache, cache::cast};
 use crate::{
     Tensor,
     error::{Fault, ensure, refuse},
-    ir::Composite,
+    ir::{Composite, Scoring},
     ops::{example, kinds::Kind},
-    scan,
-    trace::site::{as_user, op},
+    trace::site::op,
 };
 
 /// Where the tokens of one call of a decoder stand: in one sequence, or in several that share a cache.
@@ -21,23 +20,27 @@ use crate::{
 } => "[0, 1, 5, 0]")]
 #[derive(Debug, Clone, Copy)]
 pub struct Step {
-    starts: Tensor,
+    pub(super) starts: Tensor,
     positions: Tensor,
     /// The last token of each sequence.
-    lasts: Tensor,
-    paging: Option<Paging>,
+    pub(super) lasts: Tensor,
+    pub(super) paging: Option<Paging>,
+    /// What a rotation takes for each token's position, and for its coordinates if it has several.
+    pub(super) rotary: Tensor,
+    pub(super) coordinates: Option<Tensor>,
+    image: Option<[Tensor; 2]>,
     /// For each token, whether its text is [long](Self::long).
     pub(super) long: Option<Tensor>,
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Paging {
-    counts: Tensor,
+pub(super) struct Paging {
+    pub counts: Tensor,
     pages: Tensor,
     len: usize,
     /// For each token, whether it is more than padding, its sequence, and that one's row of pages.
-    real: Tensor,
-    sequence: Tensor,
+    pub real: Tensor,
+    pub sequence: Tensor,
     rows: Tensor,
 }
 
@@ -52,7 +55,16 @@ impl Step {
             Ok(start.convert(DType::I32))
         });
         let positions = starts + Tensor::arange(("s", tokens), DType::I32);
-        Step { starts, positions, lasts: len - 1, paging: None, long: None }
+        Step {
+            starts,
+            positions,
+            lasts: len - 1,
+            paging: None,
+            long: None,
+            rotary: positions,
+            coordinates: None,
+            image: None,
+        }
     }
 
     /// `tokens` tokens of several sequences, one after another, and then padding.
@@ -82,11 +94,15 @@ impl Step {
         let (token, firsts) = (Tensor::arange(tokens, DType::I32), ends - counts.unnamed());
         let sequence = token.unsqueeze(-1).ge(ends).convert(DType::I32).sum(-1);
         let real = sequence.lt(pages.dim(0));
-        let positions = real.select((starts.unnamed() - firsts).take(0, sequence) + token, 0);
+        let positions =
+            real.select((starts.unnamed() - firsts).take(0, sequence) + token, 0).named(["s"]);
         let rows = pages.unnamed().take(0, sequence);
         Step {
             starts,
-            positions: positions.named(["s"]),
+            positions,
+            rotary: positions,
+            coordinates: None,
+            image: None,
             lasts: (ends - 1).maximum(0).named(["b"]),
             paging: Some(Paging { counts, pages, len: page_len, real, sequence, rows }),
             long: None,
@@ -97,18 +113,35 @@ impl Step {
     /// tokens of this step may not. `flags` has an integer for each, which is 0 for the others.
     #[track_caller]
     pub fn long(self, flags: Tensor) -> Step {
-        let long = op("Step::long", &[flags], || {
+        Step { long: Some(self.for_each_token("Step::long", flags).ne(0)), ..self }
+    }
+
+    /// Has each sequence's tokens rotated as if they stood so much later. An image may take fewer positions than it has tokens.
+    #[track_caller]
+    pub fn shifted(self, shifts: Tensor) -> Step {
+        Step { rotary: self.positions + self.for_each_token("Step::shifted", shifts), ..self }
+    }
+
+    /// Gives it an image. `features` has a row along `s` for each token, which counts where `is_image` is true. `coordinates` has
+    /// integers for each token, which a [rotation](super::Rope::coordinates) may take in the place of its position.
+    pub fn with_image(self, features: Tensor, is_image: Tensor, coordinates: Tensor) -> Step {
+        Step { image: Some([features, is_image]), coordinates: Some(coordinates), ..self }
+    }
+
+    /// The features of its image and which tokens have them, if it [has one](Self::with_image).
+    pub fn image(&self) -> Option<[Tensor; 2]> {
+        self.image
+    }
+
+    #[track_caller]
+    fn for_each_token(&self, name: &'static str, values: Tensor) -> Tensor {
+        op(name, &[values], || {
             ensure!(
-                flags.shape.sizes().eq(self.starts.shape.sizes()),
-                "it takes a flag for each start"
+                values.shape.sizes().eq(self.starts.shape.sizes()),
+                "it takes an integer for each start"
             );
-            let each = match self.paging {
-                Some(paging) => flags.unnamed().take(0, paging.sequence),
-                None => flags,
-            };
-            Ok(each.ne(0))
-        });
-        Step { long: Some(long), ..self }
+            Ok(self.paging.map_or(values, |paging| values.unnamed().take(0, paging.sequence)))
+        })
     }
 
     /// The position of each token in its sequence, as `i32[s]`.
@@ -127,7 +160,7 @@ impl Step {
 
     /// Adds the keys and values to the cache, and has each query attend to its sequence up to itself.
     ///
-    /// All three have the axes `s` and `h`, and then their features. `attention` may set a scale, a soft cap and a
+    /// All three have the axes `s` and `h`, and then their features. `attention` may set a scale, a soft cap, sinks and a
     /// sliding window. The result has the queries' axes and dtype, and is computed in at least `f32`.
     #[track_caller]
     pub fn attend(
@@ -136,39 +169,76 @@ impl Step {
         [queries, keys, values]: [Tensor; 3],
         cache: KvCache,
     ) -> (Tensor, KvCache) {
+        let own = self.in_pages_of(&cache);
+        let old_values = op("Step::attend", &[cache.keys], || cache.stored_values());
+        let [all_keys, all_values] = [(cache.keys, keys), (old_values, values)]
+            .map(|(old, new)| own.stored(old, cache.dtype, new, queries));
+        let cache = KvCache { keys: all_keys, values: Some(all_values), ..cache };
+        (own.mixed(attention, queries, &cache, &[keys, values]), cache)
+    }
+
+    /// [`attend`](Self::attend) for keys that are the values too, which a [latent](KvCache::latent) cache holds once.
+    #[track_caller]
+    pub fn attend_latent(
+        &self,
+        attention: &Attention<'_>,
+        [queries, latents]: [Tensor; 2],
+        cache: KvCache,
+    ) -> (Tensor, KvCache) {
+        let own = self.in_pages_of(&cache);
+        let old = op("Step::attend_latent", &[cache.keys], || {
+            ensure!(cache.values.is_none(), "the cache has values beside its keys");
+            Ok(cache.keys)
+        });
+        let cache = KvCache { keys: own.stored(old, cache.dtype, latents, queries), ..cache };
+        (own.mixed(attention, queries, &cache, &[latents]), cache)
+    }
+
+    /// [`attend`](Self::attend) with the cache of an earlier layer, which has this step's keys and values already.
+    #[track_caller]
+    pub fn attend_again(
+        &self,
+        attention: &Attention<'_>,
+        queries: Tensor,
+        cache: &KvCache,
+    ) -> Tensor {
+        self.in_pages_of(cache).mixed(attention, queries, cache, &[])
+    }
+
+    fn in_pages_of(&self, cache: &KvCache) -> Step {
         let own = self.paging.zip(cache.table).map(|(paging, pages)| Paging {
             pages,
             rows: pages.unnamed().take(0, paging.sequence),
             ..paging
         });
-        Step { paging: own.or(self.paging), ..*self }.attend_in_own_pages(
-            attention,
-            [queries, keys, values],
-            cache,
-        )
+        Step { paging: own.or(self.paging), ..*self }
     }
 
+    /// One array of a cache of `dtype`, with the `new` rows.
     #[track_caller]
-    fn attend_in_own_pages(
+    fn stored(&self, old: Tensor, dtype: DType, new: Tensor, queries: Tensor) -> Tensor {
+        let (wide, is_known) = computed_in(queries, dtype);
+        op("Step::attend", &[old, new], || {
+            self.store(old, dtype, arranged(new)?.convert(wide), is_known)
+        })
+    }
+
+    /// Attention to a cache, in which this layer has just stored the `new` rows.
+    #[track_caller]
+    fn mixed(
         &self,
         attention: &Attention<'_>,
-        [queries, keys, values]: [Tensor; 3],
-        cache: KvCache,
-    ) -> (Tensor, KvCache) {
-        let wide = if queries.dtype().bits() < 32 { DType::F32 } else { queries.dtype() };
-        let is_known = wide == DType::F32
-            && [DType::F32, DType::F16, DType::BF16, DType::F8E4M3FN].contains(&cache.dtype);
-        let old_values = op("Step::attend", &[cache.keys], || cache.stored_values());
-        let [all_keys, all_values] =
-            [(cache.keys, keys), (old_values, values)].map(|(old, new)| {
-                op("Step::attend", &[old, new], || {
-                    self.store(old, cache.dtype, arranged(new)?.convert(wide), is_known)
-                })
-            });
-        let cache = KvCache { keys: all_keys, values: Some(all_values), ..cache };
-        let mixed = op("Step::attend", &[queries, all_keys, all_values], || {
+        queries: Tensor,
+        cache: &KvCache,
+        new: &[Tensor],
+    ) -> Tensor {
+        let ((wide, is_known), arrays) =
+            (computed_in(queries, cache.dtype), [cache.keys, cache.values.unwrap_or(cache.keys)]);
+        op("Step::attend", &[queries, arrays[0], arrays[1]], || {
             let Some((scale, window)) = attention.scale_and_window() else {
-                refuse!("a step's attention takes only a scale, a soft cap and a sliding window")
+                refuse!(
+                    "a step's attention takes only a scale, a soft cap, sinks and a sliding window"
+                )
             };
             let q = arranged(queries)?.convert(wide);
             let ([tokens, heads, width], cells) =
@@ -185,87 +255,51 @@ impl Step {
                 "it looks further back than the {} tokens that its cache holds",
                 cache.window
             );
+            let (sinks, is_mutual) = (
+                attention.sinks.map(|it| it.convert(wide)),
+                attention.joins_images && self.image.is_some(),
+            );
             let plain = attention
                 .cap
                 .into_iter()
                 .fold(Attention::new().axes(1, 0).scale(scale), Attention::soft_cap);
-            let plain = match self.paging {
-                None => plain.sliding_window(window).start(self.starts),
-                Some(_) => plain.mask(self.visible(cells, window)),
+            let plain = sinks.into_iter().fold(plain, Attention::sinks);
+            let (plain, places) = match self.paging {
+                None if is_mutual => refuse!("only a paged step can attend to a whole image"),
+                None => (plain.sliding_window(window).start(self.starts), vec![self.starts]),
+                Some(it) => (
+                    plain.mask(self.visible(cells, window, is_mutual)),
+                    vec![self.starts, it.counts, it.pages],
+                ),
             };
-            let [k, v] = [cache.keys(), cache.values()].map(|it| it.unnamed().convert(wide));
-            let mut mixed = plain.forward(q.swap_axes(0, 1), k, v).swap_axes(0, 1);
-            if is_known {
+            let [k, v] = arrays.map(|it| cast(it, cache.dtype).unnamed().convert(wide));
+            let mixed = plain.forward(q.swap_axes(0, 1), k, v).swap_axes(0, 1);
+            let mixed = if is_known {
                 let (heads, page) = ([heads, k.dim(0)], self.paging.map(|paging| paging.len));
-                let composite = Composite::Step {
-                    layout: StepLayout { tokens, heads, width, cells, page },
-                    cache: cache.dtype,
+                let scoring = Scoring {
                     scale: (scale as f32).to_bits(),
                     cap: attention.cap.map(|cap| (cap as f32).to_bits()),
                     window: window.try_into().unwrap_or(u32::MAX),
+                    stores: new.len() as u8,
+                    has_sinks: sinks.is_some(),
+                    is_mutual,
                 };
-                mixed = mixed.stands_for(composite, &[q, all_keys, all_values])?;
+                let composite = Composite::Step {
+                    layout: StepLayout { tokens, heads, width, cells, page },
+                    cache: cache.dtype,
+                    scoring,
+                };
+                mixed.stands_for(
+                    composite,
+                    &[&[q], &arrays[..], &places, sinks.as_slice()].concat(),
+                )?
             } else {
-                let [k, v] = [arranged(keys)?, arranged(values)?];
-                mixed = mixed.stands_for(Composite::Rowwise, &[q, k, v])?;
-            }
+                let rows = new.iter().map(|&it| arranged(it)).collect::<Result<Vec<_>, _>>()?;
+                mixed.stands_for(Composite::Rowwise, &[&[q], &rows[..]].concat())?
+            };
             let mixed = mixed.convert(queries.dtype()).unpermuted(&order(queries)?)?;
             Ok(mixed.relabelled(queries.shape.clone()))
-        });
-        (mixed, cache)
-    }
-
-    /// Runs a recurrent layer: `next` makes a state and an output of the state so far and one token's `inputs`.
-    ///
-    /// The inputs and the output have the axis `s`, which `next` does not see. A text's first state is zeros.
-    /// The cache must be [recurrent](KvCache::recurrent), and for a paged step have a [table](KvCache::with_table).
-    #[track_caller]
-    pub fn recur<const N: usize>(
-        &self,
-        inputs: [Tensor; N],
-        cache: KvCache,
-        next: impl FnOnce(Tensor, [Tensor; N]) -> (Tensor, Tensor),
-    ) -> (Tensor, KvCache) {
-        let (positions, mut states) = (self.positions.unnamed(), cache.keys);
-        let output = op("Step::recur", &[&inputs[..], &[cache.keys]].concat(), || {
-            ensure!(
-                cache.values.is_none(),
-                "the cache has keys and values, and no recurrent state"
-            );
-            let [from, to, real] = match (self.paging, cache.table) {
-                (None, _) => {
-                    let only = Tensor::zeros(positions.shape.clone());
-                    [only, only, (positions - self.starts).le(self.lasts)]
-                }
-                (Some(Paging { real, sequence, .. }), Some(slots)) => {
-                    let [old, new] = [0, 1].map(|at| slots.unnamed().at(1, at).take(0, sequence));
-                    [
-                        positions.eq(self.starts.unnamed().take(0, sequence)).select(old, new),
-                        new,
-                        real,
-                    ]
-                }
-                _ => refuse!("in a paged step, the cache needs a table of slots"),
-            };
-            ensure!(N > 0, "it needs an input");
-            let mut rows = inputs;
-            for row in &mut rows {
-                *row = row.move_axis(row.shape.axis("s")?, 0);
-            }
-            let items = ([from, to, real, positions.eq(0)], rows);
-            let outputs;
-            (states, outputs) =
-                scan(states, &items, 0, |all, &([from, to, real, is_first], row)| {
-                    let at = |slot: Tensor| all.dynamic_slice(0, slot, 1).squeeze(0);
-                    let (state, output) = as_user(|| next(is_first.select(0, at(from)), row));
-                    let kept =
-                        real.select(state.convert(all.dtype()), at(to)).unnamed().unsqueeze(0);
-                    (all.dynamic_update(kept, [(0, to)]), output)
-                });
-            let dims = rows[0].shape.dims()[..1].iter().chain(&outputs.shape.dims()[1..]).cloned();
-            outputs.reshape(Vec::from_iter(dims)).stands_for(Composite::Recurrence, &rows)
-        });
-        (output, KvCache { keys: states, ..cache })
+        })
     }
 
     /// `old`, which holds the bits of `dtype`, with the rows of `new`.
@@ -321,7 +355,7 @@ impl Step {
     }
 
     /// Whether each token of a paged step sees each cell.
-    fn visible(&self, cells: usize, window: usize) -> Tensor {
+    fn visible(&self, cells: usize, window: usize, is_mutual: bool) -> Tensor {
         let Paging { counts, pages, len, real, sequence, .. } = self.paging.expect("it is paged");
         let ([sequences, row], total) = ([0, 1].map(|axis| pages.dim(axis)), cells / len);
         let firsts = Tensor::iota(shape![sequences, row; i32], 1) * len;
@@ -335,8 +369,21 @@ impl Step {
         let keys = (firsts.take(0, sequence).unsqueeze(-1) + Tensor::arange(len, DType::I32))
             .reshape([sequence.dim(0), cells]);
         let behind = self.positions.unnamed().unsqueeze(-1) - keys;
-        behind.ge(0) & behind.lt(window.min(i32::MAX as usize)) & real.unsqueeze(-1)
+        let ends = || (self.starts.unnamed() + counts.unnamed()).take(0, sequence).unsqueeze(-1);
+        (if is_mutual { keys.lt(ends()) } else { behind.ge(0) })
+            & behind.lt(window.min(i32::MAX as usize))
+            & real.unsqueeze(-1)
     }
+}
+
+/// The dtype of attention to a cache of `dtype`, and whether kernels know that pair.
+fn computed_in(queries: Tensor, dtype: DType) -> (DType, bool) {
+    let wide = if queries.dtype().bits() < 32 { DType::F32 } else { queries.dtype() };
+    (
+        wide,
+        wide == DType::F32
+            && [DType::F32, DType::F16, DType::BF16, DType::F8E4M3FN].contains(&dtype),
+    )
 }
 
 fn order(rows: Tensor) -> Result<[usize; 3], Fault> {

@@ -2,14 +2,14 @@
 
 use zmlc_runtime::{
     DType, Dim, Shape,
-    shapes::{Field, Planes, Quantization, Steps},
+    shapes::{Codes, Field, Planes, Quantization, Steps},
 };
 
 use crate::{
     Tensor,
-    error::{Fault, refuse},
+    error::Fault,
     ir::Composite,
-    tensor::Origin,
+    tensor::{Origin, Weight},
     trace::{site::op, state},
 };
 
@@ -26,7 +26,13 @@ impl Tensor {
         let mut dims: Vec<Dim> =
             stored.dims().iter().rev().zip(names).map(|(dim, name)| dim.with_name(name)).collect();
         dims.reverse();
-        Ok(Some((Tensor::described(Shape::new(DType::U8, dims), Origin::Weight(weight)), format)))
+        Ok(Some((
+            Tensor::described(
+                Shape::new(DType::U8, dims),
+                Origin::Weight(Weight { blocks: Some(format), ..weight }),
+            ),
+            format,
+        )))
     }
 
     /// The same values, with the ops that decode a quantized weight recorded.
@@ -65,14 +71,14 @@ impl Tensor {
         ids: Tensor,
     ) -> Result<Tensor, Fault> {
         let (flat, bytes) = (ids.flatten(), bytes.unnamed());
-        let parts = deinterleave(format, bytes.take(0, flat / ROWS))?.map(|part| {
+        let parts = deinterleave(format, bytes.take(0, flat / ROWS)).map(|part| {
             let lanes = (flat % ROWS)
                 .spread(&[0], &[part.dim(0), 1, part.dim(2), part.dim(3)].map(Into::into))?;
             Ok::<_, Fault>(part.take_along(1, lanes))
         });
         let [scales, values] = parts;
         let dims = ids.shape.dims().iter().chain(self.shape.dims().last());
-        decode(format, [scales?, values?])?.reshaped(Shape::new(DType::F32, dims))
+        decode(format, [scales?, values?]).reshaped(Shape::new(DType::F32, dims))
     }
 }
 
@@ -81,56 +87,70 @@ fn values_of(bytes: Tensor, format: Quantization, shape: Shape) -> Result<Tensor
     let sizes: Vec<usize> = bytes.shape.sizes().collect();
     let (matrices, groups) = (sizes[..sizes.len() - 3].iter().product::<usize>(), bytes.dim(-3));
     let interleaved = bytes.reshape([matrices * groups, bytes.dim(-2), bytes.dim(-1)]);
-    let rows = decode(format, deinterleave(format, interleaved)?)?;
+    let rows = decode(format, deinterleave(format, interleaved));
     let padded = rows.reshape([matrices, groups * ROWS, shape.dim(-1)?]);
     let values = padded.slice(1, ..shape.dim(-2).unwrap_or(1)).reshaped(shape)?;
     values.stands_for(Composite::Decode(format), &[bytes])
 }
 
-fn planes(format: Quantization) -> Result<Planes, Fault> {
-    let Some(planes) = format.planes() else { refuse!("programs cannot read {format} blocks") };
-    Ok(planes)
-}
-
-/// From `[group, block, byte]` to the bytes of the f16 scales and the other ones, each as `[group, row, block, byte]`.
-fn deinterleave(format: Quantization, interleaved: Tensor) -> Result<[Tensor; 2], Fault> {
+/// From `[group, block, byte]` to the bytes of the 16-bit scales and the other ones, each as `[group, row, block, byte]`.
+fn deinterleave(format: Quantization, interleaved: Tensor) -> [Tensor; 2] {
     let ([groups, blocks], split) =
-        ([0, 1].map(|axis| interleaved.dim(axis)), 2 * ROWS * planes(format)?.halves);
-    Ok([(interleaved.slice(2, ..split), 2), (interleaved.slice(2, split..), 4)].map(
+        ([0, 1].map(|axis| interleaved.dim(axis)), 2 * ROWS * format.planes().halves);
+    // No array is empty, though a format may lack such scales.
+    [(interleaved.slice(2, ..split.max(2 * ROWS)), 2), (interleaved.slice(2, split..), 4)].map(
         |(part, size)| {
             let lines = part.dim(2) / ROWS / size;
             let rows = part.reshape([groups, blocks, lines, ROWS, size]).move_axis(3, 1);
             rows.reshape([groups, ROWS, blocks, size * lines])
         },
-    ))
+    )
 }
 
 /// The values of blocks, in the order of their last axes. The float operations are GGML's.
-fn decode(format: Quantization, [halves, rest]: [Tensor; 2]) -> Result<Tensor, Fault> {
-    let (planes, outer) = (planes(format)?, [0, 1, 2].map(|axis| rest.dim(axis)));
+fn decode(format: Quantization, [halves, rest]: [Tensor; 2]) -> Tensor {
+    let (planes, outer) = (format.planes(), [0, 1, 2].map(|axis| rest.dim(axis)));
     let with = |tensor: Tensor, inner: [usize; 2]| tensor.reshape(outer.into_iter().chain(inner));
-    let (small, runs) = (rest.slice(-1, ..planes.scales), format.block_len() / 32);
-    let codes = codes(planes, with(rest.slice(-1, planes.scales..), [runs, 4 * planes.bits]));
-    let halves = with(halves, [planes.halves, 2]).bitcast(DType::F16).convert(DType::F32);
-    let scale = |index: usize| with(halves.slice(-1, index..index + 1), [1, 1]);
-    let middle = 1 << (planes.bits - 1);
-    Ok(match planes.steps {
-        Steps::Halved => {
-            let steps =
-                scale(0) * with(small.bitcast(DType::I8), [2 * runs, 1]).convert(DType::F32);
-            steps * (with(codes, [2 * runs, 16]) - middle)
-        }
+    let runs = format.block_len() / 32;
+    let words = with(rest.slice(-1, planes.scales..), [runs, 4 * planes.bits]);
+    let codes = planes.each().map(|plane| {
+        let fours = (0..8)
+            .map(|four| joined(&[plane.field(four)], |at| words.slice(-1, 4 * at..4 * at + 4)));
+        let bits = match plane.bits {
+            8 => words,
+            4 => Tensor::concat([words.slice(-1, ..16) & 15, words.slice(-1, ..16) >> 4], -1),
+            _ => Tensor::concat(fours, -1),
+        };
+        if plane.up > 0 { bits << plane.up } else { bits }
+    });
+    let numbers =
+        numbers(planes, codes.reduce(|low, high| low | high).expect("a code has some bits"));
+    let spans = if planes.is_halved() { 2 * runs } else { runs };
+    let numbers = with(numbers, [spans, format.block_len() / spans]);
+
+    let each = |values: Tensor| with(values, [values.dim(-1), 1]).convert(DType::F32);
+    let scale =
+        |at: usize, dtype| each(with(halves.slice(-1, 2 * at..2 * at + 2), [1, 2]).bitcast(dtype));
+    let (half, small) = (|at: usize| scale(at, DType::F16), || rest.slice(-1, ..planes.scales));
+    let word =
+        |mask: u32| each((with(small(), [1, 4]).bitcast(DType::U32) & mask).bitcast(DType::F32));
+    match planes.steps {
+        Steps::One => numbers * half(0),
+        Steps::Wide => numbers * scale(0, DType::BF16),
+        Steps::Word => numbers * word(!0),
+        Steps::Zeroed => (numbers - each(rest.slice(-1, ..1))) * word(!255),
+        Steps::Shifted => numbers * half(0) + half(1),
+        Steps::Signed => half(0) * each(small().bitcast(DType::I8)) * numbers,
+        Steps::Nibbles => half(0) * each(small() & 15) * numbers - half(1) * each(small() >> 4),
         Steps::WithMinima(sides) => {
             let [steps, minima] = [0, 1].map(|side: usize| {
                 let fours =
-                    sides[side].map(|it| joined(it, |at| small.slice(-1, 4 * at..4 * at + 4)));
-                scale(side) * with(Tensor::concat(fours, -1), [runs, 1]).convert(DType::F32)
+                    sides[side].map(|it| joined(it, |at| rest.slice(-1, 4 * at..4 * at + 4)));
+                half(side) * each(Tensor::concat(fours, -1))
             });
-            steps * codes - minima
+            steps * numbers - minima
         }
-        _ if planes.bits == 8 => codes * scale(0),
-        _ => (codes - middle) * scale(0),
-    })
+    }
 }
 
 /// The bytes that these fields give, of the words of a block's small scales.
@@ -141,18 +161,25 @@ pub(crate) fn joined(fields: &[Field], word: impl Fn(usize) -> Tensor) -> Tensor
     fields.iter().map(part).reduce(|all, part| all | part).expect("a number has some bits")
 }
 
-/// From the bytes of each run to its 32 codes, as f32.
-fn codes(planes: Planes, runs: Tensor) -> Tensor {
-    if planes.bits == 8 {
-        return runs.bitcast(DType::I8).convert(DType::F32);
+/// What codes stand for, as f32, by elementwise ops alone.
+pub(crate) fn numbers(planes: Planes, codes: Tensor) -> Tensor {
+    match planes.codes {
+        Codes::Unsigned => codes.convert(DType::F32),
+        Codes::Centred => codes.convert(DType::F32) - (1 << (planes.bits - 1)),
+        Codes::Signed => codes.bitcast(DType::I8).convert(DType::F32),
+        Codes::Fp8 => codes.bitcast(DType::F8E4M3FN).convert(DType::F32),
+        Codes::Table(table) => {
+            let word = |at: usize| {
+                Tensor::scalar(
+                    u32::from_le_bytes(std::array::from_fn(|i| table[4 * at + i].cast_unsigned())),
+                    DType::U32,
+                )
+            };
+            let words = (0..3)
+                .rev()
+                .fold(word(3), |later, at| codes.lt(4 * at + 4).select(word(at), later));
+            let entries = words >> ((codes & 3) << 3).convert(DType::U32) & 255;
+            entries.convert(DType::U8).bitcast(DType::I8).convert(DType::F32)
+        }
     }
-    let nibbles = runs.slice(-1, ..16);
-    let low = Tensor::concat([nibbles & 15, nibbles >> 4], -1);
-    if planes.bits == 4 {
-        return low.convert(DType::F32);
-    }
-    let further = (0..8).map(|four| planes.further(four)).map(|(word, bit)| {
-        (runs.slice(-1, 4 * word..4 * word + 4) >> bit) & ((1 << (planes.bits - 4)) - 1)
-    });
-    (low | Tensor::concat(further, -1) << 4).convert(DType::F32)
 }

@@ -3,16 +3,21 @@
 use zmlc_runtime::{
     Array, DType,
     custom::{CustomOp, Inputs, Outputs, Print, RequiredOp, Taps},
-    internal::ffi,
+    internal::{IsBound, ffi},
     shape,
 };
 
 use crate::{
-    Spec, Tensor, Tree,
+    Spec, Tensor, Tree, cond,
     error::{Fault, ensure},
-    ir::{CustomCall, Op, Setting},
+    ir::{Composite, CustomCall, Op, Setting},
     tensor::Origin,
-    trace::{call::shapes, node::emit, site::op_or, state, taps},
+    trace::{
+        call::shapes,
+        node::{emit, region},
+        site::{op, op_or},
+        state, taps,
+    },
     tree::rebuild,
 };
 
@@ -25,9 +30,56 @@ pub trait Apply: CustomOp + Sized {
     #[track_caller]
     fn apply<S: Spec>(inputs: impl Tree, outputs: S, attributes: &Self::Attributes) -> S::Traced {
         let (inputs, outputs) = (inputs.tensors(), outputs.placeholders());
-        let build =
-            || Ok(rebuild(&outputs, custom_call::<Self>(&inputs, &outputs.tensors(), attributes)?));
+        let build = || {
+            Ok(rebuild(
+                &outputs,
+                custom_call::<Self>(&inputs, &outputs.tensors(), attributes, false)?,
+            ))
+        };
         op_or(Self::NAME, &inputs, |failed| outputs.map_each(|_| failed), build)
+    }
+
+    /// A layer that is `plain` ops, with this op as a faster way to the same one result.
+    ///
+    /// The op runs where it is bound, on the CPU. The plain ops run everywhere else, and in a program that is
+    /// sharded or whose inputs here have an axis that varies. So the program needs no binding, and compiles for any platform.
+    #[track_caller]
+    fn apply_or<T: Tree>(
+        inputs: T,
+        attributes: &Self::Attributes,
+        plain: impl Fn(T) -> Tensor,
+    ) -> Tensor {
+        let (given, result) = (inputs.tensors(), plain(inputs.map_each(|it| it)));
+        op(Self::NAME, &[&given[..], &[result]].concat(), || {
+            if given.iter().chain([&result]).any(|it| it.shape.varies()) {
+                return Ok(result);
+            }
+            let (either, ()) = region(shapes(&given), |given| {
+                let key = Setting::Text(IsBound::key(Self::NAME, Self::VERSION));
+                let ask = CustomCall {
+                    name: IsBound::NAME,
+                    version: IsBound::VERSION,
+                    settings: Some(key),
+                    in_place: Vec::new(),
+                    side_effects: false,
+                };
+                let is_bound = emit(Op::Custom(Box::new(ask)), &[]).result(shape![; i32])?.ne(0);
+                let fast = || {
+                    op(Self::NAME, &given, || {
+                        Ok(custom_call::<Self>(
+                            &given,
+                            &[Tensor::placeholder(result.shape.clone())],
+                            attributes,
+                            true,
+                        )?[0])
+                    })
+                };
+                Ok((vec![cond(is_bound, fast, || plain(rebuild(&inputs, given.clone())))], ()))
+            })?;
+            emit(Op::Composite(Composite::Optional), &[&given[..], &[result]].concat())
+                .region(either)
+                .result(result.shape.clone())
+        })
     }
 }
 
@@ -37,6 +89,7 @@ fn custom_call<O: CustomOp>(
     inputs: &[Tensor],
     outputs: &[Tensor],
     attributes: &O::Attributes,
+    is_optional: bool,
 ) -> Result<Vec<Tensor>, Fault> {
     let slots = O::Outputs::slots();
     O::Inputs::slots().check("input", inputs.iter().map(|input| input.dtype())).map_err(Fault)?;
@@ -64,8 +117,10 @@ fn custom_call<O: CustomOp>(
         let is_this = |it: &RequiredOp| it.name == O::NAME && it.version == Some(O::VERSION);
         let at = ops.iter().position(is_this).unwrap_or_else(|| {
             ops.push(RequiredOp::of::<O>());
+            ops.last_mut().into_iter().for_each(|it| it.is_optional = true);
             ops.len() - 1
         });
+        ops[at].is_optional &= is_optional;
         let known = &mut ops[at].dtypes;
         known.extend((!known.contains(&dtypes)).then_some(dtypes));
         Ok(())
@@ -133,7 +188,7 @@ impl Tensor {
             name,
             &[self],
             |_| self,
-            || custom_call::<O>(&[unpacked()], &[], attributes).map(|_| self),
+            || custom_call::<O>(&[unpacked()], &[], attributes, false).map(|_| self),
         )
     }
 }

@@ -199,7 +199,10 @@ impl Table {
                 .filter(|&it| it != along)
                 .for_each(|axis| tie(axis, &[(1, axis), (2, axis)])),
             Composite::Store => tie(0, &[(0, 1), (1, 0)]),
-            Composite::Step { .. } => tie(1, &[(0, 1), (1, 0), (2, 0)]),
+            Composite::Step { scoring, .. } => {
+                let sinks = scoring.has_sinks.then_some((out - 2, 0));
+                tie(1, &Vec::from_iter([(0, 1), (1, 0), (2, 0)].into_iter().chain(sinks)))
+            }
             Composite::Attention { window, heads_inside, .. } => {
                 for axis in 0..rank - 2 {
                     let (is_heads, starts) = (axis == rank - 3, window.map(|_| 3));

@@ -18,7 +18,8 @@ use crate::{
 type Split = Vec<Option<usize>>;
 
 pub(crate) fn partition(graph: &Graph, signature: &Signature, mesh: &Mesh) -> Graph {
-    let grid = Grid::of(mesh);
+    let (grid, graph) = (Grid::of(mesh), &mut graph.clone());
+    crate::passes::unmark_all(graph, |it| *it == Composite::Optional);
     let split = |shape: &Shape, names: &[Option<String>]| -> Split {
         let over =
             |axis: usize| mesh.position(names.get(axis)?.as_ref()?).filter(|&at| grid.0[at] > 1);

@@ -74,7 +74,10 @@ impl UsedWeights {
                 .map(usize::from)
                 .filter(|&it| it < shape.rank());
             let source = weight.id.map(|id| WeightSource { name: weight.name.into(), id, split });
-            Parameter::new(name, shape.clone(), Role::Weight).with_source(source)
+            let mut parameter =
+                Parameter::new(name, shape.clone(), Role::Weight).with_source(source);
+            parameter.blocks = weight.blocks.map(|it| it.name().into());
+            parameter
         };
         self.all.iter().enumerate().map(parameter).collect()
     }

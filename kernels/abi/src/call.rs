@@ -5,7 +5,7 @@
 
 #![allow(missing_docs)]
 
-use crate::{CopyCall, SizedCall, TreesCall};
+use crate::{CopyCall, SizedCall, StatefulCall, TreesCall};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -112,6 +112,20 @@ pub enum Call {
     Trees(TreesCall),
     /// Takes so many f32 rows of this length, and gives for each this many i32: the positions of its largest values, NaN first, and then zeros.
     Largest([usize; 3]),
+    /// A step that may write fewer caches, and whose last operand may be sinks.
+    WiderStep(Box<StepCall>, StepOptions),
+    Stateful(StatefulCall),
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct StepOptions {
+    pub cap: Option<f32>,
+    /// How many caches it writes. With one, the keys are the values too. With none, it takes both caches in the place of the new rows.
+    pub stores: u8,
+    /// Whether each head has an f32 score that takes a share of the softmax, and has no value.
+    pub has_sinks: bool,
+    /// Whether a sequence's tokens see the later ones of this step too. It must have pages.
+    pub is_mutual: bool,
 }
 
 /// Takes an array that holds the ids, then the table's operands.
@@ -269,6 +283,8 @@ impl Description {
             | Call::Positions
             | Call::Suppress(_)
             | Call::Largest(_)
+            | Call::WiderStep(..)
+            | Call::Stateful(_)
             | Call::Trees(_) => 6,
         };
         let parts = self.staging.as_ref().map_or(if self.parts.is_empty() { 1 } else { 2 }, |_| 6);

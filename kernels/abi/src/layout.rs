@@ -23,6 +23,7 @@ impl Float {
 
 /// How a matrix with one row for each output is stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub enum Encoding {
     /// Row-major floats.
     Dense(Float),
@@ -44,13 +45,33 @@ pub enum Encoding {
     PackedBF16,
     /// Since version 6. Row-major bf16, whose input may be rounded to bf16 too.
     Paired,
+    /// Since version 6, as are all below. Interleaved blocks of the format of this name.
+    Q4_1,
+    Q5_1,
+    Q2K,
+    Q3K,
+    IQ4NL,
+    IQ4XS,
+    MXFP4,
+    Int4G32,
+    Int4G64,
+    Int4G128,
+    Int8G32,
+    Int8G128,
+    Fp8G32,
+    Fp8G128,
 }
 
 impl Encoding {
     /// That of interleaved blocks, if kernels read this format.
     pub fn of(blocks: Quantization) -> Option<Encoding> {
         use Encoding::*;
-        [Q4, Q8, Q5, Q4K, Q5K, Q6K].into_iter().find(|it| it.blocks() == Some(blocks))
+        [
+            Q4, Q8, Q5, Q4K, Q5K, Q6K, Q4_1, Q5_1, Q2K, Q3K, IQ4NL, IQ4XS, MXFP4, Int4G32, Int4G64,
+            Int4G128, Int8G32, Int8G128, Fp8G32, Fp8G128,
+        ]
+        .into_iter()
+        .find(|it| it.blocks() == Some(blocks))
     }
 
     /// Its format, if it is blocks.
@@ -63,6 +84,20 @@ impl Encoding {
             Encoding::Q4K => Quantization::Q4K,
             Encoding::Q5K => Quantization::Q5K,
             Encoding::Q6K => Quantization::Q6K,
+            Encoding::Q4_1 => Quantization::Q4_1,
+            Encoding::Q5_1 => Quantization::Q5_1,
+            Encoding::Q2K => Quantization::Q2K,
+            Encoding::Q3K => Quantization::Q3K,
+            Encoding::IQ4NL => Quantization::IQ4NL,
+            Encoding::IQ4XS => Quantization::IQ4XS,
+            Encoding::MXFP4 => Quantization::MXFP4,
+            Encoding::Int4G32 => Quantization::Int4G32,
+            Encoding::Int4G64 => Quantization::Int4G64,
+            Encoding::Int4G128 => Quantization::Int4G128,
+            Encoding::Int8G32 => Quantization::Int8G32,
+            Encoding::Int8G128 => Quantization::Int8G128,
+            Encoding::Fp8G32 => Quantization::Fp8G32,
+            Encoding::Fp8G128 => Quantization::Fp8G128,
             _ => return None,
         })
     }
@@ -77,7 +112,7 @@ impl Encoding {
             Encoding::Dense(_) | Encoding::Q4 | Encoding::Q8 => 1,
             Encoding::Packed(_) => 2,
             Encoding::Q5 | Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 4,
-            Encoding::PackedBF16 | Encoding::Paired => 6,
+            _ => 6,
         }
     }
 

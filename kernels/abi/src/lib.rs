@@ -21,6 +21,7 @@ mod names;
 mod plan;
 mod recurrent;
 mod sized;
+mod stateful;
 mod window;
 
 pub use bytes::*;
@@ -31,6 +32,7 @@ pub use map::*;
 pub use plan::*;
 pub use recurrent::*;
 pub use sized::*;
+pub use stateful::*;
 pub use window::*;
 
 /// The newest version. A runtime serves this one and every earlier one; 0 stands for no kernels.

@@ -55,6 +55,23 @@ impl fmt::Display for Call {
             Call::CappedStep(call, cap) => {
                 write!(f, "{}, capped at {cap}", Call::Step(call.clone()))
             }
+            Call::WiderStep(call, options) => {
+                let plain = Call::Step(call.clone()).to_string();
+                f.write_str(&if options.stores == 0 {
+                    plain.replace("cache update, ", "")
+                } else {
+                    plain
+                })?;
+                f.write_str(if options.has_sinks { ", with sinks" } else { "" })
+            }
+            Call::Stateful(crate::StatefulCall { tokens, layer }) => match layer {
+                crate::Stateful::Conv { width, .. } => {
+                    write!(f, "causal convolution, {tokens} by {width}")
+                }
+                crate::Stateful::Delta { heads, .. } => {
+                    write!(f, "delta rule, {} heads, {tokens} tokens", heads[1])
+                }
+            },
             Call::Sized(call) => {
                 let most = call
                     .resolved(&Description::new(Vec::new(), Vec::new(), Call::Range), &|_| {

@@ -17,6 +17,8 @@ use crate::{
 
 /// The most keys in a part.
 const PART: usize = 512;
+/// The most heads in a task, so that threads have work even if all heads share their keys.
+const GROUP: usize = 12;
 /// How many rows ahead keys and values are prefetched.
 const LEAD: usize = 32;
 /// A head's result for one part is its greatest score, the sum of its weights, and then its mix.
@@ -38,7 +40,7 @@ pub(super) fn attend<S: Simd>(s: S, pool: &Pool, job: Job<'_>, queries: &[(usize
     for queries in queries.chunks(64) {
         let (mut parts, mut seen) = (Vec::new(), 0);
         for &(item, query) in queries {
-            let keys = job.attention.visible(item, query..query + 1);
+            let keys = job.visible(item, query..query + 1);
             let starts = (keys.start..keys.end.max(keys.start + 1)).step_by(PART);
             parts.extend(starts.map(|at| Part { item, query, keys: at..keys.end.min(at + PART) }));
             seen += keys.len();
@@ -47,7 +49,7 @@ pub(super) fn attend<S: Simd>(s: S, pool: &Pool, job: Job<'_>, queries: &[(usize
         // The multiplications wait on memory, and count for more.
         let work = volume([4, heads, seen, widths[0] + widths[1]]);
         // Neighbouring tasks have the same keys where they can, as a sequence's drafts do.
-        let group_size = heads / shared;
+        let group_size = (1..=GROUP).rfind(|&it| (heads / shared).is_multiple_of(it)).unwrap_or(1);
         pool.for_chunks(results, group_size * size, work, |task, results| {
             let part = &parts[task % parts.len()];
             group(s, job.head(part.item, task / parts.len() * group_size), part, results);
@@ -75,9 +77,11 @@ fn merge<'a, S: Simd>(
     // SAFETY: the job's tasks are over, and each query comes here once for each head.
     let out = unsafe { head.output(query) };
     vectorized!(s, {
-        let most = results.clone().fold(f32::MIN, |most, result| most.max(result[0]));
+        let [sink, weight] = head.start();
+        let most = results.clone().fold(sink, |most, result| most.max(result[0]));
+        let share = if weight == 0.0 { 0.0 } else { (sink - most).exp() };
         for at in (0..out.len()).step_by(S::LANES) {
-            let (mut total, mut mixed) = (s.zero(), s.zero());
+            let (mut total, mut mixed) = (s.splat(share), s.zero());
             for result in results.clone() {
                 let shrink =
                     if result[0] == most { s.splat(1.0) } else { s.exp(s.splat(result[0] - most)) };

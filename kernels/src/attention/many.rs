@@ -58,9 +58,9 @@ pub(super) fn attend<S: Simd>(
     });
     mixed.fill(0.0);
 
-    // Starting above minus infinity keeps hidden keys at 0 when all are hidden.
-    let mut running = [Running { most: [f32::MIN; WIDEST], total: [0.0; WIDEST] }; 4];
-    let (visible, mut room) = (attention.visible(head.batch, queries.clone()), [[0; 2]; KEYS]);
+    let [most, total] = head.start();
+    let mut running = [Running { most: [most; WIDEST], total: [total; WIDEST] }; 4];
+    let (visible, mut room) = (head.visible(queries.clone()), [[0; 2]; KEYS]);
     let batches = visible.len().div_ceil(KEYS);
     for index in 0..batches {
         let batch = match is_paired {
@@ -227,8 +227,9 @@ fn hide<S: Simd>(
     for (key, vector) in keys.zip(scores.chunks_mut(stride)) {
         // The lanes from `own` on have reached this key, and those from `own + window` have left it behind.
         let own = key as i64 - position;
-        if own > 0 || own + window < S::LANES as i64 {
-            let x = s.if_less(lane_numbers, s.splat(own as f32), hidden, s.read(vector));
+        let first = if head.is_mutual() { 0 } else { own };
+        if first > 0 || own + window < S::LANES as i64 {
+            let x = s.if_less(lane_numbers, s.splat(first as f32), hidden, s.read(vector));
             s.write(vector, s.if_less(lane_numbers, s.splat((own + window) as f32), x, hidden));
         }
     }

@@ -7,7 +7,7 @@ mod step;
 
 use std::{mem::MaybeUninit, ops::Range};
 
-pub use self::step::Sequences;
+pub use self::step::{Caches, Scoring, Sequences};
 use self::{narrow::Narrowed, step::Ragged};
 use crate::{
     Activation, AttentionLayout, Cpu, Floats, Misfit, Out,
@@ -63,7 +63,7 @@ impl Cpu {
     ) -> Result<(), Misfit> {
         let out = out.into();
         attention.check(out.len())?;
-        self.run(Job { attention, cap: None, ragged: None, out: &out });
+        self.run(Job { attention, cap: None, sinks: &[], ragged: None, out: &out });
         Ok(())
     }
 
@@ -78,7 +78,7 @@ impl Cpu {
                 continue;
             }
             runs.extend((0..len).step_by(run).map(|first| (item, first..len.min(first + run))));
-            let seen = job.attention.visible(item, 0..len).len();
+            let seen = job.visible(item, 0..len).len();
             work = work.saturating_add(volume([heads, len, seen, widths[0] + widths[1]]));
         }
         dispatch_floats!(self.level, |s| {
@@ -141,6 +141,8 @@ impl Attention<'_> {
 struct Job<'a> {
     attention: &'a Attention<'a>,
     cap: Option<f32>,
+    /// Empty, or one for each head.
+    sinks: &'a [f32],
     /// Makes each item a sequence of its own length, whose keys lie in pages.
     ragged: Option<&'a Ragged<'a>>,
     out: &'a Out<'a>,
@@ -152,9 +154,13 @@ impl<'a> Job<'a> {
         self.ragged.map_or(0..self.attention.layout.queries[2], |ragged| ragged.tokens(item))
     }
 
+    fn visible(&self, item: usize, queries: Range<usize>) -> Range<usize> {
+        self.head(item, 0).visible(queries)
+    }
+
     fn head(self, batch: usize, head: usize) -> Head<'a> {
-        let Job { attention, cap, ragged, out } = self;
-        Head { attention, cap, ragged, batch, head, first: self.queries(batch).start, out }
+        let Job { attention, cap, sinks, ragged, out } = self;
+        Head { attention, cap, sinks, ragged, batch, head, first: self.queries(batch).start, out }
     }
 }
 
@@ -163,6 +169,7 @@ impl<'a> Job<'a> {
 struct Head<'a> {
     attention: &'a Attention<'a>,
     cap: Option<f32>,
+    sinks: &'a [f32],
     ragged: Option<&'a Ragged<'a>>,
     batch: usize,
     head: usize,
@@ -172,6 +179,25 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
+    /// Whether its queries see the later ones too.
+    fn is_mutual(&self) -> bool {
+        self.ragged.is_some_and(|it| it.is_mutual)
+    }
+
+    /// The keys that any of these queries may see.
+    fn visible(&self, queries: Range<usize>) -> Range<usize> {
+        let all = self.ragged.filter(|it| it.is_mutual).map(|it| it.tokens(self.batch).len());
+        self.attention.visible(self.batch, queries.start..all.unwrap_or(queries.end))
+    }
+
+    /// The greatest score and the sum of the weights, before any key. Starting above minus infinity keeps hidden keys at 0 when all are hidden.
+    fn start(&self) -> [f32; 2] {
+        self.sinks
+            .get(self.head)
+            .filter(|&&sink| sink != f32::NEG_INFINITY)
+            .map_or([f32::MIN, 0.0], |&sink| [sink, 1.0])
+    }
+
     /// Where a position starts in the queries (0), or a cell in the keys (1) or the values (2), and the stride to the next.
     fn place(&self, operand: usize, position: usize) -> [usize; 2] {
         let AttentionLayout { queries, keys, strides, .. } = &self.attention.layout;

@@ -18,6 +18,31 @@ pub struct Sequences<'a> {
     pub pages: &'a [i32],
 }
 
+/// What a step does with the products of its queries and keys.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Scoring<'a> {
+    pub scale: f32,
+    /// With one, scaled scores become `cap * tanh(score / cap)`.
+    pub cap: Option<f32>,
+    pub window: u32,
+    /// Empty, or for each head a score that has no value.
+    pub sinks: &'a [f32],
+    /// Whether a sequence's tokens see the later ones too.
+    pub is_mutual: bool,
+}
+
+/// What a step attends to.
+#[derive(Debug)]
+pub enum Caches<'a> {
+    /// The new keys and values, each with the cache to store them in.
+    Both([(&'a [f32], &'a mut [u8]); 2]),
+    /// Likewise for keys that are the values too.
+    Latent((&'a [f32], &'a mut [u8])),
+    /// Keys and values that another step has stored.
+    Stored([&'a [u8]; 2]),
+}
+
 /// [`Sequences`] in pages, checked to lie within the tokens and the cache.
 pub(super) struct Ragged<'a> {
     /// The first token of each sequence, and then the first of the padding.
@@ -25,10 +50,16 @@ pub(super) struct Ragged<'a> {
     pages: &'a [i32],
     /// The pages in a row, and the cells in a page.
     sizes: [usize; 2],
+    pub is_mutual: bool,
 }
 
 impl<'a> Ragged<'a> {
-    fn new(layout: &StepLayout, page: usize, given: Sequences<'a>) -> Result<Ragged<'a>, Misfit> {
+    fn new(
+        layout: &StepLayout,
+        page: usize,
+        given: Sequences<'a>,
+        is_mutual: bool,
+    ) -> Result<Ragged<'a>, Misfit> {
         let Sequences { starts, counts, pages } = given;
         fits(page > 0 && !counts.is_empty() && counts.len() == starts.len(), "list of counts")?;
         let (row, mut firsts) = (pages.len() / counts.len(), vec![0]);
@@ -41,7 +72,7 @@ impl<'a> Ragged<'a> {
             let used = &pages[index * row..][..end.div_ceil(page)];
             fits(used.iter().all(|&it| size(it) < layout.cells / page), "table of pages")?;
         }
-        Ok(Ragged { firsts, pages, sizes: [row, page] })
+        Ok(Ragged { firsts, pages, sizes: [row, page], is_mutual })
     }
 
     pub fn tokens(&self, sequence: usize) -> Range<usize> {
@@ -60,14 +91,13 @@ impl<'a> Ragged<'a> {
 }
 
 impl Cpu {
-    /// Stores the new keys and values in the two `caches`, and fills `out` with causal attention to those.
-    /// With a `cap`, scaled scores become `cap * tanh(score / cap)`.
+    /// Stores the new keys and values in the `caches`, and fills `out` with causal attention to those.
     pub fn step<'a>(
         &self,
         (layout, float): (&StepLayout, Float),
-        [queries, keys, values]: [&[f32]; 3],
-        (sequences, scale, cap, window): (Sequences<'_>, f32, Option<f32>, u32),
-        mut caches: [&mut [u8]; 2],
+        queries: &[f32],
+        (sequences, Scoring { scale, cap, window, sinks, is_mutual }): (Sequences<'_>, Scoring<'_>),
+        mut caches: Caches<'_>,
         out: impl Into<Out<'a>>,
     ) -> Result<(), Misfit> {
         let (&StepLayout { tokens, heads: [heads, shared], width, cells, page }, out) =
@@ -77,12 +107,17 @@ impl Cpu {
             "layout",
         )?;
         fits([queries.len(), out.len()] == [volume([tokens, heads, width]); 2], "queries")?;
-        fits([keys.len(), values.len()] == [volume([tokens, shared, width]); 2], "update")?;
+        fits([0, heads].contains(&sinks.len()) && (page.is_some() || !is_mutual), "list of sinks")?;
         let size = volume([shared, cells, width, float.size()]);
-        for cache in &caches {
+        for cache in caches.arrays() {
             fits(cache.len() == size && Floats::new(float, cache).is_ok(), "cache")?;
         }
-        let ragged = page.map(|page| Ragged::new(layout, page, sequences)).transpose()?;
+        fits(
+            caches.written().iter().all(|it| it.0.len() == volume([tokens, shared, width])),
+            "update",
+        )?;
+        let ragged =
+            page.map(|page| Ragged::new(layout, page, sequences, is_mutual)).transpose()?;
 
         let starts = sequences.starts;
         let targets: Vec<usize> = match &ragged {
@@ -99,7 +134,7 @@ impl Cpu {
                 (start..start + tokens).collect()
             }
         };
-        for (cache, new) in caches.iter_mut().zip([keys, values]) {
+        for (new, cache) in caches.written() {
             self.pool.for_chunks(cache, size / shared, 8 * new.len(), |head, cache| {
                 let rows = new.chunks_exact(width).skip(head).step_by(shared);
                 for (row, &cell) in rows.zip(&targets) {
@@ -124,7 +159,8 @@ impl Cpu {
             strides: [[0, width, heads * width], cached, cached],
             heads_inside: true,
         };
-        let (keys, values) = (Floats::new(float, caches[0])?, Floats::new(float, caches[1])?);
+        let [keys, values] = caches.arrays();
+        let (keys, values) = (Floats::new(float, keys)?, Floats::new(float, values)?);
         let causal = Some(Causal { starts, window });
         let attention = &Attention {
             layout,
@@ -136,8 +172,27 @@ impl Cpu {
             mask: None,
             may_narrow: false,
         };
-        self.run(Job { attention, cap, ragged: ragged.as_ref(), out: &out });
+        self.run(Job { attention, cap, sinks, ragged: ragged.as_ref(), out: &out });
         Ok(())
+    }
+}
+
+impl<'a> Caches<'a> {
+    fn written(&mut self) -> &mut [(&'a [f32], &'a mut [u8])] {
+        match self {
+            Caches::Both(both) => both,
+            Caches::Latent(one) => std::slice::from_mut(one),
+            Caches::Stored(_) => &mut [],
+        }
+    }
+
+    /// The keys and the values.
+    fn arrays(&self) -> [&[u8]; 2] {
+        match self {
+            Caches::Both([keys, values]) => [keys.1, values.1],
+            Caches::Latent(one) => [one.1; 2],
+            Caches::Stored(both) => *both,
+        }
     }
 }
 

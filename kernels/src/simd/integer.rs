@@ -35,6 +35,8 @@ pub(crate) trait Integers: Simd {
     fn shift_left(self, a: Self::I, shift: usize) -> Self::I;
     /// For each lane, that of `a` with its index, which must be below `LANES`.
     fn permute(self, a: Self::F, indices: Self::I) -> Self::F;
+    /// For each byte, the entry with that index, which must be below 16.
+    fn shuffle(self, table: &[u8; 16], indices: Self::I) -> Self::I;
     fn to_floats(self, a: Self::I) -> Self::F;
     /// The same bits.
     fn as_floats(self, a: Self::I) -> Self::F;
@@ -131,6 +133,9 @@ mod x86 {
                 _mm256_and_si256(_mm256_srlv_epi32(a, _mm256_set1_epi32(shift as i32)), _mm256_set1_epi32(mask))
             }
             fn permute(a: __m256, indices: __m256i) -> __m256 { _mm256_permutevar8x32_ps(a, indices) }
+            fn shuffle(table: &[u8; 16], indices: __m256i) -> __m256i {
+                _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+            }
             fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
             fn as_floats(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
             fn round_ties_even(a: __m256) -> __m256 { _mm256_round_ps::<NEAREST>(a) }
@@ -173,6 +178,9 @@ mod x86 {
                 _mm512_and_si512(_mm512_srlv_epi32(a, _mm512_set1_epi32(shift as i32)), _mm512_set1_epi32(mask))
             }
             fn permute(a: __m512, indices: __m512i) -> __m512 { _mm512_permutexvar_ps(indices, a) }
+            fn shuffle(table: &[u8; 16], indices: __m512i) -> __m512i {
+                _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+            }
             fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
             fn as_floats(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
             fn look_up(table: &[u8; 256], bytes: __m512) -> __m512 {
@@ -294,6 +302,13 @@ impl Integers for Portable {
     #[inline(always)]
     fn permute(self, a: F, indices: I) -> F {
         indices.map(|index| a[index as usize % 8])
+    }
+
+    #[inline(always)]
+    fn shuffle(self, table: &[u8; 16], indices: I) -> I {
+        bytemuck::cast(
+            bytemuck::cast::<I, [u8; 32]>(indices).map(|index| table[usize::from(index & 15)]),
+        )
     }
 
     #[inline(always)]

@@ -153,8 +153,10 @@ pub(crate) struct Rounded {
     pub scale: f32,
     /// The values' sum times -8 and times -128, which undo the bias of unsigned 4-bit and 8-bit weights.
     pub offsets: [i32; 2],
-    /// The values' sum times the scale. This and the next are 0 until [`sum_up`](Self::sum_up).
+    /// The values' sum times the scale. This and all below are 0 until [`sum_up`](Self::sum_up).
     pub total: f32,
+    /// The first half's part of that.
+    pub first: f32,
     /// For each half, what makes 6-bit weights count from 32, in the form of the level's running sums.
     pub middles: [i32; 2],
 }
@@ -170,13 +172,22 @@ impl Rounded {
     #[inline(always)]
     fn new(values: [i32; 8], largest: f32, sum: i32) -> Rounded {
         let scale = if largest.is_finite() { largest * (1.0 / 127.0) } else { f32::NAN };
-        Rounded { values, scale, offsets: [sum * -8, sum * -128], total: 0.0, middles: [0; 2] }
+        Rounded {
+            values,
+            scale,
+            offsets: [sum * -8, sum * -128],
+            total: 0.0,
+            first: 0.0,
+            middles: [0; 2],
+        }
     }
 
     #[inline(always)]
     pub fn sum_up<S: Integers>(&mut self) {
         self.total = (self.offsets[0] / -8) as f32 * self.scale;
         let bytes: [[[i8; 4]; 4]; 2] = bytemuck::cast(self.values);
+        self.first = bytes[0].as_flattened().iter().map(|&it| i32::from(it)).sum::<i32>() as f32
+            * self.scale;
         for (middle, half) in self.middles.iter_mut().zip(bytes) {
             let pairs = |at: usize| {
                 half.iter().map(|four| i32::from(four[at]) + i32::from(four[at + 1])).sum::<i32>()

@@ -342,6 +342,10 @@ impl<const DOTPROD: bool> Integers for Neon<DOTPROD> {
             let (table, first) = (uint8x16x2_t(cast(a[0]), cast(a[1])), vdupq_n_s32(0x0302_0100));
             both!(|indices| vqtbl2q_u8(table, cast(vmlaq_n_s32(first, indices, 0x0404_0404))))
         }
+        fn shuffle(table: &[u8; 16], indices: I) -> I {
+            let table = vld1q_u8(table.as_ptr());
+            both!(|indices| vqtbl1q_u8(table, cast(indices)))
+        }
         fn to_floats(a: I) -> F { both!(|a| vcvtq_f32_s32(a)) }
         fn as_floats(a: I) -> F { both!(|a| vreinterpretq_f32_s32(a)) }
         fn round_ties_even(a: F) -> F { both!(|a| vrndnq_f32(a)) }

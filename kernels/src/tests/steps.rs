@@ -61,7 +61,7 @@ proptest! {
         let sequences = Sequences { starts: &starts, counts: &counts, pages: &pages };
         check(&expected, 1e-5, |cpu, out| {
             let [mut keys, mut values] = caches.each_ref().map(|it| zmlc_shape::AlignedBytes::copy_of(it.array.bytes()).unwrap());
-            cpu.step((&layout, float), rows.each_ref().map(|it| &it[..]), (sequences, 0.3, cap, window), [&mut keys, &mut values], out).unwrap();
+            cpu.step((&layout, float), &rows[0], (sequences, Scoring { scale: 0.3, cap, window, sinks: &[], is_mutual: false }), Caches::Both([(&rows[1], &mut keys), (&rows[2], &mut values)]), out).unwrap();
             for (bytes, (held, old)) in [keys, values].into_iter().zip(held.iter().zip(&caches)) {
                 let written = Array::from_bytes(old.array.shape().clone(), bytes).unwrap().convert(DType::F32).unwrap();
                 assert!(written.as_slice::<f32>().unwrap().iter().map(|&it| f64::from(it)).eq(held.iter().copied()));
@@ -75,12 +75,14 @@ fn sequences_that_leave_the_tokens_or_the_cache_are_refused() {
     let layout = StepLayout { tokens: 3, heads: [1, 1], width: 1, cells: 8, page: Some(2) };
     let step = |starts: [i32; 2], counts: [i32; 2], pages: [i32; 4]| {
         let ([mut keys, mut values], mut out) = ([[0f32; 8]; 2], [0f32; 3]);
-        let caches = [bytemuck::bytes_of_mut(&mut keys), bytemuck::bytes_of_mut(&mut values)];
+        let caches = Caches::Both(
+            [&mut keys, &mut values].map(|it| (&[0.0; 3][..], bytemuck::bytes_of_mut(it))),
+        );
         let sequences = Sequences { starts: &starts, counts: &counts, pages: &pages };
         CPUS[0].step(
             (&layout, Float::F32),
-            [&[0.0; 3]; 3],
-            (sequences, 1.0, None, 9),
+            &[0.0; 3],
+            (sequences, Scoring { scale: 1.0, cap: None, window: 9, sinks: &[], is_mutual: false }),
             caches,
             &mut out,
         )

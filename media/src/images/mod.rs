@@ -1,16 +1,23 @@
 //! Models that look at images.
 
 mod decode;
+mod detect;
 mod prepare;
 mod resize;
+mod tiles;
+mod zero_shot;
 
 use std::{fmt, sync::Arc};
 
 use zmlc_runtime::{Array, LoadedArtifact, shape};
 use zmlc_text::internal::{Classes, Task};
 
-pub use self::decode::Image;
 use self::prepare::Preparation;
+pub use self::{
+    decode::Image,
+    detect::{Detection, Detector},
+    zero_shot::ZeroShotClassifier,
+};
 use crate::{Label, Result};
 
 /// An entry that gives a row for each image.
@@ -94,7 +101,9 @@ pub struct ImageEmbedder(Arc<Network>);
 impl ImageEmbedder {
     /// Reads the settings. Programs load when first used.
     pub fn new(model: &LoadedArtifact) -> Result<ImageEmbedder> {
-        Ok(ImageEmbedder(Network::new(model, "embed", "an embedding model for images")?.into()))
+        let name =
+            if model.artifact().entry("embed_images").is_ok() { "embed_images" } else { "embed" };
+        Ok(ImageEmbedder(Network::new(model, name, "an embedding model for images")?.into()))
     }
 
     /// The length of each embedding.

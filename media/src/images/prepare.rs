@@ -4,14 +4,16 @@ use serde::Deserialize;
 
 use super::{
     Image,
-    resize::{Filter, Taps},
+    resize::{Filter, Taps, mixed},
 };
 use crate::{Error, Result};
 
 /// The keys of the entry's asset that describe its input.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 pub(super) struct Preparation {
+    #[serde(default)]
     side: u16,
+    #[serde(default)]
     crop: f64,
     mean: Vec<f32>,
     std: Vec<f32>,
@@ -27,9 +29,26 @@ struct Steps {
     crops: bool,
     filter: Filter,
     scale: f64,
+    /// Whether it rounds as Pillow and torchvision's transforms do, which timm uses.
+    #[serde(default)]
+    is_pillows: bool,
 }
 
 impl Preparation {
+    /// The sizes that it resizes to.
+    pub fn sizes(&self) -> &[u16] {
+        self.image.iter().find_map(|it| it.resize.as_deref()).unwrap_or_default()
+    }
+
+    /// The same, but for an image of this height and width.
+    pub fn resizing(&self, sizes: [usize; 2]) -> Preparation {
+        let image = self
+            .image
+            .clone()
+            .map(|it| Steps { resize: Some(sizes.map(|side| side as u16).into()), ..it });
+        Preparation { image, ..self.clone() }
+    }
+
     /// Appends the planes of `image`, for an input of these channels, height and width.
     pub fn apply(
         &self,
@@ -37,15 +56,17 @@ impl Preparation {
         [channels, height, width]: [usize; 3],
         out: &mut Vec<f32>,
     ) -> Result<()> {
-        let Steps { resize, crops, filter, scale } = self.image.clone().unwrap_or_else(|| {
-            let shorter = (f64::from(self.side) / self.crop.min(1.0)) as u16;
-            Steps {
-                resize: Some(vec![shorter]),
-                crops: true,
-                filter: Filter::Bicubic,
-                scale: 1.0 / 255.0,
-            }
-        });
+        let Steps { resize, crops, filter, scale, is_pillows } =
+            self.image.clone().unwrap_or_else(|| {
+                let shorter = (f64::from(self.side) / self.crop.min(1.0)) as u16;
+                Steps {
+                    resize: Some(vec![shorter]),
+                    crops: true,
+                    filter: Filter::Bicubic,
+                    scale: 1.0 / 255.0,
+                    is_pillows: false,
+                }
+            });
         let (old, wanted) =
             ([image.height(), image.width()].map(|it| it as usize), [height, width]);
         let new = match resize.as_deref() {
@@ -68,14 +89,11 @@ impl Preparation {
         // Only what the crop keeps is computed, so a long thin image costs no more than a square one.
         let kept = [0, 1].map(|axis| new[axis].min(wanted[axis]));
         let [down, across] = [0, 1].map(|axis| {
-            let start = (new[axis] - kept[axis]) / 2;
-            Taps::new(filter, [old[axis], new[axis]], start..start + kept[axis])
+            let half = (new[axis] - kept[axis]) as f64 / 2.0;
+            let start = if is_pillows { half.round_ties_even() } else { half } as usize;
+            Taps::new(filter, [old[axis], new[axis]], start..start + kept[axis], is_pillows)
         });
-        let (rows, mut narrow, mut pixels) = (down.span(), Vec::new(), Vec::new());
-        for row in image.0.chunks_exact(3 * old[1]).take(rows.end).skip(rows.start) {
-            across.apply(row, [0, 3], &mut narrow);
-        }
-        down.apply(&narrow, [rows.start, 3 * kept[1]], &mut pixels);
+        let pixels = mixed(&image.0, old[1], [&down, &across]);
 
         let [top, left] = [0, 1].map(|axis| (wanted[axis] - kept[axis]) / 2);
         for (channel, (mean, std)) in self.mean.iter().zip(&self.std).enumerate().take(channels) {

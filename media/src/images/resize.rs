@@ -49,8 +49,13 @@ pub(super) struct Taps {
 }
 
 impl Taps {
-    /// For the `kept` places of an axis that goes `from` one length `to` another.
-    pub fn new(filter: Filter, [from, to]: [usize; 2], kept: Range<usize>) -> Taps {
+    /// For the `kept` places of an axis that goes `from` one length `to` another. Pillow's weights always have 22 bits.
+    pub fn new(
+        filter: Filter,
+        [from, to]: [usize; 2],
+        kept: Range<usize>,
+        is_pillows: bool,
+    ) -> Taps {
         let step = from as f64 / to as f64;
         let spread = if filter == Filter::Nearest { 1.0 } else { step.max(1.0) };
         let mix = |place: usize| {
@@ -65,8 +70,9 @@ impl Taps {
         // The largest weight is at an end, or in the pattern that these share with the rest.
         let ends = (0..to.min(4096)).chain(to.saturating_sub(4096)..to);
         let largest = ends.flat_map(|place| mix(place).1).fold(0.0, f64::max);
-        let bits =
-            (0..22).find(|bits| (largest * f64::from(2 << bits)).round() >= 32768.0).unwrap_or(22);
+        let bits = (0..22)
+            .find(|bits| !is_pillows && (largest * f64::from(2 << bits)).round() >= 32768.0)
+            .unwrap_or(22);
         let fixed = |(first, weights): (usize, Vec<f64>)| {
             (
                 first,
@@ -80,20 +86,37 @@ impl Taps {
     }
 
     /// The old places that it reads.
-    pub fn span(&self) -> Range<usize> {
+    fn span(&self) -> Range<usize> {
         let ends = self.each.iter().map(|(first, weights)| first + weights.len());
         self.each.first().map_or(0, |it| it.0)..ends.max().unwrap_or(0)
     }
 
-    /// Appends a run of `len` bytes for each place, mixed from those of `runs`, which start at old place `start`.
-    pub fn apply(&self, runs: &[u8], [start, len]: [usize; 2], out: &mut Vec<u8>) {
-        let mut sums = vec![0; len];
-        for (first, weights) in &self.each {
-            sums.fill(1 << self.bits >> 1);
-            for (run, weight) in runs[(first - start) * len..].chunks_exact(len).zip(weights) {
-                sums.iter_mut().zip(run).for_each(|(sum, &byte)| *sum += weight * i32::from(byte));
+    fn byte(&self, sum: i32) -> u8 {
+        ((sum + (1 << self.bits >> 1)) >> self.bits).clamp(0, 255) as u8
+    }
+}
+
+/// The pixels that these taps make of an image with rows of `width`. It is resized across first.
+pub(super) fn mixed(pixels: &[u8], width: usize, [down, across]: [&Taps; 2]) -> Vec<u8> {
+    let (rows, len) = (down.span(), 3 * across.each.len());
+    let (mut narrow, mut out) =
+        (Vec::with_capacity(rows.len() * len), Vec::with_capacity(down.each.len() * len));
+    for row in pixels.as_chunks::<3>().0.chunks_exact(width).take(rows.end).skip(rows.start) {
+        for (first, weights) in &across.each {
+            let mut sums = [0; 3];
+            for (pixel, weight) in row[*first..].iter().zip(weights) {
+                sums = [0, 1, 2].map(|at| sums[at] + weight * i32::from(pixel[at]));
             }
-            out.extend(sums.iter().map(|sum| (sum >> self.bits).clamp(0, 255) as u8));
+            narrow.extend(sums.map(|it| across.byte(it)));
         }
     }
+    let mut sums = vec![0; len];
+    for (first, weights) in &down.each {
+        sums.fill(0);
+        for (row, weight) in narrow[(first - rows.start) * len..].chunks_exact(len).zip(weights) {
+            sums.iter_mut().zip(row).for_each(|(sum, &byte)| *sum += weight * i32::from(byte));
+        }
+        out.extend(sums.iter().map(|&it| down.byte(it)));
+    }
+    out
 }

@@ -3,8 +3,9 @@
 mod audio;
 mod resample;
 mod rules;
-mod transcription;
+mod spelling;
 mod wav;
+mod windows;
 
 use std::{fmt, sync::Arc};
 
@@ -15,8 +16,12 @@ use zmlc_text::{
     internal::{Task, decoder},
 };
 
-use self::rules::Settings;
-pub use self::{audio::Audio, transcription::Transcription};
+pub use self::audio::Audio;
+use self::{
+    rules::Settings,
+    spelling::{Speller, Spelling},
+    windows::Windows,
+};
 use crate::Result;
 
 /// How to transcribe. By default the language is detected, and the text is in that language.
@@ -90,7 +95,56 @@ pub struct Segment {
 
 /// A speech recognizer. Clones share it, and transcriptions on several threads share the steps of its decoder.
 #[derive(Clone)]
-pub struct Transcriber(Arc<Shared>);
+pub struct Transcriber(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Whisper(Whisper),
+    Speller(Arc<Speller>),
+}
+
+#[derive(Clone)]
+struct Whisper(Arc<Shared>);
+
+/// A transcript in the making. It iterates over the segments of each window in turn, and dropping it stops the work.
+pub struct Transcription(Progress);
+
+enum Progress {
+    Windows(Box<Windows>),
+    Spelling(Spelling),
+}
+
+impl Transcription {
+    /// [`next`](Iterator::next), which asks before each call of the model whether to go on, and otherwise fails.
+    pub fn next_while(&mut self, is_wanted: &dyn Fn() -> bool) -> Option<Result<Vec<Segment>>> {
+        match &mut self.0 {
+            Progress::Windows(it) => it.next_while(is_wanted),
+            Progress::Spelling(it) => it.next_while(is_wanted),
+        }
+    }
+
+    /// What has been heard so far.
+    pub fn transcript(&self) -> Result<Transcript> {
+        match &self.0 {
+            Progress::Windows(it) => it.transcript(),
+            Progress::Spelling(it) => Ok(it.transcript()),
+        }
+    }
+}
+
+impl Iterator for Transcription {
+    type Item = Result<Vec<Segment>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.next_while(&|| true)
+    }
+}
+
+impl fmt::Debug for Transcription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transcription").finish_non_exhaustive()
+    }
+}
 
 struct Shared {
     spectrogram: Task,
@@ -111,6 +165,9 @@ impl Transcriber {
     /// Like [`new`](Self::new), with limits for its decoder.
     pub fn with_options(model: &LoadedArtifact, options: &EngineOptions) -> Result<Transcriber> {
         let expected = "a speech recognizer";
+        if model.artifact().entry("spell").is_ok() {
+            return Ok(Transcriber(Kind::Speller(Speller::new(model, expected)?.into())));
+        }
         let step = Task::open(model, "transcribe", expected, [1, 1])?;
         let spectrogram = Task::open(model, "spectrogram", expected, [1, 2])?;
         let (encode, settings) =
@@ -133,46 +190,61 @@ impl Transcriber {
         let mut text = GenerateSettings::default();
         (text.context, text.stop_ids, text.passes_eos) = (context, settings.stop_ids.clone(), true);
         let decoder = decoder(model, (&step, text), options, encode.loader())?;
-        Ok(Transcriber(Arc::new(Shared {
+        Ok(Transcriber(Kind::Whisper(Whisper(Arc::new(Shared {
             spectrogram,
             encode,
             decoder,
             settings: settings.into(),
             frames,
             bands,
-        })))
+        })))))
+    }
+
+    fn whisper(&self) -> Option<&Shared> {
+        if let Kind::Whisper(it) = &self.0 { Some(&it.0) } else { None }
     }
 
     /// The most transcriptions whose decoders run at once.
     pub fn parallel(&self) -> usize {
-        self.0.decoder.parallel()
+        self.whisper().map_or(1, |it| it.decoder.parallel())
     }
 
     /// Holds a transcript to JSON that fits `schema`, as [`Generator::json_schema`] does. That leaves no place for timestamps.
     pub fn json_schema(&self, schema: &serde_json::Value) -> Result<Constraint> {
-        Ok(self.0.decoder.json_schema(schema)?)
+        let whisper = self.whisper().ok_or_else(|| {
+            crate::Error::Invalid(
+                "a schema does not apply to a model that spells what it hears".into(),
+            )
+        })?;
+        Ok(whisper.decoder.json_schema(schema)?)
     }
 
     /// Loads and runs every program once, so that the first request is as fast as later ones.
     pub fn warm_up(&self) -> Result<()> {
-        self.0.decoder.warm_up()?;
+        self.whisper().into_iter().try_for_each(|it| it.decoder.warm_up())?;
         let silence = Audio::from_samples(&[0.0], self.sample_rate())?;
         self.transcribe(&silence, &TranscribeOptions::default().max_tokens(1)).map(drop)
     }
 
     /// The samples in a second of what it hears. Audio at another rate is resampled.
     pub fn sample_rate(&self) -> u32 {
-        self.0.settings.rate
+        match &self.0 {
+            Kind::Whisper(it) => it.0.settings.rate,
+            Kind::Speller(it) => it.rate(),
+        }
     }
 
-    /// The codes of the languages that it knows. There are none if that is only English.
+    /// The codes of the languages that it knows. There are none if that is only one.
     pub fn languages(&self) -> impl Iterator<Item = &str> {
-        self.0.settings.languages.keys().map(String::as_str)
+        self.whisper().into_iter().flat_map(|it| it.settings.languages.keys()).map(String::as_str)
     }
 
     /// Starts on a recording. The work happens as the result is iterated.
     pub fn start(&self, audio: &Audio, options: &TranscribeOptions) -> Result<Transcription> {
-        Transcription::new(self, audio, options)
+        Ok(Transcription(match &self.0 {
+            Kind::Whisper(it) => Progress::Windows(Windows::new(it, audio, options)?.into()),
+            Kind::Speller(it) => Progress::Spelling(Spelling::new(it, audio, options)?),
+        }))
     }
 
     /// Transcribes all of a recording.

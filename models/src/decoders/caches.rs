@@ -17,12 +17,14 @@ pub struct CacheSpec {
     kind: CacheKind,
     /// A recurrent state's, or the heads and the features of one position's keys.
     shape: Shape,
+    /// Two if it has values beside its keys.
+    arrays: usize,
 }
 
 impl CacheSpec {
     /// The keys and values of every position, for [`Step::attend`](zmlc_compiler::nn::Step::attend).
     pub fn attention(heads: usize, features: usize) -> CacheSpec {
-        CacheSpec { kind: CacheKind::Full, shape: shape![heads, features; f32] }
+        CacheSpec { kind: CacheKind::Full, shape: shape![heads, features; f32], arrays: 2 }
     }
 
     /// Only those of the latest `tokens` positions, for attention with such a sliding window.
@@ -32,11 +34,12 @@ impl CacheSpec {
 
     /// One state of this shape and dtype, for [`Step::recur`](zmlc_compiler::nn::Step::recur).
     pub fn recurrent(state: Shape) -> CacheSpec {
-        CacheSpec { kind: CacheKind::Recurrent, shape: state }
+        CacheSpec { kind: CacheKind::Recurrent, shape: state, arrays: 1 }
     }
 
-    fn arrays(&self) -> usize {
-        if self.kind == CacheKind::Recurrent { 1 } else { 2 }
+    /// One vector of every position, for [`Step::attend_latent`](zmlc_compiler::nn::Step::attend_latent).
+    pub fn latent(features: usize) -> CacheSpec {
+        CacheSpec { arrays: 1, ..CacheSpec::attention(1, features) }
     }
 }
 
@@ -78,20 +81,21 @@ impl Caches {
     pub fn groups(&self) -> Vec<CacheGroup> {
         let (mut groups, mut first) = (BTreeMap::<_, Vec<_>>::new(), 0);
         for spec in self.specs.iter().filter(|_| self.kinds != [CacheKind::Full]) {
-            groups.entry(spec.kind).or_default().extend(first..first + spec.arrays());
-            first += spec.arrays();
+            groups.entry(spec.kind).or_default().extend(first..first + spec.arrays);
+            first += spec.arrays;
         }
         groups.into_iter().map(|(kind, arrays)| CacheGroup::new(kind, arrays)).collect()
     }
 
     /// With so many cells or slots for each kind.
     pub fn placeholders(&self, count: impl Fn(CacheKind) -> usize) -> Vec<KvCache> {
-        let of = |CacheSpec { kind, shape }: &CacheSpec| match (
+        let of = |CacheSpec { kind, shape, arrays }: &CacheSpec| match (
             kind,
             &Vec::from_iter(shape.sizes())[..],
         ) {
             (CacheKind::Full | CacheKind::Window(_), &[heads, width]) => {
-                KvCache::placeholder(shape![h = heads, s = count(*kind), hd = width; self.dtype])
+                let make = if *arrays == 1 { KvCache::latent } else { KvCache::placeholder };
+                make(shape![h = heads, s = count(*kind), hd = width; self.dtype])
             }
             _ => {
                 let dims = [count(*kind).into()].into_iter().chain(shape.dims().iter().cloned());
@@ -148,7 +152,7 @@ impl Caches {
         has_kernels: bool,
     ) -> Vec<(usize, MeantFor)> {
         let paged = self.specs.iter().filter(|it| it.kind != CacheKind::Recurrent);
-        let bytes: usize = paged.map(|it| 2 * it.shape.len() * self.dtype.size()).sum();
+        let bytes: usize = paged.map(|it| it.arrays * it.shape.len() * self.dtype.size()).sum();
         let within = |tokens: usize| {
             let wanted = (4 * batch).saturating_mul(context.next_multiple_of(PAGE));
             tokens.next_multiple_of(PAGE).min(wanted).min(Self::most_cells(&self.specs))
@@ -191,9 +195,9 @@ impl Caches {
     }
 
     /// The one size that was asked for.
-    pub fn given_size(&self, tokens: usize, batch: usize) -> Result<usize> {
+    pub fn given_size(&self, tokens: usize, has_batches: bool) -> Result<usize> {
         let most = Self::most_cells(&self.specs);
-        if batch == 1 {
+        if !has_batches {
             Err(Error::Invalid("a shared cache's size does not apply without batches".into()))
         } else if !(1..=most).contains(&tokens) {
             Err(Error::Invalid(format!(

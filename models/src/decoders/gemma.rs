@@ -1,171 +1,94 @@
 //! Gemma 2 and 3: Llama with a norm after each block too, and with local layers between the global ones.
 
+use serde_json::json;
 use zmlc_compiler::{
     ArtifactBuilder, Result,
-    nn::{Attention, Embedding, KvCache, Linear, Rope, Step},
+    nn::{KvCache, Rope, Step},
     prelude::*,
 };
 
 use crate::{
-    CacheSpec, Decoder, Folder, Json, ModelOptions, TextAssets,
-    blocks::{Layers, Mlp, activation, look_up, tie},
-    decoders::{
-        add_built_in,
-        llama::{
-            self,
-            config::windows,
-            experts::LAYERS,
-            model::{Norm, SelfAttention},
-            rope,
-        },
+    CacheSpec, Decoder, Folder, Json, ModelOptions,
+    blocks::{
+        Checkpoint, Config, Ends, FeedForward, Layer, Mixer, Norm, SelfAttention, activation, rope,
     },
-    options::context_within,
+    towers,
 };
 
-#[derive(Debug, Clone)]
-pub(crate) struct Config {
-    pub base: llama::Config,
-    /// That of the layers which have a window.
-    pub local_rope: Rope,
-    /// The scores are divided by its square root.
-    pub query_scalar: f64,
-    /// The soft caps of the attention scores and of the logits.
-    pub caps: [Option<f64>; 2],
-}
-
+/// Its config has the soft cap of the logits too.
 #[derive(Debug, Module)]
-#[module(config = Config)]
+#[module(config = (Config, Option<f64>))]
 struct Gemma {
-    #[module(rename = "model.embed_tokens", split = "vocab")]
-    embedding: Embedding,
-    #[module(rename = "model.layers", len = config.base.windows.len(), config = config.base)]
-    layers: Vec<Layer>,
-    #[module(rename = "model.norm", config = config.base)]
-    norm: Norm,
-    #[module(rename = if config.base.tied { "model.embed_tokens" } else { "lm_head" }, split = "out")]
-    lm_head: Linear,
-    #[module(value = config.clone())]
-    config: Config,
+    #[module(flatten, config = config.0)]
+    ends: Ends,
+    #[module(rename = "model.layers", each = config.0.layers)]
+    layers: Vec<Block>,
+    #[module(value = (config.0.max_context, config.1))]
+    limits: (usize, Option<f64>),
 }
 
 #[derive(Debug, Module)]
-#[module(config = llama::Config)]
-struct Layer {
+#[module(config = Layer)]
+struct Block {
     input_layernorm: Norm,
     self_attn: SelfAttention,
     post_attention_layernorm: Norm,
     pre_feedforward_layernorm: Norm,
-    #[module(config = Layers(LAYERS, config.activation))]
-    mlp: Mlp,
+    mlp: FeedForward,
     post_feedforward_layernorm: Norm,
 }
 
 impl Decoder for Gemma {
     fn max_context(&self) -> usize {
-        self.config.base.max_context
+        self.limits.0
     }
 
     fn caches(&self) -> Vec<CacheSpec> {
-        self.config.base.caches()
+        self.layers.iter().map(|it| it.self_attn.layer.cache()).collect()
     }
 
-    fn forward(&self, ids: Tensor, step: &Step, caches: Vec<KvCache>) -> (Tensor, Vec<KvCache>) {
-        let Config { base, query_scalar, caps: [score_cap, logit_cap], .. } = &self.config;
-        let attention = score_cap
-            .iter()
-            .fold(Attention::new().scale(query_scalar.powf(-0.5)), |it, &cap| it.soft_cap(cap));
-        let x = look_up(&self.embedding, ids);
-        let (mut x, mut updated) = (x * (x.dim("d") as f64).sqrt(), Vec::new());
-        for ((layer, cache), window) in self.layers.iter().zip(caches).zip(&base.windows) {
-            let attention = attention.clone().sliding_window(window.unwrap_or(usize::MAX));
-            let rope = self.config.rope(*window);
-            let (y, cache) = layer.call(
-                |layer, (x, cache)| layer.forward(x, (step, &attention, rope), cache),
-                (x, cache),
-            );
-            x = y;
-            updated.push(cache);
+    fn forward(
+        &self,
+        ids: Tensor,
+        step: &Step,
+        mut caches: Vec<KvCache>,
+    ) -> (Tensor, Vec<KvCache>) {
+        let mut x = self.ends.embed(ids, step, true);
+        for (layer, cache) in self.layers.iter().zip(&mut caches) {
+            (x, *cache) =
+                layer.call(|layer, (x, cache)| layer.forward(x, step, cache), (x, cache.clone()));
         }
-        let logits = self.lm_head.forward(self.norm.forward(step.last(x))).rename("d", "vocab");
-        (logit_cap.map_or(logits, |cap| (logits / cap).tanh() * cap), updated)
+        (self.ends.logits(x, step, self.limits.1), caches)
     }
 }
 
-impl Layer {
-    fn forward(
-        &self,
-        x: Tensor,
-        how: (&Step, &Attention<'_>, &Rope),
-        cache: KvCache,
-    ) -> (Tensor, KvCache) {
-        let (attended, cache) = self.self_attn.forward(self.input_layernorm.forward(x), how, cache);
+impl Block {
+    fn forward(&self, x: Tensor, step: &Step, mut cache: KvCache) -> (Tensor, KvCache) {
+        let attended = self.self_attn.forward(
+            self.input_layernorm.forward(x),
+            step,
+            std::slice::from_mut(&mut cache),
+        );
         let x = x + self.post_attention_layernorm.forward(attended.tap("self_attn"));
         let fed = self.mlp.forward(self.pre_feedforward_layernorm.forward(x)).tap("mlp");
         ((x + self.post_feedforward_layernorm.forward(fed)).tap(""), cache)
     }
 }
 
-impl Config {
-    /// That of a layer with this window.
-    fn rope(&self, window: Option<usize>) -> &Rope {
-        if window.is_some() { &self.local_rope } else { &self.base.rope }
-    }
-
-    fn new(whole: &Json) -> Result<Config> {
-        whole.expect_architecture(&["ForCausalLM", "ForConditionalGeneration"])?;
-        let family: String = whole.get("model_type")?;
-        let (json, is_second) = (
-            &if family == "gemma3" { whole.object("text_config")? } else { whole.clone() },
-            family == "gemma2",
-        );
-        json.expect("use_bidirectional_attention", false)?;
-        let period = json.size("sliding_window_pattern", Some(if is_second { 2 } else { 6 }))?;
-        let longest =
-            json.size("max_position_embeddings", Some(if is_second { 8192 } else { 1 << 17 }))?;
-        let [global, local] = if is_second {
-            [(); 2].map(|()| rope::parameters(json, 1e4))
-        } else {
-            two_ropes(json)?.map(Ok)
-        };
-        let ((rope, longest), local_rope) =
-            (rope::read(&global?, longest)?, rope::read(&local?, longest)?.0);
-        let max_context = [&rope, &local_rope]
-            .into_iter()
-            .filter_map(Rope::original_context)
-            .fold(longest, usize::min);
-        // Here an absent key means transformers' default, and `null` means no cap.
-        let cap = |key, default: f64| {
-            if json.fields.contains_key(key) {
-                json.find(key)
-            } else {
-                Ok(is_second.then_some(default))
-            }
-        };
-        let base = llama::Config {
-            heads: json.size("num_attention_heads", Some(8))?,
-            kv_heads: json.size("num_key_value_heads", Some(4))?,
-            head_dim: json.size("head_dim", Some(256))?,
-            windows: windows(json, Some(4096), |layer| (layer + 1) % period != 0)?,
-            eps: json.or("rms_norm_eps", 1e-6)?,
-            rope,
-            tied: whole.or("tie_word_embeddings", true)?,
-            max_context,
-            activation: activation(json, "hidden_activation", "gelu_pytorch_tanh")?,
-            norm_offset: 1.0,
-            rereads: false,
-            routing: (0, false),
-        };
-        Ok(Config {
-            base,
-            local_rope,
-            query_scalar: json.or("query_pre_attn_scalar", 256.0)?,
-            // transformers' Gemma 3 never applies the first.
-            caps: [
-                cap("attn_logit_softcapping", 50.0)?.filter(|_| is_second),
-                cap("final_logit_softcapping", 30.0)?,
-            ],
-        })
-    }
+/// What all Gemmas read alike. Every `period` layers one is global. They have no position embeddings yet.
+pub(crate) fn common(json: &Json, [period, window, longest]: [usize; 3]) -> Result<Config> {
+    let kinds =
+        (1..=period).map(|it| if it == period { "full_attention" } else { "sliding_attention" });
+    let mut config = Config::read(
+        &json.without(&["rope_parameters", "rope_scaling", "hidden_act", "mlp_bias"]),
+        json!({
+            "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true,
+            "sliding_window": window, "max_position_embeddings": longest, "layer_types": Vec::from_iter(kinds),
+        }),
+    )?;
+    let function = activation(json, "hidden_activation", "gelu_pytorch_tanh")?;
+    config.each(|_, layer| layer.activation = function);
+    Ok(config)
 }
 
 /// The parameters for Gemma 3's global layers and for its local ones.
@@ -181,41 +104,60 @@ fn two_ropes(json: &Json) -> Result<[Json; 2]> {
     Ok(ropes)
 }
 
-/// Of a model that also sees images, only the language model is kept.
-fn rename(name: &str) -> Option<String> {
-    let name = name
-        .strip_prefix("language_model.")
-        .unwrap_or(name)
-        .replace("model.language_model.", "model.");
-    (!name.contains("vision_tower.") && !name.contains("multi_modal_projector.")).then_some(name)
-}
-
 pub(crate) fn add(
     builder: &mut ArtifactBuilder,
     files: &Folder,
     options: &ModelOptions,
 ) -> Result<()> {
-    let json = files.config()?;
-    let (config, text) = (Config::new(&json)?, TextAssets::read(files, options)?);
-    context_within(options.shapes.context, config.base.max_context, config.base.max_context)?;
-    let family: String = json.get("model_type")?;
-    let json = if family == "gemma3" { json.object("text_config")? } else { json };
-    let weights = llama::as_configured(&files.weights()?.renamed(rename)?, &family, &json)?;
-    add_parts(builder, config, weights, &text, options)
+    let whole = files.config()?;
+    whole.expect_architecture(&["ForCausalLM", "ForConditionalGeneration"])?;
+    let (json, is_second) =
+        (&whole.language_model()?, whole.get::<String>("model_type")? == "gemma2");
+    json.expect("use_bidirectional_attention", false)?;
+    let period = json.layers("sliding_window_pattern", Some(if is_second { 2 } else { 6 }))?;
+    let mut config = common(json, [period, 4096, if is_second { 8192 } else { 1 << 17 }])?;
+    let [global, local] = if is_second {
+        [(); 2].map(|()| rope::parameters(json, 1e4))
+    } else {
+        two_ropes(json)?.map(Ok)
+    };
+    let ((global, longest), local) =
+        (rope::read(&global?, config.max_context)?, rope::read(&local?, config.max_context)?.0);
+    config.max_context =
+        [&global, &local].into_iter().filter_map(Rope::original_context).fold(longest, usize::min);
+    config.tied = whole.or("tie_word_embeddings", true)?;
+    // Here an absent key means transformers' default, and `null` means no cap. Its Gemma 3 never applies the first.
+    let caps = json.with_defaults(&if is_second {
+        json!({ "attn_logit_softcapping": 50, "final_logit_softcapping": 30 })
+    } else {
+        json!({})
+    });
+    let (cap, scalar) = (
+        caps.find("attn_logit_softcapping")?.filter(|_| is_second),
+        json.or("query_pre_attn_scalar", 256f64)?,
+    );
+    config.each(|_, layer| {
+        layer.rope = Some(if layer.window.is_some() { &local } else { &global }.clone());
+        (layer.norm_offset, layer.scale, layer.cap, layer.whole_images) =
+            (1.0, Some(scalar.powf(-0.5)), cap, true);
+    });
+    if !is_second {
+        config.normalize_heads();
+    }
+    let checkpoint = Checkpoint::seeing(files, (&config, options), |_| {
+        towers::siglip::add_pooled(builder, (files, options))
+    })?;
+    add_parts(builder, checkpoint, config, caps.find("final_logit_softcapping")?)
 }
 
 pub(crate) fn add_parts(
     builder: &mut ArtifactBuilder,
+    mut checkpoint: Checkpoint<'_>,
     mut config: Config,
-    mut weights: Weights,
-    text: &TextAssets,
-    options: &ModelOptions,
+    cap: Option<f64>,
 ) -> Result<()> {
-    (weights, config.base.tied) = tie(weights, llama::ENDS, config.base.tied)?;
-    let weights = options.store(&weights)?;
-    let model = Gemma::from_weights_with(&weights, &config)?;
-    let layers = model.layers.iter().zip(&config.base.windows);
-    let rows = layers
-        .flat_map(|(it, &window)| it.self_attn.rows(&it.input_layernorm, config.rope(window)));
-    add_built_in(builder, (&model, &Vec::from_iter(rows)), &weights, text, options)
+    checkpoint.settle(&mut config)?;
+    let model = Gemma::load(&checkpoint.weights, &(config, cap))?;
+    let rows = model.layers.iter().map(|it| it.self_attn.rows(&it.input_layernorm.rows()));
+    checkpoint.add(builder, &model, rows.collect::<Option<Vec<_>>>().map(|it| it.concat()))
 }

@@ -8,9 +8,9 @@ use zmlc_compiler::{
 
 use crate::{
     Decoder, Folder, Json, ModelOptions, TextAssets,
+    blocks::Rows,
     blocks::{Activation, Heads, Layers, Mlp, MultiHead, activation, look_up, tie, unfuse},
-    cache::Rows,
-    decoders::add_built_in,
+    decoders::add_checked,
     options::context_within,
 };
 
@@ -155,5 +155,5 @@ pub(crate) fn add_parts(
         let input = Rows::of_layer_norm(&layer.ln_1);
         layer.attn.rows(&input, &input)
     });
-    add_built_in(builder, (&model, &Vec::from_iter(rows)), &weights, text, options)
+    add_checked(builder, (&model, &Vec::from_iter(rows)), &weights, text, options)
 }

@@ -2,20 +2,21 @@
 
 use zmlc_compiler::{
     ArtifactBuilder, Error, Result,
-    nn::{Attention, Embedding, KvCache, Linear, RmsNorm},
+    nn::{Attention, Embedding, Linear, RmsNorm},
     prelude::*,
 };
 
+use super::seq2seq::{self, Caches, EncoderDecoder, Turn};
 use crate::{
     Folder, Json, ModelOptions, TextAssets,
+    blocks::Rows,
     blocks::{
         Activation, Heads, Layers, Memory, Mlp, MultiHead, RelativeBias, look_up, named_activation,
         through_layers, tie,
     },
-    cache::Rows,
     encoders::{Texts, sentence::Sentence},
-    files::{generation, unused},
-    options::{bucket_sizes, context_within},
+    files::generation,
+    options::context_within,
 };
 
 /// No weight limits a text's length, but the bias grows with its square.
@@ -75,16 +76,14 @@ impl Stack {
             .forward(self.block.iter().fold(x, |x, block| block.call(layer, (x, mask))))
     }
 
-    /// One token of each of several sequences. Each has a position, and a prompt whose length says how much of its memory counts.
+    /// One token of each of several sequences.
     fn decode(
         &self,
         x: Tensor,
-        places: [Tensor; 2],
+        Turn { cells: starts, lens, .. }: &Turn,
         memories: Vec<Memory>,
-        caches: Vec<Vec<KvCache>>,
-    ) -> (Tensor, Vec<Vec<KvCache>>) {
-        let [starts, lens] =
-            places.map(|all| Vec::from_iter((0..x.dim("s")).map(|row| all.at("s", row as isize))));
+        caches: Caches,
+    ) -> (Tensor, Caches) {
         let bias = |start: &Tensor| {
             self.bias.forward(start.expand(0, ("q", 1)), memories[0][0][0].dim("s"), false)
         };
@@ -187,14 +186,6 @@ fn add_generator(
     let start = json.or("decoder_start_token_id", json.or("pad_token_id", 0)?)?;
     text.settings.decoder_start =
         Some(generation::read(files, options)?.or("decoder_start_token_id", start)?);
-    let mut lengths = bucket_sizes(
-        "lengths",
-        options.shapes.lengths.as_deref(),
-        &[16, 32, 64, 128, 256],
-        context,
-    )?;
-    lengths.extend((!lengths.contains(&context)).then_some(context));
-
     let (weights, tied) = tie(weights(files, true)?, ["shared.weight", "lm_head.weight"], true)?;
     let weights = options.store(&weights)?;
     let (shared, encoder) = (
@@ -209,72 +200,61 @@ fn add_generator(
     let lm_head = Linear::from_weights(&weights.at(if tied { "shared" } else { "lm_head" }))?;
     // The first T5 ties its head, and scales what goes into it.
     let is_scaled = json.or("scale_decoder_outputs", json.or("tie_word_embeddings", true)?)?;
-    let crosses: Option<Vec<&MultiHead>> =
-        decoder.block.iter().map(|block| block.cross.as_ref()).collect();
-    let crosses = crosses.ok_or_else(|| {
-        Error::Invalid(format!("a decoder layer of {} has no EncDecAttention", files.origin()))
-    })?;
-    let normed = |norm: &RmsNorm| Rows::of_rms_norm(norm, 0.0);
-    let rows = decoder.block.iter().zip(&crosses).flat_map(|(block, cross)| {
-        let own = normed(&block.attention_norm);
-        [
-            block.attention.rows(&own, &own),
-            cross.rows(&normed(&block.cross_norm), &normed(&encoder.final_layer_norm)),
-        ]
-    });
-    let dtype = options.memory_dtype_for(&weights, &Vec::from_iter(rows.flatten()))?;
-
-    let encode = |length: usize| {
-        let encode = |encoder: &Stack, (ids, len): (Tensor, Tensor)| -> Memory {
-            let encoded = encoder.encode(look_up(&shared, ids), len.length_mask(("s", length)));
-            let padded = |rows: Tensor| rows.pad("s", 0, (context - length) as isize, 0);
-            crosses.iter().map(|cross| cross.memory(encoded, dtype).map(padded)).collect()
-        };
-        trace(&encoder, encode, (shape![s = length; i32], shape![; i32]))?
-            .with_input_names(["ids", "len"])
-    };
-    let encoders: Vec<Program> = lengths.into_iter().map(encode).collect::<Result<_>>()?;
-    let rows = |decoder: &Stack, (ids, starts, lens, memories, caches)| {
-        let (x, caches) = decoder.decode(look_up(&shared, ids), [starts, lens], memories, caches);
-        let x = if is_scaled { x * (x.dim("d") as f64).powf(-0.5) } else { x };
-        (lm_head.forward(x).rename("d", "vocab"), caches)
-    };
-    let decode = |decoder: &Stack, (ids, start, len, memory, caches)| {
-        let [starts, lens] = [start, len].map(|it: Tensor| it.expand(0, ("s", 1)));
-        let (logits, mut caches) = rows(decoder, (ids, starts, lens, vec![memory], vec![caches]));
-        (logits.squeeze("s"), caches.remove(0))
-    };
-    let memory =
-        Vec::from_iter(crosses.iter().map(|it| [(); 2].map(|()| it.shape(context, dtype))));
-    let caches = Vec::from_iter(
-        decoder.block.iter().map(|it| KvCache::placeholder(it.attention.shape(context, dtype))),
-    );
-    let batched = |b: usize| {
-        let each = || shape![s = b; i32];
-        trace(
-            &decoder,
-            rows,
-            (each(), each(), each(), vec![memory.clone(); b], donated(vec![caches.clone(); b])),
-        )?
-        .with_input_names(["ids", "starts", "lens", "memory", "cache"])?
-        .with_output_names(["logits", "cache"])
-    };
-    let batches = options.row_counts()?.into_iter().map(batched).collect::<Result<Vec<_>>>()?;
-    let step = trace(
-        &decoder,
-        decode,
-        (shape![s = 1; i32], shape![; i32], shape![; i32], memory, donated(caches)),
-    )?;
-    let step = step
-        .with_input_names(["ids", "start", "len", "memory", "cache"])?
-        .with_output_names(["logits", "cache"])?;
-
-    unused::refuse(&weights, encoders.iter().chain([&step]))?;
-    builder.entry("generate", &step).buckets("encode", &encoders).weights(&weights);
-    if !batches.is_empty() {
-        builder.buckets("generate_rows", &batches);
+    if decoder.block.iter().any(|block| block.cross.is_none()) {
+        return Err(Error::Invalid(format!(
+            "a decoder layer of {} has no EncDecAttention",
+            files.origin()
+        )));
     }
-    text.settings.context = context;
-    text.add_to(builder);
-    Ok(())
+    seq2seq::add(
+        builder,
+        (&T5 { shared, encoder, decoder, lm_head, is_scaled }, &weights),
+        (text, context),
+        options,
+    )
+}
+
+#[derive(Debug, Module)]
+#[module(custom_load)]
+struct T5 {
+    shared: Embedding,
+    encoder: Stack,
+    decoder: Stack,
+    lm_head: Linear,
+    #[module(skip)]
+    is_scaled: bool,
+}
+
+impl EncoderDecoder for T5 {
+    fn attentions(&self) -> Vec<[&MultiHead; 2]> {
+        self.decoder
+            .block
+            .iter()
+            .filter_map(|it| Some([&it.attention, it.cross.as_ref()?]))
+            .collect()
+    }
+
+    fn rows(&self) -> Vec<Rows> {
+        let normed = |norm: &RmsNorm| Rows::of_rms_norm(norm, 0.0);
+        let rows =
+            self.decoder.block.iter().zip(self.attentions()).flat_map(|(block, [own, cross])| {
+                let input = normed(&block.attention_norm);
+                [
+                    own.rows(&input, &input),
+                    cross.rows(&normed(&block.cross_norm), &normed(&self.encoder.final_layer_norm)),
+                ]
+            });
+        rows.flatten().collect()
+    }
+
+    fn encode(&self, ids: Tensor, real: Tensor) -> Tensor {
+        self.encoder.encode(look_up(&self.shared, ids), real)
+    }
+
+    fn decode(&self, turn: &Turn, memories: Vec<Memory>, caches: Caches) -> (Tensor, Caches) {
+        let (x, caches) =
+            self.decoder.decode(look_up(&self.shared, turn.ids), turn, memories, caches);
+        let x = if self.is_scaled { x * (x.dim("d") as f64).powf(-0.5) } else { x };
+        (self.lm_head.forward(x).rename("d", "vocab"), caches)
+    }
 }

@@ -21,7 +21,7 @@ fn sums(x: Tensor, weights: Tensor) -> (Tensor, Tensor) {
     (weights.gt(0).select(x * weights, 0).sum("s"), weights.sum("s").maximum(1e-9))
 }
 
-fn mean(x: Tensor, weights: Tensor) -> Tensor {
+pub(super) fn mean(x: Tensor, weights: Tensor) -> Tensor {
     let (sum, count) = sums(x, weights);
     sum / count
 }
@@ -63,16 +63,19 @@ pub(crate) struct Sentence {
     stages: Vec<Stage>,
 }
 
+/// The items of a folder's `modules.json`.
+pub(crate) fn modules(files: &Folder) -> Result<Vec<Json>> {
+    let (origin, text) =
+        (files.path("modules.json"), files.text("modules.json")?.unwrap_or("[]".into()));
+    let modules = serde_json::from_value::<Vec<_>>(Json::parse_any(&text, &origin)?)
+        .map_err(|error| Error::Invalid(format!("cannot read {origin}: {error}")))?;
+    Ok(modules.into_iter().map(|fields| Json { origin: origin.clone(), fields }).collect())
+}
+
 impl Sentence {
     pub fn read(files: &Folder) -> Result<Sentence> {
         let mut sentence = Sentence { modes: Vec::new(), pools_prompt: true, stages: Vec::new() };
-        let (origin, text) =
-            (files.path("modules.json"), files.text("modules.json")?.unwrap_or("[]".into()));
-        let modules = serde_json::from_value::<Vec<_>>(Json::parse_any(&text, &origin)?);
-        for fields in
-            modules.map_err(|error| Error::Invalid(format!("cannot read {origin}: {error}")))?
-        {
-            let module = Json { origin: origin.clone(), fields };
+        for module in modules(files)? {
             let config =
                 || files.required(&format!("{}/config.json", module.get::<String>("path")?));
             match module.get::<String>("type")?.rsplit('.').next() {
@@ -118,6 +121,8 @@ impl Sentence {
         (model, weights, [vocabulary, positions]): (&M, &Weights, [usize; 2]),
         encode: impl Fn(&M, Texts) -> Tensor,
     ) -> Result<()> {
+        // That would put each text into the chat template.
+        files.json("sentence_bert_config.json")?.object("modality_config")?.forbid("message")?;
         let overall = files.json("config_sentence_transformers.json")?;
         let (prompts, default): (BTreeMap<String, String>, Option<String>) =
             (overall.or("prompts", BTreeMap::new())?, overall.find("default_prompt_name")?);

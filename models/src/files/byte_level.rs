@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-/// A `tokenizer.json` without its model, for the family that GGUF calls `name`. Also tells whether that is Llama 3's.
+/// For messages.
+pub(crate) const NAMES: &str = "gpt-2, gpt-4o, smollm, llama-bpe, smaug-bpe, lfm2, glm4, qwen2, qwen35, tekken and deepseek-v3";
+
+/// A `tokenizer.json` without its model, for the family that GGUF calls `name`. Also tells whether a word that is a token is taken whole.
 pub(crate) fn steps(name: &str) -> Option<(Value, bool)> {
     let bytes = |use_regex: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex });
     let (ending, lead) = (r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?");
@@ -11,23 +14,46 @@ pub(crate) fn steps(name: &str) -> Option<(Value, bool)> {
         format!(r"{ending}|{lead}\p{{L}}+"),
         format!("{lead}{upper}*{lower}+{ending}?|{lead}{upper}+{lower}*{ending}?"),
     );
+    let split = |pattern: &str| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+    let (spaces, marks) =
+        (r"\s*[\r\n]+|\s+(?!\S)|\s+", if name == "qwen35" { r"\p{M}" } else { "" });
     let words = |letters: &str, digits: &str, slash: &str| {
-        let pattern = format!(
-            r"{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        );
         vec![
-            json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false }),
+            split(&format!(
+                r"{letters}|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n{slash}]*|{spaces}"
+            )),
             bytes(false),
         ]
     };
-    let (steps, llama3) = match name {
+    let (steps, is_whole) = match name {
         "gpt-2" => (vec![bytes(true)], false),
         "smollm" => {
             (vec![json!({ "type": "Digits", "individual_digits": true }), bytes(true)], false)
         }
-        "llama-bpe" | "llama3" | "llama-v3" => (words(&any_case, r"\p{N}{1,3}", ""), true),
+        "llama-bpe" | "llama3" | "llama-v3" | "lfm2" | "glm4" => {
+            (words(&any_case, r"\p{N}{1,3}", ""), true)
+        }
+        "smaug-bpe" => (words(&any_case, r"\p{N}{1,3}", ""), false),
         "gpt-4o" => (words(&by_case, r"\p{N}{1,3}", "/"), false),
+        "tekken" | "pixtral" => {
+            (words(&format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*"), r"\p{N}", "/"), true)
+        }
         "qwen2" | "deepseek-r1-qwen" => (words(&any_case, r"\p{N}", ""), false),
+        "qwen35" => (words(&format!(r"{ending}|{lead}[\p{{L}}\p{{M}}]+"), r"\p{N}", ""), false),
+        "deepseek-v3" => {
+            let rest = format!(
+                r"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{spaces}"
+            );
+            (
+                vec![
+                    split(r"\p{N}{1,3}"),
+                    split("[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+"),
+                    split(&rest),
+                    bytes(false),
+                ],
+                false,
+            )
+        }
         _ => return None,
     };
     let tokenizer = json!({
@@ -35,5 +61,5 @@ pub(crate) fn steps(name: &str) -> Option<(Value, bool)> {
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
         "decoder": bytes(true),
     });
-    Some((tokenizer, llama3))
+    Some((tokenizer, is_whole))
 }

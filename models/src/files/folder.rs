@@ -1,6 +1,11 @@
 //! A model's files, which are remembered as they are read so that its artifact can stand in for them.
 
-use std::{cell::RefCell, collections::BTreeMap, fmt, path::Path};
+use std::{
+    cell::{OnceCell, RefCell},
+    collections::BTreeMap,
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use zmlc_compiler::{
     Error, Result, Weights,
@@ -10,31 +15,40 @@ use zmlc_compiler::{
     },
 };
 
-use super::{Json, tokenizer};
+use super::{
+    Json,
+    adapter::{self, Adapter},
+    quantized::Scheme,
+    tokenizer,
+};
 
 /// It is an asset of its own.
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 
-/// Files that make the weights beside them mean something else: each one's name, what it is, and the way out.
-const ALTERING: [[&str; 3]; 2] = [
-    [
-        "adapter_config.json",
-        "a PEFT adapter",
-        "merge it into the weights with peft's `merge_and_unload`, and save those in a folder of their own",
-    ],
-    [
-        "hf_quant_config.json",
-        "ModelOpt's quantization",
-        "compile the model that it was made from, with --quantize if it is to be small",
-    ],
+/// An adapter that has the first has all its tokenizer's files, whose names start so.
+const OF_TOKENIZER: [&str; 7] = [
+    "tokenizer_config.json",
+    "tokenizer",
+    "vocab",
+    "merges",
+    "special_tokens",
+    "added_tokens",
+    "chat_template",
 ];
 
 /// The files of one model, in a folder or on the hub.
+///
+/// A LoRA adapter stands for its base, with its own files in the place of the base's.
 ///
 /// When an artifact is compiled again, it stands in for them: it has the small files that were read
 /// the first time, and the weights as they were stored then.
 pub struct Folder {
     place: Place,
+    adapter: Option<Adapter>,
+    /// Whether the weights will be stored in another way than the files have them.
+    pub(crate) is_converted: bool,
+    /// Before any adapter is merged.
+    opened: OnceCell<Weights>,
     /// The text of each small file that has been read.
     pub(crate) read: RefCell<BTreeMap<String, String>>,
 }
@@ -47,11 +61,41 @@ enum Place {
 impl Folder {
     /// Opens a folder, or `hf://org/name[@revision]`.
     pub fn open(source: impl AsRef<Path>) -> Result<Folder> {
-        Ok(Folder::of_files(ModelFiles::open(source)?))
+        Folder::of_files(ModelFiles::open(source)?)
     }
 
-    pub(crate) fn of_files(files: ModelFiles) -> Folder {
-        Folder { place: Place::Files(files), read: RefCell::default() }
+    pub(crate) fn of_files(files: ModelFiles) -> Result<Folder> {
+        let own = Folder::at(Place::Files(files.clone()));
+        if !files.has(adapter::CONFIG)? {
+            return Ok(own);
+        }
+        let adapter = Adapter::new(files.clone(), own.required(adapter::CONFIG)?)?;
+        let is_base = |name: &String| {
+            ["model", "pytorch_model"].iter().any(|it| name.starts_with(it))
+                && [".safetensors", ".bin"].iter().any(|it| name.contains(it))
+        };
+        let base = if files.names()?.iter().any(is_base) { files } else { adapter.base()? };
+        if let Some(head) = adapter.head()? {
+            let folder = Folder { adapter: Some(adapter), ..Folder::at(Place::Files(base)) };
+            let mut config = folder.config()?;
+            config.fields.insert("architectures".into(), [head].into());
+            folder
+                .read
+                .borrow_mut()
+                .insert("config.json".into(), serde_json::json!(config.fields).to_string());
+            return Ok(folder);
+        }
+        Ok(Folder { adapter: Some(adapter), ..Folder::at(Place::Files(base)) })
+    }
+
+    fn at(place: Place) -> Folder {
+        Folder {
+            place,
+            adapter: None,
+            is_converted: false,
+            opened: OnceCell::new(),
+            read: RefCell::default(),
+        }
     }
 
     pub(crate) fn of_artifact(
@@ -59,7 +103,10 @@ impl Folder {
         origin: String,
         read: BTreeMap<String, String>,
     ) -> Folder {
-        Folder { place: Place::Artifact { artifact: artifact.clone(), origin }, read: read.into() }
+        Folder {
+            read: read.into(),
+            ..Folder::at(Place::Artifact { artifact: artifact.clone(), origin })
+        }
     }
 
     /// The folder or address, for messages.
@@ -78,13 +125,13 @@ impl Folder {
     /// Refuses a file that would make transformers load another model than the config and the weights describe.
     pub(crate) fn refuse_altering_files(&self) -> Result<()> {
         let Place::Files(files) = &self.place else { return Ok(()) };
-        for [name, what, help] in ALTERING {
-            if files.has(name)? {
-                return Err(Error::Invalid(format!(
-                    "{} has {what} ({name}), which zmlc does not implement\n  help: {help}",
-                    self.origin()
-                )));
-            }
+        if files.has("hf_quant_config.json")? {
+            let help =
+                "compile the model that it was made from, with --quantize if it is to be small";
+            return Err(Error::Invalid(format!(
+                "{} has ModelOpt's quantization (hf_quant_config.json), which zmlc does not implement\n  help: {help}",
+                self.origin()
+            )));
         }
         let config = self.config()?;
         config.expect("transformers_weights", "model.safetensors")?;
@@ -116,10 +163,34 @@ impl Folder {
         Ok(text)
     }
 
+    /// Text that `make` derives from the weights, and that is remembered as a file of this name.
+    pub(crate) fn derived(
+        &self,
+        name: &str,
+        make: impl FnOnce() -> Result<String>,
+    ) -> Result<Json> {
+        if !self.read.borrow().contains_key(name) {
+            let text = make()?;
+            self.read.borrow_mut().insert(name.into(), text);
+        }
+        self.json(name)
+    }
+
+    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let Place::Files(files) = &self.place else { return Ok(None) };
+        if let Some(Adapter { files: own, .. }) = &self.adapter {
+            let is_its_own =
+                OF_TOKENIZER.iter().any(|it| name.starts_with(it)) && own.has(OF_TOKENIZER[0])?;
+            if is_its_own || own.has(name)? {
+                return Ok(own.file(name)?);
+            }
+        }
+        Ok(files.file(name)?)
+    }
+
     /// One that is not remembered.
     pub(super) fn large_text(&self, name: &str) -> Result<Option<String>> {
-        let Place::Files(files) = &self.place else { return Ok(None) };
-        let Some(path) = files.file(name)? else { return Ok(None) };
+        let Some(path) = self.file(name)? else { return Ok(None) };
         let text = std::fs::read(&path).and_then(|bytes| Ok(file::text(&bytes)?.into_owned()));
         text.map(Some)
             .map_err(|error| Error::Invalid(format!("cannot read {}: {error}", path.display())))
@@ -134,15 +205,29 @@ impl Folder {
         }
     }
 
-    /// Its weights. They are downloaded now, so refuse what cannot be compiled first.
+    /// Its weights, with any adapter merged and any quantized matrix in blocks. They are downloaded now, so refuse what cannot be compiled first.
     pub fn weights(&self) -> Result<Weights> {
-        match &self.place {
-            Place::Files(files) => Ok(files.weights()?),
-            Place::Artifact { artifact, .. } => {
+        self.weights_renamed(|name| Some(name.into()))
+    }
+
+    /// Likewise with other names, or `None` for those to drop. An adapter then fits its base though they were saved under different names.
+    pub fn weights_renamed(&self, rename: impl Fn(&str) -> Option<String>) -> Result<Weights> {
+        let opened = match (self.opened.get(), &self.place) {
+            (Some(opened), _) => opened.clone(),
+            // A family of the user's may read a scheme that the built-in ones refuse.
+            (_, Place::Files(files)) => match Scheme::read(&self.json("config.json")?) {
+                Ok(Some(scheme)) => scheme.pack(&files.weights()?)?,
+                _ => files.weights()?,
+            },
+            (_, Place::Artifact { artifact, .. }) => {
                 let arrays = artifact.weights().map(|(name, _)| Ok((name, artifact.weight(name)?)));
-                Ok(Weights::from_arrays(arrays.collect::<Result<Vec<_>>>()?))
+                Weights::from_arrays(arrays.collect::<Result<Vec<_>>>()?)
             }
-        }
+        };
+        let weights = self.opened.get_or_init(|| opened).renamed(&rename)?;
+        self.adapter
+            .iter()
+            .try_fold(weights, |weights, it| it.merge(weights, &rename, self.is_converted))
     }
 
     /// `weights`, with those of a subfolder under `prefix`. An artifact's have them already.
@@ -152,10 +237,10 @@ impl Folder {
         subfolder: &str,
         prefix: &str,
     ) -> Result<Weights> {
-        let Place::Files(files) = &self.place else { return Ok(weights) };
+        let Place::Files(_) = &self.place else { return Ok(weights) };
         let names =
             ["model.safetensors", "pytorch_model.bin"].map(|name| format!("{subfolder}/{name}"));
-        let path = names.iter().find_map(|name| files.file(name).transpose());
+        let path = names.iter().find_map(|name| self.file(name).transpose());
         let more = Weights::open(path.ok_or_else(|| self.lacks(&names[0]))??)?;
         let each = more.iter().map(|(name, _)| Ok((format!("{prefix}.{name}"), more.lazy(name)?)));
         Ok(weights.with(each.collect::<Result<Vec<_>>>()?))
@@ -165,7 +250,7 @@ impl Folder {
         format!("{name} of {}", self.origin())
     }
 
-    pub(super) fn lacks(&self, name: &str) -> Error {
+    pub(crate) fn lacks(&self, name: &str) -> Error {
         Error::Invalid(format!("{} has no {name}", self.origin()))
     }
 }

@@ -2,20 +2,20 @@
 
 use serde_json::Value;
 use zmlc_compiler::{Error, Result};
-use zmlc_text::GenerateDefaults;
+use zmlc_text::{Beams, GenerateDefaults};
 
 use super::{Folder, Json};
 use crate::ModelOptions;
 
 /// What is not implemented, with any number or flag that turns it off.
 const REFUSED: [(&str, f64); 13] = [
-    ("num_beams", 1.0),
+    ("num_beam_groups", 1.0),
     ("penalty_alpha", 0.0),
     ("guidance_scale", 1.0),
     ("encoder_repetition_penalty", 1.0),
     ("encoder_no_repeat_ngram_size", 0.0),
     ("token_healing", 0.0),
-    ("forced_eos_token_id", f64::NAN),
+    ("diversity_penalty", 0.0),
     ("exponential_decay_length_penalty", f64::NAN),
     ("force_words_ids", f64::NAN),
     ("constraints", f64::NAN),
@@ -26,6 +26,12 @@ const REFUSED: [(&str, f64); 13] = [
 
 /// The file, or the model's config if there is none, without the keys that are to be ignored.
 pub(crate) fn read(files: &Folder, options: &ModelOptions) -> Result<Json> {
+    let json = read_with_beams(files, options)?;
+    refuse(&json, &[("num_beams", 1.0)]).map(|()| json)
+}
+
+/// Likewise for a family that can search beams.
+pub(crate) fn read_with_beams(files: &Folder, options: &ModelOptions) -> Result<Json> {
     let has_own = files.text("generation_config.json")?.is_some();
     let mut json = files.json(if has_own { "generation_config.json" } else { "config.json" })?;
     for key in &options.shapes.ignored {
@@ -78,6 +84,7 @@ pub(crate) fn defaults(json: &Json) -> Result<GenerateDefaults> {
     defaults.suppress_tokens = json.list("suppress_tokens")?;
     defaults.begin_suppress_tokens = json.list("begin_suppress_tokens")?;
     defaults.forced_bos_token_id = json.find("forced_bos_token_id")?;
+    defaults.forced_eos_token_id = json.list("forced_eos_token_id")?;
     (defaults.min_new_tokens, defaults.min_length) =
         (json.find("min_new_tokens")?, json.find("min_length")?);
     (defaults.max_new_tokens, defaults.max_length) =
@@ -86,4 +93,20 @@ pub(crate) fn defaults(json: &Json) -> Result<GenerateDefaults> {
     defaults.max_length.take_if(|&mut most| most == 20);
     defaults.stop_strings = json.list("stop_strings")?;
     Ok(defaults)
+}
+
+/// How beams are searched, if there are several.
+pub(crate) fn beams(json: &Json) -> Result<Option<Beams>> {
+    let count = json.size("num_beams", Some(1))?;
+    if count > 16 {
+        return Err(json.unsupported("num_beams", "up to 16"));
+    }
+    json.expect("renormalize_logits", false)?;
+    let mut beams = Beams::new(count, json.or("length_penalty", 1.0)?);
+    if json.value("early_stopping").is_some_and(|it| it == "never") {
+        beams.is_exhaustive = true;
+    } else {
+        beams.stops_early = json.or("early_stopping", false)?;
+    }
+    Ok((count > 1).then_some(beams))
 }

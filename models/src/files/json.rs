@@ -67,6 +67,35 @@ impl Json {
         self.fields.get(key).filter(|value| !value.is_null())
     }
 
+    /// The same, with each key of the object `defaults` that it lacks.
+    pub fn with_defaults(&self, defaults: &Value) -> Json {
+        let mut json = self.clone();
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            json.fields.entry(key).or_insert_with(|| value.clone());
+        }
+        json
+    }
+
+    /// The same, without these keys.
+    pub fn without(&self, keys: &[&str]) -> Json {
+        let mut json = self.clone();
+        json.fields.retain(|key, _| !keys.contains(&key.as_str()));
+        json
+    }
+
+    /// The settings of its language model: its `text_config`, or else itself. Its own `tie_word_embeddings` counts for both.
+    pub fn language_model(&self) -> Result<Json> {
+        let mut text = if self.value("text_config").is_some() {
+            self.object("text_config")?
+        } else {
+            self.clone()
+        };
+        text.fields.extend(
+            self.value("tie_word_embeddings").map(|it| ("tie_word_embeddings".into(), it.clone())),
+        );
+        Ok(text)
+    }
+
     /// The value under `key`, if there is one.
     pub fn find<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let read = |value| {
@@ -99,7 +128,7 @@ impl Json {
     }
 
     /// A number of layers.
-    pub(crate) fn layers(&self, key: &str, default: Option<usize>) -> Result<usize> {
+    pub fn layers(&self, key: &str, default: Option<usize>) -> Result<usize> {
         match self.size(key, default)? {
             ..=MAX_LAYERS => self.size(key, default),
             _ => Err(self.unsupported(key, &format!("up to {MAX_LAYERS}"))),
@@ -107,7 +136,7 @@ impl Json {
     }
 
     /// A list, for which a lone item may stand.
-    pub(crate) fn list<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
+    pub fn list<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
         match self.value(key) {
             Some(Value::Array(_)) => self.get(key),
             _ => Ok(self.find(key)?.into_iter().collect()),
@@ -155,7 +184,7 @@ impl Json {
 
     /// The place among `endings` of the one that the checkpoint's class has; the first if it names none.
     /// One whose head is for another task is refused.
-    pub(crate) fn expect_architecture(&self, endings: &[&str]) -> Result<usize> {
+    pub fn expect_architecture(&self, endings: &[&str]) -> Result<usize> {
         let Some(name) = self.list::<String>("architectures")?.into_iter().next() else {
             return Ok(0);
         };

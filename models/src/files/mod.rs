@@ -1,11 +1,13 @@
 //! Reading what lies beside a model's weights, as transformers does.
 
+mod adapter;
 pub(crate) mod byte_level;
 mod folder;
 pub(crate) mod generation;
 mod json;
+pub(crate) mod quantized;
 mod text;
-mod tokenizer;
+pub(crate) mod tokenizer;
 pub(crate) mod unused;
 
 pub use folder::Folder;

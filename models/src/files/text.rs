@@ -4,7 +4,7 @@ use serde_json::Value;
 use zmlc_compiler::{ArtifactBuilder, Result, runtime::Bytes};
 use zmlc_text::GenerateSettings;
 
-use super::{Folder, TOKENIZER, generation, tokenizer};
+use super::{Folder, Json, TOKENIZER, generation, tokenizer};
 use crate::ModelOptions;
 
 /// What a [`Decoder`](crate::Decoder) needs beside its weights, to go from text to tokens and back.
@@ -30,9 +30,12 @@ impl TextAssets {
 
     /// Likewise, but for the settings that `options` [ignore](ModelOptions::ignore_setting).
     pub fn read(files: &Folder, options: &ModelOptions) -> Result<TextAssets> {
-        let (generation, mut settings) =
-            (generation::read(files, options)?, GenerateSettings::default());
-        settings.defaults = generation::defaults(&generation)?;
+        TextAssets::generating(files, &generation::read(files, options)?)
+    }
+
+    pub(crate) fn generating(files: &Folder, generation: &Json) -> Result<TextAssets> {
+        let mut settings = GenerateSettings::default();
+        settings.defaults = generation::defaults(generation)?;
         settings.special_tokens = tokenizer::special_tokens(files)?;
         [settings.bos_token, settings.eos_token] = ["bos_token", "eos_token"]
             .map(|key| settings.special_tokens.remove(key).unwrap_or_default());
@@ -69,7 +72,13 @@ fn templates(files: &Folder) -> Result<[Option<String>; 2]> {
     if let Some(default) = files.text("chat_template.jinja")? {
         return Ok([Some(default), files.text("additional_chat_templates/tool_use.jinja")?]);
     }
-    let config = files.json("tokenizer_config.json")?;
+    // A processor's comes first.
+    let own = files.json("chat_template.json")?;
+    let config = if own.value("chat_template").is_some() {
+        own
+    } else {
+        files.json("tokenizer_config.json")?
+    };
     Ok(["default", "tool_use"].map(|name| {
         let template = match config.value("chat_template")? {
             Value::Array(named) => &named.iter().find(|item| item["name"] == name)?["template"],

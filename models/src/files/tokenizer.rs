@@ -15,25 +15,28 @@ fn class(files: &Folder, config: &Json) -> Result<String> {
     let family = files.json("config.json")?.or("model_type", String::new())?;
     let name = match config.find::<String>("tokenizer_class")? {
         Some(name) => name.to_lowercase(),
-        None if family.starts_with("qwen3") => "qwen2".into(),
+        None if family.starts_with("qwen3_5") => "qwen3_5".into(),
+        None if family.starts_with("qwen") => "qwen2".into(),
         None => family.replace('-', ""),
     };
     Ok(match name.trim_end_matches("fast").trim_end_matches("tokenizer") {
         // Models that were distilled into Qwen2 name this class by mistake.
         "llama" if family == "qwen2" => family,
+        "bart" => "roberta".into(),
         name => name.into(),
     })
 }
 
 /// By names such as `bos_token`.
-pub(super) fn special_tokens(files: &Folder) -> Result<BTreeMap<String, String>> {
+pub(crate) fn special_tokens(files: &Folder) -> Result<BTreeMap<String, String>> {
     let config = files.json("tokenizer_config.json")?;
     let defaults = match class(files, &config)?.as_str() {
         "bert" | "distilbert" => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
         "roberta" | "xlmroberta" => ["<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"],
         "mpnet" => ["<s>", "</s>", "[UNK]", "</s>", "<pad>", "<s>", "<mask>"],
         "gpt2" | "whisper" => [TEXT_END, TEXT_END, TEXT_END, "", "", "", ""],
-        "qwen2" => ["", TEXT_END, TEXT_END, "", TEXT_END, "", ""],
+        "clip" => ["<|startoftext|>", TEXT_END, TEXT_END, "", TEXT_END, "", ""],
+        "qwen2" | "qwen3_5" => ["", TEXT_END, TEXT_END, "", TEXT_END, "", ""],
         "llama" => ["<s>", "</s>", "<unk>", "", "", "", ""],
         "gemma" => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"],
         "t5" => ["", "</s>", "<unk>", "", "<pad>", "", ""],
@@ -90,8 +93,8 @@ pub(super) fn read(files: &Folder) -> Result<Value> {
             tokenizer["pre_tokenizer"]["add_prefix_space"] =
                 config.or("add_prefix_space", false)?.into();
         }
-        ("qwen2", ..) => {
-            let (mut steps, _) = byte_level::steps("qwen2").unwrap_or_default();
+        ("qwen2" | "qwen3_5", ..) => {
+            let (mut steps, _) = byte_level::steps(&class.replace('_', "")).unwrap_or_default();
             steps["pre_tokenizer"]["pretokenizers"][1]["add_prefix_space"] =
                 config.or("add_prefix_space", false)?.into();
             for step in ["normalizer", "pre_tokenizer", "decoder"] {

@@ -16,23 +16,42 @@ use zmlc_compiler::{
 use self::recipe::{Recipe, Settings};
 use crate::{
     Folder, ModelOptions,
-    decoders::{gemma, gguf, gpt2, llama, t5},
-    encoders::bert,
-    files::ONNX_ROUTE,
-    speech,
-    vision::{resnet, vit},
+    decoders::{
+        bart, deepseek, gemma, gemma4, gguf, glm4_moe, gpt_oss, gpt2, lfm2, llama, qwen_vl,
+        qwen3_5, smollm3, smolvlm, t5,
+    },
+    encoders::{bert, modernbert},
+    files::{ONNX_ROUTE, quantized::Scheme},
+    options::not_for,
+    speech::{self, wav2vec2},
+    vision::{clip, detr, resnet, timm, vit},
 };
 
 type Add = fn(&mut ArtifactBuilder, &Folder, &ModelOptions) -> Result<()>;
 type Family = dyn Fn(&mut ArtifactBuilder, &Folder, &ModelOptions) -> Result<()> + Send + Sync;
 
-const BUILT_IN: [(&[&str], Add); 8] = [
+const BUILT_IN: &[(&[&str], Add)] = &[
     (
         &["llama", "mistral", "ministral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"],
         llama::add,
     ),
     (&["gemma2", "gemma3", "gemma3_text"], gemma::add),
+    (&["gemma4", "gemma4_text"], gemma4::add),
     (&["gpt2"], gpt2::add),
+    (&["gpt_oss"], gpt_oss::add),
+    (&["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5::add),
+    (&["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"], qwen_vl::add),
+    (&["idefics3", "smolvlm"], smolvlm::add),
+    (&["deepseek_v3"], deepseek::add),
+    (&["glm4_moe"], glm4_moe::add),
+    (&["lfm2"], lfm2::add),
+    (&["smollm3"], smollm3::add),
+    (&["bart"], bart::add),
+    (&["modernbert"], modernbert::add),
+    (&["clip", "siglip"], clip::add),
+    (&["wav2vec2"], wav2vec2::add),
+    (&["detr"], detr::add),
+    (&["timm_wrapper"], timm::add),
     (&["bert", "distilbert", "mpnet", "roberta", "xlm-roberta"], bert::add),
     (&["t5"], t5::add),
     (&["whisper"], speech::add),
@@ -47,16 +66,18 @@ pub struct Registry(BTreeMap<String, Arc<Family>>);
 impl Default for Registry {
     fn default() -> Registry {
         let mut registry = Registry(BTreeMap::new());
-        for (names, add) in BUILT_IN {
+        for &(names, add) in BUILT_IN {
             for &name in names {
                 registry.register(name, move |builder, files, options| {
                     let config = files.config()?;
-                    for config in [&config, &config.object("text_config")?] {
-                        config.forbid("quantization_config")?;
-                        config.forbid("compression_config")?;
-                    }
-                    // A folder with code of its own may only borrow a family's name. Phi-3's is transformers' own.
-                    if name != "phi3" {
+                    Scheme::read(&config)?;
+                    not_for(
+                        &(options.shapes.reranks && name != "qwen3").then_some(()),
+                        "reranking by a language model's logits",
+                        &format!("a {name} model"),
+                    )?;
+                    // A folder with code of its own may only borrow a family's name. Phi-3's and DeepSeek's are transformers' own.
+                    if !["phi3", "deepseek_v3"].contains(&name) {
                         config
                             .forbid("auto_map")
                             .map_err(|it| Error::Invalid(format!("{it}\n  {ONNX_ROUTE}")))?;
@@ -101,7 +122,7 @@ impl Registry {
             return add_file(builder, source, options);
         }
         let files = ModelFiles::open(source)?;
-        self.add_folder(builder, Folder::of_files(files.clone()), options).or_else(|error| {
+        self.add_folder(builder, Folder::of_files(files.clone())?, options).or_else(|error| {
             // A repository of GGUF files may have a config too.
             let names = files.names()?;
             let ending = |end: &'static str| names.iter().filter(move |name| name.ends_with(end));
@@ -124,11 +145,16 @@ impl Registry {
     pub(crate) fn add_folder(
         &self,
         builder: &mut ArtifactBuilder,
-        files: Folder,
+        mut files: Folder,
         options: &ModelOptions,
     ) -> Result<()> {
         files.refuse_altering_files()?;
-        let config = files.config()?;
+        files.is_converted = options.converts();
+        let mut config = files.config()?;
+        // timm's own configs name no type.
+        if config.value("pretrained_cfg").is_some() {
+            config = config.with_defaults(&serde_json::json!({ "model_type": "timm_wrapper" }));
+        }
         let unknown = |error: Error| Error::Invalid(format!("{error}\n  {ONNX_ROUTE}"));
         let Some(add) = self.0.get(&config.get::<String>("model_type").map_err(unknown)?) else {
             return Err(unknown(
@@ -143,6 +169,7 @@ impl Registry {
 }
 
 fn add_file(builder: &mut ArtifactBuilder, source: &Path, options: &ModelOptions) -> Result<()> {
+    not_for(&options.shapes.reranks.then_some(()), "reranking", "a GGUF file")?;
     let weights = Weights::open(source)?;
     match weights.format() {
         Some(Format::Gguf) => {

@@ -12,10 +12,25 @@ use crate::{
 const ASSET: &str = "source.json";
 
 /// The entry that each kind of model is known by, and the others that it may have.
-const TASKS: [(&str, &[&str]); 4] = [
-    ("generate", &["generate_batch", "generate_rows", "sample", "penalize", "restrict", "encode"]),
+const TASKS: [(&str, &[&str]); 6] = [
+    (
+        "generate",
+        &[
+            "generate_batch",
+            "generate_rows",
+            "generate_beams",
+            "generate_image",
+            "see",
+            "sample",
+            "penalize",
+            "restrict",
+            "encode",
+        ],
+    ),
     ("transcribe", &["transcribe_rows", "spectrogram", "encode"]),
-    ("embed", &[]),
+    ("spell", &[]),
+    ("detect", &[]),
+    ("embed", &["embed_images"]),
     ("classify", &[]),
 ];
 
@@ -68,7 +83,8 @@ pub(crate) fn add_again(
         return Err(refuse("it has entries besides the model's own"));
     }
     for (name, _) in artifact.assets() {
-        if ![ASSET, TOKENIZER, &format!("{own}.json")].contains(&name) {
+        let is_of_entry = name.strip_suffix(".json").is_some_and(|it| artifact.entry(it).is_ok());
+        if ![ASSET, TOKENIZER].contains(&name) && !is_of_entry {
             builder.asset(name, artifact.asset(name)?);
         }
     }

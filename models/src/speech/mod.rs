@@ -3,6 +3,7 @@
 mod languages;
 mod mel;
 mod model;
+pub(crate) mod wav2vec2;
 
 use std::collections::BTreeMap;
 

@@ -5,8 +5,8 @@ use zmlc_compiler::{
 };
 
 use crate::{
+    blocks::Rows,
     blocks::{Activation, Heads, Layers, Memory, Mlp, MultiHead, look_up, through_layers},
-    cache::Rows,
 };
 
 const PROJECTIONS: [&str; 4] = ["q_proj", "k_proj", "v_proj", "out_proj"];

@@ -1,10 +1,20 @@
 //! What image models have in common: the folder's preprocessing, and their entries.
 
+pub(crate) mod clip;
+mod convnext;
+pub(crate) mod detr;
+mod efficientnet;
 pub(crate) mod resnet;
+pub(crate) mod timm;
 pub(crate) mod vit;
 
 use serde_json::{Value, json};
-use zmlc_compiler::{ArtifactBuilder, Result, prelude::*};
+use zmlc_compiler::{
+    ArtifactBuilder, Result,
+    nn::{Conv, Linear},
+    ops::Convolution,
+    prelude::*,
+};
 
 use crate::{
     Folder, Json, ModelOptions, encoders,
@@ -17,7 +27,49 @@ const LONGEST: usize = 8192;
 /// By Pillow's numbers.
 const FILTERS: [&str; 6] = ["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"];
 
+/// The one that an image processor names.
+pub(crate) fn filter(json: &Json) -> Result<&'static str> {
+    FILTERS
+        .get(json.or::<usize>("resample", 3)?)
+        .copied()
+        .ok_or_else(|| json.unsupported("resample", "0 to 5"))
+}
+
+/// Refuses those that an image model has no use for.
+fn check(options: &ModelOptions, model: &str) -> Result<()> {
+    options.check_for(&format!("a {model} model"), false)?;
+    not_for(&options.shapes.context, "a context", "an image model")?;
+    not_for(&options.shapes.lengths, "a length", "an image model")
+}
+
+/// A convolution of `x`, which has the axes `h`, `w` and `c`. The filter's shape tells its groups.
+fn convolve(conv: &Conv, x: Tensor, options: Convolution<'static>) -> Tensor {
+    conv.clone()
+        .with(options.axes("c", ["h", "w"]).groups((x.dim("c") / conv.weight.dim(1).max(1)).max(1)))
+        .forward(x)
+}
+
+/// One with this stride, whose padding keeps the size.
+fn padded(conv: &Conv, x: Tensor, stride: usize) -> Tensor {
+    convolve(conv, x, Convolution::new().stride(stride).pad(conv.weight.dim(-1) / 2))
+}
+
+/// One that takes each patch of its filter's size alone.
+fn patchwise(conv: &Conv, x: Tensor) -> Tensor {
+    convolve(conv, x, Convolution::new().stride([2, 3].map(|axis| conv.weight.dim(axis))))
+}
+
+/// Scales each channel by a gate that two pointwise layers make of all their means.
+fn excited(x: Tensor, [reduce, expand]: [&Conv; 2], activation: fn(Tensor) -> Tensor) -> Tensor {
+    let linear = |conv: &Conv| {
+        Linear::new(conv.weight.reshape([conv.weight.dim(0), conv.weight.dim(1)]), conv.bias)
+    };
+    x * linear(expand).forward(activation(linear(reduce).forward(x.mean(["h", "w"])))).sigmoid()
+}
+
 pub(crate) struct Vision {
+    /// The name of its entry if it does not classify.
+    embedder: &'static str,
     config: Json,
     /// The channels, height and width of the model's input.
     pub sizes: [usize; 3],
@@ -41,6 +93,7 @@ fn defaults(class: &str) -> Option<Value> {
         "DeiT" => {
             json!({ "size": square(256), "do_center_crop": true, "image_mean": mean, "image_std": std })
         }
+        "Siglip" => json!({ "size": square(224), "image_mean": mean, "image_std": std }),
         "ConvNext" => json!({ "size": 384, "image_mean": mean, "image_std": std }),
         "Bit" | "CLIP" => {
             json!({ "size": 224, "do_center_crop": true, "image_mean": clip[0], "image_std": clip[1] })
@@ -58,9 +111,7 @@ impl Vision {
         absent: Value,
     ) -> Result<Vision> {
         let (config, mut json) = (files.config()?, files.preprocessor("image_processor")?);
-        options.check_for(&format!("a {} model", config.get::<String>("model_type")?), false)?;
-        not_for(&options.shapes.context, "a context", "an image model")?;
-        not_for(&options.shapes.lengths, "a length", "an image model")?;
+        check(options, &config.get::<String>("model_type")?)?;
         let classifies = !options.shapes.embeds
             && config.expect_architecture(&["ForImageClassification", "Model"])? == 0;
 
@@ -74,8 +125,9 @@ impl Vision {
             .iter()
             .find_map(|it| class.split_once(it))
             .map_or(&*class, |it| it.0);
-        let defaults = defaults(class)
-            .ok_or_else(|| json.unsupported(key, "those of ViT, DeiT, Bit, CLIP and ConvNext"))?;
+        let defaults = defaults(class).ok_or_else(|| {
+            json.unsupported(key, "those of ViT, DeiT, Bit, CLIP, Siglip and ConvNext")
+        })?;
         for more in [json.fields.is_empty().then_some(absent), Some(defaults)].into_iter().flatten()
         {
             let unset =
@@ -85,7 +137,8 @@ impl Vision {
         }
         json.expect("do_pad", false)?;
 
-        let (mut resize, mut crop) = (size(&json, "size", matches!(class, "ViT" | "DeiT"))?, None);
+        let (mut resize, mut crop) =
+            (size(&json, "size", matches!(class, "ViT" | "DeiT" | "Siglip"))?, None);
         if json.or("do_center_crop", false)? {
             crop = Some(
                 json.value("crop_size")
@@ -112,18 +165,37 @@ impl Vision {
                     if json.or("do_normalize", true)? { json.list(key)? } else { vec![neutral] };
                 Ok(values.into_iter().cycle().take(channels.clamp(3, 64)).collect())
             });
-        let filter = FILTERS
-            .get(json.or::<usize>("resample", 3)?)
-            .ok_or_else(|| json.unsupported("resample", "0 to 5"))?;
+
         let preparation = json!({
             "resize": json.or("do_resize", true)?.then_some(&resize),
             "crops": crop.is_some() && (json.or("do_resize", true)? || json.or("do_center_crop", false)?),
-            "filter": filter,
+            "filter": filter(&json)?,
             "scale": if json.or("do_rescale", true)? { json.or("rescale_factor", 1.0 / 255.0)? } else { 1.0 },
         });
         let kept = if class == "ConvNext" { share } else { height as f64 / resize[0] as f64 };
         let settings = json!({ "side": height, "crop": kept, "mean": mean?, "std": std?, "image": preparation });
-        Ok(Vision { config, sizes: [channels, height, width], classifies, settings })
+        Ok(Vision {
+            embedder: "embed",
+            config,
+            sizes: [channels, height, width],
+            classifies,
+            settings,
+        })
+    }
+
+    /// [`add`](Self::add) for a model whose features, in their last axis, go through any `head`.
+    fn add_pooled<M: Tree>(
+        self,
+        builder: &mut ArtifactBuilder,
+        model: (&M, &Weights),
+        options: &ModelOptions,
+        head: Option<Linear>,
+        features: impl Fn(&M, Tensor) -> Tensor,
+    ) -> Result<()> {
+        self.add(builder, model, options, |model, pixels| {
+            let x = features(model, pixels).rename(-1, "d");
+            head.as_ref().map_or(x, |it| it.forward(x).rename("d", "class"))
+        })
     }
 
     /// Adds `classify` or `embed`, for which `forward` gives a row for each image.
@@ -136,7 +208,7 @@ impl Vision {
     ) -> Result<()> {
         let ([channels, height, width], (entry, output)) = (
             self.sizes,
-            if self.classifies { ("classify", "logits") } else { ("embed", "embeddings") },
+            if self.classifies { ("classify", "logits") } else { (self.embedder, "embeddings") },
         );
         let program = |batch: usize| {
             let program = trace(

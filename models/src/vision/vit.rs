@@ -4,26 +4,26 @@ use serde_json::json;
 use zmlc_compiler::{
     ArtifactBuilder, Error, Result,
     nn::{Attention, Conv, LayerNorm, Linear},
-    ops::{Convolution, Interpolation},
+    ops::Interpolation,
     prelude::*,
 };
 
 use crate::{
     Folder, ModelOptions,
     blocks::{Activation, Heads, Layers, Mlp, MultiHead, activation, unfuse},
-    vision::Vision,
+    vision::{Vision, patchwise},
 };
 
-struct Config {
-    layers: usize,
-    heads: usize,
-    eps: f64,
-    mlp: (&'static [&'static str], Activation),
+pub(super) struct Config {
+    pub layers: usize,
+    pub heads: usize,
+    pub eps: f64,
+    pub mlp: (&'static [&'static str], Activation),
 }
 
 #[derive(Debug, Module)]
 #[module(config = Config)]
-struct Vit {
+pub(super) struct Vit {
     embeddings: Embeddings,
     #[module(len = config.layers)]
     layers: Vec<Layer>,
@@ -63,7 +63,7 @@ struct Layer {
 
 impl Vit {
     /// The features of the class token, and then of each patch.
-    fn forward(&self, pixels: Tensor) -> Tensor {
+    pub fn forward(&self, pixels: Tensor) -> Tensor {
         let x = self.embeddings.forward(pixels);
         self.layernorm.forward(self.layers.iter().fold(x, |x, layer| layer.call(Layer::forward, x)))
     }
@@ -71,15 +71,8 @@ impl Vit {
 
 impl Embeddings {
     fn forward(&self, pixels: Tensor) -> Tensor {
-        let options = Convolution::new()
-            .axes("c", ["h", "w"])
-            .stride([2, 3].map(|axis| self.patches.weight.dim(axis)));
-        let patches = self
-            .patches
-            .clone()
-            .with(options)
-            .forward(pixels.transpose(["b", "h", "w", "c"]))
-            .rename("c", "d");
+        let patches =
+            patchwise(&self.patches, pixels.transpose(["b", "h", "w", "c"])).rename("c", "d");
         let [first, all] =
             [self.cls_token, self.position_embeddings].map(|it| it.squeeze(0).convert(DType::F32));
         let (mut places, grid) =
@@ -158,7 +151,7 @@ pub(crate) fn add(
     };
     let (classifies, head) =
         (vision.classifies, if vision.classifies { "classifier" } else { "pooler.dense" });
-    let weights = files.weights()?.renamed(|name| rename(name, head))?;
+    let weights = files.weights_renamed(|name| rename(name, head))?;
     let weights = options.store(&unfuse(
         weights,
         "weights_in",

@@ -29,8 +29,7 @@ pub const PLAIN: &str = "plain";
 
 /// The name of the encoding in which a device holds a weight. Blocks have 16 rows interleaved.
 pub fn encoding(blocks: Option<Quantization>) -> String {
-    let interleaved = blocks.filter(|it| it.planes().is_some());
-    interleaved.map_or_else(|| PLAIN.to_owned(), |format| format!("{format}x16"))
+    blocks.map_or_else(|| PLAIN.to_owned(), |format| format!("{format}x16"))
 }
 
 /// The most targets, entries and assets, and the most buckets and dimensions of an entry.
@@ -171,7 +170,7 @@ impl WeightRecord {
     /// `None` for plain weights, and for an encoding that this version does not know.
     pub fn blocks(&self) -> Option<Quantization> {
         let name = self.encoding.strip_suffix("x16")?;
-        Quantization::ALL.iter().copied().find(|it| it.name() == name && it.planes().is_some())
+        Quantization::ALL.iter().copied().find(|it| it.name() == name)
     }
 
     /// The shape of the array that programs take.

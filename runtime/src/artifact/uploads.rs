@@ -12,7 +12,7 @@ use crate::{
     Array, Buffer, Bytes, Device, Executable, Parameter, Params, Result, Role, Shape, Signature,
     Weights,
     data::{
-        blocks::{array_to_upload, device_blocks},
+        blocks::{array_to_upload, check_format, device_blocks},
         overlap::{WINDOW, overlapped},
     },
     derive::Derived,
@@ -26,11 +26,14 @@ pub(super) enum Store<'a> {
 }
 
 impl Store<'_> {
-    fn shape(self, Parameter { name, shape, .. }: &Parameter) -> Result<Shape> {
+    fn shape(self, weight @ Parameter { name, shape, .. }: &Parameter) -> Result<Shape> {
         match self {
             Self::Artifact(artifact) => artifact.stored_weight(name)?.stored_shape(),
             Self::Given(weights) => Ok(match device_blocks(weights, name, Some(shape))? {
-                Some(blocks) => blocks.interleaved_shape(weights.shape(name)?)?,
+                Some(blocks) => {
+                    check_format(weight, Some(blocks))?;
+                    blocks.interleaved_shape(weights.shape(name)?)?
+                }
                 None => weights.shape(name)?.clone(),
             }),
         }

@@ -237,6 +237,7 @@ impl Executable {
     pub fn bind_ops(&self, more: &Bindings) -> Result<Executable> {
         let mut bindings = self.context.bindings().clone();
         bindings.merge(more);
+        bindings.insert(custom::bound::IsBound::among(&bindings));
         Ok(Executable {
             context: Arc::new(Context::new(&self.program.raw.client, bindings)?),
             ..self.clone()

@@ -49,6 +49,9 @@ pub struct Parameter {
     /// For each axis, the axis of the [mesh](Signature::mesh) that it is split over. Empty if none is.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub split: Vec<Option<String>>,
+    /// The name of a quantized weight's format.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<String>,
     #[serde(skip)]
     source: Traced,
 }
@@ -57,7 +60,14 @@ impl Parameter {
     /// A parameter with these fields, not split.
     #[doc(hidden)]
     pub fn new(name: impl Into<String>, shape: Shape, role: Role) -> Parameter {
-        Parameter { name: name.into(), shape, role, split: Vec::new(), source: Traced(None) }
+        Parameter {
+            name: name.into(),
+            shape,
+            role,
+            split: Vec::new(),
+            blocks: None,
+            source: Traced(None),
+        }
     }
 
     /// The same weight, traced with this tensor.

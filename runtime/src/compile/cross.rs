@@ -23,7 +23,7 @@ pub fn check_for(target: &Target, signature: &Signature) -> Result<()> {
     let bodiless = |op: &&custom::RequiredOp| {
         !op.platforms.is_empty() && !op.platforms.iter().any(|name| name == platform.name())
     };
-    if let Some(op) = signature.custom_ops().iter().find(bodiless) {
+    if let Some(op) = signature.custom_ops().iter().filter(|it| !it.is_optional).find(bodiless) {
         return Err(Error::UnboundOp {
             name: op.name.clone(),
             problem: format!("has no body for {platform}"),

@@ -202,7 +202,13 @@ fn signature_of(module: Module, client: &Client) -> Result<Signature> {
     // XLA has targets of its own, and which ops stand behind the shared one shows only when they run.
     let ours = targets.into_iter().filter(|name| name != TARGET && client.is_registered(name));
     let ops = ours
-        .map(|name| RequiredOp { name, version: None, platforms: Vec::new(), dtypes: Vec::new() })
+        .map(|name| RequiredOp {
+            is_optional: false,
+            name,
+            version: None,
+            platforms: Vec::new(),
+            dtypes: Vec::new(),
+        })
         .collect();
     Ok(Signature::new(parameters, outputs)?.with_custom_ops(ops))
 }

@@ -1,5 +1,6 @@
 //! Custom ops: Rust code that a compiled program calls. Start at [`CustomOp`].
 
+pub(crate) mod bound;
 mod comparison;
 mod print;
 pub(crate) mod taps;
@@ -38,6 +39,9 @@ pub struct RequiredOp {
     /// The dtypes of its inputs and of its outputs, in each of the ways that it is called; empty if that is unknown.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dtypes: Vec<[Vec<DType>; 2]>,
+    /// Whether the program has plain ops to take in its place, wherever it is not bound.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_optional: bool,
 }
 
 impl RequiredOp {
@@ -53,10 +57,16 @@ impl RequiredOp {
             version: Some(O::VERSION),
             platforms,
             dtypes: Vec::new(),
+            is_optional: false,
         }
     }
 
     pub(crate) fn check_bound(&self, bindings: &Bindings) -> Result<()> {
+        if self.is_optional
+            && !bindings.versions().any(|it| (it.0, Some(it.1)) == (&self.name, self.version))
+        {
+            return Ok(());
+        }
         bindings.check(&self.name, self.version, &self.dtypes).map_err(|problem| {
             let help = "give it to `bind_op`, in a program that has its code";
             Error::UnboundOp {
@@ -105,6 +115,7 @@ pub(crate) fn register_shared(plugin: &'static Plugin, kind: PlatformKind) -> Re
 pub(crate) fn built_in(client: &Client) -> Bindings {
     let mut bindings = Bindings::default();
     bindings.insert(Print::default());
+    bindings.insert(bound::IsBound::among(&bindings));
     bindings.kernels =
         client.kernels.as_ref().map(|cpu| Arc::new(Kernels::new(cpu, client.workspaces())) as _);
     bindings
@@ -123,7 +134,9 @@ pub(crate) fn register_for_compiling(
     signature: &Signature,
 ) -> Result<()> {
     let calls_back = kind == PlatformKind::Cpu || gpu_of(kind).is_some();
-    for op in signature.custom_ops() {
+    for op in
+        signature.custom_ops().iter().filter(|it| !it.is_optional || kind == PlatformKind::Cpu)
+    {
         let refuse = |problem: String| Err(Error::UnboundOp { name: op.name.clone(), problem });
         let listed = op.platforms.is_empty() || op.platforms.iter().any(|name| name == kind.name());
         if !calls_back || !listed {

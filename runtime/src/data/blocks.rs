@@ -3,15 +3,33 @@
 use zmlc_shape::{ALIGNMENT, AlignedBytes, Quantization};
 use zmlc_weights::internal::file;
 
-use crate::{Array, Buffer, DType, Device, PlatformKind, Result, Shape, Weights};
+use crate::{Array, Buffer, DType, Device, Error, Parameter, PlatformKind, Result, Shape, Weights};
 
-/// The formats that programs of the first release take as `f32`.
-const ONCE_WIDENED: [Quantization; 4] =
-    [Quantization::Q5_0, Quantization::Q4K, Quantization::Q5K, Quantization::Q6K];
+/// The formats that programs of earlier releases take as `f32`.
+const ONCE_WIDENED: [Quantization; 6] = {
+    use Quantization::*;
+    [Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K]
+};
 
-/// Whether programs read this format directly. Weights in any other are uploaded and stored as `f32`.
-pub fn runs_as_blocks(quantization: Quantization) -> bool {
-    quantization.planes().is_some()
+/// Refuses blocks that have the size of those which a program takes, and another meaning.
+pub fn check_format(weight: &Parameter, given: Option<Quantization>) -> Result<()> {
+    use Quantization::*;
+    let Some(given) = given else { return Ok(()) };
+    // Programs that name no format had only these, whose sizes tell them apart.
+    let is_unnamed = [Q4_0, Q8_0].contains(&given) || ONCE_WIDENED.contains(&given);
+    match weight.blocks.as_deref().map_or(is_unnamed, |taken| taken == given.name()) {
+        true => Ok(()),
+        false => Err(Error::Arguments {
+            problem: format!(
+                "weight `{}` is given as {given} blocks",
+                zmlc_shape::Escaped(&weight.name)
+            ),
+            expected: weight.blocks.as_ref().map_or_else(
+                || weight.shape.to_string(),
+                |it| format!("{} blocks", zmlc_shape::Escaped(it)),
+            ),
+        }),
+    }
 }
 
 /// The block format in which a device holds a weight, if it is one. `taken` is the shape that a program gives it.
@@ -21,9 +39,7 @@ pub fn device_blocks(
     taken: Option<&Shape>,
 ) -> Result<Option<Quantization>> {
     let is_wide = taken.is_some_and(|shape| shape.dtype() == DType::F32);
-    let stays = |blocks: &Quantization| {
-        runs_as_blocks(*blocks) && !(is_wide && ONCE_WIDENED.contains(blocks))
-    };
+    let stays = |blocks: &Quantization| !(is_wide && ONCE_WIDENED.contains(blocks));
     Ok(weights.quantization(name)?.filter(stays))
 }
 

@@ -3,6 +3,7 @@ use std::{
     sync::Arc,
 };
 
+use zmlc_shape::Quantization;
 use zmlc_weights::internal::WeightId;
 
 use crate::{
@@ -17,6 +18,8 @@ pub struct Params {
     buffers: BTreeMap<String, Arc<Buffer>>,
     /// The tensors that they were uploaded from, by name.
     ids: HashMap<String, WeightId>,
+    /// The formats of those that are quantized.
+    formats: HashMap<WeightId, Quantization>,
     /// Those that lost their name to another model's in a merge, with that name.
     namesakes: HashMap<(String, WeightId), Arc<Buffer>>,
     /// Shared with its clones, until one of them changes.
@@ -49,6 +52,7 @@ impl Params {
     /// traced with several files, as an ensemble is, takes each weight from its own file.
     pub fn merge(&mut self, other: &Params) {
         self.namesakes.extend(other.namesakes.clone());
+        self.formats.extend(&other.formats);
         for (name, buffer) in &other.buffers {
             let (old_id, id) = (self.ids.remove(name), other.ids.get(name).copied());
             let old = self.buffers.insert(name.clone(), buffer.clone());
@@ -69,6 +73,11 @@ impl Params {
         let root = weights.root();
         let ids = self.buffers.keys().filter_map(|name| Some((name.clone(), root.id(name)?)));
         self.ids = ids.collect();
+        self.formats = self
+            .ids
+            .iter()
+            .filter_map(|(name, &id)| Some((id, root.quantization(name).ok()??)))
+            .collect();
         self
     }
 
@@ -107,6 +116,10 @@ impl Params {
         let name = &weight.name;
         files
             .check_stand_in(weight, self.buffers.get(name).map(|_| self.ids.get(name).copied()))?;
+        super::blocks::check_format(
+            weight,
+            self.ids.get(name).and_then(|id| self.formats.get(id)).copied(),
+        )?;
         let missing =
             || Error::not_found("uploaded weight", name, self.buffers.keys().map(String::as_str));
         self.buffers.get(name).cloned().ok_or_else(missing)

@@ -14,12 +14,12 @@ use zmlc_kernels::Trees;
 use xxhash_rust::xxh3::xxh3_128;
 use zmlc_ffi::internal::{KernelHost, KernelOutput};
 use zmlc_kernel_abi::{
-    AttentionCall, BranchCall, Call, Description, Feeder, LinkedInput, NormCall, StepCall,
-    UpdateCall, ZeroPoints,
+    AttentionCall, BranchCall, Call, Description, Feeder, LinkedInput, NormCall, Stateful,
+    StepCall, StepOptions, UpdateCall, ZeroPoints,
 };
 use zmlc_kernels::{
-    Attention, Blocks, Branch, Causal, Cpu, Floats, Image, Isa, LookUp, Mask, Misfit, Out,
-    Recurrence, RopeLayout, Sequences, Stage,
+    Attention, Blocks, Branch, Caches, Causal, Cpu, Floats, Image, Isa, LookUp, Mask, Misfit, Out,
+    Recurrence, RopeLayout, Scoring, Sequences, Slots, Stage,
 };
 
 use self::operands::{Operands, bytes, cast, floats, updated};
@@ -102,9 +102,27 @@ impl Kernels {
             (Call::Attention(attention) | Call::NarrowAttention(attention), [out, more @ ..]) => {
                 self.attend((attention, matches!(call, Call::NarrowAttention(_))), given, out, more)
             }
-            (Call::Step(step) | Call::CappedStep(step, _), [out, more @ ..]) => {
-                let cap = if let &Call::CappedStep(_, cap) = call { Some(cap) } else { None };
-                self.step(step, cap, given, out, more)
+            (
+                Call::Step(step) | Call::CappedStep(step, _) | Call::WiderStep(step, _),
+                [out, more @ ..],
+            ) => {
+                let plain =
+                    StepOptions { cap: None, stores: 2, has_sinks: false, is_mutual: false };
+                let options = match *call {
+                    Call::WiderStep(_, options) => options,
+                    Call::CappedStep(_, cap) => StepOptions { cap: Some(cap), ..plain },
+                    _ => plain,
+                };
+                self.step(step, options, given, out, more)
+            }
+            (&Call::Stateful(call), [out, states]) => {
+                let count = if let Stateful::Conv { .. } = call.layer { 2 } else { 3 };
+                let operands = (0..count).map(|_| given.slice()).collect::<Result<Vec<_>, _>>()?;
+                let slots =
+                    Slots { starts: given.slice()?, counts: given.slice()?, slots: given.slice()? };
+                let states = bytemuck::try_cast_slice_mut(updated(states)?)
+                    .map_err(|_| Misfit("alignment"))?;
+                cpu.carry(call, (&operands, slots), states, floats(out)?)
             }
             (Call::Rope(layout), [out]) => {
                 cpu.rotate(layout, given.slice()?, [given.slice()?, given.slice()?], floats(out)?)
@@ -313,22 +331,30 @@ impl Kernels {
     fn step<'a>(
         &self,
         &StepCall { ref layout, cache, ref ropes, scale, window }: &StepCall,
-        cap: Option<f32>,
+        StepOptions { cap, stores, has_sinks, is_mutual }: StepOptions,
         mut given: Operands<'a>,
         out: &mut KernelOutput<'_>,
         more: &'a mut [KernelOutput<'_>],
     ) -> Result<(), Misfit> {
-        let [keys, values, room @ ..] = more else { return Err(OUTPUTS) };
+        let (written, room) = more.split_at_mut_checked(stores.into()).ok_or(OUTPUTS)?;
         let mut room = zeroed(room)?;
         let queries = self.rotated(&ropes[0], given.bytes()?, &mut given, &mut room)?;
         let new_keys = self.rotated(&ropes[1], given.bytes()?, &mut given, &mut room)?;
-        let rows = [cast(queries)?, cast(new_keys)?, given.slice()?];
+        let caches = match written {
+            [keys, values] => Caches::Both([
+                (cast(new_keys)?, updated(keys)?),
+                (given.slice()?, updated(values)?),
+            ]),
+            [latents] => Caches::Latent((cast(new_keys)?, updated(latents)?)),
+            _ => Caches::Stored([new_keys, given.bytes()?]),
+        };
         let mut sequences = Sequences { starts: given.slice()?, counts: &[], pages: &[] };
         if layout.page.is_some() {
             (sequences.counts, sequences.pages) = (given.slice()?, given.slice()?);
         }
-        let caches = [updated(keys)?, updated(values)?];
-        self.cpu.step((layout, cache), rows, (sequences, scale, cap, window), caches, floats(out)?)
+        let sinks = if has_sinks { given.slice()? } else { &[] };
+        let scoring = Scoring { scale, cap, window, sinks, is_mutual };
+        self.cpu.step((layout, cache), cast(queries)?, (sequences, scoring), caches, floats(out)?)
     }
 
     /// `rows`, or their rotation by the next two operands, which takes the start of `room`.

@@ -147,7 +147,7 @@ impl Upload for Array {
     }
 }
 
-/// Uploads every tensor under the prefix, under its full name. One that [runs as blocks](crate::runs_as_blocks) stays bytes.
+/// Uploads every tensor under the prefix, under its full name. A quantized one stays bytes.
 ///
 /// Each tensor is read and repacked while up to 256 MiB of earlier ones are still on their way.
 impl Upload for Weights {

@@ -27,6 +27,8 @@ impl Format {
         let signs = [
             ("[TOOL_CALLS]", Format::Mistral),
             ("<tool_call>", Format::Qwen),
+            // The engine gives such a model's calls in that form.
+            ("<|channel|>", Format::Qwen),
             ("ipython", Format::Llama),
         ];
         // Some of Qwen's models write their arguments as XML.

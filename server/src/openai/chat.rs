@@ -8,6 +8,7 @@ use super::{
     Job, calls,
     choices::{Choices, Delta, Prompt, Wording, spelled},
     fields::Fields,
+    images::{self, Encoded},
     sampling::{Sampling, constraint},
     tools::{NO_FORMAT, Tools},
 };
@@ -45,6 +46,15 @@ struct Part {
     #[serde(rename = "type")]
     kind: String,
     text: Option<String>,
+    image_url: Option<Location>,
+}
+
+/// Its `detail` is ignored, since the model's own settings size an image.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Location {
+    Object { url: String },
+    Url(String),
 }
 
 #[derive(Deserialize)]
@@ -60,26 +70,49 @@ struct Function {
     arguments: Value,
 }
 
-fn message<'a>(fields: &mut Fields<'a>, index: usize, json: &'a RawValue) -> Answer<Message> {
+fn message<'a>(
+    fields: &mut Fields<'a>,
+    (index, json): (usize, &'a RawValue),
+    images: &mut usize,
+) -> Answer<Message> {
     let name = &format!("messages[{index}]");
     let turn: Turn<'_> = Fields::read(name, json.get())?;
-    let text = |Part { kind, text }| {
-        let refusal =
-            || Fields::unsupported(name, format!(": it has a part of type `{kind}` and no text"));
-        text.filter(|_| kind == "text").ok_or_else(refusal)
-    };
-    let content = match turn.content.map(RawValue::get) {
-        None if turn.tool_calls.is_some() => String::new(),
-        None => return Err(Fields::missing(&format!("{name}.content"))),
-        Some(json) if json.starts_with('[') => Fields::read::<Vec<Part>>(name, json)?
-            .into_iter()
-            .map(text)
-            .collect::<Answer<Vec<_>>>()?
-            .join("\n"),
-        Some(json) => Fields::read(name, json)?,
-    };
-    let mut message =
-        Message::new(["system", "user", "assistant", "tool"][turn.role as usize], content);
+    let mut message = Message::new(["system", "user", "assistant", "tool"][turn.role as usize], "");
+    let (parts, mut follows_text) =
+        (turn.content.map(RawValue::get).filter(|it| it.starts_with('[')), false);
+    for Part { kind, text, image_url } in
+        parts.map_or(Ok(Vec::new()), |it| Fields::read(name, it))?
+    {
+        message = match (kind.as_str(), text, image_url) {
+            ("text", Some(text), _) => {
+                message.and_text(if follows_text { "\n" } else { "" }).and_text(&text)
+            }
+            ("image_url", _, Some(_)) if *images == images::MOST => {
+                return Err(Fields::wrong(
+                    "messages",
+                    format!("may have at most {} images", images::MOST),
+                ));
+            }
+            ("image_url", _, Some(Location::Object { url } | Location::Url(url))) => {
+                message.and_image(Encoded::read(name, &url)?)
+            }
+            _ => {
+                return Err(Fields::unsupported(
+                    name,
+                    format!(": it has a part of type `{kind}` and no text"),
+                ));
+            }
+        };
+        follows_text = kind == "text";
+        *images += usize::from(!follows_text);
+    }
+    match turn.content.filter(|_| parts.is_none()) {
+        Some(json) => message.content = Fields::read(name, json.get())?,
+        None if parts.is_none() && turn.tool_calls.is_none() => {
+            return Err(Fields::missing(&format!("{name}.content")));
+        }
+        None => {}
+    }
     (message.name, message.tool_call_id) = (turn.name, turn.tool_call_id);
     if let Some(json) = turn.tool_calls.map(RawValue::get) {
         fields.count_tree(name, json)?;
@@ -101,8 +134,9 @@ pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
     if !(1..=MESSAGES).contains(&turns.len()) {
         return Err(Fields::wrong("messages", format!("must have from 1 to {MESSAGES} items")));
     }
+    let mut images = 0;
     let messages =
-        turns.into_iter().enumerate().map(|(index, json)| message(&mut fields, index, json));
+        turns.into_iter().enumerate().map(|turn| message(&mut fields, turn, &mut images));
     let messages: Vec<Message> = messages.collect::<Answer<_>>()?;
     if job.model.tools.is_none() && messages.iter().any(|it| !it.tool_calls.is_empty()) {
         return Err(Fields::unsupported("messages", format!(" with tool calls{NO_FORMAT}")));
@@ -135,18 +169,24 @@ pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
         .into_iter()
         .fold(ChatOptions::default(), |all, (name, value)| all.variable(name, value));
     let options = tools.iter().map(Tools::definitions).fold(options, ChatOptions::tools);
-    let ids = generator
-        .chat_prompt(&messages, &options)
+    let input = generator
+        .conversation(&messages, &options)
         .map_err(|it| Failure::from(it).param("messages"))?;
-    let mut prompt = Prompt { ids, echo: String::new(), tools: None };
+    let mut prompt = Prompt { input, echo: String::new(), tools: None };
     if let Some(tools) = tools {
-        prompt.tools = Some(tools.parser(generator.tokenizer(), &prompt.ids));
+        prompt.tools = Some(tools.parser(generator.tokenizer(), &prompt.input.ids));
         sampling.set(
             Some(tools.needs_special_tokens(generator.tokenizer())),
             GenerateOptions::special_tokens,
         );
         if let Some((opening, schema)) = tools.forced() {
-            prompt.ids.extend(generator.tokenizer().encode_bare(opening)?);
+            if generator.settings().has_channels() {
+                return Err(Fields::unsupported(
+                    "tool_choice",
+                    " that forces a call, for this model",
+                ));
+            }
+            prompt.input.ids.extend(generator.tokenizer().encode_bare(opening)?);
             sampling.options =
                 sampling.options.constraint(&constraint(generator, "tools", &schema)?);
         }

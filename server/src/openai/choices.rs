@@ -48,7 +48,7 @@ pub(super) struct Wording {
 }
 
 pub(super) struct Prompt {
-    pub ids: Vec<u32>,
+    pub input: zmlc_text::Prompt,
     /// The text that its choices start with.
     pub echo: String,
     pub tools: Option<Parser>,
@@ -91,12 +91,12 @@ impl Choices {
             ));
         }
         let start = |index: usize| {
-            let Prompt { ids, echo, tools } = &prompts[index / sampling.n];
+            let Prompt { input, echo, tools } = &prompts[index / sampling.n];
             let seed = sampling.seed.map(|seed| seed.wrapping_add((index % sampling.n) as u64));
             let options = seed.into_iter().fold(sampling.options.clone(), GenerateOptions::seed);
             let options = model.speculates.into_iter().fold(options, GenerateOptions::speculate);
             Ok(Choice {
-                reply: Some(engine.submit(ids, &options)?),
+                reply: Some(engine.answer(input, &options)?),
                 delta: Delta { index, is_first: true, text: echo.clone(), ..Delta::default() },
                 tools: tools.clone(),
                 characters: echo.chars().count(),
@@ -110,7 +110,7 @@ impl Choices {
             id: format!("{}-{}", wording.id, random_name(24)),
             created: now(),
             queued: Some(Instant::now()),
-            usage: [prompts.iter().map(|prompt| prompt.ids.len()).sum(), 0, 0],
+            usage: [prompts.iter().map(|prompt| prompt.input.ids.len()).sum(), 0, 0],
         })
     }
 

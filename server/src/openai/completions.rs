@@ -27,8 +27,8 @@ pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
     fields.only("suffix", "")?;
     fields.finish()?;
 
-    let prompt = |ids, echo: String| Prompt {
-        ids,
+    let prompt = |ids: Vec<u32>, echo: String| Prompt {
+        input: ids.into(),
         echo: if echoes { echo } else { String::new() },
         tools: None,
     };

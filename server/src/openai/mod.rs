@@ -6,6 +6,7 @@ mod choices;
 mod completions;
 mod embeddings;
 mod fields;
+mod images;
 mod rerank;
 mod sampling;
 mod tools;

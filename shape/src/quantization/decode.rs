@@ -1,50 +1,54 @@
 //! Expands one block. The order of the float operations is GGML's, so the bits match.
 
-use super::{Planes, Steps, formats::Format};
-use crate::f16;
+use std::array::from_fn;
 
+use super::{Codes, Planes, Steps, formats::Format, planar};
+use crate::{bf16, f16};
+
+/// One as a file stores it.
 pub(super) fn block(format: &Format, block: &[u8], out: &mut [f32]) {
-    let scales = format.starts.map(|start| &block[start..]);
-    for (run, out) in out.chunks_exact_mut(32).enumerate() {
-        scaled(format.planes, scales, run, (format.codes)(block, run), out);
+    let Some(stored) = &format.stored else { return planar::decode(format.planes, block, out) };
+    let header = &mut [0; 20][..format.planes.header()];
+    (stored.header)(block, header);
+    for (index, out) in out.chunks_exact_mut(32).enumerate() {
+        run(format.planes, header, index, (stored.codes)(block, index), out);
     }
 }
 
-/// The values of one run's codes, given the block's f16 scales and its small ones.
-#[inline]
-pub(super) fn scaled(
-    Planes { bits, steps, .. }: Planes,
-    [halves, small]: [&[u8]; 2],
-    run: usize,
-    codes: [u8; 32],
-    out: &mut [f32],
-) {
+/// The values of the codes of the run with this `index`, given the block's scales.
+pub(super) fn run(planes: Planes, header: &[u8], index: usize, codes: [u8; 32], out: &mut [f32]) {
+    let (halves, small) = header.split_at(2 * planes.halves);
     let half = |at: usize| f16::from_le_bytes([halves[2 * at], halves[2 * at + 1]]).to_f32();
-    let (scale, middle, code) =
-        (half(0), f32::from(1u8 << (bits - 1)), |i: usize| f32::from(codes[i]));
-    match steps {
-        Steps::One if bits == 8 => fill(out, |i| f32::from(codes[i].cast_signed()) * scale),
-        Steps::One => fill(out, |i| (code(i) - middle) * scale),
-        Steps::Shifted => {
-            let min = half(1);
-            fill(out, |i| code(i) * scale + min);
-        }
-        Steps::WithMinima(sides) => {
-            let [step, min] = [0, 1].map(|side| {
-                let parts = sides[side][run / 4]
+    let word = |mask: u32| f32::from_bits(u32::from_le_bytes(from_fn(|at| small[at])) & mask);
+    let numbers = match planes.codes {
+        Codes::Unsigned => codes.map(f32::from),
+        Codes::Centred => codes.map(|it| f32::from(it) - f32::from(1u8 << (planes.bits - 1))),
+        Codes::Signed => codes.map(|it| it.cast_signed().into()),
+        Codes::Table(table) => codes.map(|it| table[usize::from(it & 15)].into()),
+        // An f16 with the same bits is 256 times too small.
+        Codes::Fp8 => codes.map(|it| {
+            f16::from_bits(u16::from(it & 128) << 8 | u16::from(it & 127) << 7).to_f32() * 256.0
+        }),
+    };
+    for (side, (numbers, out)) in numbers.chunks(16).zip(out.chunks_exact_mut(16)).enumerate() {
+        let own = if planes.is_halved() { 2 * index + side } else { index };
+        let [step, minimum] = match planes.steps {
+            Steps::One => [half(0), 0.0],
+            Steps::Wide => [bf16::from_le_bytes([halves[0], halves[1]]).to_f32(), 0.0],
+            Steps::Word => [word(!0), 0.0],
+            Steps::Zeroed => [word(!255), word(!255) * f32::from(small[0])],
+            Steps::Shifted => [half(0), -half(1)],
+            Steps::Signed => [half(0) * f32::from(small[own].cast_signed()), 0.0],
+            Steps::Nibbles => {
+                [half(0) * f32::from(small[own] & 15), half(1) * f32::from(small[own] >> 4)]
+            }
+            Steps::WithMinima(sides) => [0, 1].map(|at| {
+                let parts = sides[at][own / 4]
                     .iter()
-                    .map(|it| small[4 * it.word + run % 4] >> it.shift & it.mask);
-                half(side) * f32::from(parts.fold(0, |all, part| all | part))
-            });
-            fill(out, |i| step * code(i) - min);
-        }
-        Steps::Halved => {
-            let steps = [0, 1].map(|side| scale * f32::from(small[2 * run + side].cast_signed()));
-            fill(out, |i| steps[i / 16] * (code(i) - middle));
-        }
+                    .map(|it| small[4 * it.word + own % 4] >> it.shift & it.mask);
+                half(at) * f32::from(parts.fold(0, |all, part| all | part))
+            }),
+        };
+        out.iter_mut().zip(numbers).for_each(|(out, number)| *out = step * number - minimum);
     }
-}
-
-fn fill(out: &mut [f32], value: impl Fn(usize) -> f32) {
-    out[..32].iter_mut().enumerate().for_each(|(i, out)| *out = value(i));
 }

@@ -1,9 +1,6 @@
 //! The layout in which devices hold quantized weights: the blocks of 16 rows, interleaved.
 
-use super::{
-    Quantization,
-    planar::{self, Planes},
-};
+use super::{Quantization, planar};
 use crate::{AlignedBytes, Array, DType, Error, Shape};
 
 const ROWS: usize = Quantization::INTERLEAVED_ROWS;
@@ -15,39 +12,39 @@ impl Quantization {
     pub const INTERLEAVED_ROWS: usize = 16;
 
     /// The shape of the interleaved bytes that hold `logical`:
-    /// `u8[leading sizes..., groups of rows, blocks, 16 * block_size]`. A vector is one row.
+    /// `u8[leading sizes..., groups of rows, blocks, bytes of 16 blocks]`. A vector is one row.
     pub fn interleaved_shape(self, logical: &Shape) -> Result<Shape, Error> {
-        self.planes().ok_or(Error::DecodeOnly(self))?;
         let mut sizes: Vec<usize> = self.storage_shape(logical)?.sizes().collect();
         if logical.rank() == 1 {
             sizes.insert(0, 1);
         }
         if let [.., rows, _, bytes] = &mut sizes[..] {
-            (*rows, *bytes) = (rows.div_ceil(ROWS), *bytes * ROWS);
+            (*rows, *bytes) = (rows.div_ceil(ROWS), self.planar_size() * ROWS);
         }
         let shape = Shape::new(DType::U8, sizes);
         shape.validate()?;
         Ok(shape)
     }
 
-    /// Rearranges `blocks` so that one vector load serves 16 rows. No value changes. Q4_1 and Q5_1 have no such layout.
+    /// Rearranges `blocks` so that one vector load serves 16 rows. No value changes.
     ///
-    /// An interleaved block has each f16 scale for all 16 rows, then the first four of each row's other
+    /// An interleaved block has each 16-bit scale for all 16 rows, then the first four of each row's other
     /// bytes, then the next four of each, and so on. Rows of zeros fill the last group of each matrix.
     pub fn interleave(self, logical: &Shape, blocks: &[u8]) -> Result<Array, Error> {
         let (plain, shape) = (self.storage_shape(logical)?, self.interleaved_shape(logical)?);
         if blocks.len() != plain.byte_size() {
             return Err(Error::ByteCount { shape: plain, got: blocks.len() });
         }
-        let planes = self.planes().ok_or(Error::DecodeOnly(self))?;
+        let (planes, blocks_in_row) = (self.planes(), plain.dim(-2)?);
         let mut out = AlignedBytes::zeroed(shape.byte_size())?;
-        let (size, mut room) = (self.block_size(), [0; LARGEST]);
-        let (row_size, format) = (plain.dim(-2)? * size, &self.format());
-        for (index, row) in blocks.chunks_exact(row_size.max(1)).enumerate() {
+        let (size, mut room) = (self.planar_size(), [0; LARGEST]);
+        let (row_size, format, stored) = (blocks_in_row * size, self.format(), self.block_size());
+        for (index, row) in blocks.chunks_exact((blocks_in_row * stored).max(1)).enumerate() {
             let (group, lane) = place(logical, index);
             let group = &mut out[group * ROWS * row_size..][..ROWS * row_size];
-            for (block, group) in row.chunks_exact(size).zip(group.chunks_exact_mut(ROWS * size)) {
-                let block = planar::from_ggml(format, block, &mut room[..size]);
+            for (block, group) in row.chunks_exact(stored).zip(group.chunks_exact_mut(ROWS * size))
+            {
+                let block = planar::from_stored(format, block, &mut room[..size]);
                 let (halves, words) = block.split_at(2 * planes.halves);
                 let (first, rest) = group.split_at_mut(ROWS * halves.len());
                 scatter::<2>(halves, first, lane);
@@ -76,13 +73,12 @@ impl Quantization {
     /// Expands one of the 16 rows of a group.
     #[doc(hidden)]
     pub fn decode_lane(self, group: &[u8], lane: usize, out: &mut [f32]) {
-        let Some(Planes { halves, .. }) = self.planes() else { return };
-        let (size, mut room) = (self.block_size(), [0; LARGEST]);
+        let (halves, size, mut room) = (self.planes().halves, self.planar_size(), [0; LARGEST]);
         for (group, out) in group.chunks_exact(ROWS * size).zip(out.chunks_mut(self.block_len())) {
             let (first, rest) = room[..size].split_at_mut(2 * halves);
             gather::<2>(group, lane, first);
             gather::<4>(&group[2 * halves * ROWS..], lane, rest);
-            planar::decode(&self.format(), &room[..size], out);
+            planar::decode(self.planes(), &room[..size], out);
         }
     }
 }
@@ -118,9 +114,7 @@ fn rows_are_interleaved_four_bytes_at_a_time() {
 #[test]
 fn interleaving_keeps_every_bit_of_every_value() {
     let logical = crate::shape![2, 19, 512; f32];
-    let formats = Quantization::ALL.iter().filter(|format| format.planes().is_some());
-    assert_eq!(formats.clone().count(), 6);
-    for format in formats {
+    for format in Quantization::ALL {
         let len = format.storage_shape(&logical).unwrap().len() as u32;
         let blocks: Vec<u8> = (0..len)
             .map(|at| (at.wrapping_mul(at).wrapping_mul(2_654_435_761) >> 24) as u8)

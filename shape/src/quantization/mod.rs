@@ -1,4 +1,4 @@
-//! GGML's block formats: runs of small integers that share their scales.
+//! Block formats: runs of small integers that share their scales.
 
 mod decode;
 mod encode;
@@ -8,10 +8,10 @@ mod planar;
 
 use std::{fmt, str::FromStr};
 
-pub use self::planar::{Field, Planes, Steps};
+pub use self::planar::{Codes, Field, Plane, Planes, Steps};
 use crate::{AlignedBytes, Array, DType, Error, Shape};
 
-/// A way to store floats in blocks along the last axis, laid out as in GGML.
+/// A way to store floats in blocks along the last axis. Those that GGUF files have are laid out as there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Quantization {
@@ -31,6 +31,30 @@ pub enum Quantization {
     Q5K,
     /// 256 6-bit values, with an 8-bit scale for every 16.
     Q6K,
+    /// 256 2-bit values, with a 4-bit scale and minimum for every 16.
+    Q2K,
+    /// 256 3-bit values, with a 6-bit scale for every 16.
+    Q3K,
+    /// 32 4-bit values of uneven levels, and a scale.
+    IQ4NL,
+    /// 256 of those, with a 6-bit scale for every 32.
+    IQ4XS,
+    /// 32 4-bit floats and a power of two.
+    MXFP4,
+    /// 32 4-bit values, a scale and a zero point, as AWQ and GPTQ make them.
+    Int4G32,
+    /// 64 of those.
+    Int4G64,
+    /// 128 of those.
+    Int4G128,
+    /// 32 8-bit values, a scale and a zero point.
+    Int8G32,
+    /// 128 of those.
+    Int8G128,
+    /// 32 8-bit floats and a scale.
+    Fp8G32,
+    /// 128 of those.
+    Fp8G128,
 }
 
 impl Quantization {
@@ -44,6 +68,18 @@ impl Quantization {
         Self::Q4K,
         Self::Q5K,
         Self::Q6K,
+        Self::Q2K,
+        Self::Q3K,
+        Self::IQ4NL,
+        Self::IQ4XS,
+        Self::MXFP4,
+        Self::Int4G32,
+        Self::Int4G64,
+        Self::Int4G128,
+        Self::Int8G32,
+        Self::Int8G128,
+        Self::Fp8G32,
+        Self::Fp8G128,
     ];
 
     /// The name in lower case, such as `q4_k`.
@@ -58,13 +94,15 @@ impl Quantization {
 
     /// The bytes in a block.
     pub const fn block_size(self) -> usize {
-        let formats::Format { planes, len, .. } = self.format();
-        planes.header() + len * planes.bits / 8
+        match &self.format().stored {
+            Some(stored) => stored.size,
+            None => self.planar_size(),
+        }
     }
 
     /// Its number among the types of a GGUF file.
     #[doc(hidden)]
-    pub const fn number(self) -> u32 {
+    pub const fn number(self) -> Option<u32> {
         self.format().number
     }
 
@@ -90,7 +128,7 @@ impl Quantization {
         }
         let mut out = AlignedBytes::zeroed(shape.byte_size())?;
         let values = bytemuck::cast_slice_mut(&mut out).chunks_exact_mut(self.block_len());
-        let format = &self.format();
+        let format = self.format();
         for (block, values) in blocks.chunks_exact(self.block_size()).zip(values) {
             decode::block(format, block, values);
         }
@@ -116,6 +154,23 @@ impl Quantization {
             Ok(())
         })?;
         Array::from_bytes(shape, out)
+    }
+
+    /// Fills a block of a format that GGUF lacks, from a byte for each of its codes. With a zero point, the scale is rounded to 16 bits of precision.
+    #[doc(hidden)]
+    pub fn pack(self, codes: &[u8], scale: f32, zero: u8, block: &mut [u8]) {
+        let (planes, (header, runs)) = (self.planes(), block.split_at_mut(4));
+        let word = match planes.steps {
+            Steps::Zeroed => scale.to_bits().wrapping_add(128) & !255 | u32::from(zero),
+            _ => scale.to_bits(),
+        };
+        header.copy_from_slice(&word.to_le_bytes());
+        codes
+            .as_chunks()
+            .0
+            .iter()
+            .zip(runs.chunks_exact_mut(4 * planes.bits))
+            .for_each(|(codes, run)| planes.write(codes, run));
     }
 
     /// Whether [`encode`](Self::encode) accepts arrays of this shape, without needing their values.

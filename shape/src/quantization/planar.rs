@@ -1,41 +1,64 @@
 //! One order for the bytes of every format's block, in which a vector of rows is unpacked with shifts alone.
 //!
-//! A block has its f16 scales, then its small scales as GGML packs them, then each run of 32 codes.
-//! A run of 8-bit codes is its bytes. Any other has 16 bytes with the low four bits of codes `i` and
-//! `i + 16` in the halves of byte `i`, then a word for each further bit. Byte `j` of those words,
-//! taken in turn from their lowest bits, holds the further bits of codes `j`, `j + 4` and so on.
+//! A block has its 16-bit scales, then its small scales, then each run of 32 codes. A run of 8-bit codes is its bytes.
+//! Any other has a [`Plane`] for four of each code's bits, for two and for one, as far as it needs them, the lowest bits first.
 
 use super::{Quantization, decode, formats::Format};
 
-/// The parts of a format's block.
+/// The parts of a format's block. A value is a step times the number of a code, less any minimum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Planes {
-    /// The number of f16 scales.
+    /// The number of 16-bit scales.
     pub halves: usize,
-    /// The bytes of small scales.
+    /// The bytes of small scales, which are whole words.
     pub scales: usize,
     /// The bits in a code.
     pub bits: usize,
-    /// What a code stands for.
+    /// What number a code stands for.
+    pub codes: Codes,
+    /// Where the steps and the minima come from.
     pub steps: Steps,
 }
 
-/// How a block's scales make values of its codes.
+/// What number a code stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Codes {
+    /// Itself.
+    Unsigned,
+    /// Its distance from the middle of all codes.
+    Centred,
+    /// It is a signed byte.
+    Signed,
+    /// Its entry here.
+    Table(&'static [i8; 16]),
+    /// It is an 8-bit float with three bits of fraction.
+    Fp8,
+}
+
+/// How a block's scales give its steps and its minima.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Steps {
-    /// The one f16 is the step, and codes count from their middle. Those of 8 bits are signed.
+    /// The one f16 is the step.
     One,
+    /// The one bf16 is.
+    Wide,
+    /// The one word is, as an f32.
+    Word,
+    /// Likewise without its low byte, which is the number that stands for zero.
+    Zeroed,
     /// The first f16 is the step, and the second is added.
     Shifted,
-    /// Each 16 codes count from their middle, in steps of the f16 times a signed byte.
-    Halved,
-    /// Each run has a step, and a minimum that is subtracted. Each is its own f16 times a small number.
+    /// Signed bytes share the codes evenly, and each times the f16 is a step.
+    Signed,
+    /// Each 16 codes have a byte. Its low half times the first f16 is their step, and its high half times the second their minimum.
+    Nibbles,
+    /// Each run has a step, and a minimum. Each is its own f16 times a small number.
     ///
     /// For both, and for each four runs, these fields together give a word that has their numbers as its bytes.
     WithMinima([[&'static [Field]; 2]; 2]),
 }
 
-/// `byte >> shift & mask`, for each byte of one word of the small scales.
+/// `byte >> shift & mask`, for each byte of one word.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Field {
@@ -44,12 +67,37 @@ pub struct Field {
     pub mask: u8,
 }
 
+/// Some bits of each of a run's codes, in as many words. Byte `j` of a word is for codes `j`, `j + 4` and so on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Plane {
+    /// How many, which is 0 for a plane that the format lacks.
+    pub bits: usize,
+    /// How many come before them in a code, which is also the number of their first word.
+    pub up: usize,
+}
+
+impl Plane {
+    /// Where codes `4 * four` to `4 * four + 3` have these bits.
+    pub const fn field(self, four: usize) -> Field {
+        let (word, shift) = match self.bits {
+            4 => (four % 4, four / 4 * 4),
+            bits => (self.up + four * bits / 8, four * bits % 8),
+        };
+        Field { word, shift, mask: ((1usize << self.bits) - 1) as u8 }
+    }
+}
+
 impl Quantization {
-    /// `None` unless the format can be [interleaved](Self::interleave).
+    /// How it lies when it is [interleaved](Self::interleave).
     #[doc(hidden)]
-    pub const fn planes(self) -> Option<Planes> {
-        let planes = self.format().planes;
-        if matches!(planes.steps, Steps::Shifted) { None } else { Some(planes) }
+    pub const fn planes(self) -> Planes {
+        self.format().planes
+    }
+
+    /// The bytes in one row's block then.
+    #[doc(hidden)]
+    pub const fn planar_size(self) -> usize {
+        self.planes().header() + self.block_len() * self.planes().bits / 8
     }
 }
 
@@ -59,57 +107,67 @@ impl Planes {
         2 * self.halves + self.scales
     }
 
-    /// Whether GGML's block is in this order already.
-    const fn is_ggmls(self) -> bool {
-        self.scales == 0 && self.bits.is_multiple_of(4)
+    /// The planes of codes of so many bits. The second may have none.
+    pub const fn of_codes(bits: usize) -> [Plane; 2] {
+        let low = 1 << bits.ilog2();
+        [Plane { bits: low, up: 0 }, Plane { bits: bits - low, up: low }]
     }
 
-    /// The word and the bit at which the further bits of codes `4 * four` to `4 * four + 3` start in each byte.
-    pub const fn further(self, four: usize) -> (usize, usize) {
-        let at = four * (self.bits - 4);
-        (4 + at / 8, at % 8)
+    /// Those that it has.
+    pub fn each(self) -> impl Iterator<Item = Plane> {
+        Planes::of_codes(self.bits).into_iter().filter(|it| it.bits > 0)
+    }
+
+    /// Whether each half of a run has a step of its own.
+    pub const fn is_halved(self) -> bool {
+        self.scales == 16
+    }
+
+    /// Writes one run's codes.
+    pub(super) fn write(self, codes: &[u8; 32], run: &mut [u8]) {
+        let mut words = [0u32; 8];
+        for plane in self.each() {
+            for (four, codes) in codes.as_chunks().0.iter().enumerate() {
+                let Field { word, shift, mask } = plane.field(four);
+                words[word] |= (u32::from_le_bytes(*codes) >> plane.up
+                    & u32::from_le_bytes([mask; 4]))
+                    << shift;
+            }
+        }
+        run.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, word)| *to = word.to_le_bytes());
+    }
+
+    /// Reads them.
+    pub(super) fn read(self, run: &[u8]) -> [u8; 32] {
+        let (words, mut codes) = (run.as_chunks().0, [0u32; 8]);
+        for plane in self.each() {
+            for (four, codes) in codes.iter_mut().enumerate() {
+                let Field { word, shift, mask } = plane.field(four);
+                *codes |= (u32::from_le_bytes(words[word]) >> shift
+                    & u32::from_le_bytes([mask; 4]))
+                    << plane.up;
+            }
+        }
+        bytemuck::cast(codes.map(u32::to_le_bytes))
     }
 }
 
-/// `room` has the block's size.
-pub(super) fn from_ggml<'a>(format: &Format, block: &'a [u8], room: &'a mut [u8]) -> &'a [u8] {
-    let planes = format.planes;
-    if planes.is_ggmls() {
-        return block;
-    }
-    let (header, runs) = room.split_at_mut(planes.header());
-    let (halves, scales) = header.split_at_mut(2 * planes.halves);
-    for (part, start) in [halves, scales].into_iter().zip(format.starts) {
-        part.copy_from_slice(&block[start..][..part.len()]);
-    }
-    for (index, run) in runs.chunks_exact_mut(4 * planes.bits).enumerate() {
-        let (codes, mut words) = ((format.codes)(block, index), [0u32; 6]);
-        for (four, codes) in codes.as_chunks().0.iter().enumerate() {
-            let (codes, (word, bit)) = (u32::from_le_bytes(*codes), planes.further(four));
-            words[four % 4] |= (codes & 0x0f0f_0f0f) << (four / 4 * 4);
-            words[word] |= (codes >> 4 & 0x0303_0303) << bit;
-        }
-        run.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, word)| *to = word.to_le_bytes());
+/// A block as a file stores it, in this order. `room` has its size then.
+pub(super) fn from_stored<'a>(format: &Format, block: &'a [u8], room: &'a mut [u8]) -> &'a [u8] {
+    let Some(stored) = &format.stored else { return block };
+    let (header, runs) = room.split_at_mut(format.planes.header());
+    (stored.header)(block, header);
+    for (index, run) in runs.chunks_exact_mut(4 * format.planes.bits).enumerate() {
+        format.planes.write(&(stored.codes)(block, index), run);
     }
     room
 }
 
-pub(super) fn decode(format: &Format, block: &[u8], out: &mut [f32]) {
-    let planes = format.planes;
-    if planes.is_ggmls() {
-        return decode::block(format, block, out);
-    }
+pub(super) fn decode(planes: Planes, block: &[u8], out: &mut [f32]) {
     let (header, runs) = block.split_at(planes.header());
-    let (halves, scales) = header.split_at(2 * planes.halves);
-    let mask = (1 << (planes.bits - 4)) - 1;
     for (index, (run, out)) in
         runs.chunks_exact(4 * planes.bits).zip(out.chunks_mut(32)).enumerate()
     {
-        let codes = std::array::from_fn(|i| {
-            let (word, bit) = planes.further(i / 4);
-            let further = run.get(4 * word + i % 4).map_or(0, |bits| bits >> bit & mask);
-            run[i % 16] >> (i / 16 * 4) & 15 | further << 4
-        });
-        decode::scaled(planes, [halves, scales], index, codes, out);
+        decode::run(planes, header, index, planes.read(run), out);
     }
 }

@@ -3,11 +3,11 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use zmlc_text::{ChatOptions, Engine, Error, Generator, Message};
+use zmlc_text::{ChatOptions, Engine, Error, Generator, Message, Prompt};
 
 use super::{
     Model,
-    generate::{Flags, stream, warn_if_full},
+    generate::{Flags, showing, stream, warn_if_full},
     lines::lines,
 };
 use crate::cli::console::say;
@@ -21,6 +21,9 @@ pub(in crate::cli) struct Args {
     /// A system turn to put first
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
+    /// An image to put before the first turn, for a model that sees; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<std::path::PathBuf>,
     #[command(flatten)]
     flags: Flags,
 }
@@ -40,6 +43,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     let (mut turns, is_live) =
         (Vec::from_iter(args.system.iter().map(Message::system)), io::stdin().is_terminal());
     let (fixed, mut lines) = (turns.len(), lines(io::stdin(), "standard input".into()));
+    let mut opening = showing(&args.image)?;
     loop {
         if is_live {
             write!(io::stderr(), "> ")?;
@@ -48,7 +52,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
         if line.trim().is_empty() {
             continue;
         }
-        let mut longer = [&turns[..], &[Message::user(line)]].concat();
+        let mut longer = [&turns[..], &[opening.clone().and_text(&line)]].concat();
         let prompt = match fitted(&engine, &mut longer, fixed, &args.flags.chat_options()) {
             Err(error) if is_live => {
                 tracing::error!("{error}");
@@ -56,7 +60,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
             }
             prompt => prompt?,
         };
-        let (mut reply, mut answer) = (engine.submit(&prompt, &options)?, String::new());
+        let (mut reply, mut answer) = (engine.answer(&prompt, &options)?, String::new());
         for piece in &mut reply {
             let piece = piece?.text;
             stream(&piece)?;
@@ -66,11 +70,11 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
         tracing::debug!(
             "{} of the prompt's {} tokens were cached",
             reply.cached_tokens(),
-            prompt.len()
+            prompt.ids.len()
         );
         warn_if_full(&generator, engine.capacity(), reply.finish());
         longer.push(Message::assistant(answer));
-        turns = longer;
+        (turns, opening) = (longer, Message::user(""));
     }
 }
 
@@ -81,13 +85,13 @@ fn fitted(
     turns: &mut Vec<Message>,
     fixed: usize,
     options: &ChatOptions,
-) -> Result<Vec<u32>, Error> {
+) -> Result<Prompt, Error> {
     let (generator, context, before) = (engine.generator(), engine.capacity(), turns.len());
     loop {
         let most = if turns.len() == before { context - context / 8 } else { context / 2 };
-        let (prompt, can_drop) = (generator.chat_prompt(turns, options), turns.len() > fixed + 1);
+        let (prompt, can_drop) = (generator.conversation(turns, options), turns.len() > fixed + 1);
         let is_long = match &prompt {
-            Ok(ids) => ids.len() > most,
+            Ok(prompt) => prompt.ids.len() > most,
             Err(error) => matches!(error, Error::PromptTooLong { .. } | Error::TextTooLong { .. }),
         };
         if !(is_long && can_drop) {

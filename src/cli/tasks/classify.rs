@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use zmlc_media::{Image, ImageClassifier};
+use zmlc_media::{Image, ImageClassifier, ZeroShotClassifier};
 use zmlc_runtime::shapes::Escaped;
-use zmlc_text::{Classifier, Label, Tagged};
+use zmlc_text::{Candidates, Classifier, Label, Tagged};
 
 use super::{
     Model,
@@ -18,7 +18,7 @@ const WINDOW: usize = 256;
 /// Label images, texts or the tokens of texts
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  zmlc classify vit.zmlc cat.jpg dog.png\n  zmlc classify ner.zmlc --entities \"Ada lived in London.\""
+    after_help = "Examples:\n  zmlc classify vit.zmlc cat.jpg dog.png\n  zmlc classify ner.zmlc --entities \"Ada lived in London.\"\n  zmlc classify mnli.zmlc --labels sport,travel \"We fly to Rome.\""
 )]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
@@ -26,12 +26,21 @@ pub(in crate::cli) struct Args {
     /// Image files or texts, as the model takes. - is standard input: one image, or a text on each line
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<String>,
-    /// How many labels to give for an image or a whole text; the default is 5
+    /// How many labels to give for an image or a whole text; the default is 5, or all of --labels
     #[arg(long, value_name = "K")]
     top_k: Option<std::num::NonZeroUsize>,
     /// Join labelled tokens into entities, and leave out the others
     #[arg(long)]
     entities: bool,
+    /// Choose among these, with a model of entailment or one that embeds texts and images
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', conflicts_with = "entities")]
+    labels: Vec<String>,
+    /// The sentence that each of --labels is put into, in the place of {}
+    #[arg(long, value_name = "TEXT", requires = "labels")]
+    template: Option<String>,
+    /// Score each of --labels on its own, so that several may apply
+    #[arg(long, requires = "labels")]
+    multi_label: bool,
     /// Print one JSON array, with an object for each input
     #[arg(long)]
     json: bool,
@@ -43,19 +52,25 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     let reads_stdin = args.inputs.iter().any(|input| input == "-");
     let model = args.model.load(reads_stdin)?;
     let tokens_only = "--entities applies only to a model that labels tokens";
-    if takes_images(&model, "classify") {
+    let candidates = args
+        .template
+        .iter()
+        .fold(Candidates::new(&args.labels).independent(args.multi_label), Candidates::template);
+    if takes_images(&model, "embed_images") {
+        ensure!(
+            !args.labels.is_empty(),
+            "the model has no labels of its own\n  help: give some with --labels"
+        );
+        let classifier = ZeroShotClassifier::new(&model, &candidates)?;
+        return args.images(classifier.largest_batch(), |images| classifier.classify(images));
+    } else if takes_images(&model, "classify") {
         ensure!(!args.entities, tokens_only);
-        let (classifier, mut report) =
-            (ImageClassifier::new(&model)?, Report::new(args.json, args.inputs.len() > 1));
-        for names in args.inputs.chunks(classifier.largest_batch()) {
-            let images = names.iter().map(|name| Ok(Image::open(each::path(name))?)).collect();
-            for (name, labels) in
-                names.iter().zip(together(images, |images| Ok(classifier.classify(images)?)))
-            {
-                report.add(name, labels.map(|labels| args.best(labels)))?;
-            }
-        }
-        return report.finish();
+        ensure!(
+            args.labels.is_empty(),
+            "--labels does not apply to a model of images that has labels of its own"
+        );
+        let classifier = ImageClassifier::new(&model)?;
+        return args.images(classifier.largest_batch(), |images| classifier.classify(images));
     }
 
     let (classifier, mut report) =
@@ -65,6 +80,16 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
         args.top_k.is_none() || !classifier.labels_tokens(),
         "--top-k does not apply to a model that labels tokens"
     );
+    if !args.labels.is_empty() {
+        for text in each::texts(&args.inputs) {
+            let name = text.as_ref().cloned().unwrap_or_default();
+            report.add(
+                &name,
+                text.and_then(|text| Ok(args.best(classifier.zero_shot(&text, &candidates)?))),
+            )?;
+        }
+        return report.finish();
+    }
     let mut texts = each::texts(&args.inputs).zip(1..).peekable();
     while texts.peek().is_some() {
         let (mut names, mut inputs) = (Vec::new(), Vec::new());
@@ -94,8 +119,24 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
 }
 
 impl Args {
+    fn images(
+        &self,
+        batch: usize,
+        classify: impl Fn(&[Image]) -> zmlc_media::Result<Vec<Vec<Label>>>,
+    ) -> Result<()> {
+        let mut report = Report::new(self.json, self.inputs.len() > 1);
+        for names in self.inputs.chunks(batch) {
+            let images = names.iter().map(|name| Ok(Image::open(each::path(name))?)).collect();
+            for (name, labels) in names.iter().zip(together(images, |images| Ok(classify(images)?)))
+            {
+                report.add(name, labels.map(|labels| self.best(labels)))?;
+            }
+        }
+        report.finish()
+    }
+
     fn best(&self, mut labels: Vec<Label>) -> Outcome {
-        labels.truncate(self.top_k.map_or(5, usize::from));
+        labels.truncate(self.top_k.map_or(self.labels.len().max(5), usize::from));
         let lines =
             labels.iter().map(|it| format!("{:.4}  {}", it.score, Escaped(&it.label))).collect();
         (json!({ "labels": labels }), lines)

@@ -48,6 +48,9 @@ pub(in crate::cli) struct Args {
     /// Put the model's prompt of this name before each text, such as query; "" is none. The default is the model's
     #[arg(long, value_name = "NAME")]
     prompt_name: Option<String>,
+    /// The inputs are image files, for a model that also takes texts
+    #[arg(long)]
+    images: bool,
 }
 
 fn is_dash(path: &Path) -> bool {
@@ -91,8 +94,9 @@ impl Args {
 
 pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     let (format, model) = (args.format()?, args.model.load(args.reads_stdin())?);
-    let (are_images, has) =
-        (takes_images(&model, "embed"), |entry| model.artifact().entry(entry).is_ok());
+    let (are_images, has) = (args.images || takes_images(&model, "embed"), |entry| {
+        model.artifact().entry(entry).is_ok()
+    });
     ensure!(
         has("embed") || !has("classify"),
         "the artifact is not an embedding model, but a classifier\n  help: compile the model with --embed"

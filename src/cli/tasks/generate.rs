@@ -1,9 +1,13 @@
 //! `zmlc generate`.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result};
 use serde_json::json;
+use zmlc_media::Image;
 use zmlc_text::{ChatOptions, Finish, GenerateOptions, Generator, Message};
 
 use super::{Model, engine::EngineFlags, lines, sampling::Sampling};
@@ -12,6 +16,7 @@ use crate::cli::console::{say, say_json};
 /// Continue a prompt with a language model, streaming the text
 #[derive(clap::Args)]
 #[command(
+    group = clap::ArgGroup::new("conversation").multiple(true),
     after_help = "Example:\n  zmlc generate smol.zmlc --chat --prompt \"Why is the sky blue?\""
 )]
 pub(in crate::cli) struct Args {
@@ -21,10 +26,13 @@ pub(in crate::cli) struct Args {
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: String,
     /// Put the prompt into the model's chat template, as the user's turn
-    #[arg(long)]
+    #[arg(long, group = "conversation")]
     chat: bool,
+    /// An image to put before the prompt, for a model that sees; implies --chat, and may be repeated
+    #[arg(long, value_name = "FILE", group = "conversation")]
+    image: Vec<PathBuf>,
     /// With --chat, a system turn to put first
-    #[arg(long, value_name = "TEXT", requires = "chat")]
+    #[arg(long, value_name = "TEXT", requires = "conversation")]
     system: Option<String>,
     #[command(flatten)]
     flags: Flags,
@@ -67,16 +75,17 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
         "-" => lines::whole(io::stdin()).context("cannot read standard input")?,
         text => text.to_owned(),
     };
-    let prompt = if args.chat {
-        let turns =
-            Vec::from_iter(args.system.iter().map(Message::system).chain([Message::user(text)]));
-        generator.chat_prompt(&turns, &args.flags.chat_options())
+    let prompt = if args.chat || !args.image.is_empty() {
+        let turns = Vec::from_iter(
+            args.system.iter().map(Message::system).chain([showing(&args.image)?.and_text(&text)]),
+        );
+        generator.conversation(&turns, &args.flags.chat_options())
     } else {
-        generator.prompt(&text)
+        generator.prompt(&text).map(Into::into)
     }?;
     let options =
         args.logprobs.into_iter().fold(args.flags.options(&generator)?, GenerateOptions::log_probs);
-    let (mut generation, mut text) = (generator.generate(&prompt, &options)?, String::new());
+    let (mut generation, mut text) = (generator.answer(&prompt, &options)?, String::new());
     for piece in &mut generation {
         let piece = piece?;
         if !args.json {
@@ -86,7 +95,7 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     }
     if args.json {
         let mut report = json!({
-            "prompt_ids": prompt,
+            "prompt_ids": prompt.ids,
             "ids": generation.ids(),
             "text": text,
             "finish": generation.finish(),
@@ -104,6 +113,11 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     }
     warn_if_full(&generator, generator.capacity(), generation.finish());
     Ok(())
+}
+
+/// A turn of the user's that starts with these images.
+pub(super) fn showing(images: &[PathBuf]) -> Result<Message> {
+    images.iter().try_fold(Message::user(""), |turn, path| Ok(turn.and_image(Image::open(path)?)))
 }
 
 pub(super) fn stream(piece: &str) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 pub(super) mod chat;
 pub(super) mod classify;
+pub(super) mod detect;
 mod each;
 pub(super) mod embed;
 pub(super) mod engine;

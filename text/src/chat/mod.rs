@@ -7,7 +7,7 @@ pub(crate) mod template;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, GenerateSettings, Result, nesting::Extent};
+use crate::{Error, GenerateSettings, Picture, Result, images::Attached, nesting::Extent};
 
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,13 +26,22 @@ pub struct Message {
     /// The call that a tool's turn answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
+    #[serde(skip)]
+    pub(crate) images: Vec<Attached>,
 }
 
 impl Message {
     /// A turn of any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
         let (role, content) = (role.into(), content.into());
-        Message { role, content, name: None, tool_calls: Vec::new(), tool_call_id: None }
+        Message {
+            role,
+            content,
+            name: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            images: Vec::new(),
+        }
     }
 
     /// Instructions for the model.
@@ -50,9 +59,46 @@ impl Message {
         Message::new("assistant", content)
     }
 
-    /// As templates read it.
-    fn variable(&self) -> Value {
+    /// The same, with an image after all that it has so far.
+    pub fn and_image(mut self, image: impl Picture + 'static) -> Message {
+        self.images.push(Attached(self.content.len(), std::sync::Arc::new(image)));
+        self
+    }
+
+    /// The same, with more text after all that it has so far.
+    pub fn and_text(mut self, text: &str) -> Message {
+        self.content += text;
+        self
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.content.is_empty() && self.images.is_empty()
+    }
+
+    /// As the template of these settings reads it.
+    fn variable(&self, settings: &GenerateSettings) -> Value {
         let mut message = json!(self);
+        if !self.images.is_empty() || settings.images.as_ref().is_some_and(|it| it.needs_parts) {
+            let (mut parts, mut start) = (Vec::new(), 0);
+            for image in self.images.iter().map(Some).chain([None]) {
+                let end =
+                    image.map_or(self.content.len(), |it| self.content.floor_char_boundary(it.0));
+                parts.extend(
+                    (start < end || self.images.is_empty())
+                        .then(|| json!({ "type": "text", "text": self.content[start..end] })),
+                );
+                parts.extend(image.map(|_| json!({ "type": "image" })));
+                start = end;
+            }
+            message["content"] = parts.into();
+        } else if self.role == "assistant"
+            && settings.has_channels()
+            && let Some((thought, answer)) =
+                self.content.strip_prefix("<think>").and_then(|it| it.split_once("</think>"))
+        {
+            (message["thinking"], message["content"]) =
+                (thought.into(), answer.trim_start().into());
+        }
         for (index, ToolCall { id, name, arguments }) in self.tool_calls.iter().enumerate() {
             let function = json!({ "name": name, "arguments": arguments });
             message["tool_calls"][index] =
@@ -117,18 +163,23 @@ impl ChatOptions {
     }
 
     /// The variables that come from the caller.
-    pub(crate) fn variables(&self, messages: &[Message]) -> Value {
+    pub(crate) fn variables(&self, settings: &GenerateSettings, messages: &[Message]) -> Value {
         let mut variables = Value::Object(self.variables.clone());
-        variables["messages"] = messages.iter().map(Message::variable).collect();
+        variables["messages"] = messages.iter().map(|it| it.variable(settings)).collect();
         variables
     }
 }
 
 impl GenerateSettings {
+    /// Whether an answer is messages on several channels, as gpt-oss's is. Its thoughts and calls are then given as Qwen writes them.
+    pub fn has_channels(&self) -> bool {
+        self.chat_template.as_ref().is_some_and(|it| it.contains("<|channel|>"))
+    }
+
     /// The text of a conversation in the chat template, to look at. Tokenizing it would let a message spell
     /// special tokens, which [`Generator::chat_prompt`](crate::Generator::chat_prompt) does not.
     pub fn chat_text(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         options.check(messages)?;
-        template::render(self, options.variables(messages))
+        template::render(self, options.variables(self, messages))
     }
 }

@@ -4,9 +4,10 @@ use serde::Deserialize;
 use zmlc_runtime::LoadedArtifact;
 
 use crate::{
-    Error, Label, Result,
+    Candidates, Error, Label, Result,
     encoders::{
         Encoded, Encoder,
+        conversation::Conversation,
         labels::{Classes, Scores},
     },
     task::Task,
@@ -33,6 +34,7 @@ struct Settings {
     #[serde(flatten)]
     classes: Classes,
     relevance: Scores,
+    conversation: Option<Conversation>,
 }
 
 /// A stretch of a text with its label.
@@ -107,8 +109,47 @@ impl Classifier {
     /// [`encode_pair`](Self::encode_pair) for many texts after the same `first`, which is read only once.
     pub fn pairs_with(&self, first: &str) -> Result<impl Fn(&str) -> Result<Encoded> + use<'_>> {
         let encoder = &self.0.0;
-        let first = encoder.start(first)?;
-        Ok(move |second: &str| encoder.join(first.clone(), Some(encoder.start(second)?)))
+        let (start, conversation) = (
+            encoder.start(first)?,
+            self.0.1.conversation.as_ref().map(|it| (it, first.to_owned())),
+        );
+        Ok(move |second: &str| match &conversation {
+            Some((conversation, first)) => conversation.encode(encoder, [first, second]),
+            None => encoder.join(start.clone(), Some(encoder.start(second)?)),
+        })
+    }
+
+    /// Every one of the `candidates`, the best first, by whether `text` entails a sentence about it. The model must have been trained on entailment.
+    pub fn zero_shot(&self, text: &str, candidates: &Candidates) -> Result<Vec<Label>> {
+        let (expected, classes) = ("a classifier of entailment", self.0.0.task.width());
+        let entails = self.0.1.classes.entailment().filter(|&it| it < classes && classes > 1);
+        let entails = entails.ok_or_else(|| Error::WrongModel {
+            expected,
+            reason: "none of its labels starts with `entail`".into(),
+        })?;
+        let pair = self.pairs_with(text)?;
+        let pairs = candidates
+            .sentences("This example is {}.")?
+            .iter()
+            .map(|it| pair(it))
+            .collect::<Result<Vec<_>>>()?;
+        pairs
+            .iter()
+            .find(|it| it.is_cut())
+            .into_iter()
+            .for_each(|it| it.warn_if_cut("the text and a label"));
+        let (are_independent, contradicts) = (
+            candidates.are_independent() || pairs.len() == 1,
+            if entails == 0 { classes - 1 } else { 0 },
+        );
+        let rows = self.run(&pairs, !self.labels_tokens(), expected)?;
+        candidates.ranked(
+            &Vec::from_iter(
+                rows.iter()
+                    .map(|it| it[entails] - if are_independent { it[contradicts] } else { 0.0 }),
+            ),
+            are_independent,
+        )
     }
 
     /// For each input, every label, the best first.

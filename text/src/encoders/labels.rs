@@ -20,6 +20,67 @@ pub struct Label {
     pub logit: f32,
 }
 
+/// Labels that a model was not trained on, for zero-shot classification.
+#[derive(Debug, Clone)]
+pub struct Candidates {
+    labels: Vec<String>,
+    template: Option<String>,
+    are_independent: bool,
+}
+
+impl Candidates {
+    /// Of which one applies.
+    pub fn new(labels: impl IntoIterator<Item = impl Into<String>>) -> Candidates {
+        Candidates {
+            labels: labels.into_iter().map(Into::into).collect(),
+            template: None,
+            are_independent: false,
+        }
+    }
+
+    /// The sentence that each is put into, in the place of `{}`. The default is that of transformers' pipeline.
+    pub fn template(self, template: impl Into<String>) -> Candidates {
+        Candidates { template: Some(template.into()), ..self }
+    }
+
+    /// Scores each for a text on its own, so that several or none may apply.
+    pub fn independent(self, are_independent: bool) -> Candidates {
+        Candidates { are_independent, ..self }
+    }
+
+    /// Each in its template, or else in the `usual` one.
+    #[doc(hidden)]
+    pub fn sentences(&self, usual: &str) -> Result<Vec<String>> {
+        match self.template.as_deref().unwrap_or(usual).split_once("{}") {
+            _ if self.labels.is_empty() => {
+                Err(Error::Invalid("there are no labels to choose from".into()))
+            }
+            Some((before, after)) => {
+                Ok(self.labels.iter().map(|it| [before, it, after].concat()).collect())
+            }
+            None => Err(Error::Invalid("the template has no `{}` for the label".into())),
+        }
+    }
+
+    /// All of them, the best first, given a logit for each.
+    #[doc(hidden)]
+    pub fn ranked(&self, logits: &[f32], are_independent: bool) -> Result<Vec<Label>> {
+        let labels =
+            self.labels.iter().enumerate().map(|(at, it)| (at.to_string(), it.clone())).collect();
+        Classes {
+            labels: Some(labels),
+            scores: if are_independent { Scores::Sigmoid } else { Scores::Softmax },
+        }
+        .ranked(logits)
+    }
+
+    /// Whether each is to be scored on its own.
+    #[doc(hidden)]
+    pub fn are_independent(&self) -> bool {
+        self.are_independent
+    }
+}
+
 /// What a logit becomes.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,6 +116,17 @@ pub struct Classes {
 }
 
 impl Classes {
+    /// The class of a pair whose first text entails its second.
+    pub(crate) fn entailment(&self) -> Option<usize> {
+        self.labels
+            .iter()
+            .flatten()
+            .find(|it| it.1.to_lowercase().starts_with("entail"))?
+            .0
+            .parse()
+            .ok()
+    }
+
     /// Every class, the best first.
     pub fn ranked(&self, logits: &[f32]) -> Result<Vec<Label>> {
         let label = |(index, (&logit, score)): (usize, (&f32, f32))| {

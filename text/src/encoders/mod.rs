@@ -1,6 +1,7 @@
 //! Running texts through an encoder's entry, in the buckets that waste least.
 
 pub(crate) mod classifier;
+mod conversation;
 pub(crate) mod embedder;
 pub(crate) mod labels;
 

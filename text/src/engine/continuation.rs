@@ -5,12 +5,15 @@ use std::{borrow::Cow, sync::Arc};
 use zmlc_runtime::Value;
 
 use super::{
+    beams::Search,
     cache::Source,
+    channels::{Channels, Passed},
     detokenize::{Detokenizer, Stops, Tidier},
     model::Model,
 };
 use crate::{
-    Error, GenerateOptions, LogProbs, Result, Sampler,
+    Error, GenerateOptions, LogProbs, Prompt, Result, Sampler,
+    images::Placed,
     sampling::{best, device::Draw},
 };
 
@@ -59,6 +62,10 @@ pub(super) struct Continuation {
     detokenizer: Detokenizer,
     tidier: Option<Tidier>,
     stops: Stops,
+    channels: Option<Channels>,
+    /// If it has one, its tokens all come at the end.
+    pub search: Option<Search>,
+    pub images: Arc<[Placed]>,
     /// The lengths at which it has all the tokens that were asked for, and at which it fills the context or the cache.
     wanted: usize,
     longest: usize,
@@ -83,9 +90,56 @@ impl Continuation {
     ) -> Result<Self> {
         model.check(prompt)?;
         let Some(start) = model.settings.decoder_start else {
-            return Self::after(model, longest, (prompt, Source::None), options);
+            let (mut prompt, is_rewritten) =
+                (prompt.to_vec(), model.settings.has_channels() && !options.special_tokens);
+            let channels = is_rewritten
+                .then(|| {
+                    Channels::after(&model.tokenizer, &mut prompt, options.constraint.is_some())
+                })
+                .transpose()?
+                .flatten();
+            return Ok(Continuation {
+                channels,
+                ..Self::after(model, longest, (&prompt, Source::None), options)?
+            });
         };
-        Self::after(model, longest, (&[start], Source::Tokens(prompt.into())), options)
+        let plain =
+            Self::after(model, longest, (&[start], Source::Tokens(prompt.into())), options)?;
+        let search = model.settings.beams.and_then(|it| {
+            Search::new(
+                it,
+                &options.or(&model.settings.defaults, 1),
+                start,
+                plain.wanted.min(longest),
+            )
+        });
+        Ok(Continuation { search, ..plain })
+    }
+
+    /// One whose prompt may have images.
+    pub fn seeing(
+        model: &Arc<Model>,
+        longest: usize,
+        prompt: &Prompt,
+        options: &GenerateOptions,
+    ) -> Result<Self> {
+        let fits = |it: &Placed| {
+            let (own, settings) =
+                (prompt.ids.get(it.tokens.clone()), model.settings.images.as_ref());
+            own.zip(settings).is_some_and(|(own, settings)| {
+                own.iter().all(|&id| id == settings.token) && settings.fits(it)
+            })
+        };
+        if !prompt.images.iter().all(fits) {
+            return Err(Error::Invalid(
+                "the prompt's images were made for another model, or its tokens have been changed"
+                    .into(),
+            ));
+        }
+        Ok(Continuation {
+            images: prompt.images.clone(),
+            ..Self::new(model, longest, &prompt.ids, options)?
+        })
     }
 
     /// One whose decoder attends to `memory`.
@@ -123,6 +177,9 @@ impl Continuation {
             ),
             tidier: settings.tidies_spaces.then(Tidier::default),
             stops: Stops::new(options.stops.clone()),
+            channels: None,
+            search: None,
+            images: Arc::default(),
             wanted: prompt.len().saturating_add(options.max_tokens.unwrap_or(usize::MAX)),
             longest,
             log_probs: options.log_probs,
@@ -139,7 +196,13 @@ impl Continuation {
 
     /// The same, which ends with the scores after its prompt in the place of a token.
     pub fn for_scores(self) -> Self {
-        Continuation { scores: Some(Vec::new()), speculates: Some(false), finish: None, ..self }
+        Continuation {
+            scores: Some(Vec::new()),
+            speculates: Some(false),
+            search: None,
+            finish: None,
+            ..self
+        }
     }
 
     /// The tokens of the prompt that its caller gave.
@@ -209,7 +272,11 @@ impl Continuation {
         }
         let (settings, mut scores) = (&self.model.settings, Cow::Borrowed(logits));
         if settings.defaults.has_rules() {
-            let so_far = (&self.ids[..], self.ids.len() - self.prompt_len);
+            let so_far = (
+                &self.ids[..],
+                self.ids.len() - self.prompt_len,
+                self.ids.len() + 1 == self.wanted,
+            );
             settings.defaults.apply(scores.to_mut(), so_far, &settings.stop_ids);
         }
         self.rules.iter().for_each(|it| it.restrict(scores.to_mut(), &self.ids[self.prompt_len..]));
@@ -217,6 +284,25 @@ impl Continuation {
         let piece = self.accept(id)?;
         let log_probs = piece.id.zip(self.log_probs).map(|(id, top)| LogProbs::of(logits, id, top));
         Ok(Piece { log_probs, ..piece })
+    }
+
+    /// Takes the logits of a step of its search. Once that has ended, it gives the pieces of the best text.
+    pub fn search_on(&mut self, logits: &[f32]) -> Result<Vec<Piece>> {
+        let best = self
+            .search
+            .as_mut()
+            .map(|it| it.advance(logits, &self.model.settings))
+            .transpose()?
+            .flatten()
+            .unwrap_or_default();
+        let (mut pieces, mut log_probs) = (Vec::new(), best.log_probs.into_iter());
+        for &id in best.ids.iter().skip(1) {
+            if self.finish.is_none() {
+                let piece = self.accept(id)?;
+                pieces.push(Piece { log_probs: piece.id.and(log_probs.next()), ..piece });
+            }
+        }
+        Ok(pieces)
     }
 
     /// Adds the next token without its scores, if the constraint leaves no choice.
@@ -234,13 +320,31 @@ impl Continuation {
             self.finish = Some(Finish::StopToken);
         } else {
             self.ids.push(id);
-            if self.rules.as_ref().is_none_or(|it| it.is_text(id)) {
-                piece.text = self.detokenizer.push(tokenizer, id)?;
+            match self.channels.as_mut().map(|it| it.push(tokenizer, id)).transpose()? {
+                Some(Passed::Tag(tag)) => {
+                    piece.text =
+                        std::mem::replace(&mut self.detokenizer, Detokenizer::after(&[], false))
+                            .held(tokenizer)?
+                            + &tag;
+                }
+                Some(Passed::Tokens(ids)) => {
+                    piece.text = ids
+                        .into_iter()
+                        .map(|id| self.detokenizer.push(tokenizer, id))
+                        .collect::<Result<_>>()?
+                }
+                None if self.rules.as_ref().is_none_or(|it| it.is_text(id)) => {
+                    piece.text = self.detokenizer.push(tokenizer, id)?
+                }
+                None => {}
             }
             (piece.id, self.finish) = (Some(id), self.limit());
         }
         if self.finish.is_some() {
             piece.text += &self.detokenizer.held(tokenizer)?;
+            piece
+                .text
+                .extend(self.channels.as_mut().filter(|_| piece.id.is_none()).map(Channels::close));
         }
         if let Some(tidier) = &mut self.tidier {
             tidier.pass(&mut piece.text, self.finish.is_some());

@@ -11,7 +11,8 @@ use super::{
     runners::Setup,
 };
 use crate::{
-    ChatOptions, Constraint, Error, GenerateOptions, GenerateSettings, Message, Result, Tokenizer,
+    ChatOptions, Constraint, Error, GenerateOptions, GenerateSettings, Message, Prompt, Result,
+    Tokenizer,
     chat::{
         literal::{Guard, Marks},
         template,
@@ -167,9 +168,10 @@ impl Generator {
     /// The tokens of a conversation in the model's chat template, up to where its answer begins.
     /// The messages' text stays text, even if it spells a special token. It has the limit of [`encode`](Self::encode).
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        if messages.last().is_some_and(|last| last.content.is_empty()) {
+        if messages.last().is_some_and(|last| last.is_empty()) {
             return Err(Error::EmptyPrompt);
         }
+        refuse_images(messages)?;
         let (text, marks) = self.render(messages, &ChatOptions::default())?;
         let text = self.model().tokenizer.squeezed_prompt(&text, self.context(), COUNTABLE)?;
         self.encode_rendered(&text, marks.as_ref())
@@ -177,8 +179,32 @@ impl Generator {
 
     /// [`encode_chat`](Self::encode_chat) with options, which refuses what does not fit as [`prompt`](Self::prompt) does.
     pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        refuse_images(messages)?;
+        Ok(self.conversation(messages, options)?.ids)
+    }
+
+    /// [`chat_prompt`](Self::chat_prompt) for messages that may have [images](Message::and_image). It goes to [`answer`](Self::answer).
+    pub fn conversation(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
+        let (pictures, images) = (
+            Vec::from_iter(messages.iter().flat_map(|it| &it.images)),
+            self.settings().images.as_ref(),
+        );
+        if images.is_none() && !pictures.is_empty() {
+            return Err(Error::WrongModel {
+                expected: "a model that sees images",
+                reason: "it has no entry `see`".into(),
+            });
+        }
         let (text, marks) = self.render(messages, options)?;
-        self.fitting(&text, |text| self.encode_rendered(text, marks.as_ref()))
+        let encode =
+            |text: &str| self.fitting(text, |text| self.encode_rendered(text, marks.as_ref()));
+        let prompt = match images.filter(|_| !pictures.is_empty()) {
+            Some(images) => {
+                images.prompt((&text, &pictures), (self.tokenizer(), self.context()), encode)?
+            }
+            None => encode(&text)?.into(),
+        };
+        self.model().check(&prompt.ids).map(|()| prompt)
     }
 
     fn encode_rendered(&self, text: &str, marks: Option<&Marks<'_>>) -> Result<Vec<u32>> {
@@ -196,11 +222,11 @@ impl Generator {
     ) -> Result<(String, Option<Marks<'_>>)> {
         let (Model { tokenizer, settings, .. }, guard) = (&**self.model(), &self.0.guard);
         // A tool may have nothing to say.
-        if messages.last().is_none_or(|last| last.content.is_empty() && last.role != "tool") {
+        if messages.last().is_none_or(|last| last.is_empty() && last.role != "tool") {
             return Err(Error::EmptyPrompt);
         }
         options.check(messages)?;
-        let mut variables = options.variables(messages);
+        let mut variables = options.variables(settings, messages);
         let marks = match options.control_tokens {
             true => None,
             false => {
@@ -231,6 +257,16 @@ impl Generator {
         Ok(Generation::new(self.reply(continuation)))
     }
 
+    /// [`generate`](Self::generate) for a prompt that may have images.
+    pub fn answer(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
+        Ok(Generation::new(self.reply(Continuation::seeing(
+            self.model(),
+            self.capacity(),
+            prompt,
+            options,
+        )?)))
+    }
+
     fn reply(&self, continuation: Continuation) -> Reply {
         Reply::new(&self.0.driver, continuation, Arc::default())
     }
@@ -250,7 +286,14 @@ impl Generator {
     }
 }
 
-fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+fn refuse_images(messages: &[Message]) -> Result<()> {
+    match messages.iter().all(|it| it.images.is_empty()) {
+        true => Ok(()),
+        false => Err(Error::Invalid("tokens alone cannot hold the messages' images\n  help: use `conversation` and `answer`".into())),
+    }
+}
+
+pub(crate) fn kept<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     cell.get().map_or_else(|| make().map(|made| cell.get_or_init(|| made)), Ok)
 }
 

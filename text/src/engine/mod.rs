@@ -1,6 +1,8 @@
 //! The one loop that generates for every interface and every family.
 
+mod beams;
 mod cache;
+mod channels;
 pub(crate) mod continuation;
 mod detokenize;
 mod drafts;
@@ -20,7 +22,7 @@ use self::{continuation::Continuation, driver::Driver};
 pub use self::{
     generation::Generation, generator::Generator, options::EngineOptions, reply::Reply,
 };
-use crate::{GenerateOptions, Result};
+use crate::{GenerateOptions, Prompt, Result};
 
 /// What an [`Engine`] is doing, and has done.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -118,7 +120,13 @@ impl Engine {
 
     /// Queues a continuation of `prompt`, and returns at once. It is [`Error::QueueFull`](crate::Error::QueueFull) if there is no room.
     pub fn submit(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply> {
-        let continuation = Continuation::new(&self.driver.model, self.capacity(), prompt, options)?;
+        self.answer(&prompt.to_vec().into(), options)
+    }
+
+    /// [`submit`](Self::submit) for a prompt that may have images.
+    pub fn answer(&self, prompt: &Prompt, options: &GenerateOptions) -> Result<Reply> {
+        let continuation =
+            Continuation::seeing(&self.driver.model, self.capacity(), prompt, options)?;
         let mut reply = Reply::new(&self.driver, continuation, self.salts.clone());
         reply.submit().map(|()| reply)
     }

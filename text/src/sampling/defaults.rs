@@ -41,6 +41,9 @@ pub struct GenerateDefaults {
     pub begin_suppress_tokens: Vec<u32>,
     /// The token that follows a lone first one.
     pub forced_bos_token_id: Option<u32>,
+    /// One of these is the last token of a text that reaches its limit.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub forced_eos_token_id: Vec<u32>,
     /// No stop token is chosen before there are this many new tokens.
     pub min_new_tokens: Option<usize>,
     /// Likewise, counting the prompt.
@@ -64,14 +67,20 @@ impl GenerateDefaults {
             self.bad_words_ids.len(),
             self.suppress_tokens.len(),
             self.begin_suppress_tokens.len(),
+            self.forced_eos_token_id.len(),
         ];
         counts.into_iter().flatten().chain(lists).any(|count| count > 0)
             || !self.sequence_bias.is_empty()
             || self.forced_bos_token_id.is_some()
     }
 
-    /// Changes the scores of the token after `ids`, of which the last `new` were generated.
-    pub(crate) fn apply(&self, scores: &mut [f32], (ids, new): (&[u32], usize), stops: &[u32]) {
+    /// Changes the scores of the token after `ids`, of which the last `new` were generated. `is_last` says whether no other may follow it.
+    pub(crate) fn apply(
+        &self,
+        scores: &mut [f32],
+        (ids, new, is_last): (&[u32], usize, bool),
+        stops: &[u32],
+    ) {
         let completing = |run: &[u32]| {
             let (&last, before) = run.split_last()?;
             ids.ends_with(before).then_some(last as usize)
@@ -101,10 +110,12 @@ impl GenerateDefaults {
         for id in runs.filter_map(completing).chain(listed) {
             scores.get_mut(id).into_iter().for_each(|score| *score = f32::NEG_INFINITY);
         }
-        if let Some(forced) = forced {
-            (0..)
-                .zip(scores)
-                .for_each(|(id, it)| *it = if forced == id { 0.0 } else { f32::NEG_INFINITY });
+        let ends = &self.forced_eos_token_id[..];
+        if let forced @ [_, ..] = if is_last && !ends.is_empty() { ends } else { forced.as_slice() }
+        {
+            (0..).zip(scores).for_each(|(id, it)| {
+                *it = if forced.contains(&id) { 0.0 } else { f32::NEG_INFINITY }
+            });
         }
     }
 }

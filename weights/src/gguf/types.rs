@@ -9,21 +9,18 @@ use crate::{
 
 const UNSUPPORTED: &[(u32, &str)] = &[
     (9, "Q8_1"),
-    (10, "Q2_K"),
-    (11, "Q3_K"),
     (15, "Q8_K"),
     (16, "IQ2_XXS"),
     (17, "IQ2_XS"),
     (18, "IQ3_XXS"),
     (19, "IQ1_S"),
-    (20, "IQ4_NL"),
     (21, "IQ3_S"),
     (22, "IQ2_S"),
-    (23, "IQ4_XS"),
     (29, "IQ1_M"),
     (34, "TQ1_0"),
     (35, "TQ2_0"),
-    (39, "MXFP4"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
 ];
 
 pub(super) fn storage(code: u32) -> Result<Storage, Fault> {
@@ -36,13 +33,14 @@ pub(super) fn storage(code: u32) -> Result<Storage, Fault> {
         27 => Storage::Dense(DType::I64),
         28 => Storage::Dense(DType::F64),
         30 => Storage::Dense(DType::BF16),
-        _ if let Some(&blocks) = Quantization::ALL.iter().find(|it| it.number() == code) => {
+        _ if let Some(&blocks) = Quantization::ALL.iter().find(|it| it.number() == Some(code)) => {
             Storage::Blocks(blocks)
         }
         _ => {
             let known = UNSUPPORTED.iter().find(|(theirs, _)| *theirs == code);
             let name = known.map_or_else(|| code.to_string(), |(_, name)| (*name).to_owned());
-            let ours: Vec<_> = Quantization::ALL.iter().copied().map(Quantization::name).collect();
+            let ours: Vec<_> =
+                Quantization::ALL.iter().filter_map(|it| it.number().map(|_| it.name())).collect();
             return Err(fault!(
                 "GGML type {name} is not supported\n  help: the supported block types are {}",
                 ours.join(", ")

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Tensor,
     gpu::{
-        attention::{Scoring, may_round, step_inputs},
+        attention::{Scoring, may_round},
         ragged::Tiles,
         replace::Replacement,
     },
@@ -26,9 +26,13 @@ use crate::{
 
 pub(super) fn find(analysis: &Analysis<'_>, node: &Node) -> Option<Replacement> {
     match *node.composite()?.0 {
-        Composite::Step { layout, cache, scale, cap, window } => {
-            step(analysis, node, (layout, cache), Scoring::of(scale, cap), window as usize)
-        }
+        Composite::Step { layout, cache, scoring: how } if !how.is_mutual => step(
+            analysis,
+            node,
+            (layout, cache),
+            Scoring::of(how.scale, how.cap),
+            (how.window as usize, how.has_sinks),
+        ),
         Composite::Attention { scale, cap, window, heads_inside } => {
             plain(analysis, node, Scoring::of(scale, cap), window, heads_inside)
         }
@@ -40,11 +44,11 @@ fn step(
     analysis: &Analysis<'_>,
     node: &Node,
     (layout, cache): (StepLayout, DType),
-    Scoring { scale, cap }: Scoring,
-    window: usize,
+    Scoring { scale, cap, .. }: Scoring,
+    (window, has_sinks): (usize, bool),
 ) -> Option<Replacement> {
     let (StepLayout { tokens, heads: [heads, shared], width, cells, page }, inputs) =
-        (layout, step_inputs(analysis, node)?);
+        (layout, node.composite()?.1.to_vec());
     let (widths, sizes) = ([width, analysis.sizes(inputs[2])[2]], [heads / shared, TILE]);
     let (is_fp8, narrow) = (cache == DType::F8E4M3FN, float(cache).unwrap_or(Float::F16));
     let order = page.map_or(Order::Causal { window }, |page| {
@@ -70,6 +74,7 @@ fn step(
         scale,
         cap,
         masks: Vec::new(),
+        has_sinks,
         result: wanted(analysis, node.results[0])?,
         heads_inside: true,
     };
@@ -81,6 +86,7 @@ fn step(
                 Tiles::of_step(&Step::paged(tokens, given[3], given[4], given[5], page), sizes);
             operands.splice(3.., [tiles.table(offsets), given[5]]);
         }
+        operands.extend(given.last().filter(|_| has_sinks));
         run(&flash, &operands)
     })
 }
@@ -88,7 +94,7 @@ fn step(
 fn plain(
     analysis: &Analysis<'_>,
     node: &Node,
-    Scoring { scale, cap }: Scoring,
+    Scoring { scale, cap, .. }: Scoring,
     window: Option<u32>,
     heads_inside: bool,
 ) -> Option<Replacement> {
@@ -142,6 +148,7 @@ fn plain(
         scale,
         cap,
         masks: described,
+        has_sinks: false,
         result: wanted(analysis, node.results[0])?,
         heads_inside,
     };

@@ -26,7 +26,7 @@ const FARTHEST: usize = 1 << 29;
 /// An fp8 number is this many times the f16 that has its bits.
 const FP8_FACTOR: f32 = 256.0;
 
-/// It takes the queries, the keys, the values, what [`Order`] needs, and the masks.
+/// It takes the queries, the keys, the values, what [`Order`] needs, the masks, and any sinks.
 ///
 /// It gives the result or, if there are several [parts](Self::parts), what [`join`](Self::join) takes.
 #[derive(Clone)]
@@ -47,6 +47,8 @@ pub(super) struct Flash {
     pub cap: Option<f32>,
     /// Bools, or floats to add, each with its stride along the batch, the heads, the queries and the keys.
     pub masks: Vec<(Option<Float>, [usize; 4])>,
+    /// Whether each head has an f32 score without a value. There are no masks then.
+    pub has_sinks: bool,
     pub result: Float,
     pub heads_inside: bool,
 }
@@ -178,6 +180,7 @@ impl Flash {
             // Later tiles see more keys, and so start first.
             let tile = self.tile(Int::from(self.tiles() - 1) - Int::block() / (key_heads * parts));
             let masks = Vec::from_iter(self.masks.iter().map(|_| Global::parameter()));
+            let sinks = self.has_sinks.then(Global::parameter);
             let (output, part) = (Global::parameter(), Int::block() % parts);
             let (key_head, rooms) =
                 (Int::block() / parts % key_heads, [shared, shared.plus(run * self.pitch(0))]);
@@ -194,13 +197,16 @@ impl Flash {
                         let kept = number.min(tile.end - 1);
                         let (token, head) =
                             (kept / self.group(), key_head * self.group() + kept % self.group());
-                        Row {
-                            number,
-                            token,
-                            head,
-                            best: Real::variable(LEAST),
-                            weight: Real::variable(0.0),
+                        let (best, weight) = (Real::variable(LEAST), Real::variable(0.0));
+                        if let Some(sinks) = sinks {
+                            // One lane of the first part has its weight.
+                            best.set(part.lt(1).select(
+                                (sinks.at(head, 4).real(Float::F32) * LOG2_E).max(LEAST),
+                                LEAST,
+                            ));
+                            weight.set(part.lt(1).and((Int::thread() % 4).lt(1)).select(1.0, 0.0));
                         }
+                        Row { number, token, head, best, weight }
                     }),
                 );
                 let [earliest, latest] =

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use zmlc_kernel_abi::{Encoding, Float, MatrixCall};
-use zmlc_runtime::shapes::{Field, Quantization, Steps};
+use zmlc_runtime::shapes::{Codes, Field, Planes, Quantization, Steps};
 
 use super::ptx::{Address, Global, Int, Real, multiply};
 
@@ -44,10 +44,8 @@ pub(super) enum Run {
         /// Which of the block's runs it is.
         index: usize,
         header: Header,
-        /// The word of its first 16 codes and that of the others, which may be the same.
-        codes: [Both<Int>; 2],
-        /// Likewise with the bits past the fourth, shifted down.
-        further: Option<[Both<Int>; 2]>,
+        /// For each plane, the word with its first 16 codes and that with the others, which may be the same.
+        words: Vec<[Both<Int>; 2]>,
     },
 }
 
@@ -101,7 +99,7 @@ impl Panel {
             }
             Layout::Blocks(format, base, pair) => (format, base, pair),
         };
-        let planes = format.planes().expect("it is interleaved");
+        let planes = format.planes();
         let (within, words) = (format.block_len() / RUN, base.at(pair, 8));
         let [halves, words, own] = [base.at(pair, 4), words, words.at(self.quarter, WORD)]
             .map(|it| find(it, block_bytes(format) / within));
@@ -119,17 +117,29 @@ impl Panel {
                         .plus(ROWS * planes.header() + WORD * (index * planes.bits + at))
                         .words()
                 };
-                let low = word(&own, 0);
-                let codes = [low, if planes.bits == 8 { word(&own, 4) } else { low }];
-                let further = (5..8).contains(&planes.bits).then(|| {
-                    let early = word(&words, 4);
-                    [0, 4].map(|four| {
-                        let (at, bit) = planes.further(four);
-                        let bits = if at == 4 { early } else { word(&words, at) };
-                        bits.map(|it| it >> (self.quarter * (planes.bits - 4) + bit))
-                    })
+                let each = planes.each().map(|plane| {
+                    let (places, [early, late]) = (
+                        if plane.bits >= 4 { &own } else { &words },
+                        [0, 4].map(|four| plane.field(four)),
+                    );
+                    let first = word(places, early.word);
+                    let both = [
+                        first,
+                        if late.word == early.word { first } else { word(places, late.word) },
+                    ];
+                    match plane.bits {
+                        4.. => both,
+                        bits => [(both[0], early), (both[1], late)].map(|(rows, it)| {
+                            rows.map(|row| row >> (self.quarter * bits + it.shift))
+                        }),
+                    }
                 });
-                runs.push(Run::Blocks { format, index, header: header.clone(), codes, further });
+                runs.push(Run::Blocks {
+                    format,
+                    index,
+                    header: header.clone(),
+                    words: each.collect(),
+                });
             }
         }
         runs
@@ -137,8 +147,7 @@ impl Panel {
 }
 
 fn block_bytes(format: Quantization) -> usize {
-    let planes = format.planes().expect("it is interleaved");
-    ROWS * (planes.header() + format.block_len() * planes.bits / 8)
+    ROWS * format.planar_size()
 }
 
 /// What multiplies a half of a run's codes, and what is then taken from them.
@@ -166,17 +175,18 @@ impl Run {
             std::array::from_fn(|at| terms[at].times_plus(factors[at / 2], sums[at]))
         };
         let (zeros, values) = ([Real::from(0.0); 4], |half| self.values(half));
+        let minus_ones = || [[Int::from(0xbf80_bf80).variable(); 2]; 2];
         match &self.scalings()[..] {
             [] => whole(&values, sums),
             [Scaling { step, minimum }] => {
                 let sums = add(sums, whole(&values, zeros), *step);
-                minimum.map_or(sums, |minimum| {
-                    let minus_ones = [[Int::from(0xbf80_bf80).variable(); 2]; 2];
-                    add(sums, whole(&|_| minus_ones, zeros), minimum)
-                })
+                minimum.map_or(sums, |minimum| add(sums, whole(&|_| minus_ones(), zeros), minimum))
             }
             halves => (0..2).fold(sums, |sums, half| {
-                add(sums, product(values(half), half, zeros), halves[half].step)
+                let Scaling { step, minimum } = halves[half];
+                let sums = add(sums, product(values(half), half, zeros), step);
+                minimum
+                    .map_or(sums, |minimum| add(sums, product(minus_ones(), half, zeros), minimum))
             }),
         }
     }
@@ -204,8 +214,25 @@ impl Run {
                     .map(|at| row[2 * half + at].widened(float))
                     .map(|it| it[0].narrowed(it[1], Float::BF16))
             }),
-            Run::Blocks { format, codes, further, .. } => [0, 1].map(|row| {
-                decoded(format, half, codes[half][row], further.map(|it| it[half][row]))
+            Run::Blocks { format, ref header, ref words, .. } => [0, 1].map(|row| {
+                let planes = format.planes();
+                let codes = planes.each().zip(words).map(|(plane, words)| {
+                    match (plane.bits, words[half][row]) {
+                        (8, word) => word,
+                        (4, word) => word >> (4 * half) & 0x0f0f_0f0f,
+                        (bits, word) => (word & (0x0101_0101 * ((1 << bits) - 1))) << plane.up,
+                    }
+                });
+                let pairs = numbers(
+                    planes,
+                    codes.reduce(|low, high| low | high).expect("a code has some bits"),
+                );
+                if planes.steps != Steps::Zeroed {
+                    return pairs;
+                }
+                let zero = (header.small[0][row] & 255).to_real() * -1.0;
+                let zeros = zero.narrowed(zero, Float::BF16);
+                pairs.map(|it| it.plus_pair(zeros))
             }),
         }
     }
@@ -218,11 +245,31 @@ impl Run {
             let scale = scale(at);
             [0, 1].map(|row| scale[row] * small(row).to_real())
         };
-        match format.planes().expect("it is interleaved").steps {
-            Steps::Halved => Vec::from_iter((0..2).map(|half| {
-                let signed = 0x8880 + 0x1111 * (index % 2 * 2 + half);
-                let step = scaled(0, &|row| header.small[index / 2][row].bytes(0, signed));
+        let planes = format.planes();
+        let (plain, both) =
+            (|step| vec![Scaling { step, minimum: None }], |it: Vec<Real>| [it[0], it[1]]);
+        let stretches =
+            if planes.is_halved() { 2 * index..2 * index + 2 } else { index..index + 1 };
+        match planes.steps {
+            Steps::One => plain(both(scale(0))),
+            Steps::Wide => plain(both(header.halves[0].widened(Float::BF16))),
+            Steps::Word => plain(header.small[0].map(Real)),
+            Steps::Zeroed => plain(header.small[0].map(|it| Real(it & 0xffff_ff00))),
+            Steps::Shifted => vec![Scaling {
+                step: both(scale(0)),
+                minimum: Some(both(scale(1)).map(|it| it * -1.0)),
+            }],
+            Steps::Signed => Vec::from_iter(stretches.map(|at| {
+                let step = scaled(0, &|row| {
+                    header.small[at / 4][row].bytes(0, 0x8880 + 0x1111 * (at % 4))
+                });
                 Scaling { step, minimum: None }
+            })),
+            Steps::Nibbles => Vec::from_iter(stretches.map(|at| {
+                let [step, minimum] = [0, 1].map(|side: usize| {
+                    scaled(side, &|row| header.small[at / 4][row] >> (8 * (at % 4) + 4 * side) & 15)
+                });
+                Scaling { step, minimum: Some(minimum) }
             })),
             Steps::WithMinima(sides) => {
                 let [step, minimum] = [0, 1].map(|side: usize| {
@@ -236,26 +283,44 @@ impl Run {
                 });
                 vec![Scaling { step, minimum: Some(minimum) }]
             }
-            _ => {
-                let scale = scale(0);
-                vec![Scaling { step: [scale[0], scale[1]], minimum: None }]
-            }
         }
     }
 }
 
-/// Four codes as two pairs of bf16, which hold them exactly.
-fn decoded(format: Quantization, half: usize, word: Int, further: Option<Int>) -> [Int; 2] {
-    let planes = format.planes().expect("it is interleaved");
+/// What four codes stand for, as two pairs of bf16, which hold that exactly.
+fn numbers(planes: Planes, codes: Int) -> [Int; 2] {
     let pairs = |codes: Int, exponent: usize| [0x4140, 0x4342].map(|it| codes.bytes(exponent, it));
-    if planes.bits == 8 {
+    let signed = |codes: Int| {
         // The top bit doubles the -128 that is added.
         let (low, top) =
-            (pairs(word & 0x7f7f_7f7f, EXPONENT), pairs(word & 0x8080_8080, 0xc3c3_c3c3));
-        return [0, 1].map(|at| low[at].plus_pair(top[at]));
+            (pairs(codes & 0x7f7f_7f7f, EXPONENT), pairs(codes & 0x8080_8080, 0xc3c3_c3c3));
+        [0, 1].map(|at| low[at].plus_pair(top[at]))
+    };
+    let less = |middle: usize| {
+        pairs(codes, EXPONENT).map(|pair| pair.plus_pair(((0xc300 + middle) * 0x1_0001).into()))
+    };
+    match planes.codes {
+        Codes::Unsigned if planes.bits == 8 => {
+            signed(codes ^ 0x8080_8080).map(|it| it.plus_pair(0x4300_4300.into()))
+        }
+        Codes::Unsigned => less(0),
+        Codes::Centred => less(1 << (planes.bits - 1)),
+        Codes::Signed => signed(codes),
+        Codes::Table(table) => {
+            let word = |at: usize| {
+                Int::from(u32::from_le_bytes(std::array::from_fn(|i| {
+                    table[4 * at + i].cast_unsigned()
+                })) as usize)
+            };
+            let digits = (codes | codes >> 4).bytes(0, 0x4420);
+            let [low, high] =
+                [0, 2].map(|at| word(at).variable().bytes(word(at + 1), digits & 0x7777));
+            signed(low.bytes(high, digits >> 1 & 0x4444 | 0x3210))
+        }
+        // A bf16 with the same bits is 2^120 times too small.
+        Codes::Fp8 => pairs(codes, 0).map(|it| {
+            (it << 8 & 0x8000_8000 | it << 4 & 0x07f0_07f0)
+                .pair_times_plus(0x7b80_7b80.into(), 0.into())
+        }),
     }
-    let (nibbles, more) = (word >> (4 * half) & 0x0f0f_0f0f, (1 << (planes.bits - 4)) - 1);
-    let codes = further.map_or(nibbles, |bits| nibbles | (bits & (0x0101_0101 * more)) << 4);
-    let middle = if planes.halves == 1 { 1 << (planes.bits - 1) } else { 0 };
-    pairs(codes, EXPONENT).map(|pair| pair.plus_pair(((0xc300 + middle) * 0x1_0001).into()))
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Tensor,
-    ir::{Block, Composite, Graph, Node, Op, ValueId},
+    ir::{Block, Composite, Graph, Node, Op, Scoring, ValueId},
     nn::Step,
     passes::{
         fusing::{
@@ -129,12 +129,16 @@ fn attend(
     node: &Node,
     is_own: impl Fn(ValueId) -> bool,
 ) -> Option<()> {
-    let (&Composite::Step { layout, cache, scale, cap, window }, &[queries, keys, values]) =
+    let (&Composite::Step { layout, cache, scoring }, &[queries, keys, values, ref places @ ..]) =
         node.composite()?
     else {
         return None;
     };
-    let ((new_keys, old_keys, places), (new_values, old_values, _)) =
+    let Scoring { scale, cap, window, stores: 2, has_sinks: false, is_mutual: false } = scoring
+    else {
+        return None;
+    };
+    let ((new_keys, old_keys), (new_values, old_values)) =
         (analysis.stored(keys)?, analysis.stored(values)?);
     let pages_per_row = places.get(2).map_or(0, |&pages| analysis.sizes(pages)[1]);
     // The tensor cores take more tokens, unless they would have to round the cache.

@@ -47,8 +47,7 @@ type Decoder = Box<dyn Fn() -> [[Int; 4]; 2]>;
 impl Tiled {
     /// The tokens in a tile. Only the smallest blocks leave registers for 128.
     pub fn tile(&self) -> usize {
-        let is_small =
-            |it: Encoding| it.blocks().and_then(|it| it.planes()).is_some_and(|it| it.bits == 4);
+        let is_small = |it: Encoding| it.blocks().is_some_and(|it| it.planes().bits == 4);
         let most = if matches!(self.matrix, Matrix::Rows(it) if is_small(it)) { 128 } else { 64 };
         self.tokens.div_ceil(self.stack.unwrap_or(1)).next_power_of_two().clamp(8, most)
     }

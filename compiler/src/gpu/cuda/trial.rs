@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, panic::Location};
 
 use zmlc_runtime::{
-    CompileOptions, DType, Output, Shape, Signature, internal::Source, shape, shapes::Quantization,
+    CompileOptions, DType, Output, Shape, Signature,
+    internal::Source,
+    shape,
+    shapes::{Quantization, Steps},
 };
 
 use super::{activate, launch::launched};
@@ -66,7 +69,10 @@ impl Variant {
         let x = noise(shape![40, 768; f32]);
         let blocks = |format: Quantization, shape: Shape| {
             let name = crate::intern::text(format!("{format} {shape}"));
-            Tensor::described(shape, Origin::Blocks(Weight { name, id: None, split: None }, format))
+            Tensor::described(
+                shape,
+                Origin::Blocks(Weight { name, id: None, split: None, blocks: None }, format),
+            )
         };
         match self {
             Variant::Attention(dtype) => attention(dtype),
@@ -147,10 +153,17 @@ pub(crate) fn source(names: &Variants) -> Result<Option<Source>> {
         let (lowered, _) = lowered
             .filter(|it| variants(&it.0).contains(&variant.name()))
             .ok_or_else(|| Error::Mlir(format!("the trial of {} lacks it", variant.name())))?;
-        // The first bytes of blocks are their f16 scales, which must be small.
+        // The first bytes of blocks are their scales, which must be small.
+        let has_f16 = |it: Quantization| it.planes().halves > 0 && it.planes().steps != Steps::Wide;
+        let [free, fixed] = match variant {
+            Variant::Blocks(it) | Variant::Grouped(_, Some(it)) if !has_f16(it) => [0x01, 0x3a],
+            _ => [0x0f, 0x10],
+        };
         let weights = plain.main.shapes(&plain.main.captures).into_iter().map(|shape| {
             let all = bytes(shape.unnamed());
-            Tensor::arange(all.dim(-1), DType::I32).lt(64).select(all & 0x0f | 0x10, all)
+            // Nor may an 8-bit float be NaN.
+            let codes = (all & 0x7f).eq(0x7f).select(all - 1, all);
+            Tensor::arange(all.dim(-1), DType::I32).lt(64).select(all & free | fixed, codes)
         });
         let weights =
             append(&mut main, &graph_of(Vec::new(), place, |_| weights.collect())?.main, &[], &[]);

@@ -41,11 +41,16 @@ pub(crate) fn find(graph: &mut Graph) {
     let decodes = graph.main.any(&|node| {
         matches!(
             node.op,
-            Op::Composite(Composite::Write { .. } | Composite::Store | Composite::Recurrence)
+            Op::Composite(
+                Composite::Write { .. }
+                    | Composite::Store
+                    | Composite::Recurrence
+                    | Composite::Stateful(_)
+            )
         )
     });
     let tokens = graph.main.nodes.iter().find_map(|node| match node.op {
-        Op::Composite(Composite::Store | Composite::Recurrence) => {
+        Op::Composite(Composite::Store | Composite::Recurrence | Composite::Stateful(_)) => {
             graph.main.types[node.operands[0]].dim(0).ok()
         }
         _ => None,

@@ -189,10 +189,10 @@ impl Analysis<'_> {
         }
     }
 
-    /// Of the [store](Composite::Store) that makes a cache: the new rows, the old cache, and what says where they go.
-    pub fn stored(&self, cache: ValueId) -> Option<(ValueId, ValueId, &[ValueId])> {
+    /// Of the [store](Composite::Store) that makes a cache: the new rows and the old cache.
+    pub fn stored(&self, cache: ValueId) -> Option<(ValueId, ValueId)> {
         match self.maker(cache)?.composite()? {
-            (Composite::Store, &[new, old, ref places @ ..]) => Some((new, old, places)),
+            (Composite::Store, &[new, old, ..]) => Some((new, old)),
             _ => None,
         }
     }

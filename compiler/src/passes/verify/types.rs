@@ -309,7 +309,7 @@ fn regions(node: &Node, operands: &[&Shape], results: &[&Shape]) -> Vec<[Vec<Sha
             vec![[pairs.collect(), decision()]]
         }
         Op::While => vec![[whole(operands), decision()], [whole(operands), whole(results)]],
-        Op::Composite(Composite::Experts) => {
+        Op::Composite(Composite::Experts | Composite::Optional) => {
             vec![[whole(&operands[..operands.len() - 1]), whole(results)]]
         }
         Op::If => vec![[Vec::new(), whole(results)]; 2],

@@ -13,12 +13,12 @@ pub(super) const RUNS: usize = 8;
 pub(super) trait Format {
     const BLOCKS: Quantization;
     /// Whether each half of a run has a step of its own, with codes that count from their middle.
-    const HALVED: bool = matches!(Self::PLANES.steps, Steps::Halved);
+    const HALVED: bool = Self::PLANES.is_halved();
 
-    const PLANES: Planes = Self::BLOCKS.planes().unwrap();
+    const PLANES: Planes = Self::BLOCKS.planes();
     const RUNS: usize = Self::BLOCKS.block_len() / RUN;
     /// The bytes in one block of a group of rows.
-    const SIZE: usize = GROUP * Self::BLOCKS.block_size();
+    const SIZE: usize = GROUP * Self::BLOCKS.planar_size();
 
     /// For each run of a vector of rows, the step between codes, and what is added to `step * code`.
     /// If it is [halved](Self::HALVED), they are the two steps.
@@ -38,7 +38,7 @@ pub(super) trait Format {
                 Steps::WithMinima(sides) => {
                     steps_and_minima::<S, Self>(s, sides, (block, lane), out)
                 }
-                Steps::Halved => signed_scales::<S, Self>(s, block, lane, out),
+                Steps::Signed => signed_scales::<S, Self>(s, block, lane, out),
                 _ => {
                     let step = half(s, block, 0, lane);
                     out[0] = [step, s.mul(step, s.splat(-((1 << (Self::PLANES.bits - 1)) as f32)))];
@@ -63,7 +63,7 @@ unsafe fn half<S: Integers>(s: S, block: *const u8, index: usize, lane: usize) -
 /// # Safety
 /// As for [`Format::scales`], and a row's block must have that word.
 #[inline(always)]
-pub(super) unsafe fn word<S: Integers, F: Format + ?Sized>(
+unsafe fn word<S: Integers, F: Format + ?Sized>(
     s: S,
     block: *const u8,
     index: usize,

@@ -3,6 +3,7 @@
 //! The lanes of a vector are rows, so nothing is ever summed across lanes. The activations are
 //! rounded to bytes, and each run of 32 is multiplied in integers.
 
+mod described;
 mod format;
 mod tiles;
 mod unpacked;
@@ -56,7 +57,7 @@ pub(crate) fn multiply<S: Integers>(
         Encoding::Q4K => unpacked::multiply::<S, Q4K>(s, operands, out),
         Encoding::Q5K => unpacked::multiply::<S, Q5K>(s, operands, out),
         Encoding::Q6K => unpacked::multiply::<S, Q6K>(s, operands, out),
-        _ => unreachable!("floats are not interleaved"),
+        _ => described::multiply(s, crate::matrix::blocks(encoding), operands, out),
     }
 }
 

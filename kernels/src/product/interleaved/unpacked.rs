@@ -3,9 +3,11 @@
 
 use std::mem::MaybeUninit;
 
+use zmlc_shape::{Field, Planes};
+
 use super::{
     Operands,
-    format::{Format, RUNS, word},
+    format::{Format, RUNS},
 };
 use crate::{
     matrix::GROUP,
@@ -13,7 +15,7 @@ use crate::{
 };
 
 /// The most tokens that share one unpacking.
-const TOKENS: usize = 16;
+pub(super) const TOKENS: usize = 16;
 
 #[inline(always)]
 pub(super) fn multiply<S: Integers, F: Format>(
@@ -63,8 +65,12 @@ unsafe fn group<S: Integers, F: Format, const T: usize>(
                 }
                 let first = x.as_ptr().add(index * F::RUNS + run);
                 for vector in 0..vectors {
+                    let words = block.add(
+                        GROUP * (F::PLANES.header() + 4 * run * F::PLANES.bits)
+                            + 4 * vector * S::LANES,
+                    );
                     let (codes, scales) =
-                        (codes::<S, F>(s, block, run, vector * S::LANES), scales[vector][run]);
+                        (codes(s, words.cast(), F::PLANES.bits), scales[vector][run]);
                     for (token, total) in totals[vector][..tokens].iter_mut().enumerate() {
                         *total = add::<S, F>(s, *total, &codes, scales, &*first.add(token * runs));
                     }
@@ -82,34 +88,34 @@ unsafe fn group<S: Integers, F: Format, const T: usize>(
     }
 }
 
-/// A run's codes, four to a lane in each of eight vectors.
+/// A run's codes of so many `bits`, four to a lane in each of eight vectors.
 ///
 /// # Safety
-/// As for [`Format::scales`], and the block must have the run.
+/// Its words for a vector of rows must lie at the pointer, [`GROUP`] apart.
 #[inline(always)]
-unsafe fn codes<S: Integers, F: Format>(
-    s: S,
-    block: *const u8,
-    run: usize,
-    lane: usize,
-) -> [S::I; 8] {
-    let (first, bits) = (F::PLANES.scales / 4 + run * F::PLANES.bits, F::PLANES.bits);
-    let mut codes = [s.splat_i32(0); 8];
+pub(super) unsafe fn codes<S: Integers>(s: S, run: *const i32, bits: usize) -> [S::I; 8] {
+    let ([low, high], mut codes) = (Planes::of_codes(bits), [s.splat_i32(0); 8]);
     for four in 0..8 {
+        let Field { word, shift, mask } = low.field(four);
         // SAFETY: the caller's promise.
-        let low = unsafe { word::<S, F>(s, block, first + four % 4, lane) };
-        codes[four] = s.field(low, four / 4 * 4, 0x0f0f_0f0f);
-        if bits > 4 {
-            let (index, bit) = F::PLANES.further(four);
+        codes[four] = s.field(
+            unsafe { s.load_i32(run.add(GROUP * word)) },
+            shift,
+            i32::from_le_bytes([mask; 4]),
+        );
+        if high.bits > 0 {
+            let Field { word, shift, mask } = high.field(four);
             // SAFETY: the caller's promise.
-            let high = unsafe { word::<S, F>(s, block, first + index, lane) };
-            let mask = if bits == 5 { 0x1010_1010 } else { 0x3030_3030 };
-            let high = s.field(
-                s.shift_left(high, 4usize.saturating_sub(bit)),
-                bit.saturating_sub(4),
-                mask,
+            let bits = s.shift_left(
+                unsafe { s.load_i32(run.add(GROUP * word)) },
+                high.up.saturating_sub(shift),
             );
-            codes[four] = s.or_i32(codes[four], high);
+            let bits = s.field(
+                bits,
+                shift.saturating_sub(high.up),
+                i32::from_le_bytes([mask << high.up; 4]),
+            );
+            codes[four] = s.or_i32(codes[four], bits);
         }
     }
     codes
@@ -126,14 +132,7 @@ fn add<S: Integers, F: Format>(
 ) -> S::F {
     // Without a `dot` instruction the sums have 16 bits. Those hold a whole run of 4-bit codes, half a
     // run of 5-bit ones, and half a run of 6-bit ones if they count from their middle.
-    let starts = if F::HALVED { x.middles } else { [0; 2] };
-    let mut halves = [s.splat_i32(starts[0]), s.splat_i32(starts[1])];
-    for four in 0..8 {
-        let (sums, x) = (&mut halves[four / 4], s.splat_i32(x.values[four]));
-        *sums =
-            if S::DOT { s.dot(*sums, codes[four], x) } else { s.dot_pairs(*sums, codes[four], x) };
-    }
-    let [low, high] = halves;
+    let [low, high] = halves(s, codes, x, if F::HALVED { x.middles } else { [0; 2] });
     if F::HALVED {
         let [low, high] = [s.to_floats(widened(s, low)), s.to_floats(widened(s, high))];
         return s.fma(s.fma(high, other, s.mul(low, step)), s.splat(x.scale), total);
@@ -146,7 +145,24 @@ fn add<S: Integers, F: Format>(
     s.fma(s.to_floats(sums), s.mul(step, s.splat(x.scale)), total)
 }
 
+/// The running sums of each half of a run, from these `starts`.
 #[inline(always)]
-fn widened<S: Integers>(s: S, sums: S::I) -> S::I {
+pub(super) fn halves<S: Integers>(
+    s: S,
+    codes: &[S::I; 8],
+    x: &Rounded,
+    starts: [i32; 2],
+) -> [S::I; 2] {
+    let mut halves = [s.splat_i32(starts[0]), s.splat_i32(starts[1])];
+    for four in 0..8 {
+        let (sums, x) = (&mut halves[four / 4], s.splat_i32(x.values[four]));
+        *sums =
+            if S::DOT { s.dot(*sums, codes[four], x) } else { s.dot_pairs(*sums, codes[four], x) };
+    }
+    halves
+}
+
+#[inline(always)]
+pub(super) fn widened<S: Integers>(s: S, sums: S::I) -> S::I {
     if S::DOT { sums } else { s.add_widened(s.splat_i32(0), sums) }
 }

@@ -20,8 +20,11 @@ pub(super) fn build(json: &Json, tokens: &[String]) -> Result<Value> {
     let (mut tokenizer, starts_with_bos) =
         match json.get::<String>("tokenizer.ggml.model")?.as_str() {
             "gpt2" => byte_level(json)?,
-            "llama" => (sentencepiece(json, tokens, &kinds, &vocab)?, true),
-            _ => return Err(json.unsupported("tokenizer.ggml.model", "gpt2 and llama")),
+            "llama" => {
+                (with_spaces(json, tokens, &kinds, by_scores(json, tokens, &kinds, &vocab)?)?, true)
+            }
+            "gemma4" => (with_spaces(json, tokens, &kinds, listed(json)?)?, true),
+            _ => return Err(json.unsupported("tokenizer.ggml.model", "gpt2, llama and gemma4")),
         };
     tokenizer["model"]["type"] = "BPE".into();
     tokenizer["model"]["vocab"] = json!(BTreeMap::from_iter(vocab));
@@ -56,16 +59,15 @@ fn byte_level(json: &Json) -> Result<(Value, bool)> {
     } else {
         json.get("tokenizer.ggml.pre")?
     };
-    let unknown =
-        || json.unsupported("tokenizer.ggml.pre", "gpt-2, gpt-4o, smollm, llama-bpe and qwen2");
-    let (mut tokenizer, llama3) = byte_level::steps(&family).ok_or_else(unknown)?;
-    tokenizer["model"] = json!({ "merges": json.get::<Vec<String>>("tokenizer.ggml.merges")?, "ignore_merges": llama3 });
-    Ok((tokenizer, llama3))
+    let unknown = || json.unsupported("tokenizer.ggml.pre", byte_level::NAMES);
+    let (mut tokenizer, is_whole) = byte_level::steps(&family).ok_or_else(unknown)?;
+    tokenizer["model"] = json!({ "merges": json.get::<Vec<String>>("tokenizer.ggml.merges")?, "ignore_merges": is_whole });
+    Ok((tokenizer, is_whole && family != "glm4"))
 }
 
 /// SentencePiece merges whichever neighbours make the piece with the best score, so every way to cut
 /// a piece in two becomes a merge, ranked by that piece's score.
-fn sentencepiece(
+fn by_scores(
     json: &Json,
     tokens: &[String],
     kinds: &[u32],
@@ -84,8 +86,23 @@ fn sentencepiece(
         );
     }
     merges.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let merges: Vec<_> = merges.into_iter().map(|(_, pair)| pair).collect();
+    Ok(merges.into_iter().map(|(_, pair)| json!(pair)).collect())
+}
 
+/// The file's own merges, whose first part may be a space.
+fn listed(json: &Json) -> Result<Value> {
+    let pair = |merge: &String| {
+        merge
+            .char_indices()
+            .skip(1)
+            .find(|it| it.1 == ' ')
+            .map(|(at, _)| json!([merge[..at], merge[at + 1..]]))
+    };
+    Ok(json.get::<Vec<String>>("tokenizer.ggml.merges")?.iter().filter_map(pair).collect())
+}
+
+/// A tokenizer that spells spaces as SentencePiece does, and unknown characters as bytes.
+fn with_spaces(json: &Json, tokens: &[String], kinds: &[u32], merges: Value) -> Result<Value> {
     let replace = |from: &str, to: &str| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
     let (mut normalizers, mut decoders) = (
         vec![replace(" ", "▁")],

@@ -8,8 +8,7 @@ use zmlc_compiler::{ArtifactBuilder, Result, nn::Linear, prelude::*};
 use crate::{
     Folder, Json, ModelOptions,
     blocks::{Activation, activation},
-    encoders::{self, Texts, sentence::Sentence},
-    files::{TOKENIZER, unused},
+    encoders::{self, Head, Texts, sentence::Sentence},
 };
 
 /// What the weights of a BERT model do not say.
@@ -66,13 +65,6 @@ const DISTILBERT: Names = Names {
     own: &[],
 };
 
-#[derive(Clone, Copy, PartialEq)]
-enum Head {
-    None,
-    Text,
-    Tokens,
-}
-
 impl Config {
     fn new(json: &Json) -> Result<Config> {
         json.expect("position_embedding_type", "absolute")?;
@@ -122,19 +114,10 @@ pub(crate) fn add(
 ) -> Result<()> {
     let (json, sentence) = (files.config()?, Sentence::read(files)?);
     options.check_for(&format!("a {} model", json.get::<String>("model_type")?), false)?;
-    let classes = [
-        "Model",
-        "ForMaskedLM",
-        "ForPreTraining",
-        "ForSequenceClassification",
-        "ForTokenClassification",
-    ];
-    let head = match options.shapes.embeds || sentence.pools() {
-        true => Head::None,
-        false => [Head::None, Head::None, Head::None, Head::Text, Head::Tokens]
-            [json.expect_architecture(&classes)?],
-    };
-    let (config, tokenizer) = (Config::new(&json)?, files.tokenizer()?);
+    let head = Head::of(&json, options, &sentence)?;
+    let config = Config::new(&json)?;
+    // Before any weights are downloaded.
+    files.tokenizer()?;
     let (pooled, between) = &config.names.head;
     let names: &[&str] = match head {
         Head::None => &[],
@@ -142,7 +125,7 @@ pub(crate) fn add(
         Head::Tokens => &["classifier"],
     };
     let weights =
-        sentence.with_weights(files, files.weights()?.renamed(|name| rename(name, names))?)?;
+        sentence.with_weights(files, files.weights_renamed(|name| rename(name, names))?)?;
     let weights = options.store(&weights)?;
     config.names.own.iter().try_for_each(|name| weights.shape(name).map(drop))?;
     let model = Bert::from_weights_with(&weights, &config)?;
@@ -156,42 +139,12 @@ pub(crate) fn add(
     let classify = |model: &Bert, texts: Texts| {
         let x = model.forward(texts.ids, texts.real, texts.later);
         last.forward(first.iter().fold(x, |x, layer| between(layer.forward(x.at("s", 0)))))
-            .rename("d", "class")
     };
-    let [vocabulary, positions] = model.sizes();
-    let shapes = (options, encoders::longest(files, options, positions)?);
-    let programs = encoders::programs(&model, shapes, ("logits", head == Head::Text), classify)?;
-    unused::refuse(&weights, &programs)?;
-    let mut settings = encoders::labels(&json, last.weight.dim("out"))?;
-    if head == Head::Tokens {
-        settings["scores"] = "softmax".into();
-    }
-    (settings["vocabulary"], settings["relevance"]) =
-        (vocabulary.into(), relevance(files, &json)?.into());
-    builder
-        .buckets("classify", &programs)
-        .weights(&weights)
-        .asset(TOKENIZER, tokenizer)
-        .asset("classify.json", settings.to_string());
-    Ok(())
-}
-
-/// What sentence-transformers makes of a cross-encoder's logit.
-fn relevance(files: &Folder, config: &Json) -> Result<&'static str> {
-    let (overall, older) =
-        (files.json("config_sentence_transformers.json")?, config.object("sentence_transformers")?);
-    overall.forbid("default_prompt_name")?;
-    let places = [
-        (&overall, "activation_fn"),
-        (&older, "activation_fn"),
-        (config, "sbert_ce_default_activation_function"),
-    ];
-    let Some((json, key)) = places.into_iter().find(|(json, key)| json.value(key).is_some()) else {
-        return Ok("sigmoid");
-    };
-    match json.get::<String>(key)?.rsplit('.').next() {
-        Some("Sigmoid") => Ok("sigmoid"),
-        Some("Identity") => Ok("logits"),
-        _ => Err(json.unsupported(key, "Sigmoid and Identity")),
-    }
+    encoders::add_classifier(
+        builder,
+        (files, options),
+        (&model, &weights, model.sizes()),
+        head == Head::Text,
+        classify,
+    )
 }

@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use zmlc_runtime::Value;
 
+use crate::images::Placed;
+
 /// What a decoder attends to beside its own tokens.
 #[derive(Clone, Default)]
 pub(super) enum Source {
@@ -37,6 +39,18 @@ pub(super) struct Scope {
     /// LongRoPE gives the tokens of a long text other keys.
     pub long: bool,
     pub source: Source,
+    /// The first token and the digest of each tile of its images, in order.
+    pub tiles: Arc<[(usize, [u8; 32])]>,
+}
+
+impl Scope {
+    /// Whether the same tokens before `end` mean the same in both.
+    pub fn agrees_before(&self, other: &Scope, end: usize) -> bool {
+        let [ours, theirs] =
+            [self, other].map(|it| &it.tiles[..it.tiles.partition_point(|tile| tile.0 < end)]);
+        (&self.salts, self.long, &self.source, ours)
+            == (&other.salts, other.long, &other.source, theirs)
+    }
 }
 
 /// A sequence that asks for a place.
@@ -46,6 +60,7 @@ pub(super) struct Text<'a> {
     pub ids: &'a [u32],
     pub prompt_len: usize,
     pub scope: &'a Scope,
+    pub images: Option<&'a Arc<[Placed]>>,
 }
 
 /// Which of a sequence's tokens a later one may reuse.

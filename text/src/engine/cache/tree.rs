@@ -124,12 +124,14 @@ impl Cache {
                 known == self.page || known > 0 && *users == 0 && children.is_empty()
             };
             let children = &self.nodes[path.last().copied().unwrap_or(ROOT)].children;
-            let best = (children.iter().filter(|&&node| self.nodes[node].scope == *scope))
-                .map(|&node| (common(&self.nodes[node].tokens, wanted), node))
-                .filter(usable)
-                .max_by_key(|&(known, node)| {
-                    (known, self.nodes[node].users > 0, self.nodes[node].left)
-                });
+            let best = (children
+                .iter()
+                .filter(|&&node| self.nodes[node].scope.agrees_before(scope, len + self.page)))
+            .map(|&node| (common(&self.nodes[node].tokens, wanted), node))
+            .filter(usable)
+            .max_by_key(|&(known, node)| {
+                (known, self.nodes[node].users > 0, self.nodes[node].left)
+            });
             let Some((known, node)) = best else { break };
             path.push(node);
             len += known;
@@ -160,7 +162,7 @@ impl Cache {
     /// It is `None` if fewer than `spare` units of some pool would be left.
     pub fn admit(
         &mut self,
-        Text { ids, prompt_len, scope }: Text<'_>,
+        Text { ids, prompt_len, scope, .. }: Text<'_>,
         spare: usize,
     ) -> Option<Table> {
         let (mut nodes, known) = self.longest_match(&ids[..ids.len() - 1], scope);

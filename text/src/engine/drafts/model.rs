@@ -84,8 +84,9 @@ impl DraftModel {
         if !self.places.contains_key(&key) {
             let scope = &Scope { long: false, ..text.scope.clone() };
             let has_room = others < limits.parallel;
-            let Some(filled) =
-                has_room.then(|| self.runner.admit(key, Text { scope, ..text }, others)).flatten()
+            let Some(filled) = has_room
+                .then(|| self.runner.admit(key, Text { scope, images: None, ..text }, others))
+                .flatten()
             else {
                 return false;
             };

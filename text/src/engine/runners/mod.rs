@@ -1,5 +1,6 @@
 //! Calling a model's entries for the sequences of one step.
 
+mod images;
 mod paged;
 mod programs;
 mod whole;
@@ -88,6 +89,16 @@ pub(super) trait Runner: Send {
     /// Queues a call whose tokens are on the device and perhaps not chosen yet, one for each key. Gives their logits,
     /// or `None` if it has no program for just those.
     fn run_ahead(&mut self, keys: &[Key], ids: &Value) -> Result<Option<Value>>;
+
+    /// Reads a token at `position` for each beam of a sequence, which sees the cells that come with it. Gives their logits.
+    fn run_beams(
+        &mut self,
+        _key: Key,
+        _position: usize,
+        _rows: &[(u32, Vec<usize>)],
+    ) -> Result<Value> {
+        Err(crate::Error::Engine("only an encoder-decoder searches with beams".into()))
+    }
 
     /// Makes the next written tokens final.
     fn commit(&mut self, key: Key, ids: &[u32]);

@@ -11,6 +11,7 @@ use zmlc_runtime::{
 
 use super::{
     Call, Key, Limits, MOST_CHECKED, Part, Runner, Setup,
+    images::{self, Next, Sight},
     programs::{Programs, cache_arrays, cache_bytes},
 };
 use crate::{
@@ -43,12 +44,21 @@ pub(super) struct Paged {
     /// The first of those that has a pool.
     first_table: usize,
     takes_long: bool,
+    sight: Option<Sight>,
     is_repeatable: bool,
     limits: Limits,
     cache: Cache,
     empty: Cache,
     tables: HashMap<Key, Table>,
     arrays: Option<Value>,
+}
+
+/// What a call runs.
+enum Program {
+    /// This bucket.
+    Text(usize),
+    /// The one for images, with its own inputs.
+    Image([Array; 3]),
 }
 
 /// One group of caches in an entry.
@@ -128,8 +138,27 @@ impl Paged {
         let [chunk, batch, row] =
             [0, 1, 2].map(|at| all.iter().map(|it| it[at]).max().unwrap_or(1));
 
+        let seeing = model.artifact().entry(images::ENTRY).into_iter().flat_map(|it| it.buckets());
+        let is_suited = |it: &MeantFor| {
+            *it == meant_for
+                || *it == MeantFor::Accelerators && kind != PlatformKind::Cpu
+                || *it == MeantFor::All
+        };
+        let seeing = seeing
+            .filter(|it| {
+                cache_bytes(it.signature()) == cache_bytes(signatures[0])
+                    && is_suited(&it.meant_for())
+            })
+            .last();
+        let sight = settings
+            .images
+            .as_ref()
+            .map(|it| Ok::<_, Error>(Sight::new(model, it, seeing.ok_or_else(wrong)?.signature())))
+            .transpose()?;
+        // The most tokens of any call.
+        let widest = sight.as_ref().map_or(chunk, |it| it.tokens.max(chunk));
         let units = |group: &Group, tokens: usize| {
-            group.units.min(group.kind.units(tokens, [page, batch, chunk]))
+            group.units.min(group.kind.units(tokens, [page, batch, widest]))
         };
         let tokens_within = |bytes: u64| {
             let fits = |tokens| {
@@ -146,7 +175,7 @@ impl Paged {
         let kept = if is_sparse { tokens_within(KEPT.1).min(KEPT.0) } else { tokens };
         let pools =
             Vec::from_iter(groups.iter().map(|it| (it.kind, units(it, tokens), units(it, kept))));
-        let longest = pools.iter().map(|it| it.0.longest(it.1, [page, chunk]));
+        let longest = pools.iter().map(|it| it.0.longest(it.1, [page, widest]));
         let longest = longest.fold(settings.context, usize::min);
         let is_paged = groups[0].kind != CacheKind::Recurrent;
         let rows = groups.iter().map(|it| if it.kind == CacheKind::Recurrent { 2 } else { row });
@@ -170,7 +199,7 @@ impl Paged {
             && model.artifact().entry(ENTRY)?.buckets().any(has_kernels);
         let whole_chunks = (1..=page).map(|it| it * chunk).find(|it| it.is_multiple_of(page));
         let reuse = whole_chunks.filter(|_| is_repeatable).map_or(Reuse::All, Reuse::Chunks);
-        let empty = Cache::new(&pools, [page, chunk], reuse);
+        let empty = Cache::new(&pools, [page, widest], reuse);
         Ok(Paged {
             programs: Programs::new(model, ENTRY, signatures),
             buckets,
@@ -179,6 +208,7 @@ impl Paged {
             rows: (!is_paged).then_some(row).into_iter().chain(rows).collect(),
             first_table: usize::from(!is_paged),
             takes_long: settings.original_context.is_some(),
+            sight,
             is_repeatable,
             limits: Limits {
                 parallel: batch.min(setup.parallel.unwrap_or(usize::MAX)),
@@ -223,24 +253,50 @@ impl Paged {
         ids.resize(tokens, 0);
         let (ids, counts) =
             (Array::new(shape![tokens; i32], &ids)?, rows.iter().map(|it| (all[it.0].key, it.1)));
-        Ok(Call { logits: self.call(bucket, ids.into(), counts, false)?, rows })
+        Ok(Call { logits: self.call(Program::Text(bucket), ids.into(), counts, false)?, rows })
+    }
+
+    /// One call for the part `at`, among whose tokens are an image's.
+    fn read_image(&mut self, at: usize, Part { key, ids }: Part<'_>) -> Result<Call> {
+        let (table, sight) = (&self.tables[&key], self.sight.as_mut().expect("it has images"));
+        let count = if sight.settings.whole.is_some() {
+            ids.len()
+        } else {
+            self.cache.trimmed(table, ids.len())
+        };
+        let (image, padded) = (
+            sight.inputs(key, table.written..table.written + count)?,
+            ids[..count].iter().copied().chain(std::iter::repeat(0)),
+        );
+        let ids = Array::from_scalars(shape![sight.tokens; i32], padded.take(sight.tokens))?;
+        Ok(Call {
+            logits: self.call(
+                Program::Image(image),
+                ids.into(),
+                [(key, count)].into_iter(),
+                false,
+            )?,
+            rows: vec![(at, count)],
+        })
     }
 
     /// Writes so many tokens for each key, and gives a row of logits for each.
     fn call(
         &mut self,
-        bucket: usize,
+        program: Program,
         ids: Arg<'_>,
         parts: impl Iterator<Item = (Key, usize)>,
         is_ahead: bool,
     ) -> Result<Value> {
-        let sequences = self.buckets[bucket][1];
-        let [mut starts, mut counts, mut long] = [(); 3].map(|()| vec![0; sequences]);
+        let sequences =
+            if let Program::Text(bucket) = program { self.buckets[bucket][1] } else { 1 };
+        let [mut starts, mut counts, mut long, mut shifts] = [(); 4].map(|()| vec![0; sequences]);
         let mut tables = Vec::from_iter(self.rows.iter().map(|row| vec![0; sequences * row]));
         for (at, (key, count)) in parts.enumerate() {
             let table = self.tables.get_mut(&key).expect("it was admitted");
             (starts[at], counts[at], long[at]) =
                 (table.written as i32, count as i32, table.scope.long.into());
+            shifts[at] = self.sight.as_ref().map_or(0, |it| it.shift(key, table.written));
             for (pool, (all, row)) in
                 tables.iter_mut().zip(&self.rows).skip(self.first_table).enumerate()
             {
@@ -253,8 +309,16 @@ impl Paged {
             .iter()
             .zip(&self.rows)
             .map(|(all, &row)| Array::new(shape![sequences, row; i32], all));
-        let (mut tables, program) =
-            (tables.collect::<Result<Vec<_>, _>>()?, self.programs.get(bucket)?);
+        let (mut tables, takes_shifts) = (
+            tables.collect::<Result<Vec<_>, _>>()?,
+            self.sight.as_ref().is_some_and(|it| it.settings.has_grid),
+        );
+        let (program, image) = match program {
+            Program::Text(bucket) => (self.programs.get(bucket)?, None),
+            Program::Image(image) => {
+                (self.sight.as_mut().expect("it has images").program.get(0)?, Some(image))
+            }
+        };
         let inputs = (
             ids,
             each(&starts)?,
@@ -263,6 +327,8 @@ impl Paged {
             self.arrays.take().map_or_else(|| program.zeros("cache"), Ok)?,
             self.takes_long.then(|| each(&long)).transpose()?,
             tables,
+            takes_shifts.then(|| each(&shifts)).transpose()?,
+            image,
         );
         let [logits, arrays] = match is_ahead {
             // Checking the tokens would wait for them, and the entry `sample` chooses only those of the vocabulary.
@@ -286,10 +352,11 @@ impl Runner for Paged {
 
     fn warm_up(&mut self) -> Result<Vec<Value>> {
         self.programs.load_all()?;
+        self.sight.iter_mut().try_for_each(|it| it.program.load_all())?;
         let all = 0..self.buckets.len();
         let idle = |bucket: usize| {
             let ids = Array::zeros(shape![self.buckets[bucket][0]; i32])?;
-            self.call(bucket, ids.into(), std::iter::empty(), false)
+            self.call(Program::Text(bucket), ids.into(), std::iter::empty(), false)
         };
         all.map(idle).collect()
     }
@@ -304,6 +371,7 @@ impl Runner for Paged {
 
     fn admit(&mut self, key: Key, text: Text<'_>, others: usize) -> Option<usize> {
         let table = self.cache.admit(text, others)?;
+        self.sight.iter_mut().zip(text.images).for_each(|(it, images)| it.admit(key, images));
         Some(self.tables.entry(key).or_insert(table).filled)
     }
 
@@ -312,17 +380,36 @@ impl Runner for Paged {
     }
 
     fn run(&mut self, parts: &[Part<'_>]) -> Result<Vec<Call>> {
+        let (mut parts, mut texts, mut images) = (parts.to_vec(), Vec::new(), Vec::new());
+        for (at, Part { key, ids }) in parts.iter_mut().enumerate() {
+            let next = self
+                .sight
+                .as_ref()
+                .map(|it| it.next(*key, self.tables[key].written, ids.len(), self.limits.chunk));
+            let (count, kind) = match next.unwrap_or(Next::Text(ids.len())) {
+                Next::Text(count) => (count, &mut texts),
+                Next::Image(count) => (count, &mut images),
+            };
+            *ids = &ids[..count];
+            kind.push(at);
+        }
         let (apart, together): (Vec<usize>, _) =
-            (0..parts.len()).partition(|&at| self.is_repeatable && parts[at].ids.len() > 1);
+            texts.into_iter().partition(|&at| self.is_repeatable && parts[at].ids.len() > 1);
         let calls = apart.chunks(1).chain((!together.is_empty()).then_some(&together[..]));
-        calls.map(|own| self.read(parts, own)).collect()
+        let mut calls = calls.map(|own| self.read(&parts, own)).collect::<Result<Vec<_>>>()?;
+        for at in images {
+            calls.push(self.read_image(at, parts[at])?);
+        }
+        Ok(calls)
     }
 
     fn run_ahead(&mut self, keys: &[Key], ids: &Value) -> Result<Option<Value>> {
         let bucket = self.bucket_for(keys.len(), keys.len());
         let fits = self.buckets[bucket][0] == ids.buffer()?.shape().len();
-        fits.then(|| self.call(bucket, ids.into(), keys.iter().map(|&key| (key, 1)), true))
-            .transpose()
+        fits.then(|| {
+            self.call(Program::Text(bucket), ids.into(), keys.iter().map(|&key| (key, 1)), true)
+        })
+        .transpose()
     }
 
     fn commit(&mut self, key: Key, ids: &[u32]) {
@@ -334,11 +421,13 @@ impl Runner for Paged {
     }
 
     fn release(&mut self, key: Key) {
+        self.sight.iter_mut().for_each(|it| it.release(Some(key)));
         self.tables.remove(&key).into_iter().for_each(|table| self.cache.release(table));
     }
 
     fn reset(&mut self) {
         (self.cache, self.arrays) = (self.empty.clone(), None);
         self.tables.clear();
+        self.sight.iter_mut().for_each(|it| it.release(None));
     }
 }

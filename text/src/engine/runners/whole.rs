@@ -24,6 +24,8 @@ pub(super) struct Whole {
     single: Programs,
     /// An encoder-decoder's for several, which take a cache and an encoder's output for each.
     rows: Programs,
+    /// Its one for the beams of a sequence.
+    beams: Programs,
     /// The one that reads prompts, if the decoder does not.
     encoder: Option<Programs>,
     attends_to_source: bool,
@@ -44,6 +46,8 @@ pub(super) struct Whole {
 #[derive(Default)]
 struct Slot {
     arrays: Option<Value>,
+    /// The cache that its beams share.
+    beams: Option<Value>,
     /// The encoder's output.
     memory: Option<Arc<Value>>,
     scope: Scope,
@@ -104,6 +108,7 @@ impl Whole {
             },
             single,
             rows,
+            beams: open(&format!("{entry}_beams")),
             encoder: encoder.transpose()?.map(|_| open("encode")),
             attends_to_source: model.artifact().entry("encode").is_ok()
                 && (settings.decoder_start.is_some() || entry != "generate"),
@@ -231,6 +236,7 @@ impl Runner for Whole {
     fn warm_up(&mut self) -> Result<Vec<Value>> {
         const KEY: Key = Key::MAX;
         (0..self.rows.tokens().count()).try_for_each(|bucket| self.rows.get(bucket).map(drop))?;
+        self.beams.load_all()?;
         let sizes = Vec::from_iter(self.encoder.as_ref().unwrap_or(&self.single).tokens());
         let (mut all, has_input) = (Vec::new(), self.encoder.is_some() || !self.attends_to_source);
         for ids in sizes.into_iter().filter(|_| has_input).map(|size| vec![0; size]) {
@@ -252,13 +258,17 @@ impl Runner for Whole {
     }
 
     fn loading(&self) -> Duration {
-        [&self.single, &self.rows].into_iter().chain(&self.encoder).map(|it| it.loading).sum()
+        [&self.single, &self.rows, &self.beams]
+            .into_iter()
+            .chain(&self.encoder)
+            .map(|it| it.loading)
+            .sum()
     }
 
     fn admit(
         &mut self,
         key: Key,
-        Text { ids, prompt_len, scope }: Text<'_>,
+        Text { ids, prompt_len, scope, .. }: Text<'_>,
         others: usize,
     ) -> Option<usize> {
         let known = |slot: &Slot| {
@@ -314,6 +324,34 @@ impl Runner for Whole {
         self.call(bucket, key, (ids.into(), 1), true).map(Some)
     }
 
+    fn run_beams(
+        &mut self,
+        key: Key,
+        position: usize,
+        rows: &[(u32, Vec<usize>)],
+    ) -> Result<Value> {
+        self.encode(key)?;
+        let (cells, slot) =
+            (rows.len() * self.context, self.slots.get_mut(&key).expect("it was admitted"));
+        let mut ancestry = vec![false; rows.len() * cells];
+        ancestry
+            .chunks_mut(cells)
+            .zip(rows)
+            .for_each(|(sees, row)| row.1.iter().for_each(|&cell| sees[cell] = true));
+        let program = self.beams.get(0)?;
+        let inputs = (
+            Array::from_scalars(shape![rows.len(); i32], rows.iter().map(|it| it.0))?,
+            position as i32,
+            slot.source_len(),
+            slot.memory.as_deref(),
+            slot.beams.take().map_or_else(|| program.zeros("cache"), Ok)?,
+            Array::new(shape![rows.len(), cells; bool], &ancestry)?,
+        );
+        let [logits, cache] = program.call(inputs)?.unpack()?;
+        slot.beams = Some(cache);
+        Ok(logits)
+    }
+
     fn commit(&mut self, key: Key, ids: &[u32]) {
         self.slot(key).held.extend(ids);
     }
@@ -326,6 +364,7 @@ impl Runner for Whole {
     fn release(&mut self, key: Key) {
         if let Some(mut slot) = self.slots.remove(&key) {
             slot.held.truncate(slot.kept);
+            slot.beams = None;
             self.idle.push_back(slot);
         }
     }

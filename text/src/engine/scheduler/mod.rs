@@ -12,6 +12,7 @@ use std::{
 use self::step::Flight;
 use super::{
     EngineStats,
+    beams::Search,
     cache::{Scope, Text},
     continuation::Continuation,
     drafts::{Drafter, Lookup},
@@ -53,6 +54,7 @@ impl Request {
             salts,
             long: continuation.is_long_after(0),
             source: continuation.source.clone(),
+            tiles: continuation.images.iter().map(|it| (it.tokens.start, it.digest)).collect(),
         };
         let (lookup, usage) = Default::default();
         Request { continuation, scope, outlet, key: 0, filled: 0, lookup, usage, is_suspect: false }
@@ -232,9 +234,10 @@ impl Scheduler {
 
     /// Moves a waiting request to the running ones, if the cache has room for it.
     fn start(&mut self, index: usize) -> bool {
-        let Request { continuation: Continuation { ids, prompt_len, .. }, scope, .. } =
+        let Request { continuation: Continuation { ids, prompt_len, images, .. }, scope, .. } =
             &self.waiting[index];
-        let (key, text) = (self.last_key + 1, Text { ids, prompt_len: *prompt_len, scope });
+        let (key, text) =
+            (self.last_key + 1, Text { ids, prompt_len: *prompt_len, scope, images: Some(images) });
         let Some(filled) = self.runner.admit(key, text, self.running.len()) else { return false };
         let Some(mut request) = self.waiting.remove(index) else { return false };
         let mut stats = self.stats.lock();
@@ -246,6 +249,7 @@ impl Scheduler {
             stats.cached_tokens += filled as u64;
         }
         self.last_key = key;
+        request.continuation.search.iter_mut().for_each(Search::restart);
         self.running.push(Request { key, filled, ..request });
         true
     }

@@ -8,6 +8,7 @@ use super::{Request, Scheduler, guarded};
 use crate::{
     Error, Finish, Result,
     engine::{
+        beams::Search,
         cache::Text,
         drafts::Sequence,
         runners::{Key, Part},
@@ -97,9 +98,30 @@ impl Scheduler {
                 false => take_all(bytemuck::cast_slice::<f32, _>(&[])),
             }
         }
+        self.search(&mut outcomes)?;
         let time = flight.began.elapsed().saturating_sub(self.runner.loading() - loading);
         self.ahead.iter_mut().for_each(|it| it.began = Instant::now());
         self.finish_step(time, &before, outcomes);
+        Ok(())
+    }
+
+    /// Takes a step for each generation that searches with beams.
+    fn search(&mut self, outcomes: &mut [Option<Result<Finish>>]) -> Result<()> {
+        for (Request { key, continuation, outlet, .. }, outcome) in
+            self.running.iter_mut().zip(outcomes)
+        {
+            let Some((position, rows)) = continuation.search.as_ref().map(Search::next) else {
+                continue;
+            };
+            let logits = self.runner.run_beams(*key, position, &rows)?;
+            let pieces = logits
+                .buffer()?
+                .with_bytes(|bytes| continuation.search_on(bytemuck::cast_slice(bytes)))?;
+            *outcome = pieces
+                .map(|all| all.into_iter().for_each(|it| outlet.stage(it)))
+                .map(|()| continuation.finish)
+                .transpose();
+        }
         Ok(())
     }
 
@@ -117,8 +139,12 @@ impl Scheduler {
         let mut all =
             Vec::from_iter(self.running.iter_mut().zip(wanted).map(|(request, is_wanted)| {
                 let Request { key, continuation, scope, lookup, .. } = request;
-                let text =
-                    Text { ids: &continuation.ids, prompt_len: continuation.prompt_len, scope };
+                let text = Text {
+                    ids: &continuation.ids,
+                    prompt_len: continuation.prompt_len,
+                    scope,
+                    images: None,
+                };
                 let most = if is_wanted { continuation.steps_after_next() } else { 0 };
                 Sequence {
                     key: *key,
@@ -148,7 +174,9 @@ impl Scheduler {
         let (began, before) = (Instant::now(), self.loading());
         let drafts = self.draft()?;
         let (mut parts, mut rows) = (Vec::new(), Vec::new());
-        for (at, request) in self.running.iter().enumerate() {
+        for (at, request) in
+            self.running.iter().enumerate().filter(|it| it.1.continuation.search.is_none())
+        {
             let (key, ids) = (request.key, request.unread());
             parts.push(Part { key, ids });
             rows.push(Row {
@@ -167,7 +195,7 @@ impl Scheduler {
         }
         let (called, loading) = (Instant::now(), self.runner.loading());
         let calls = self.runner.run(&parts)?;
-        if rows.iter().all(|it| it.count == 1) {
+        if !rows.is_empty() && rows.iter().all(|it| it.count == 1) {
             self.drafter
                 .note(rows.len(), called.elapsed().saturating_sub(self.runner.loading() - loading));
         }

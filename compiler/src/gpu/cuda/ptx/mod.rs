@@ -194,8 +194,8 @@ impl Int {
     }
 
     /// Each hex digit of `places` picks one of the eight bytes of `self` and `other`, or if 8 is added, its sign.
-    pub fn bytes(self, other: impl Into<Int>, places: usize) -> Int {
-        made("prmt.b32", &[&self, &other.into(), &places])
+    pub fn bytes(self, other: impl Into<Int>, places: impl Into<Int>) -> Int {
+        made("prmt.b32", &[&self, &other.into(), &places.into()])
     }
 
     pub fn to_real(self) -> Real {
