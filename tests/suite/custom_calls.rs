@@ -348,3 +348,44 @@ fn the_example_converts_to_grey_also_from_an_artifact_in_a_fresh_process() {
             .contains("needs the custom op example.grey, version 1")
     );
 }
+
+#[test]
+fn a_layer_runs_its_op_where_that_is_bound_and_its_plain_ops_elsewhere() {
+    use zmlc::custom::{CustomOp, In, OpError, Out};
+
+    /// It is a little off, to be told from the plain ops.
+    struct Triple;
+
+    impl CustomOp for Triple {
+        const NAME: &'static str = "test.triple";
+        type Inputs<'a> = In<'a, f32>;
+        type Outputs<'a> = Out<'a, f32>;
+        type Attributes = f32;
+
+        fn cpu(&self, x: In<'_, f32>, mut y: Out<'_, f32>, error: f32) -> Result<(), OpError> {
+            y.iter_mut().zip(x.iter()).for_each(|(y, x)| *y = 3.0 * x + error);
+            Ok(())
+        }
+    }
+
+    let program =
+        trace_fn(|x: Tensor| Triple::apply_or(x + 1, &0.5, |x| x * 3) * 2, shape![2; f32]).unwrap();
+    let artifact = Artifact::builder().entry("main", &program).build().unwrap();
+    let result = |model: zmlc::LoadedArtifact| {
+        model
+            .entry_point("main")
+            .unwrap()
+            .call(vector(&[1f32, 2.0]))
+            .unwrap()
+            .to_vec::<f32>()
+            .unwrap()
+    };
+    assert_eq!(result(artifact.load(cpu())), [12.0, 18.0]);
+    assert_eq!(result(as_on_a_gpu(&artifact, cpu())), [12.0, 18.0]);
+    let bound = artifact
+        .load_with(cpu(), zmlc::LoadOptions::default().bind_op(std::sync::Arc::new(Triple)));
+    assert_eq!(
+        result(bound),
+        if platform_kind() == zmlc::PlatformKind::Cpu { [13.0, 19.0] } else { [12.0, 18.0] }
+    );
+}

@@ -131,7 +131,7 @@ def embed_both(source: str, texts: list[str], images: list[str]) -> list[Run]:
 
 
 def classify_with_timm(source: str, images: list[str]) -> Run:
-    model = timm.create_model(source).eval()
+    model = timm.create_model(source, pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     best = model(torch.stack([prepare(load_image(it)) for it in images])).topk(3)
     pairs = [zip(a, b, strict=True) for a, b in zip(best[1].tolist(), rounded(best[0]), strict=True)]

@@ -160,7 +160,7 @@ def write_gguf(path: str, model: PreTrainedModel, tokenizer: tokenizers.Tokenize
 
     inner = json.loads(tokenizer.to_str())["model"]
     out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("gpt-2")
+    out.add_tokenizer_pre("qwen35" if family == "qwen35moe" else "gpt-2")
     out.add_token_list(sorted(inner["vocab"], key=inner["vocab"].get))
     out.add_token_types([3, 3] + [1] * (len(inner["vocab"]) - 2))
     out.add_token_merges([" ".join(pair) for pair in inner["merges"]])
@@ -175,6 +175,10 @@ def write_gguf(path: str, model: PreTrainedModel, tokenizer: tokenizers.Tokenize
         own = [f"blk.{key.split('.')[2]}.{it}" for end, it in OWN_NAMES.items() if key.endswith(end)]
         name = own[0] if own else names.get_name(key, (".weight", ".bias"))
         out.add_tensor(name, stored, raw_dtype=kind)
+    finish(out)
+
+
+def finish(out: gguf.GGUFWriter) -> None:
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

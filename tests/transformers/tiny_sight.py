@@ -37,7 +37,7 @@ def sighted(name: str, settings: Settings, processor: Any, sizes: Settings | Non
     save(name, "AutoModelForImageTextToText", settings | {"text_config": text})
     processor.save_pretrained(name)
     runs = [describe(name, images, QUESTION) for images in [IMAGES, IMAGES[1:], []]]
-    case(name, *runs, flags="" if sizes else "--lengths 16")
+    case(name, *runs, flags="--dtype f32" + ("" if sizes else " --lengths 16"))
 
 
 def qwen(sizes: Settings | None = None) -> None:

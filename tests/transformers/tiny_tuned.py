@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
+import gguf
+import numpy as np
 import peft
 import torch
 import transformers
@@ -14,6 +16,7 @@ from making import DECODER, PROMPT, TEXTS, byte_pairs, case, save, save_tokenize
 from reference import F32, generate, run
 from safetensors.torch import load_file, save_file
 from tiny_decoders import OSS
+from tiny_gguf import finish
 from torch import Tensor
 
 Settings = dict[str, Any]
@@ -172,4 +175,19 @@ def quantized() -> None:
     checkpoint("quantized_mxfp4", oss, {"quant_method": "mxfp4"}, in_mxfp4)
 
 
-GROUPS = [adapters, quantized]
+def blocks() -> None:
+    """Random bytes in each of GGML's formats that stay packed, and their values."""
+    names = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4".split()
+    out, random, values = gguf.GGUFWriter("blocks.gguf", "none"), np.random.default_rng(0), {}
+    for name in names:
+        kind = gguf.GGMLQuantizationType[name.upper()]
+        length, size = gguf.GGML_QUANT_SIZES[kind]
+        while name not in values or not np.abs(values[name]).max() < 1e6:
+            data = random.integers(256, size=(1, size), dtype=np.uint8)
+            values[name] = gguf.quants.dequantize(data, kind).reshape(1, length)
+        out.add_tensor(name, data, raw_dtype=kind)
+    finish(out)
+    np.savez("blocks.npz", **values)
+
+
+GROUPS = [adapters, quantized, blocks]

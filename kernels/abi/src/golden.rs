@@ -269,6 +269,26 @@ fn version_5() {
 }
 
 #[test]
+fn version_6_for_hybrid_decoders() {
+    let layout = StepLayout { tokens: 2, heads: [3, 4], width: 5, cells: 6, page: Some(7) };
+    let step = StepCall { layout, cache: Float::F16, ropes: [None; 2], scale: 0.5, window: 8 };
+    let options = StepOptions { cap: Some(2.0), stores: 1, has_sinks: true, is_mutual: false };
+    let stateful = |layer| alone(Call::Stateful(StatefulCall { tokens: 2, layer }));
+    let table = |encoding| alone(Call::LookUp(MatrixCall { encoding, sizes: [2, 3], layer: None }));
+    pin(
+        6,
+        vec![
+            (alone(Call::WiderStep(step.into(), options)), "G0"),
+            (stateful(Stateful::Conv { width: 3, taps: 4, silu: true }), "G1"),
+            (stateful(Stateful::Delta { heads: [3, 6], widths: [4, 5], tiled: true }), "G2"),
+            (table(Encoding::Q4_1), "G3"),
+            (table(Encoding::MXFP4), "G4"),
+            (table(Encoding::Fp8G128), "G5"),
+        ],
+    );
+}
+
+#[test]
 fn version_6() {
     use {BinaryInstruction::*, Instruction::*, UnaryInstruction as U};
     let access = Access { start: 1, walks: vec![Walk::Stride(-2), Walk::Table(vec![0, 3])] };

@@ -37,7 +37,7 @@ pub(crate) static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
     levels.flat_map(|level| [1, 3].map(|threads| Cpu { level, pool: Pool::new(threads) })).collect()
 });
 
-const ENCODINGS: [Encoding; 9] = [
+const ENCODINGS: [Encoding; 23] = [
     Encoding::Dense(Float::F32),
     Encoding::Dense(Float::F16),
     Encoding::Dense(Float::BF16),
@@ -47,6 +47,20 @@ const ENCODINGS: [Encoding; 9] = [
     Encoding::Q4K,
     Encoding::Q5K,
     Encoding::Q6K,
+    Encoding::Q4_1,
+    Encoding::Q5_1,
+    Encoding::Q2K,
+    Encoding::Q3K,
+    Encoding::IQ4NL,
+    Encoding::IQ4XS,
+    Encoding::MXFP4,
+    Encoding::Int4G32,
+    Encoding::Int4G64,
+    Encoding::Int4G128,
+    Encoding::Int8G32,
+    Encoding::Int8G128,
+    Encoding::Fp8G32,
+    Encoding::Fp8G128,
 ];
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
 const ACTIVATIONS: [Activation; 5] = [
@@ -95,11 +109,28 @@ fn random_blocks(rng: &mut Rng, format: Quantization, len: usize, size: f32) -> 
     let (places, largest): (&[usize], f32) = match format {
         Quantization::Q5_0 => (&[0], 16.0),
         Quantization::Q6K => (&[208], 4096.0),
+        Quantization::Q4_1 | Quantization::Q5_1 => (&[0, 2], 32.0),
+        Quantization::Q2K => (&[80, 82], 64.0),
+        Quantization::Q3K => (&[108], 128.0),
+        Quantization::IQ4NL => (&[0], 128.0),
+        Quantization::IQ4XS => (&[0], 4096.0),
+        Quantization::MXFP4 => (&[], 8.0),
+        Quantization::Int4G32 | Quantization::Int4G64 | Quantization::Int4G128 => (&[], 16.0),
+        _ if format.number().is_none() => (&[], 448.0),
         _ => (&[0, 2], 2048.0),
     };
     let mut bytes = vec![0; len / format.block_len() * format.block_size()];
     rng.fill(&mut bytes);
     for block in bytes.chunks_mut(format.block_size()) {
+        if format == Quantization::MXFP4 {
+            block[0] = (127.0 + (size / largest).log2()) as u8 - rng.u8(..2);
+        } else if format.number().is_none() {
+            // None is an 8-bit float's NaN.
+            let mut code =
+                || if largest == 16.0 { rng.u8(..16) } else { rng.u8(..127) | rng.u8(..2) << 7 };
+            let (codes, zero) = (Vec::from_iter((0..format.block_len()).map(|_| code())), code());
+            format.pack(&codes, random(rng, 1, size / largest)[0], zero, block);
+        }
         for (&at, scale) in places.iter().zip(random(rng, 2, size / largest)) {
             block[at..at + 2].copy_from_slice(&half::f16::from_f32(scale).to_le_bytes());
         }
@@ -237,7 +268,7 @@ proptest! {
         depth in sizes(&[1, 32, 33, 385, 769, 1600], 130),
     ) {
         let (rng, dense) = (&mut Rng::with_seed(seed), matches!(encoding, Encoding::Dense(_)));
-        let kin = if dense { ENCODINGS[rng.usize(..3)] } else { ENCODINGS[rng.usize(3..9)] };
+        let kin = if dense { ENCODINGS[rng.usize(..3)] } else { ENCODINGS[rng.usize(3..ENCODINGS.len())] };
         let depth = whole_blocks(depth, &[encoding, kin]);
         let size = 2.0 / (depth as f32).sqrt();
         let main = Stored::new(rng, encoding, [rows, depth], size);

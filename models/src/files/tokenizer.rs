@@ -14,6 +14,10 @@ const TEXT_END: &str = "<|endoftext|>";
 fn class(files: &Folder, config: &Json) -> Result<String> {
     let family = files.json("config.json")?.or("model_type", String::new())?;
     let name = match config.find::<String>("tokenizer_class")? {
+        // For these, transformers does not trust the folder.
+        _ if ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"].contains(&family.as_str()) => {
+            "qwen3_5".into()
+        }
         Some(name) => name.to_lowercase(),
         None if family.starts_with("qwen3_5") => "qwen3_5".into(),
         None if family.starts_with("qwen") => "qwen2".into(),

@@ -8,22 +8,31 @@ use zmlc::{
 
 use super::*;
 
-/// Each with GGML's number for it, the places of its f16 scales, and the size of its largest code times its small scale.
-const FORMATS: [(Quantization, u32, &[usize], f32); 6] = [
+const FORMATS: &[Quantization] = Quantization::ALL;
+
+/// GGML's, each with its number, the places of its f16 scales, and the size of its largest code times its small scale.
+const NUMBERED: [(Quantization, u32, &[usize], f32); 13] = [
     (Quantization::Q4_0, 2, &[0], 8.0),
     (Quantization::Q5_0, 6, &[0], 16.0),
     (Quantization::Q8_0, 8, &[0], 128.0),
     (Quantization::Q4K, 12, &[0, 2], 1000.0),
     (Quantization::Q5K, 13, &[0, 2], 2000.0),
     (Quantization::Q6K, 14, &[208], 4096.0),
+    (Quantization::Q4_1, 3, &[0, 2], 16.0),
+    (Quantization::Q5_1, 7, &[0, 2], 32.0),
+    (Quantization::Q2K, 10, &[80, 82], 48.0),
+    (Quantization::Q3K, 11, &[108], 128.0),
+    (Quantization::IQ4NL, 20, &[0], 128.0),
+    (Quantization::IQ4XS, 23, &[0], 4096.0),
+    (Quantization::MXFP4, 39, &[], 1.0),
 ];
 
-/// A file with a random matrix `NAME.weight` of these sizes for each format.
+/// A random matrix `NAME.weight` of these sizes for each format, from a file if GGUF has that.
 pub fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
     let wide = |number: usize| (number as u64).to_le_bytes();
     let (mut random, mut data) = (Rng::with_seed(0), Vec::new());
-    let mut file = [&b"GGUF\x03\0\0\0"[..], &wide(FORMATS.len()), &wide(0)].concat();
-    for (format, number, scales, largest) in FORMATS {
+    let mut file = [&b"GGUF\x03\0\0\0"[..], &wide(NUMBERED.len()), &wide(0)].concat();
+    for (format, number, scales, largest) in NUMBERED {
         let name = format!("{format}.weight");
         file.extend(
             [
@@ -44,6 +53,9 @@ pub fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
                 block[at..at + 2]
                     .copy_from_slice(&f16::from_f32((random.f32() - 0.3) / largest).to_le_bytes());
             }
+            if format == Quantization::MXFP4 {
+                block[0] = random.u8(122..125);
+            }
             data.extend(block);
         }
         let (drawn, end) =
@@ -55,7 +67,29 @@ pub fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
     }
     file.resize(file.len().next_multiple_of(32), 0);
     sandbox.write("blocks.gguf", [file, data].concat());
-    Weights::open(sandbox.path("blocks.gguf")).unwrap()
+    let weights = Weights::open(sandbox.path("blocks.gguf")).unwrap();
+    let packed = FORMATS.iter().filter(|it| it.number().is_none()).map(|&format| {
+        let stored = format.storage_shape(&shape![rows, columns; f32]).unwrap();
+        let (mut bytes, is_short) = (vec![0; stored.len()], format.name().starts_with("int4"));
+        for block in bytes.chunks_mut(format.block_size()) {
+            let mut code =
+                || if is_short { random.u8(..16) } else { random.u8(..127) | random.u8(..2) << 7 };
+            let (codes, zero) = (Vec::from_iter((0..format.block_len()).map(|_| code())), code());
+            format.pack(
+                &codes,
+                (random.f32() - 0.3) / if is_short { 16.0 } else { 256.0 },
+                zero,
+                block,
+            );
+        }
+        let kind = (&[rows, columns][..], zmlc::runtime::weights::Storage::Blocks(format), 0);
+        let made = weights
+            .lazy("q4_0.weight")
+            .unwrap()
+            .computed(&[], kind, move |_| Ok(Array::new(stored.clone(), &bytes).unwrap()));
+        (format!("{format}.weight"), made.unwrap())
+    });
+    weights.with(Vec::from_iter(packed))
 }
 
 fn decoded(weights: &Weights) -> Weights {
@@ -64,7 +98,8 @@ fn decoded(weights: &Weights) -> Weights {
 
 /// Each matrix times `x`, side by side.
 fn products(weights: &Weights, x: &Shape) -> Program {
-    let layers = FORMATS.map(|it| Linear::from_weights(&weights.at(it.0)).unwrap()).to_vec();
+    let layers =
+        Vec::from_iter(FORMATS.iter().map(|it| Linear::from_weights(&weights.at(it)).unwrap()));
     trace(
         &layers,
         |layers, x: Tensor| Tensor::concat(layers.iter().map(|it| it.forward(x)), -1),
@@ -95,13 +130,14 @@ fn both_forms_read_every_format_as_it_is_decoded() {
         let calls = Vec::from_iter(calls.into_iter().filter(|call| !super::is_map(call)));
         // Formats share a call, three at a time.
         assert!(
-            calls.len() == 2
-                && FORMATS.iter().all(|it| calls.concat().contains(&format!("{}[19, 512]", it.0))),
+            calls.len() == FORMATS.len().div_ceil(3)
+                && FORMATS.iter().all(|it| calls.concat().contains(&format!("{it}[19, 512]"))),
             "{calls:?}"
         );
     }
 
-    let tables = FORMATS.map(|it| Embedding::from_weights(&weights.at(it.0)).unwrap()).to_vec();
+    let tables =
+        Vec::from_iter(FORMATS.iter().map(|it| Embedding::from_weights(&weights.at(it)).unwrap()));
     let look_up = trace(
         &tables,
         |tables, ids| Vec::from_iter(tables.iter().map(|it| it.forward(ids))),
@@ -109,7 +145,7 @@ fn both_forms_read_every_format_as_it_is_decoded() {
     );
     let (both, calls) = both_ways(&look_up.unwrap(), &weights, &[vector(&[17, 3])]);
     let rows = FORMATS.iter().flat_map(|it| {
-        let all: Vec<f32> = weights.read(&format!("{}.weight", it.0)).unwrap().to_vec().unwrap();
+        let all: Vec<f32> = weights.read(&format!("{it}.weight")).unwrap().to_vec().unwrap();
         [17, 3].map(|row| all[512 * row..][..512].to_vec()).concat()
     });
     let expected: Vec<f32> = rows.collect();
@@ -126,7 +162,7 @@ fn an_artifact_keeps_them_packed_and_a_program_that_wants_floats_gets_those() {
         .weights(&weights)
         .build()
         .unwrap();
-    for (format, ..) in FORMATS {
+    for &format in FORMATS {
         let name = format!("{format}.weight");
         let sizes = [artifact.weight(&name).unwrap(), weights.read_stored(&name).unwrap()]
             .map(|it| it.bytes().len());
@@ -158,5 +194,17 @@ fn an_artifact_keeps_them_packed_and_a_program_that_wants_floats_gets_those() {
         unbound.bind(&unbound.upload_weights(&weights).unwrap()),
     ] {
         assert_close(&executable.unwrap().call(&x).unwrap().to_vec().unwrap(), &expected, 5e-5);
+    }
+}
+
+#[test]
+fn ggufs_formats_are_decoded_as_its_own_library_does() {
+    let [blocks, values] = ["blocks.gguf", "blocks.npz"]
+        .map(|it| Weights::open(crate::models::families::fixture(it)).unwrap());
+    for (format, ..) in NUMBERED {
+        let [ours, theirs] =
+            [&blocks, &values].map(|it| it.read(format.name()).unwrap().to_vec::<f32>().unwrap());
+        assert_eq!(blocks.quantization(format.name()).unwrap(), Some(format));
+        assert_close(&ours, &theirs, 1e-6);
     }
 }

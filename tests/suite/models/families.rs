@@ -69,31 +69,83 @@ pub fn check(case: &Json, folder: &Path, flags: &str, tolerance: f64) {
 
 /// The fixtures whose names start with one of these.
 fn family(starts: &[&str], count: usize, flags: &str) {
+    cases(starts, count).iter().for_each(|it| {
+        check(it, &fixture(""), &format!("--target portable {flags}"), 1e-4 + 8.0 * product_error())
+    });
+}
+
+pub fn cases(starts: &[&str], count: usize) -> Vec<Json> {
     let all = read_json(&fixture("cases.json"));
     let is_wanted =
         |case: &&Json| starts.iter().any(|it| case["source"].as_str().unwrap().starts_with(it));
-    let cases = Vec::from_iter(all.as_array().unwrap().iter().filter(is_wanted));
+    let cases = Vec::from_iter(all.as_array().unwrap().iter().filter(is_wanted).cloned());
     assert_eq!(cases.len(), count);
-    cases.into_iter().for_each(|case| {
-        check(
-            case,
-            &fixture(""),
-            &format!("--target portable {flags}"),
-            1e-4 + 8.0 * product_error(),
-        )
-    });
+    cases
 }
 
 const EXACT: &str = "--cache-dtype f32 --batches 1";
 
 #[test]
 fn gpt2_gemma_phi3_and_yarn_match_transformers_from_folders_and_gguf() {
-    family(&["gpt2", "gemma", "phi3", "yarn", "older_llama"], 12, EXACT);
+    family(&["gpt2", "gemma2", "gemma3", "phi3", "yarn", "older_llama"], 12, EXACT);
 }
 
 #[test]
 fn mixtures_of_experts_match_transformers_from_folders_and_gguf() {
     family(&["mixtral", "qwen3_moe"], 4, EXACT);
+}
+
+#[test]
+fn hybrid_and_latent_decoders_match_transformers_from_folders_and_gguf() {
+    family(&["qwen3_5", "lfm2", "deepseek"], 11, EXACT);
+}
+
+#[test]
+fn gpt_oss_gemma_4_glm_and_smollm3_match_transformers_from_folders_and_gguf() {
+    family(&["gpt_oss", "gemma4", "glm4", "smollm3"], 13, EXACT);
+}
+
+#[test]
+fn the_portable_forms_of_states_sinks_and_shared_caches_match_too() {
+    family(
+        &["qwen3_5.gguf", "deepseek_v3.gguf", "gpt_oss.gguf", "gemma4.gguf", "sees_gemma3"],
+        5,
+        &format!("{EXACT} --no-kernels"),
+    );
+}
+
+#[test]
+fn models_that_see_match_transformers_from_the_image_files_on() {
+    family(&["sees_"], 10, EXACT);
+}
+
+#[test]
+fn adapters_match_peft() {
+    family(&["lora"], 5, "--batches 1");
+}
+
+/// The kernels round their inputs, so `blocks` checks those.
+#[test]
+fn quantized_checkpoints_give_the_results_of_their_dequantized_weights() {
+    family(&["quantized_"], 9, &format!("{EXACT} --no-kernels"));
+}
+
+#[test]
+fn bart_searches_beams_and_classifies_as_transformers_does() {
+    family(&["bart_entailment"], 1, "");
+    cases(&["bart"], 5)[..4].iter().for_each(|it| {
+        check(it, &fixture(""), &format!("--target portable {EXACT}"), 1e-4 + 8.0 * product_error())
+    });
+}
+
+#[test]
+fn modernbert_and_qwen3s_encoders_match_transformers() {
+    family(&["modernbert", "qwen3_embedding", "qwen3_reranker", "qwen3_text"], 6, "");
+}
+
+#[test]
+fn clip_siglip_detr_wav2vec2_and_timms_models_match_their_sources() {
+    family(&["clip", "siglip", "detr", "wav2vec2", "timm_"], 10, "");
 }
 
 #[test]
@@ -126,6 +178,18 @@ fn a_rearranged_model_is_compiled_again_as_its_source_would_be() {
         ("whisper", ""),
         ("sentences", "--batches 1"),
         ("dinov2_base", ""),
+        ("gpt_oss", EXACT),
+        ("deepseek_v3", EXACT),
+        ("lfm2", EXACT),
+        ("qwen3_5_moe.gguf", EXACT),
+        ("sees_qwen2_5_vl", EXACT),
+        ("sees_gemma3", EXACT),
+        ("bart_beams", "--lengths 8 --batches 1"),
+        ("siglip", "--batches 1"),
+        ("qwen3_reranker", "--lengths 8 --batches 1"),
+        ("timm_resnet18", ""),
+        ("timm_vit_tiny_patch16_224", ""),
+        ("detr", ""),
     ] {
         let (direct, first) =
             (compiled(name, &format!("{flags} --dtype f32")), compiled(name, flags));
@@ -195,7 +259,7 @@ fn thoroughly_every_familys_forms_for_gpus_agree_with_its_portable_one() {
     let sources = std::collections::BTreeSet::from_iter(
         cases.as_array().unwrap().iter().map(|it| it["source"].as_str().unwrap()),
     );
-    for source in sources {
+    for source in sources.into_iter().filter(|it| !it.starts_with("lora")) {
         let sandbox = compiled(source, "");
         let artifact = Artifact::open(sandbox.path("m.zmlc")).unwrap();
         let models = [
@@ -213,7 +277,7 @@ fn thoroughly_every_familys_forms_for_gpus_agree_with_its_portable_one() {
             ))
         });
         for (name, bucket) in buckets.filter(|it| {
-            it.0 != "generate_batch"
+            !["generate_batch", "generate_image", "see", "detect", "spell"].contains(&it.0)
                 && it.1.lowered_stablehlo(zmlc::PlatformKind::Cuda).unwrap().is_some()
         }) {
             let inputs =

@@ -6,13 +6,16 @@ mod encoders;
 mod engine;
 mod faithful;
 pub mod families;
+mod hybrids;
 mod lengths;
 mod media;
 mod overflow;
 mod own_decoder;
 mod released;
+mod sight;
 mod speculation;
 mod text;
+mod tuned;
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Models that release `e0fafec` compiled give what it gave.
+//! Frozen models give what they gave. Release `e0fafec` compiled those of the first two tests.
 
 use zmlc::{
     media::{Audio, TranscribeOptions, Transcriber},
@@ -32,4 +32,24 @@ fn its_whisper_does_too() {
     let heard =
         whisper.transcribe(&Audio::open(fixture("short.flac"), 16_000).unwrap(), &options).unwrap();
     assert_eq!(Vec::from_iter(heard.segments.iter().map(|it| &*it.text)), ["r", "zz"]);
+}
+
+#[test]
+fn a_hybrid_decoder_keeps_its_kernels_of_version_6() {
+    let cases = [
+        (include_artifact!("../../fixtures/frozen/delta-v6.zmlc"), -7.4579),
+        (include_artifact!("../../fixtures/frozen/sinks-v6.zmlc"), -13.9793),
+    ];
+    for (artifact, log_prob) in cases {
+        let model = artifact.unwrap().load(cpu());
+        let bucket = model.artifact().entry("generate").unwrap().buckets().next().unwrap();
+        assert!(bucket.has_form_for(zmlc::PlatformKind::Cpu));
+        let generator = Generator::new(&model).unwrap();
+        let made = run(
+            &generator,
+            &generator.prompt("the cat sat").unwrap(),
+            &GenerateOptions::default().max_tokens(4).log_probs(0),
+        );
+        assert_close(&[made.log_probs().iter().map(|it| it.log_prob).sum()], &[log_prob], 1e-3);
+    }
 }

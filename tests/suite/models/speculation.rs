@@ -50,8 +50,19 @@ fn a_tokens_scores_are_the_same_to_the_bit_however_many_are_checked_with_it() {
         .map(|options| (llama.path("model"), options)),
     );
     all.extend(
-        ["gemma2", "gemma3.gguf", "gpt2", "mixtral", "qwen3_moe.gguf"]
-            .map(|it| (fixture(it), shapes())),
+        [
+            "gemma2",
+            "gemma3.gguf",
+            "gpt2",
+            "mixtral",
+            "qwen3_moe.gguf",
+            "qwen3_5",
+            "lfm2",
+            "deepseek_v3",
+            "gpt_oss",
+            "gemma4",
+        ]
+        .map(|it| (fixture(it), shapes())),
     );
     for (source, options) in all {
         let mut builder = Artifact::builder();

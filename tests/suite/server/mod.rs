@@ -1,6 +1,7 @@
 //! `zmlc serve`, as a process of its own on loopback.
 
 mod clients;
+mod images;
 mod inference;
 mod isolation;
 mod load;

@@ -85,3 +85,43 @@ impl Channels {
         std::mem::take(&mut self.closing)
     }
 }
+
+#[test]
+fn thoughts_and_calls_get_their_tags_and_headers_are_dropped() {
+    let words = [
+        "<|start|>",
+        "<|message|>",
+        "<|end|>",
+        "<|channel|>",
+        "assistant",
+        "analysis",
+        "final",
+        "commentary to=functions.f",
+        " json",
+        "Hm",
+        "{}",
+    ];
+    let added = (0..).zip(words).map(|(id, it)| {
+        serde_json::json!({ "id": id, "content": it, "special": id < 4, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false })
+    });
+    let json = serde_json::json!({ "added_tokens": Vec::from_iter(added), "decoder": { "type": "Fuse" }, "model": { "type": "BPE", "vocab": {}, "merges": [] } });
+    let tokenizer = Tokenizer::from_json(json.to_string().as_bytes()).unwrap();
+    let text = |ids: &[u32]| {
+        let mut channels = Channels::after(&tokenizer, &mut vec![0, 4], false).unwrap().unwrap();
+        let each = ids.iter().map(|&id| match channels.push(&tokenizer, id).unwrap() {
+            Passed::Tag(tag) => tag,
+            Passed::Tokens(ids) => tokenizer.decode(&ids).unwrap(),
+        });
+        each.collect::<String>() + channels.close()
+    };
+    assert_eq!(text(&[3, 5, 1, 9, 2, 0, 4, 3, 6, 1, 10]), "<think>Hm</think>\n\n{}");
+    assert_eq!(
+        text(&[3, 7, 8, 1, 10]),
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>"
+    );
+    assert_eq!(text(&[9; 34]), "Hm".repeat(34));
+    assert!(Channels::after(&tokenizer, &mut vec![0, 4, 1], false).unwrap().is_none());
+    let mut direct = vec![0, 4];
+    assert!(Channels::after(&tokenizer, &mut direct, true).unwrap().is_none());
+    assert_eq!(direct, [0, 4, 3, 6, 1]);
+}

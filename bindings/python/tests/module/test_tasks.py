@@ -1,3 +1,4 @@
+import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -137,3 +138,34 @@ def test_a_transcriber(family, fixtures):
     assert whisper.transcribe(np.zeros(4000), sample_rate=8000).duration == 0.5
     with pytest.raises(zmlc.ArgumentError, match="floats"):
         whisper.transcribe(np.zeros(4000, "i2"))
+
+
+def test_a_chat_takes_images_as_pictures_or_as_data(family, fixtures):
+    path, run = family("sees_smolvlm", lengths=16, batches=1, dtype="f32")
+    wide, tall = fixtures / "families/wide.png", fixtures / "families/tall.png"
+
+    def answer(url):
+        parts = [{"type": "image", "image": wide}, {"type": "image_url", "image_url": {"url": url}}]
+        turn = {"role": "user", "content": [*parts, {"type": "text", "text": run["arguments"][-1]}]}
+        return "".join(zmlc.Generator(path).chat([turn], max_tokens=8))
+
+    data = base64.b64encode(tall.read_bytes()).decode()
+    assert answer(f"data:image/png;base64,{data}") == run["expected"]["text"]
+    with pytest.raises(zmlc.ArgumentError, match="must be `data:"):
+        answer(str(tall))
+
+
+def test_objects_are_found_and_labels_may_be_the_callers(family, fixtures):
+    images = [fixtures / "families/wide.png", fixtures / "families/tall.png"]
+    path, run = family("detr")
+    found = zmlc.Detector(path).detect(images, threshold=0.1)
+    for ours, theirs in zip(found, run["expected"], strict=True):
+        expected = [(it["label"], pytest.approx(it["box"], abs=1e-3)) for it in theirs["objects"]]
+        assert [(it.label, list(it.box)) for it in ours] == expected
+
+    cases = json.loads((fixtures / "families/cases.json").read_text())
+    runs, labels = {it["source"]: it["runs"] for it in cases}, ["a cat", "hats", "the dog"]
+    classifier = zmlc.ImageClassifier(family("siglip", batches=2)[0])
+    assert_labels(classifier.zero_shot(images, labels), runs["siglip"][2])
+    classifier, run = zmlc.Classifier(family("bart_entailment", batches=3)[0]), runs["bart_entailment"][2]
+    assert_labels(classifier.zero_shot(run["arguments"][-1:], labels, multi_label=True), run)

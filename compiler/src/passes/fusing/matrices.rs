@@ -38,17 +38,30 @@ struct Packing {
 
 pub(crate) fn find(graph: &mut Graph) {
     // A decoder's one-token program reads the matrices as they are, so packing would hold them twice.
-    let decodes = graph.main.any(&|node| {
-        matches!(
-            node.op,
-            Op::Composite(
-                Composite::Write { .. }
-                    | Composite::Store
-                    | Composite::Recurrence
-                    | Composite::Stateful(_)
-            )
-        )
+    let filled = std::collections::HashSet::<_>::from_iter(
+        graph
+            .main
+            .nodes
+            .iter()
+            .filter(|it| matches!(it.op, Op::Broadcast { .. }))
+            .flat_map(|it| &it.results),
+    );
+    // One whose cache starts as zeros reads whole texts, and has no such program.
+    let encodes = graph.main.any(&|it| {
+        matches!(it.op, Op::Composite(Composite::Store)) && filled.contains(&it.operands[1])
     });
+    let decodes = !encodes
+        && graph.main.any(&|node| {
+            matches!(
+                node.op,
+                Op::Composite(
+                    Composite::Write { .. }
+                        | Composite::Store
+                        | Composite::Recurrence
+                        | Composite::Stateful(_)
+                )
+            )
+        });
     let tokens = graph.main.nodes.iter().find_map(|node| match node.op {
         Op::Composite(Composite::Store | Composite::Recurrence | Composite::Stateful(_)) => {
             graph.main.types[node.operands[0]].dim(0).ok()

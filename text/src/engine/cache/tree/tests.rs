@@ -1,7 +1,7 @@
 use super::*;
 
 fn admit(cache: &mut Cache, ids: &[u32], spare: usize) -> Option<Table> {
-    cache.admit(Text { ids, prompt_len: ids.len(), scope: &Scope::default() }, spare)
+    cache.admit(Text { ids, prompt_len: ids.len(), scope: &Scope::default(), images: None }, spare)
 }
 
 /// Reads all of a prompt, and gives how much of it was known.
