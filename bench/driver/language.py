@@ -26,6 +26,7 @@ from driver.sides import (
     Server,
     Side,
     Word,
+    distance,
     first_output,
     peak_resident,
     require_close,
@@ -65,11 +66,18 @@ def require_greedy(work: str, llama: Server, text: Answer) -> None:
         sys.exit(f"{work}: zmlc's tokens average {gap:.3g} nats below llama.cpp's best choices")
 
 
-def require_same_logits(work: str, one: Server, other: Server, ids: list[int]) -> None:
-    """Rounding activations to 8 bits moves the logits by about 0.03 of their length."""
-    got, expected = (np.array(s.ask("prefill", *ids)["result"], np.float64) for s in (one, other))
-    # A shift of all logits changes no probability, and would hide their differences.
-    require_close(work, got - got.mean(), expected - expected.mean(), 0.1)
+def require_same_logits(work: str, one: Server, other: Server, *prompts: list[int]) -> None:
+    """Rounding activations to 8 bits moves the logits by about 0.03 of their length.
+
+    It may also change a token's experts at a near tie, so the median of several prompts counts.
+    """
+    pairs = []
+    for ids in prompts:
+        both = (np.array(it.ask("prefill", *ids)["result"], np.float64) for it in (one, other))
+        # A shift of all logits changes no probability, and would hide their differences.
+        pairs.append([it - it.mean() for it in both])
+    got, expected = sorted(pairs, key=lambda it: distance(*it))[len(pairs) // 2]
+    require_close(work, got, expected, 0.1)
 
 
 def decoders(

@@ -1,7 +1,7 @@
 """Models that are compiled once for all sizes: beside ONNX Runtime, and beside exact artifacts."""
 
-import contextlib
 import os
+import contextlib
 import pathlib
 import statistics
 import sys
@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from driver.bindings import with_module
 from driver.network import TOLERANCE
 from driver.report import Check, Mean, Result, Row
-from driver.sides import BENCH, Bench, Server, require_close, run
+from driver.sides import BENCH, Bench, Server, chosen, require_close, run
 from zoo.ranged import RANGED, Ranged
 
 FOLDER = pathlib.Path("ranged")
@@ -64,8 +64,7 @@ def compare(bench: Bench, name: str, entry: Ranged) -> Iterator[Result]:
 
 
 def ranges(bench: Bench) -> Iterator[Result]:
-    """All, unless ZOO names some."""
-    names = [it for it in RANGED if it in (os.environ.get("ZOO", "").split() or RANGED)]
+    names = chosen(RANGED)
     if missing := [name for name in names if not (FOLDER / name).exists()]:
         run("env", f"PYTHONPATH={BENCH}", bench.torch, "-m", "zoo.export_ranged", FOLDER, *missing)
     for name in names:

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -180,3 +180,8 @@ def require_close(work: str, got: ArrayLike, expected: ArrayLike, tolerance: flo
             f"{work}: the results differ by {gap:.3g} of their length, more than {tolerance}"
             f"\n  got:      {np.asarray(got)[:6]}\n  expected: {np.asarray(expected)[:6]}"
         )
+
+
+def chosen(names: Iterable[str]) -> list[str]:
+    """All, unless ZOO names some."""
+    return [it for it in names if it in (os.environ.get("ZOO", "").split() or [it])]

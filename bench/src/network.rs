@@ -1,4 +1,4 @@
-//! An artifact with one entry and one result, which the driver compares with ONNX Runtime.
+//! The first result of an artifact's entry, which the driver compares with ONNX Runtime.
 
 use std::time::{Duration, Instant};
 
@@ -9,21 +9,23 @@ use zmlc::{Arg, PlatformKind, PlatformOptions, prelude::*};
 use crate::protocol::{self, measure};
 
 /// Times calls from inputs on the host to the result on the host. A case names a file of inputs,
-/// whose shapes pick the bucket.
+/// whose names pick the entry and whose shapes the bucket.
 pub fn serve(path: &str, options: &PlatformOptions) -> Result<()> {
     let artifact = Artifact::open(path)?;
-    let entry = artifact.entries().next().context("the artifact has no entry")?;
-    let bucket = entry.buckets().next().context("the entry has no bucket")?;
     let model = artifact.load(&Platform::new(&options.clone().kind(PlatformKind::Cpu))?);
     protocol::serve(|case, args| {
         let [file] = args else { bail!("the case {case} takes one file of inputs") };
         let file = Weights::open(file)?;
-        let inputs = (bucket.signature().inputs())
-            .map(|input| Ok((input.name.as_str(), file.read(&input.name)?)))
-            .collect::<Result<Vec<_>>>()?;
+        let given = artifact.entries().find_map(|entry| {
+            let inputs = entry.buckets().next()?.signature().inputs();
+            let inputs = inputs.map(|it| Some((it.name.as_str(), file.read(&it.name).ok()?)));
+            Some((entry, inputs.collect::<Option<Vec<_>>>()?))
+        });
+        let (entry, inputs) = given.context("no entry takes the inputs in the file")?;
         let shapes: Vec<Shape> = inputs.iter().map(|(_, array)| array.shape().clone()).collect();
         let executable = model.entry_for(entry.name(), &shapes)?;
-        let call = || anyhow::Ok(executable.call(Arg::named(inputs.clone()))?.to_array()?);
+        let call =
+            || anyhow::Ok(executable.call(Arg::named(inputs.clone()))?.leaves()[0].1.to_array()?);
         Ok(match case {
             "result" => json!({ "result": call()?.as_slice::<f32>()? }),
             "time" => json!({ "seconds": measure(|| call().map(drop))? }),

@@ -13,7 +13,7 @@ import numpy as np
 import soundfile
 import torch
 from PIL import Image
-from reference import Run, classify, embed, embed_images, generate, rerank, tag, transcribe
+from reference import (Run, classify, classify_with_timm, describe, detect, embed, embed_both, embed_images, generate, rerank, spell, tag, transcribe, zero_shot)
 from scipy.signal import resample_poly
 from sklearn.datasets import load_sample_image
 
@@ -77,6 +77,14 @@ MODELS: dict[str, Callable[[str], list[Run]]] = {
     "google/vit-base-patch16-224": lambda it: [classify(it, IMAGES, "image-classification")],
     "facebook/dinov2-small": lambda it: [embed_images(it, IMAGES)],
     "openai/whisper-tiny": whisper,
+    "answerdotai/ModernBERT-base": sentences,
+    "google/siglip-base-patch16-224": lambda it: embed_both(it, TEXTS[:2], IMAGES),
+    "facebook/bart-large-mnli": lambda it: [zero_shot(it, TEXTS[:2], ["history", "food", "sport"])],
+    "facebook/bart-large-cnn": lambda it: [generate(it, " ".join(SPEECH * 2), 64)],
+    "timm/resnet18.a1_in1k": lambda it: [classify_with_timm(f"hf-hub:{it}", IMAGES)],
+    "facebook/detr-resnet-50": lambda it: [detect(it, IMAGES, 0.1)],
+    "facebook/wav2vec2-base-960h": lambda it: [spell(it, "short.wav")],
+    "HuggingFaceTB/SmolVLM-256M-Instruct": lambda it: [describe(it, IMAGES[1:], "What is this?")],
     # Sisters of those.
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": sentences,
     "FacebookAI/xlm-roberta-base": sentences,
@@ -85,6 +93,10 @@ MODELS: dict[str, Callable[[str], list[Run]]] = {
     "microsoft/resnet-50": lambda it: [classify(it, IMAGES, "image-classification")],
     "openai/whisper-base": lambda it: [transcribe(it, "short.wav")],
 }
+
+# The references are in f32, and by default a bf16 model's values are rounded.
+FLAGS = {"HuggingFaceTB/SmolVLM-256M-Instruct": "--dtype f32 --cache-dtype f32"}
+FLAGS |= {"facebook/bart-large-cnn": "--cache-dtype f32"}
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
@@ -97,7 +109,7 @@ if __name__ == "__main__":
     for name in ["short.flac", "short.mp3"]:
         soundfile.write(name, np.stack([wide * 1.1, wide * 0.9], 1), 44100)
     cases = [
-        {"source": f"hf://{name}", "flags": "", "runs": runs(name)}
+        {"source": f"hf://{name}", "flags": FLAGS.get(name, ""), "runs": runs(name)}
         for name, runs in MODELS.items()
         if all(part in name for part in sys.argv[1:])
     ]

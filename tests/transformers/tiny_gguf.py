@@ -78,11 +78,17 @@ def add_layers(out: gguf.GGUFWriter, config: PreTrainedConfig, family: str) -> N
     if family == "lfm2":
         counts = [config.num_key_value_heads * (it != "conv") for it in config.layer_types]
         out.add_head_count_kv(counts)
+        out.add_shortconv_l_cache(config.conv_L_cache)
     elif family == "gemma4":
         each = [config.per_layer_config[at] for at in range(config.num_hidden_layers)]
         out.add_head_count_kv([it.num_key_value_heads for it in each])
         out.add_key_length(each[-1].head_dim)
         out.add_key_length_swa(each[0].head_dim)
+        out.add_rope_dimension_count(each[-1].head_dim)
+        out.add_rope_dimension_count_swa(each[0].head_dim)
+        out.add_value_length(each[-1].head_dim)
+        out.add_value_length_swa(each[0].head_dim)
+        out.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
         out.add_shared_kv_layers(config.num_kv_shared_layers)
         turned = torch.arange(each[-1].head_dim // 2) < each[-1].head_dim // 8
         out.add_tensor("rope_freqs.weight", torch.where(turned, 1.0, 1e30).numpy())
@@ -91,16 +97,24 @@ def add_layers(out: gguf.GGUFWriter, config: PreTrainedConfig, family: str) -> N
         out.add_key_length(config.kv_lora_rank + config.qk_rope_head_dim)
         out.add_key_length_mla(config.qk_head_dim)
         out.add_rope_dimension_count(config.qk_rope_head_dim)
-        out.add_rope_scaling_yarn_log_mul(0.1 * config.rope_parameters["mscale_all_dim"])
+        out.add_rope_scaling_yarn_log_mul(0.1 * config.rope_parameters.get("mscale_all_dim", 0))
+        out.add_value_length(config.kv_lora_rank)
+        out.add_value_length_mla(config.v_head_dim)
+        out.add_q_lora_rank(config.q_lora_rank)
+        out.add_kv_lora_rank(config.kv_lora_rank)
+        out.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
     else:
         out.add_head_count_kv(config.num_key_value_heads)
     if family not in ["gemma4", "deepseek2"] and getattr(config, "head_dim", None):
         out.add_key_length(config.head_dim)
+        out.add_value_length(config.head_dim)
     if family in ["qwen35", "qwen35moe", "glm4moe"]:
         share = config.rope_parameters["partial_rotary_factor"]
         out.add_rope_dimension_count(int(config.head_dim * share))
     if family.startswith("qwen35"):
         out.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+        out.add_rope_dimension_sections([11, 11, 10, 0])
+        out.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
         out.add_ssm_state_size(config.linear_key_head_dim)
         out.add_ssm_group_count(config.linear_num_key_heads)
         out.add_ssm_time_step_rank(config.linear_num_value_heads)
@@ -140,10 +154,15 @@ def write_gguf(path: str, model: PreTrainedModel, tokenizer: tokenizers.Tokenize
         out.add_layer_norm_eps(config.layer_norm_epsilon)
     else:
         add_layers(out, config, family)
-        out.add_layer_norm_rms_eps(config.rms_norm_eps)
+        out.add_layer_norm_rms_eps(config.norm_eps if family == "lfm2" else config.rms_norm_eps)
         add_rope(out, model)
+    if family == "gpt-oss":
+        out.add_expert_feed_forward_length(config.intermediate_size)
     optional = {
         "top_k_experts": out.add_expert_used_count,
+        "first_k_dense_replace": out.add_leading_dense_block_count,
+        "n_shared_experts": out.add_expert_shared_count,
+        "moe_intermediate_size": out.add_expert_feed_forward_length,
         "n_group": out.add_expert_group_count,
         "topk_group": out.add_expert_group_used_count,
         "routed_scaling_factor": out.add_expert_weights_scale,
@@ -170,7 +189,9 @@ def write_gguf(path: str, model: PreTrainedModel, tokenizer: tokenizers.Tokenize
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for key, value in tensors(model, family):
-        kind = gguf.GGMLQuantizationType["BF16" if value.dim() > 1 else "F32"]
+        # llama.cpp takes only f32 for what is no product's matrix.
+        is_matrix = value.dim() > 1 and not key.endswith(("bias", "conv.weight", "conv1d.weight"))
+        kind = gguf.GGMLQuantizationType["BF16" if is_matrix else "F32"]
         stored = gguf.quants.quantize(value.contiguous().numpy(), kind)
         own = [f"blk.{key.split('.')[2]}.{it}" for end, it in OWN_NAMES.items() if key.endswith(end)]
         name = own[0] if own else names.get_name(key, (".weight", ".bias"))

@@ -19,9 +19,17 @@ pub fn quantize(source: &str, output: &str, blocks: &str) -> Result<()> {
         "q4_0" => sys::LLAMA_FTYPE_MOSTLY_Q4_0,
         "q8_0" => sys::LLAMA_FTYPE_MOSTLY_Q8_0,
         "q4_k_m" => sys::LLAMA_FTYPE_MOSTLY_Q4_K_M,
+        "q4_1" => sys::LLAMA_FTYPE_MOSTLY_Q4_1,
+        "q5_0" => sys::LLAMA_FTYPE_MOSTLY_Q5_0,
+        "q5_1" => sys::LLAMA_FTYPE_MOSTLY_Q5_1,
+        "q2_k" => sys::LLAMA_FTYPE_MOSTLY_Q2_K,
+        "q3_k_s" => sys::LLAMA_FTYPE_MOSTLY_Q3_K_S,
+        "iq4_nl" => sys::LLAMA_FTYPE_MOSTLY_IQ4_NL,
+        "iq4_xs" => sys::LLAMA_FTYPE_MOSTLY_IQ4_XS,
+        "mxfp4_moe" => sys::LLAMA_FTYPE_MOSTLY_MXFP4_MOE,
         "f16" => sys::LLAMA_FTYPE_MOSTLY_F16,
         "bf16" => sys::LLAMA_FTYPE_MOSTLY_BF16,
-        _ => bail!("cannot quantize to {blocks}; choose q4_0, q8_0, q4_k_m, f16 or bf16"),
+        _ => bail!("cannot quantize to {blocks}"),
     };
     let (from, to) = (CString::new(source)?, CString::new(output)?);
     // SAFETY: the paths and the parameters outlive the call.

@@ -278,12 +278,18 @@ fn version_6_for_hybrid_decoders() {
     pin(
         6,
         vec![
-            (alone(Call::WiderStep(step.into(), options)), "G0"),
-            (stateful(Stateful::Conv { width: 3, taps: 4, silu: true }), "G1"),
-            (stateful(Stateful::Delta { heads: [3, 6], widths: [4, 5], tiled: true }), "G2"),
-            (table(Encoding::Q4_1), "G3"),
-            (table(Encoding::MXFP4), "G4"),
-            (table(Encoding::Fp8G128), "G5"),
+            (
+                alone(Call::WiderStep(step.into(), options)),
+                "03010201001f020304050601070100000000003f080100000040010100",
+            ),
+            (stateful(Stateful::Conv { width: 3, taps: 4, silu: true }), "0301020100200200030401"),
+            (
+                stateful(Stateful::Delta { heads: [3, 6], widths: [4, 5], tiled: true }),
+                "03010201002002010306040501",
+            ),
+            (table(Encoding::Q4_1), "0301020100040a020300"),
+            (table(Encoding::MXFP4), "03010201000410020300"),
+            (table(Encoding::Fp8G128), "03010201000417020300"),
         ],
     );
 }

@@ -514,6 +514,35 @@ fn extreme_blocks_neither_saturate_nor_hide_a_nan() {
     }
 }
 
+/// With every byte `code`, but for the floats that scale it.
+fn extreme_block(format: Quantization, code: u8) -> Vec<u8> {
+    let mut block = vec![code; format.block_size()];
+    let halves: &[usize] = match format {
+        Quantization::Q4_1 | Quantization::Q5_1 => &[0, 2],
+        Quantization::Q2K => &[80, 82],
+        Quantization::Q3K => &[108],
+        Quantization::IQ4NL | Quantization::IQ4XS => &[0],
+        Quantization::MXFP4 => {
+            block[0] = 127;
+            &[]
+        }
+        _ => {
+            // In fp8, all ones are no number.
+            let most = match format.name() {
+                it if it.starts_with("int4") => 15,
+                it if it.starts_with("fp8") => 0xfe,
+                _ => 0xff,
+            };
+            format.pack(&vec![code & most; format.block_len()], 1.0, !code & most, &mut block);
+            &[]
+        }
+    };
+    for &at in halves {
+        block[at..at + 2].copy_from_slice(&half::f16::ONE.to_le_bytes());
+    }
+    block
+}
+
 #[test]
 fn the_extreme_codes_of_wider_formats_do_not_overflow() {
     let (logical, one) = (shape![1, 256; f32], half::f16::ONE.to_le_bytes());
@@ -524,7 +553,10 @@ fn the_extreme_codes_of_wider_formats_do_not_overflow() {
             let block = match format {
                 Quantization::Q5_0 => [&one[..], &[code; 20]].concat().repeat(8),
                 Quantization::Q6K => [&[code; 192][..], &[0x80; 16], &one].concat(),
-                _ => [&one[..], &one, &[0xff; 12], &vec![code; format.block_size() - 16]].concat(),
+                Quantization::Q4K | Quantization::Q5K => {
+                    [&one[..], &one, &[0xff; 12], &vec![code; format.block_size() - 16]].concat()
+                }
+                _ => extreme_block(format, code).repeat(256 / format.block_len()),
             };
             let sum: f32 =
                 format.decode(&logical, &block).unwrap().to_vec::<f32>().unwrap().iter().sum();

@@ -57,7 +57,9 @@ pub fn function(name: &str) -> Option<Function> {
             |a, b, _| pair(bf16::from_f32(f(a)).to_bits(), bf16::from_f32(f(b)).to_bits())
         }
         "fma.rn.bf16x2" => |a, b, c| {
-            let each = |at| bf16::from_f32(half(a, at).mul_add(half(b, at), half(c, at))).to_bits();
+            // XLA's threads take an f32 below the normal range for 0, which this instruction does not.
+            let wide = |word, at| bf16::from_bits((half(word, at).to_bits() >> 16) as u16).to_f64();
+            let each = |at| bf16::from_f64(wide(a, at).mul_add(wide(b, at), wide(c, at))).to_bits();
             pair(each(1), each(0))
         },
         "cvt.rna.tf32.f32" => |a, _, _| if f(a).is_finite() { (a + 0x1000) & !0x1fff } else { a },

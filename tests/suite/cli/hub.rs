@@ -189,6 +189,6 @@ fn the_cache_stands_in_for_a_hub_that_denies_access() {
     }
 
     let adapted = serve([&files[..], &[("adapter_config.json", b"{}".to_vec())]].concat());
-    compile(&adapted, "adapted").fails(&["PEFT adapter"]);
-    compile(&adapted, "adapted").env("HF_HUB_OFFLINE", "1").fails(&["PEFT adapter"]);
+    compile(&adapted, "adapted").fails(&["adapter_config.json"]);
+    compile(&adapted, "adapted").env("HF_HUB_OFFLINE", "1").fails(&["adapter_config.json"]);
 }

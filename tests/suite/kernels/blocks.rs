@@ -166,7 +166,15 @@ fn an_artifact_keeps_them_packed_and_a_program_that_wants_floats_gets_those() {
         let name = format!("{format}.weight");
         let sizes = [artifact.weight(&name).unwrap(), weights.read_stored(&name).unwrap()]
             .map(|it| it.bytes().len());
-        assert_eq!((artifact.quantization(&name), sizes[0]), (Some(format), sizes[1]));
+        // The small scales of these take a byte each in an artifact.
+        let more = match format {
+            Quantization::Q3K | Quantization::IQ4XS => {
+                32 * (format.planar_size() - format.block_size())
+            }
+            _ => 0,
+        };
+        assert!(more * 25 < sizes[1]);
+        assert_eq!((artifact.quantization(&name), sizes[0]), (Some(format), sizes[1] + more));
     }
     let expected: Vec<f32> =
         artifact.load(cpu()).entry("f").unwrap().call(&x).unwrap().to_vec().unwrap();

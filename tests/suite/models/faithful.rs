@@ -164,14 +164,14 @@ fn add_tensor(sandbox: &Sandbox, name: &str, len: usize) {
 #[test]
 fn a_file_or_a_tensor_that_would_change_the_answer_is_refused() {
     let few = || ModelOptions::default().batches([1]);
-    for (model, file) in [
-        ("llama3", "adapter_config.json"),
-        ("bert", "adapter_config.json"),
-        ("qwen3", "hf_quant_config.json"),
+    for (model, file, cause) in [
+        ("llama3", "adapter_config.json", "adapter_model.safetensors"),
+        ("bert", "adapter_config.json", "adapter_model.safetensors"),
+        ("qwen3", "hf_quant_config.json", "hf_quant_config.json"),
     ] {
         let sandbox = with_model(model);
         sandbox.write(&format!("model/{file}"), "{}");
-        assert_error(load(&sandbox, few()), file);
+        assert_error(load(&sandbox, few()), cause);
     }
     for (model, name, shown) in [
         ("llama3", "model.layers.1.mlp.up_proj.weight_scale", ""),

@@ -124,8 +124,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         (
             "llama3",
             "config.json",
-            json!({"rope_scaling": {"type": "mrope", "factor": 4}}),
-            "\"mrope\"",
+            json!({"rope_scaling": {"type": "spiral", "factor": 4}}),
+            "\"spiral\"",
         ),
         (
             "llama3",

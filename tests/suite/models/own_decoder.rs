@@ -185,7 +185,7 @@ fn a_step_names_what_does_not_fit() {
     attend(Attention::new(), rows.clone(), cache.clone()).unwrap();
     assert_error(
         attend(Attention::new().start(1), rows.clone(), cache.clone()),
-        "only a scale, a soft cap and a sliding window",
+        "only a scale, a soft cap, sinks and a sliding window",
     );
     assert_error(
         attend(Attention::new(), shape![s = 3, h = 1, d = 3; f32], cache.clone()),

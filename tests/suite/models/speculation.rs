@@ -56,11 +56,11 @@ fn a_tokens_scores_are_the_same_to_the_bit_however_many_are_checked_with_it() {
             "gpt2",
             "mixtral",
             "qwen3_moe.gguf",
-            "qwen3_5",
             "lfm2",
             "deepseek_v3",
             "gpt_oss",
             "gemma4",
+            "qwen3_5",
         ]
         .map(|it| (fixture(it), shapes())),
     );

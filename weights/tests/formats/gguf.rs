@@ -56,7 +56,7 @@ fn refusals_name_their_cause() {
     for (bytes, cause) in [
         (sample(1, 8), "version 1"),
         (sample(3 << 24, 8), "big-endian"),
-        (sample(3, 10), "tensor `a.blocks`: GGML type Q2_K"),
+        (sample(3, 16), "tensor `a.blocks`: GGML type IQ2_XXS"),
         (sample(3, 12), "multiple of 256"),
         (sample(3, 0), "truncated"),
     ] {
