@@ -10,7 +10,9 @@ import sys
 from collections.abc import Callable
 
 import numpy as np
+import making
 import soundfile
+import tiny_decoders
 import torch
 from PIL import Image
 from reference import (Run, classify, classify_with_timm, describe, detect, embed, embed_both, embed_images, generate, rerank, spell, tag, transcribe, zero_shot)
@@ -98,6 +100,12 @@ MODELS: dict[str, Callable[[str], list[Run]]] = {
 FLAGS = {"HuggingFaceTB/SmolVLM-256M-Instruct": "--dtype f32 --cache-dtype f32"}
 FLAGS |= {"facebook/bart-large-cnn": "--cache-dtype f32"}
 
+# Sizes at which the kernels take the fixtures' layers whole, with a prompt of several chunks.
+LARGER = {"hidden_size": 96, "intermediate_size": 160, "moe_intermediate_size": 48, "head_dim": 32}
+LARGER |= {"global_head_dim": 64, "kv_lora_rank": 40, "qk_nope_head_dim": 24, "v_head_dim": 32}
+LARGER |= {"linear_key_head_dim": 32, "linear_value_head_dim": 80, "sliding_window": 70}
+LARGER |= {"max_position_embeddings": 512, "hidden_size_per_layer_input": 16}
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     Image.fromarray(load_sample_image("china.jpg")).save(IMAGES[0])
@@ -113,4 +121,8 @@ if __name__ == "__main__":
         for name, runs in MODELS.items()
         if all(part in name for part in sys.argv[1:])
     ]
+    if all(part in "larger" for part in sys.argv[1:]):
+        torch.manual_seed(0)
+        tiny_decoders.recent(LARGER, " ".join(SPEECH))
+        cases += [it | {"flags": "--cache-dtype f32 --batches 1"} for it in making.cases]
     pathlib.Path("cases.json").write_text(json.dumps(cases))

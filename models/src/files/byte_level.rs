@@ -63,3 +63,26 @@ pub(crate) fn steps(name: &str) -> Option<(Value, bool)> {
     });
     Some((tokenizer, is_whole))
 }
+
+#[cfg(test)]
+mod tests {
+    use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper};
+
+    #[test]
+    fn each_family_cuts_words_its_own_way() {
+        let text = "camelCase I'm 12345 a:/\n/b e\u{301}t";
+        for (name, words) in [
+            ("tekken", "camel|Case| I|'m| |1|2|3|4|5| a|:/\n/|b| e\u{301}t"),
+            ("gpt-4o", "camel|Case| I'm| |123|45| a|:/\n/|b| e\u{301}t"),
+            ("glm4", "camelCase| I|'m| |123|45| a|:/\n|/b| e|\u{301}t"),
+            ("qwen35", "camelCase| I|'m| |1|2|3|4|5| a|:/\n|/b| e\u{301}t"),
+            ("deepseek-v3", "camelCase| I|'m| |123|45| a|:/\n|/b| e\u{301}t"),
+        ] {
+            let steps = super::steps(name).unwrap().0["pre_tokenizer"].to_string();
+            let mut cut = PreTokenizedString::from(text);
+            serde_json::from_str::<PreTokenizerWrapper>(&steps).unwrap().pre_tokenize(&mut cut).unwrap();
+            let parts = cut.get_splits(OffsetReferential::Original, OffsetType::Byte);
+            assert_eq!(Vec::from_iter(parts.iter().map(|it| &text[it.1.0..it.1.1])).join("|"), words, "{name}");
+        }
+    }
+}

@@ -11,6 +11,7 @@ mod lengths;
 mod media;
 mod overflow;
 mod own_decoder;
+mod own_family;
 mod released;
 mod sight;
 mod speculation;

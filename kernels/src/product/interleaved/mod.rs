@@ -3,24 +3,20 @@
 //! The lanes of a vector are rows, so nothing is ever summed across lanes. The activations are
 //! rounded to bytes, and each run of 32 is multiplied in integers.
 
-mod described;
 mod format;
+mod fp8;
 mod tiles;
 mod unpacked;
 
 use std::mem::MaybeUninit;
 
 use bytemuck::Zeroable;
-use zmlc_shape::Quantization;
 
-use self::format::Format;
 use crate::{
     Encoding,
     matrix::{GROUP, RUN},
     simd::{Integers, Rounded, Simd, vectorized},
 };
-
-format::formats!(Q4_0 Q5_0 Q8_0 Q4K Q5K Q6K);
 
 /// Whole groups of rows, and tokens of `runs` runs each.
 #[derive(Clone, Copy)]
@@ -51,13 +47,9 @@ pub(crate) fn multiply<S: Integers>(
     out: (&mut [MaybeUninit<f32>], usize),
 ) {
     match encoding {
-        Encoding::Q4 => tiles::multiply::<S, Q4_0, false>(s, operands, out),
-        Encoding::Q8 => tiles::multiply::<S, Q8_0, true>(s, operands, out),
-        Encoding::Q5 => unpacked::multiply::<S, Q5_0>(s, operands, out),
-        Encoding::Q4K => unpacked::multiply::<S, Q4K>(s, operands, out),
-        Encoding::Q5K => unpacked::multiply::<S, Q5K>(s, operands, out),
-        Encoding::Q6K => unpacked::multiply::<S, Q6K>(s, operands, out),
-        _ => described::multiply(s, crate::matrix::blocks(encoding), operands, out),
+        Encoding::Q4 => tiles::multiply::<S, false>(s, operands, out),
+        Encoding::Q8 => tiles::multiply::<S, true>(s, operands, out),
+        _ => unpacked::multiply(s, crate::matrix::blocks(encoding), operands, out),
     }
 }
 
@@ -73,7 +65,7 @@ pub(crate) fn small<S: Integers>(
     out: &mut [MaybeUninit<f32>],
 ) {
     #[inline(always)]
-    fn of<S: Integers, F: Format, const Q8: bool>(
+    fn of<S: Integers, const Q8: bool>(
         s: S,
         weights: &[u8],
         x: &[f32],
@@ -82,12 +74,12 @@ pub(crate) fn small<S: Integers>(
         vectorized!(s, {
             let rounded = &mut [Rounded::zeroed(); SMALL / RUN][..x.len() / RUN];
             round(s, x, rounded);
-            tiles::single::<S, F, Q8>(s, weights, rounded, out);
+            tiles::single::<S, Q8>(s, weights, rounded, out);
         })
     }
     debug_assert!(out.len().is_multiple_of(GROUP));
     match q8 {
-        true => of::<S, Q8_0, true>(s, weights, x, out),
-        false => of::<S, Q4_0, false>(s, weights, x, out),
+        true => of::<S, true>(s, weights, x, out),
+        false => of::<S, false>(s, weights, x, out),
     }
 }

@@ -2,26 +2,28 @@
 
 use std::mem::MaybeUninit;
 
-use super::{
-    Operands,
-    format::{Format, RUNS},
-};
+use super::Operands;
 use crate::{
     matrix::GROUP,
     simd::{AHEAD, Integers, Rounded, vectorized},
 };
 
+/// The bytes in one block of a group of rows.
+const fn size(is_q8: bool) -> usize {
+    GROUP * if is_q8 { 34 } else { 18 }
+}
+
 #[inline(always)]
-pub(super) fn multiply<S: Integers, F: Format, const Q8: bool>(
+pub(super) fn multiply<S: Integers, const Q8: bool>(
     s: S,
     Operands { weights, x, runs: blocks }: Operands<'_>,
     (out, stride): (&mut [MaybeUninit<f32>], usize),
 ) {
     // One token is a function of its own, whose few instructions outside the products count.
     if x.len() == blocks {
-        return vectorized!(s, single::<S, F, Q8>(s, weights, x, &mut out[..stride]));
+        return vectorized!(s, single::<S, Q8>(s, weights, x, &mut out[..stride]));
     }
-    assert!(weights.len() == stride / GROUP * blocks * F::SIZE);
+    assert!(weights.len() == stride / GROUP * blocks * size(Q8));
     let tokens = x.len() / blocks;
     vectorized!(s, {
         for row in (0..stride / GROUP * GROUP).step_by(S::LANES) {
@@ -31,13 +33,7 @@ pub(super) fn multiply<S: Integers, F: Format, const Q8: bool>(
                     while tokens - done >= $count {
                         // SAFETY: the rows are in a whole group, and this many tokens are left.
                         let [ys] = unsafe {
-                            tile::<S, F, Q8, 1, $count>(
-                                s,
-                                weights,
-                                row,
-                                &x[done * blocks..],
-                                blocks,
-                            )
+                            tile::<S, Q8, 1, $count>(s, weights, row, &x[done * blocks..], blocks)
                         };
                         for y in ys {
                             s.write(&mut out[done * stride + row..][..S::LANES], y);
@@ -57,20 +53,20 @@ pub(super) fn multiply<S: Integers, F: Format, const Q8: bool>(
 
 /// Whole groups of rows times one token. The vectors of a group share each load of the token.
 #[inline(always)]
-pub(super) fn single<S: Integers, F: Format, const Q8: bool>(
+pub(super) fn single<S: Integers, const Q8: bool>(
     s: S,
     weights: &[u8],
     x: &[Rounded],
     out: &mut [MaybeUninit<f32>],
 ) {
     let groups = out.as_chunks_mut::<GROUP>().0;
-    assert!(weights.len() == groups.len() * x.len() * F::SIZE);
+    assert!(weights.len() == groups.len() * x.len() * size(Q8));
     for (index, out) in groups.iter_mut().enumerate() {
         macro_rules! group {
             ($vectors:literal) => {{
                 let row = index * GROUP;
                 // SAFETY: the rows are a whole group, and there is one token.
-                let ys = unsafe { tile::<S, F, Q8, $vectors, 1>(s, weights, row, x, x.len()) };
+                let ys = unsafe { tile::<S, Q8, $vectors, 1>(s, weights, row, x, x.len()) };
                 for v in 0..$vectors {
                     s.write(&mut out[v * S::LANES..], ys[v][0]);
                 }
@@ -86,7 +82,7 @@ pub(super) fn single<S: Integers, F: Format, const Q8: bool>(
 /// `row` must be a multiple of the lanes. The vectors must lie in one group, all of which is in
 /// `weights`, and `x` must have `T` tokens.
 #[inline(always)]
-unsafe fn tile<S: Integers, F: Format, const Q8: bool, const V: usize, const T: usize>(
+unsafe fn tile<S: Integers, const Q8: bool, const V: usize, const T: usize>(
     s: S,
     weights: &[u8],
     row: usize,
@@ -96,9 +92,9 @@ unsafe fn tile<S: Integers, F: Format, const Q8: bool, const V: usize, const T: 
     let (first, lane) = (row / GROUP * blocks, row % GROUP);
     let mut totals = [[s.zero(); T]; V];
     for block in 0..blocks {
-        let group = weights.as_ptr().wrapping_add((first + block) * F::SIZE);
+        let group = weights.as_ptr().wrapping_add((first + block) * size(Q8));
         if lane == 0 {
-            for line in 0..F::SIZE.div_ceil(64) {
+            for line in 0..size(Q8).div_ceil(64) {
                 s.prefetch(group.wrapping_add(AHEAD + 64 * line));
             }
         }
@@ -129,10 +125,9 @@ unsafe fn tile<S: Integers, F: Format, const Q8: bool, const V: usize, const T: 
                 }
             }
             for v in 0..V {
-                let mut scales = [[s.zero(); 2]; RUNS];
-                F::scales(s, group, lane + v * S::LANES, &mut scales);
+                let step = s.load_f16(group.add(2 * (lane + v * S::LANES)).cast());
                 for t in 0..T {
-                    let scale = s.mul(scales[0][0], s.splat(token(t).scale));
+                    let scale = s.mul(step, s.splat(token(t).scale));
                     totals[v][t] = s.fma(s.finish::<Q8>(sums[v][t], token(t)), scale, totals[v][t]);
                 }
             }

@@ -3,11 +3,12 @@
 
 use std::mem::MaybeUninit;
 
-use zmlc_shape::{Field, Planes};
+use zmlc_shape::{Codes, Quantization, Steps};
 
 use super::{
     Operands,
-    format::{Format, RUNS},
+    format::{Format, RUNS, Scaling},
+    fp8,
 };
 use crate::{
     matrix::GROUP,
@@ -17,24 +18,46 @@ use crate::{
 /// The most tokens that share one unpacking.
 pub(super) const TOKENS: usize = 16;
 
-#[inline(always)]
-pub(super) fn multiply<S: Integers, F: Format>(
+type Tile<'a> = (&'a mut [MaybeUninit<f32>], usize);
+
+#[inline(never)]
+pub(super) fn multiply<S: Integers>(
     s: S,
+    blocks: Quantization,
     Operands { weights, x, runs }: Operands<'_>,
-    (out, stride): (&mut [MaybeUninit<f32>], usize),
+    (out, stride): Tile<'_>,
 ) {
-    let size = runs / F::RUNS * F::SIZE;
-    assert!(runs.is_multiple_of(F::RUNS) && weights.len() == stride / GROUP * size);
+    let format = Format::of::<S>(blocks);
+    let size = runs / format.runs * format.size;
+    assert!(runs.is_multiple_of(format.runs) && weights.len() == stride / GROUP * size);
     for (index, weights) in weights.chunks_exact(size).enumerate() {
         for (part, x) in x.chunks(TOKENS * runs).enumerate() {
-            let (operands, out) =
-                (Operands { weights, x, runs }, &mut out[part * TOKENS * stride + index * GROUP..]);
+            let operands = Operands { weights, x, runs };
+            let out = (&mut out[part * TOKENS * stride + index * GROUP..], stride);
+            macro_rules! with {
+                ($format:expr) => {
+                    match x.len() == runs {
+                        true => vectorized!(s, group::<S, 1>(s, $format, operands, out)),
+                        false => vectorized!(s, group::<S, TOKENS>(s, $format, operands, out)),
+                    }
+                };
+            }
+            macro_rules! unrolled {
+                ($($name:ident)*) => {
+                    match blocks {
+                        _ if format.planes.codes == Codes::Fp8 => {
+                            vectorized!(s.floats(), fp8::group(s.floats(), format, operands, out))
+                        }
+                        $(Quantization::$name if cfg!(feature = "unrolled") => {
+                            with!(&const { Format::of::<S>(Quantization::$name) })
+                        })*
+                        _ => with!(&format),
+                    }
+                };
+            }
             // SAFETY: the sizes were just checked, and `Matrix` checked the alignment.
             unsafe {
-                match x.len() == runs {
-                    true => vectorized!(s, group::<S, F, 1>(s, operands, (out, stride))),
-                    false => vectorized!(s, group::<S, F, TOKENS>(s, operands, (out, stride))),
-                }
+                unrolled!(Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K IQ4NL IQ4XS MXFP4 Int4G32 Int4G64 Int4G128 Int8G32 Int8G128)
             }
         }
     }
@@ -45,34 +68,33 @@ pub(super) fn multiply<S: Integers, F: Format>(
 /// # Safety
 /// `weights` must be whole blocks with `runs` runs in all, aligned for f16, and `x` at least one token.
 #[inline(always)]
-unsafe fn group<S: Integers, F: Format, const T: usize>(
+unsafe fn group<S: Integers, const T: usize>(
     s: S,
+    format: &Format,
     Operands { weights, x, runs }: Operands<'_>,
-    (out, stride): (&mut [MaybeUninit<f32>], usize),
+    (out, stride): Tile<'_>,
 ) {
     let (tokens, vectors) = (if T == 1 { 1 } else { T.min(x.len() / runs) }, GROUP / S::LANES);
-    let (mut totals, mut scales) = ([[s.zero(); T]; 2], [[[s.zero(); 2]; RUNS]; 2]);
-    for (index, block) in weights.chunks_exact(F::SIZE).map(<[u8]>::as_ptr).enumerate() {
+    let nothing = Scaling { steps: [s.zero(); 2], offsets: [s.zero(); 2] };
+    let (mut totals, mut scales) = ([[s.zero(); T]; 2], [[nothing; RUNS]; 2]);
+    let lines = format.size.div_ceil(64 * format.runs);
+    for (index, block) in weights.chunks_exact(format.size).map(<[u8]>::as_ptr).enumerate() {
         // SAFETY: the caller's promise keeps every address within the block and the tokens.
         unsafe {
             for vector in 0..vectors {
-                F::scales(s, block, vector * S::LANES, &mut scales[vector]);
+                format.scales(s, block, vector * S::LANES, &mut scales[vector]);
             }
-            for run in 0..F::RUNS {
-                let lines = F::SIZE.div_ceil(64 * F::RUNS);
+            for run in 0..format.runs {
                 for line in 0..lines {
                     s.prefetch(block.wrapping_add(AHEAD + 64 * (run * lines + line)));
                 }
-                let first = x.as_ptr().add(index * F::RUNS + run);
+                let first = x.as_ptr().add(index * format.runs + run);
                 for vector in 0..vectors {
-                    let words = block.add(
-                        GROUP * (F::PLANES.header() + 4 * run * F::PLANES.bits)
-                            + 4 * vector * S::LANES,
-                    );
-                    let (codes, scales) =
-                        (codes(s, words.cast(), F::PLANES.bits), scales[vector][run]);
+                    let numbers = format.numbers(s, block, run, vector * S::LANES);
+                    let scaling = scales[vector][run % RUNS];
                     for (token, total) in totals[vector][..tokens].iter_mut().enumerate() {
-                        *total = add::<S, F>(s, *total, &codes, scales, &*first.add(token * runs));
+                        *total =
+                            add(s, format, *total, &numbers, scaling, &*first.add(token * runs));
                     }
                 }
             }
@@ -88,71 +110,70 @@ unsafe fn group<S: Integers, F: Format, const T: usize>(
     }
 }
 
-/// A run's codes of so many `bits`, four to a lane in each of eight vectors.
-///
-/// # Safety
-/// Its words for a vector of rows must lie at the pointer, [`GROUP`] apart.
-#[inline(always)]
-pub(super) unsafe fn codes<S: Integers>(s: S, run: *const i32, bits: usize) -> [S::I; 8] {
-    let ([low, high], mut codes) = (Planes::of_codes(bits), [s.splat_i32(0); 8]);
-    for four in 0..8 {
-        let Field { word, shift, mask } = low.field(four);
-        // SAFETY: the caller's promise.
-        codes[four] = s.field(
-            unsafe { s.load_i32(run.add(GROUP * word)) },
-            shift,
-            i32::from_le_bytes([mask; 4]),
-        );
-        if high.bits > 0 {
-            let Field { word, shift, mask } = high.field(four);
-            // SAFETY: the caller's promise.
-            let bits = s.shift_left(
-                unsafe { s.load_i32(run.add(GROUP * word)) },
-                high.up.saturating_sub(shift),
-            );
-            let bits = s.field(
-                bits,
-                shift.saturating_sub(high.up),
-                i32::from_le_bytes([mask << high.up; 4]),
-            );
-            codes[four] = s.or_i32(codes[four], bits);
-        }
-    }
-    codes
-}
-
 /// Adds one run's product with one token.
+///
+/// Without a `dot` instruction the sums have 16 bits. Those hold a whole run of 4-bit numbers, half a
+/// run of 5-bit ones, and half a run of 6-bit ones if they count from their middle.
 #[inline(always)]
-fn add<S: Integers, F: Format>(
+fn add<S: Integers>(
     s: S,
-    total: S::F,
-    codes: &[S::I; 8],
-    [step, other]: [S::F; 2],
+    format: &Format,
+    mut total: S::F,
+    numbers: &[S::I; 8],
+    Scaling { steps, offsets }: Scaling<S::F>,
     x: &Rounded,
 ) -> S::F {
-    // Without a `dot` instruction the sums have 16 bits. Those hold a whole run of 4-bit codes, half a
-    // run of 5-bit ones, and half a run of 6-bit ones if they count from their middle.
-    let [low, high] = halves(s, codes, x, if F::HALVED { x.middles } else { [0; 2] });
-    if F::HALVED {
+    if format.planes.is_halved() {
+        let has_minima = matches!(format.planes.steps, Steps::Nibbles);
+        let [low, high] = halves(s, numbers, x, if has_minima { [0; 2] } else { x.middles });
         let [low, high] = [s.to_floats(widened(s, low)), s.to_floats(widened(s, high))];
-        return s.fma(s.fma(high, other, s.mul(low, step)), s.splat(x.scale), total);
+        if has_minima {
+            total = s.add(
+                total,
+                s.fma(offsets[1], s.splat(x.first), s.mul(offsets[0], s.splat(x.total))),
+            );
+        }
+        return s.fma(s.fma(high, steps[1], s.mul(low, steps[0])), s.splat(x.scale), total);
     }
-    let sums = match F::PLANES.bits == 4 && !S::DOT {
+    let takes_bytes = S::DOT && !S::SIGNED;
+    // The token knows what undoes this bias, which saves a multiplication.
+    let is_undone = takes_bytes && format.bias == 128;
+    let sums = if format.is_wide() && !takes_bytes {
+        let [mut low, mut high] = [*numbers; 2];
+        for four in 0..8 {
+            low[four] = s.field(numbers[four], 0, 0x0f0f_0f0f);
+            high[four] = s.field(numbers[four], 4, 0x0f0f_0f0f);
+        }
+        s.add_i32(whole(s, &low, x, 0, true), s.shift_left(whole(s, &high, x, 0, true), 4))
+    } else {
+        let has_nibbles = format.planes.bits == 4 && format.bias == 0;
+        whole(s, numbers, x, if is_undone { x.offsets[1] } else { 0 }, has_nibbles)
+    };
+    if !is_undone {
+        total = s.fma(offsets[0], s.splat(x.total), total);
+    }
+    s.fma(s.to_floats(sums), s.mul(steps[0], s.splat(x.scale)), total)
+}
+
+/// The sum of a run, from this `start`.
+#[inline(always)]
+fn whole<S: Integers>(
+    s: S,
+    numbers: &[S::I; 8],
+    x: &Rounded,
+    start: i32,
+    has_nibbles: bool,
+) -> S::I {
+    let [low, high] = halves(s, numbers, x, [start, 0]);
+    match has_nibbles && !S::DOT {
         true => widened(s, s.add_halves(low, high)),
         false => s.add_i32(widened(s, low), widened(s, high)),
-    };
-    let total = s.fma(other, s.splat(x.total), total);
-    s.fma(s.to_floats(sums), s.mul(step, s.splat(x.scale)), total)
+    }
 }
 
 /// The running sums of each half of a run, from these `starts`.
 #[inline(always)]
-pub(super) fn halves<S: Integers>(
-    s: S,
-    codes: &[S::I; 8],
-    x: &Rounded,
-    starts: [i32; 2],
-) -> [S::I; 2] {
+fn halves<S: Integers>(s: S, codes: &[S::I; 8], x: &Rounded, starts: [i32; 2]) -> [S::I; 2] {
     let mut halves = [s.splat_i32(starts[0]), s.splat_i32(starts[1])];
     for four in 0..8 {
         let (sums, x) = (&mut halves[four / 4], s.splat_i32(x.values[four]));
@@ -163,6 +184,6 @@ pub(super) fn halves<S: Integers>(
 }
 
 #[inline(always)]
-pub(super) fn widened<S: Integers>(s: S, sums: S::I) -> S::I {
+fn widened<S: Integers>(s: S, sums: S::I) -> S::I {
     if S::DOT { sums } else { s.add_widened(s.splat_i32(0), sums) }
 }
