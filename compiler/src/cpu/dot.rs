@@ -67,7 +67,8 @@ fn multiply(
         if tokens == Some(sizes[0]) && analysis.is_fixed(node.operands[1]) { sizes[0] } else { 1 };
     let sizes = [sizes[0] / apart, sizes[1], depth];
     let each = sizes.into_iter().fold(1, usize::saturating_mul);
-    let is_tiny = depth <= 1 || (depth < SHORTEST && each < TINY);
+    // XLA would order a step's sums by its number of tokens.
+    let is_tiny = depth <= 1 || (depth < SHORTEST && each < TINY && tokens.is_none());
     (!is_tiny && each.saturating_mul(count(0, &batch[0])) >= least).then_some(())?;
 
     let [left, right] = [0, 1].map(|side| {

@@ -43,7 +43,7 @@ activations! {
     /// The self-normalizing multiple of [`elu`](Tensor::elu).
     selu() = |x| 1.050_700_987_355_480_5 * x.elu(1.673_263_242_354_377_2), Tensor::new([-1.0, 1.0]).selu() => "[-1.1113, 1.0507]";
     /// `log(1 + exp(x))`, without overflow.
-    softplus() = |x| x.relu() + (-x.abs()).exp().log1p(), Tensor::new([0.0, 1000.0]).softplus() => "[0.6931, 1000]";
+    softplus() = |x| x.relu() + log1p_of_fraction((-x.abs()).exp()), Tensor::new([0.0, 1000.0]).softplus() => "[0.6931, 1000]";
     /// `log(sigmoid(x))`, without underflow.
     log_sigmoid() = |x| -(-x).softplus(), Tensor::new([0.0, -1000.0]).log_sigmoid() => "[-0.6931, -1000]";
     /// `x * tanh(softplus(x))`.
@@ -52,6 +52,16 @@ activations! {
     hard_sigmoid() [Activation::HardSigmoid] = |x| (x + 3).relu6() / 6, Tensor::new([-4.0, 0.0]).hard_sigmoid() => "[0, 0.5]";
     /// `x * hard_sigmoid(x)`.
     hard_swish() [Activation::HardSwish] = |x| x * x.hard_sigmoid(), Tensor::new([1.5]).hard_swish() => "[1.125]";
+}
+
+/// `log1p` of 0 to 1. In f32 it is the series of `2 atanh(x / (2 + x))`, which a map can run, and whose rounding does not depend on a vector's width as XLA's does.
+fn log1p_of_fraction(x: Tensor) -> Tensor {
+    if x.dtype() != DType::F32 {
+        return x.log1p();
+    }
+    let ratio = x / (x + 2);
+    let (square, term) = (ratio * ratio, |power: i32| 2.0 / f64::from(2 * power + 1));
+    ratio * (0..6).rev().fold(square * term(7) + term(6), |sum, power| sum * square + term(power))
 }
 
 impl Tensor {

@@ -171,9 +171,11 @@ fn an_artifact_keeps_them_packed_and_a_program_that_wants_floats_gets_those() {
             Quantization::Q3K | Quantization::IQ4XS => {
                 32 * (format.planar_size() - format.block_size())
             }
+            // Its exponent becomes a bf16.
+            Quantization::MXFP4 => 32 * 8,
             _ => 0,
         };
-        assert!(more * 25 < sizes[1]);
+        assert!(more * 16 < sizes[1]);
         assert_eq!((artifact.quantization(&name), sizes[0]), (Some(format), sizes[1] + more));
     }
     let expected: Vec<f32> =
@@ -181,7 +183,8 @@ fn an_artifact_keeps_them_packed_and_a_program_that_wants_floats_gets_those() {
 
     // As the first release traced them.
     let widened = weights.stored_as(|_, _, now| {
-        (!matches!(now?, Quantization::Q4_0 | Quantization::Q8_0))
+        use Quantization::*;
+        matches!(now?, Q4_1 | Q5_0 | Q5_1 | Q4K | Q5K | Q6K)
             .then_some(zmlc::runtime::weights::Storage::Dense(DType::F32))
     });
     let program = products(&widened.unwrap(), x.shape());
