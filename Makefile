@@ -9,7 +9,7 @@ PYTEST := 9.2.0
 # It is installed without its dependencies, which leaves out its package for usage reports.
 OPENVINO := 2026.5.1
 
-.PHONY: setup demo test test-all semver test-data test-models test-onnx test-cuda test-stablehlo test-tpu test-graphs test-load test-no-gpu test-embedded fuzz device-checks test-device test-device-small test-c test-python test-frameworks test-ray test-arm wheel dist test-install lint bench bindings
+.PHONY: setup demo test test-all semver test-data test-models test-onnx test-cuda test-stablehlo test-tpu test-graphs test-load test-clients test-no-gpu test-embedded fuzz device-checks test-device test-device-small test-c test-python test-frameworks test-ray test-arm wheel dist test-install lint bench bindings
 
 # System packages, a debug build and the CPU plugin.
 setup:
@@ -40,6 +40,7 @@ test-all:
 	$(MAKE) test-stablehlo
 	$(MAKE) test-graphs
 	$(MAKE) test-load
+	$(MAKE) test-clients
 	$(MAKE) test-device
 	$(MAKE) test-frameworks
 	$(MAKE) test-ray
@@ -80,7 +81,7 @@ test-onnx: setup $(TARGET)/venv/onnx/older
 test-cuda: setup $(TARGET)/venv/onnx/older
 	$(TARGET)/debug/zmlc plugin install cuda --compile-only
 	ZMLC_TEST_DATA="$${ZMLC_TEST_DATA:-../shared/data}" ZMLC_TEST_TARGET=cuda:h100 ZMLC_TEST_ONNX_PYTHON=$(abspath $(TARGET))/venv/onnx/bin/python \
-		cargo test --locked --workspace --test suite -- --include-ignored ops:: onnx::cases::the_standards thoroughly
+		cargo test --locked --workspace --test suite -- --include-ignored ops:: onnx::cases::the_standards thoroughly --skip server::
 
 # Those of the tests on the data that need the TPU plugin. This fails if it cannot be installed.
 test-tpu: setup
@@ -95,6 +96,11 @@ test-graphs: setup
 test-load: setup
 	scripts/system-packages.sh nginx
 	cargo test --locked --workspace --test suite -- --ignored --nocapture server::load::
+
+# The server under OpenAI's package and five frameworks.
+test-clients: setup $(TARGET)/venv/clients
+	ZMLC_TEST_CLIENTS_PYTHON=$(abspath $(TARGET))/venv/clients/bin/python \
+		cargo test --locked --workspace --test suite -- --ignored server::clients::thoroughly
 
 # What the real CUDA plugin can confirm on a machine without NVIDIA's driver.
 test-no-gpu: setup
@@ -217,12 +223,13 @@ bindings:
 $(TARGET)/venv/lint: scripts/lint-requirements.txt
 $(TARGET)/venv/bench: bench/requirements.txt
 $(TARGET)/venv/data: tests/requirements.txt
+$(TARGET)/venv/clients: tests/clients/requirements.txt
 $(TARGET)/venv/onnx: tests/onnx/requirements.txt
 $(TARGET)/venv/torch: bench/torch-requirements.txt
 $(TARGET)/venv/wheel: scripts/wheel-requirements.txt
 $(TARGET)/venv/python: bindings/python/tests/requirements.txt
 $(TARGET)/venv/ray: bindings/python/examples/requirements.txt
-$(addprefix $(TARGET)/venv/,lint bench data onnx torch wheel python ray):
+$(addprefix $(TARGET)/venv/,lint bench clients data onnx torch wheel python ray):
 	scripts/system-packages.sh
 	python3 -m venv --clear $@
 	$@/bin/pip install --quiet --requirement $< || { rm -rf $@; exit 1; }

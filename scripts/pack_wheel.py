@@ -28,7 +28,7 @@ def metadata(program: Path, version: str) -> str:
         "torch": ["torch>=2.9", "onnx", "onnxscript"],
         "jax": ["jax>=0.8", "onnx", "safetensors"],
     }
-    needs = ["numpy>=2", cpu["pinned"].replace(" ", "==")]
+    needs = ["numpy>=2", "tqdm>=4.60", cpu["pinned"].replace(" ", "==")]
     needs += [f'{it}; extra == "{extra}"' for extra, each in extras.items() for it in each]
     fields = [
         "Metadata-Version: 2.4",

@@ -9,7 +9,7 @@ elif ! command -v dpkg-query >/dev/null; then
     exit 1
 fi
 
-packages=(ca-certificates g++ git unzip libzstd-dev zlib1g-dev libxml2-dev "$@")
+packages=(ca-certificates cmake g++ git make unzip libzstd-dev zlib1g-dev libxml2-dev "$@")
 if [ -z "${MLIR_SYS_220_PREFIX:-}" ]; then
     packages+=(libmlir-22-dev mlir-22-tools llvm-22-dev libclang-22-dev libpolly-22-dev)
 fi

@@ -1,26 +1,38 @@
 //! What all requests share.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use axum::{
     body::{Body, HttpBody},
     http::StatusCode,
 };
 use futures_util::StreamExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use zmlc_runtime::shapes::Escaped;
 
 use crate::{
-    Result, ServerOptions,
+    Error, Result, ServerOptions,
+    batcher::Places,
+    openai::responses::Store,
+    repository::Source,
     failure::{Answer, Failure},
     metrics::Metrics,
     models::{Model, Pending},
 };
 
+/// That of a thread which may load a model.
+pub(crate) const STACK: usize = 16 << 20;
+/// The most requests to load or unload a model that run or wait.
+const CHANGES: usize = 16;
+
 pub(crate) struct App {
     pub options: ServerOptions,
     pub metrics: Metrics,
-    /// Set once all are warm.
-    models: OnceLock<Vec<Model>>,
+    pub responses: Store,
+    pub source: Option<Arc<Source>>,
+    pub changes: Places,
+    /// Set once the first are all warm.
+    models: RwLock<Option<Arc<[Model]>>>,
     /// The bytes that more bodies may take.
     room: Arc<Semaphore>,
 }
@@ -32,26 +44,48 @@ pub(crate) struct Received {
 }
 
 impl App {
-    pub fn new(options: ServerOptions) -> App {
-        let room = Arc::new(Semaphore::new(16 * options.max_body));
-        App { options, metrics: Metrics::new(), models: OnceLock::new(), room }
+    pub fn new(options: ServerOptions, source: Option<Source>) -> App {
+        App {
+            metrics: Metrics::new(),
+            responses: Store::new(options.response_store),
+            source: source.map(Arc::new),
+            changes: Places::new(CHANGES),
+            models: RwLock::default(),
+            room: Arc::new(Semaphore::new(16 * options.max_body)),
+            options,
+        }
     }
 
-    pub fn warm_up(&self, models: Vec<Pending>) -> Result<()> {
+    /// Warms these up, and then serves them in the place of the artifact `id`'s. Requests that have begun keep their model.
+    pub fn replace(&self, id: &str, models: Vec<Pending>) -> Result<()> {
+        let others = || Vec::from_iter(self.models().iter().flat_map(|it| it.iter()).filter(|it| it.artifact != id).cloned());
+        if let Some(taken) = others().into_iter().find(|old| models.iter().any(|it| it.id == old.id)) {
+            return Err(Error::Model { id: taken.id, reason: "each model needs an id of its own".into() });
+        } else if models.is_empty() && !id.is_empty() {
+            tracing::info!("unloading `{}`", Escaped(id));
+        }
         let warm = models.into_iter().map(|model| model.warm_up(&self.options, &self.metrics));
-        let _ = self.models.set(warm.collect::<Result<_>>()?);
+        let all = [warm.collect::<Result<_>>()?, others()];
+        let all = all.into_iter().rev().flatten().collect();
+        // The old ones stop their threads as they are dropped, which must not hold the lock.
+        let old = self.models.write().unwrap_or_else(PoisonError::into_inner).replace(all);
+        drop(old);
         Ok(())
     }
 
-    pub fn models(&self) -> Answer<&[Model]> {
+    pub fn models(&self) -> Answer<Arc<[Model]>> {
         let loading =
             || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the models are still loading");
-        self.models.get().map(Vec::as_slice).ok_or_else(loading)
+        self.models.read().unwrap_or_else(PoisonError::into_inner).clone().ok_or_else(loading)
     }
 
-    pub fn model(&self, id: &str) -> Answer<&Model> {
-        let models = self.models()?;
-        models.iter().find(|model| model.id == id).ok_or_else(|| {
+    /// By its id, an alias, or for `org/name` its name.
+    pub fn model(&self, id: &str) -> Answer<Model> {
+        let (models, meant) = (self.models()?, self.options.aliases.get(id).map_or(id, String::as_str));
+        let mut named = models.iter().filter(|it| it.id.split_once('/').is_some_and(|it| it.1 == meant));
+        let only = named.next().filter(|_| named.next().is_none());
+        let found = [id, meant].into_iter().find_map(|id| models.iter().find(|model| model.id == id));
+        found.or(only).cloned().ok_or_else(|| {
             let known: Vec<String> = models.iter().map(|model| format!("`{}`", model.id)).collect();
             let message = format!("there is no model `{id:.100}`; there are: {}", known.join(", "));
             Failure::new(StatusCode::NOT_FOUND, message).param("model").code("model_not_found")
@@ -149,6 +183,14 @@ pub(crate) async fn blocking_for<T: Send + 'static>(
     let client = Client(Arc::downgrade(&waiting));
     let wanted = move || client.check().and_then(|()| work(&client));
     tokio::task::spawn_blocking(wanted).await.map_err(Failure::internal)?
+}
+
+/// [`blocking_for`] on a thread of its own, for work that takes so long that it must not hold one of those few.
+pub(crate) async fn apart<T: Send + 'static>(work: impl FnOnce(&Client) -> Answer<T> + Send + 'static) -> Answer<T> {
+    let (waiting, (answer, answered)) = (Arc::new(()), oneshot::channel());
+    let client = Client(Arc::downgrade(&waiting));
+    std::thread::Builder::new().stack_size(STACK).spawn(move || drop(answer.send(work(&client)))).map_err(Failure::internal)?;
+    answered.await.map_err(|_| Failure::internal("its thread panicked"))?
 }
 
 #[test]

@@ -18,6 +18,8 @@ pub enum Error {
     Model { id: String, reason: String },
     #[error("{0}")]
     Option(&'static str),
+    #[error("{0}")]
+    Repository(crate::Cause),
 }
 
 /// The message, since this is what a `main` that returns the error prints.

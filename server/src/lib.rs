@@ -25,9 +25,11 @@ mod models;
 mod openai;
 mod options;
 mod report;
+mod repository;
 mod routes;
 mod server;
 
 pub use error::{Error, Result};
 pub use options::ServerOptions;
+pub use repository::{Cause, Repository};
 pub use server::{Server, Stopper};

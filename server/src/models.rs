@@ -15,11 +15,15 @@ use crate::{
 /// Why a model cannot be served.
 pub(crate) type Reason = Box<dyn std::error::Error>;
 
+#[derive(Clone)]
 pub(crate) struct Model {
     pub id: String,
+    /// Its artifact's id, which its own starts with.
+    pub artifact: String,
     pub kind: Kind,
 }
 
+#[derive(Clone)]
 pub(crate) enum Kind {
     Generator(Arc<ServedGenerator>),
     Embedder(Arc<ServedEmbedder>),
@@ -32,7 +36,7 @@ impl Model {
     /// Where to send its requests.
     pub fn route(&self) -> String {
         match self.kind {
-            Kind::Generator(_) => "/v1/completions and /v1/chat/completions".into(),
+            Kind::Generator(_) => "/v1/completions, /v1/chat/completions and /v1/responses".into(),
             Kind::Embedder(_) => "/v1/embeddings".into(),
             Kind::Reranker(_) => "/v1/rerank".into(),
             Kind::Transcriber(_) => "/v1/audio/transcriptions".into(),
@@ -44,6 +48,7 @@ impl Model {
 /// A model that has not been loaded yet.
 pub(crate) struct Pending {
     pub id: String,
+    pub owner: String,
     artifact: LoadedArtifact,
     task: Task,
 }
@@ -59,7 +64,7 @@ enum Task {
 impl Pending {
     pub fn all(id: &str, loaded: &LoadedArtifact) -> Vec<Pending> {
         let (artifact, pending) =
-            (loaded.artifact(), |id, task| Pending { id, artifact: loaded.clone(), task });
+            (loaded.artifact(), |own, task| Pending { id: own, owner: id.into(), artifact: loaded.clone(), task });
         let has_asset = |wanted: &str| artifact.assets().any(|(name, _)| name == wanted);
         let has = |task: &str| {
             artifact.entry(task).is_ok()
@@ -89,13 +94,8 @@ impl Pending {
         each.collect()
     }
 
-    /// The blocking threads that its requests may hold for long.
-    pub fn threads(&self) -> usize {
-        if matches!(self.task, Task::Transcribe) { ServedTranscriber::MOST_AT_ONCE } else { 0 }
-    }
-
     pub fn warm_up(self, options: &ServerOptions, metrics: &Metrics) -> Result<Model> {
-        let Pending { id, artifact, task } = self;
+        let Pending { id, owner, artifact, task } = self;
         let kind = match task {
             Task::Generate => ServedGenerator::new(&id, &artifact, options, metrics)
                 .map(|it| Kind::Generator(it.into())),
@@ -113,7 +113,7 @@ impl Pending {
         };
         let kind =
             kind.map_err(|reason| Error::Model { id: id.clone(), reason: reason.to_string() })?;
-        let model = Model { id, kind };
+        let model = Model { id, artifact: owner, kind };
         tracing::info!(
             "serving `{}` at {}",
             zmlc_runtime::shapes::Escaped(&model.id),

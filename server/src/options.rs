@@ -1,4 +1,4 @@
-use std::{fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use subtle::ConstantTimeEq;
 use zmlc_text::EngineOptions;
@@ -18,6 +18,10 @@ pub struct ServerOptions {
     pub(crate) idle_timeout: Duration,
     pub(crate) drain_timeout: Duration,
     pub(crate) signals: bool,
+    pub(crate) aliases: BTreeMap<String, String>,
+    pub(crate) origins: Vec<String>,
+    pub(crate) model_control: bool,
+    pub(crate) response_store: usize,
 }
 
 impl Default for ServerOptions {
@@ -33,6 +37,10 @@ impl Default for ServerOptions {
             idle_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(120),
             signals: false,
+            aliases: BTreeMap::new(),
+            origins: Vec::new(),
+            model_control: false,
+            response_store: 64 << 20,
         }
     }
 }
@@ -87,7 +95,29 @@ impl ServerOptions {
         Self { drain_timeout: timeout, ..self }
     }
 
-    /// Lets SIGTERM and SIGINT [stop](crate::Stopper::stop) it. The process then handles them for as long as it lives.
+    /// Has the model `id` answer to `name` too, such as the one that a client always asks for.
+    pub fn alias(mut self, name: impl Into<String>, id: impl Into<String>) -> Self {
+        self.aliases.insert(name.into(), id.into());
+        self
+    }
+
+    /// Lets the web pages of an origin such as `https://example.org` call it, or with `*` those of all. By default none may.
+    pub fn cors_origin(mut self, origin: impl Into<String>) -> Self {
+        self.origins.push(origin.into());
+        self
+    }
+
+    /// Lets every client that may call it load and unload the artifacts of its [repository](crate::Server::repository).
+    pub fn model_control(self, allowed: bool) -> Self {
+        Self { model_control: allowed, ..self }
+    }
+
+    /// The most bytes of responses that it keeps for each key, for `previous_response_id`. The default is 64 MiB.
+    pub fn response_store(self, bytes: usize) -> Self {
+        Self { response_store: bytes, ..self }
+    }
+
+    /// Lets SIGTERM and SIGINT [stop](crate::Stopper::stop) it, and SIGHUP reload its [repository](crate::Server::repository). The process then handles them for as long as it lives.
     pub fn stop_on_signals(self, enabled: bool) -> Self {
         Self { signals: enabled, ..self }
     }
@@ -96,7 +126,12 @@ impl ServerOptions {
         const DAY: Duration = Duration::from_secs(86_400);
         let is_token =
             |Key(key): &Key| !key.is_empty() && key.bytes().all(|it| it.is_ascii_graphic());
+        let is_origin = |origin: &String| {
+            let is_host = |host: &str| !host.is_empty() && host.bytes().all(|it| it.is_ascii_graphic() && !b"/*,".contains(&it));
+            origin == "*" || origin.split_once("://").is_some_and(|it| is_host(it.0) && is_host(it.1))
+        };
         let limits = [
+            (self.origins.iter().all(is_origin), "an origin is `*`, or like https://example.org:8443, with no path"),
             (
                 self.parallel.is_none_or(|it| (1..=4096).contains(&it)),
                 "the parallel requests must number from 1 to 4,096",

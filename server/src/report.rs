@@ -27,7 +27,7 @@ pub(crate) fn render(metrics: &Metrics, models: &[Model]) -> prometheus::Result<
         ("zmlc_accepted_tokens_total", "Guessed tokens that were right"),
     ]
     .map(|(name, help)| registered(&now, IntCounterVec::new(Opts::new(name, help), &["model"])));
-    for Model { id, kind } in models {
+    for Model { id, kind, .. } in models {
         let in_flight = match kind {
             Kind::Generator(model) => {
                 let it = model.engine.stats();

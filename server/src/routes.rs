@@ -11,11 +11,14 @@ use axum::{
     routing::{get, post},
 };
 use serde_json::json;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::{
     app::App,
     failure::{Answer, Failure, json_response},
-    inference, openai,
+    inference,
+    openai::{self, responses},
+    repository,
 };
 
 /// A balancer asks these, without a key.
@@ -26,12 +29,21 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .route("/v1/models", get(openai::list))
-        .route("/v1/models/{id}", get(openai::describe))
+        .route("/v1/models/{*id}", get(openai::describe))
         .route("/v1/completions", post(openai::complete))
         .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/responses", post(openai::respond))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/tokenize", post(openai::tokenize))
+        .route("/detokenize", post(openai::detokenize))
         .route("/v1/embeddings", post(openai::embed))
-        .route("/v1/rerank", post(openai::rerank))
-        .route("/v1/audio/transcriptions", post(openai::transcribe))
+        .route("/v1/rerank", post(openai::rerank::<1>))
+        .route("/v2/rerank", post(openai::rerank::<2>))
+        .route("/v1/audio/transcriptions", post(openai::transcribe::<false>))
+        .route("/v1/audio/translations", post(openai::transcribe::<true>))
+        .route("/v2/repository/index", post(repository::index))
+        .route("/v2/repository/models/{id}/load", post(repository::change::<true>))
+        .route("/v2/repository/models/{id}/unload", post(repository::change::<false>))
         .route("/v2", get(inference::server))
         .route("/v2/health/live", get(async || json_response(&json!({ "live": true }))))
         .route("/v2/health/ready", get(inference::ready));
@@ -41,7 +53,7 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
             .route(&format!("{model}/ready"), get(inference::model_ready))
             .route(&format!("{model}/infer"), post(inference::infer));
     }
-    router
+    let router = router
         .fallback(async |uri: Uri| {
             Failure::new(StatusCode::NOT_FOUND, format!("there is no path {}", uri.path()))
         })
@@ -52,7 +64,19 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
             )
         })
         .layer(middleware::from_fn_with_state(app.clone(), around))
-        .with_state(app.clone())
+        .with_state(app.clone());
+    if app.options.origins.is_empty() { router } else { router.layer(cors(&app.options.origins)) }
+}
+
+/// It answers a browser's preflight itself, since that has no key.
+fn cors(origins: &[String]) -> CorsLayer {
+    let listed = origins.iter().filter_map(|it| it.to_lowercase().parse().ok());
+    CorsLayer::new()
+        .allow_origin(if origins.iter().any(|it| it == "*") { AllowOrigin::any() } else { AllowOrigin::list(listed) })
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([header::RETRY_AFTER])
+        .max_age(std::time::Duration::from_secs(600))
 }
 
 async fn health(State(app): State<Arc<App>>) -> Answer {
@@ -60,7 +84,7 @@ async fn health(State(app): State<Arc<App>>) -> Answer {
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> Answer {
-    let text = crate::report::render(&app.metrics, app.models().unwrap_or_default())
+    let text = crate::report::render(&app.metrics, &app.models().unwrap_or_default())
         .map_err(Failure::internal)?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }
@@ -70,7 +94,7 @@ async fn around(State(app): State<Arc<App>>, mut request: Request, next: Next) -
     let (start, matched) = (Instant::now(), request.extensions().get::<MatchedPath>().cloned());
     let (route, is_openai) = (
         matched.as_ref().map_or("other", MatchedPath::as_str),
-        !request.uri().path().starts_with("/v2"),
+        !request.uri().path().starts_with("/v2") || request.uri().path() == "/v2/rerank",
     );
     let given = request.headers().get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
     let tenant = app.options.tenant(given);

@@ -20,7 +20,7 @@ use tokio::{
 };
 use zmlc_runtime::LoadedArtifact;
 
-use crate::{Error, Result, ServerOptions, app::App, models::Pending, routes};
+use crate::{Error, Result, ServerOptions, Repository, app::{App, STACK, apart}, models::Pending, repository::Source, routes};
 
 /// The bytes that a connection may hold for a client which has no room for them.
 const UNSENT: u32 = 2 << 10;
@@ -31,6 +31,7 @@ pub struct Server {
     address: SocketAddr,
     options: ServerOptions,
     models: Vec<Pending>,
+    source: Option<Source>,
     stopper: Stopper,
 }
 
@@ -63,7 +64,7 @@ impl Server {
             Ok((listener.local_addr()?, listener))
         };
         let (address, listener) = listen().map_err(Error::io(format!("listen on {address:?}")))?;
-        Ok(Server { listener, address, options, models: Vec::new(), stopper: Stopper::default() })
+        Ok(Server { listener, address, options, models: Vec::new(), source: None, stopper: Stopper::default() })
     }
 
     /// The address that it listens on.
@@ -85,6 +86,14 @@ impl Server {
         Ok(self)
     }
 
+    /// Serves all that `repository` lists now. On SIGHUP, it loads what is new or has changed there, and unloads what is gone.
+    ///
+    /// No request is lost: a model serves until its new version is warm, and those that have begun end on the old one.
+    pub fn repository(&mut self, repository: impl Repository) -> Result<&mut Server> {
+        self.source = Some(Source::new(Box::new(repository), |id, model| self.add(id, model).map(drop))?);
+        Ok(self)
+    }
+
     /// Gives every generator that it serves this [draft model](zmlc_text::EngineOptions::draft).
     pub fn draft(&mut self, draft: &zmlc_text::Generator) -> &mut Server {
         self.options.engine = self.options.engine.clone().draft(draft);
@@ -102,14 +111,15 @@ impl Server {
     pub fn run(self) -> Result<()> {
         // Blocking threads read requests. Few of them leave the cores to the models, and loading a model needs a deep stack.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let threads = 4 + self.models.iter().map(Pending::threads).sum::<usize>();
         let runtime =
-            runtime.enable_all().max_blocking_threads(threads).thread_stack_size(16 << 20).build();
+            runtime.enable_all().max_blocking_threads(4).thread_stack_size(STACK).build();
         runtime.map_err(Error::io("start the server"))?.block_on(self.serve())
     }
 
     async fn serve(self) -> Result<()> {
-        let Server { listener, address, options, models, stopper } = self;
+        let Server { listener, address, options, models, source, stopper } = self;
+        let hangups = (options.signals && source.is_some()).then(|| signal(SignalKind::hangup()));
+        let hangups = hangups.transpose().map_err(Error::io("handle signals"))?;
         let listener = TcpListener::from_std(listener).map_err(Error::io("start the server"))?;
         for kind in [SignalKind::terminate(), SignalKind::interrupt()]
             .into_iter()
@@ -130,12 +140,26 @@ impl Server {
         }
         tracing::info!("listening on http://{address}");
 
-        let (app, connections) = (Arc::new(App::new(options)), GracefulShutdown::new());
+        let (app, connections) = (Arc::new(App::new(options, source)), GracefulShutdown::new());
         let warming = app.clone();
         let warming = async {
-            let warmed = tokio::task::spawn_blocking(move || warming.warm_up(models)).await;
+            let warmed = tokio::task::spawn_blocking(move || warming.replace("", models)).await;
             warmed.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))?;
+            for (name, id) in app.options.aliases.iter().filter(|it| app.model(it.0).is_err()) {
+                tracing::warn!("the alias `{name}` is for `{id}`, which is not being served");
+            }
             tracing::info!("ready");
+            if let Some((mut hangups, source)) = hangups.zip(app.source.as_ref()) {
+                while hangups.recv().await.is_some() {
+                    let (app, source) = (app.clone(), source.clone());
+                    let follow = move |_: &_| {
+                        source.follow(&app);
+                        Ok(())
+                    };
+                    // A failure has been logged.
+                    let _ = apart(follow).await;
+                }
+            }
             std::future::pending().await
         };
         let outcome = tokio::select! {

@@ -87,7 +87,7 @@ pub(super) struct Flags {
     /// Store matrices as quantized blocks
     #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(["q8_0", "q4_0"]).try_map(|name| name.parse::<Quantization>()))]
     pub quantize: Option<Quantization>,
-    /// The most tokens that the model takes; a generator's default is 2048
+    /// The most tokens that the model takes; a generator's default is its own
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
     /// The range of a named dimension, or its only sizes as NAME=N[,N...]; may be repeated

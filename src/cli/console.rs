@@ -9,8 +9,13 @@ use std::{
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::{
     fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
+    filter::Targets,
+    prelude::*,
     registry::LookupSpan,
 };
+
+/// The target of events that say how many bytes of a file have come, of how many.
+const PROGRESS: &str = "progress";
 
 /// The failure of a child process that has already explained itself.
 #[derive(Debug)]
@@ -29,10 +34,11 @@ pub(super) fn run(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
         .ok()
         .filter(|level| !level.is_empty())
         .and_then(|level| level.parse().ok());
-    let logger = tracing_subscriber::fmt()
-        .with_max_level(level.unwrap_or(Level::INFO))
-        .with_writer(io::stderr);
-    let _ = logger.log_internal_errors(false).event_format(Plain).try_init();
+    // The Python module asks for lines from which it draws its own bars.
+    let progress = std::env::var_os("ZMLC_PROGRESS_LINES").map(|_| Level::DEBUG);
+    let wanted = Targets::new().with_default(level.unwrap_or(Level::INFO)).with_target(PROGRESS, progress);
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false).event_format(Plain);
+    let _ = tracing_subscriber::registry().with(lines).with(wanted).try_init();
     let Err(error) = command() else { return ExitCode::SUCCESS };
     // A reader such as `head` has all that it wanted.
     if error
@@ -63,6 +69,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
             Level::INFO => "",
+            _ if event.metadata().target() == PROGRESS => "progress: ",
             _ => "debug: ",
         })?;
         context.format_fields(writer.by_ref(), event)?;

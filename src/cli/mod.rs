@@ -19,6 +19,7 @@ mod pytorch;
 mod remarks;
 mod run;
 mod serve;
+mod shelf;
 mod stablehlo;
 mod stdin;
 mod targets;

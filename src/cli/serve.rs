@@ -1,20 +1,20 @@
 //! `zmlc serve`.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fs, path::{Path, PathBuf}, time::Duration};
 
 use anyhow::{Context, Result};
 use zmlc_runtime::{Artifact, LoadOptions, PlatformOptions, weights::internal::file};
 use zmlc_server::{Server, ServerOptions};
 
-use super::{plugin, stdin, tasks::engine::EngineFlags};
+use super::{plugin, shelf::{Places, Shelf, version}, stdin, tasks::engine::EngineFlags};
 
 /// Serve artifacts over HTTP: text models through OpenAI's API, and any other through the Open Inference Protocol
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  zmlc serve smol.zmlc minilm.zmlc --port 8080\n\nEnvironment:\n  ZMLC_API_KEY  keys, one on each line; every request must have one, as `Authorization: Bearer KEY`"
+    after_help = "Example:\n  zmlc serve smol.zmlc minilm.zmlc --port 8080\n  zmlc serve hf://HuggingFaceTB/SmolLM2-135M-Instruct\n\nSIGHUP loads the files that are new or have changed, and unloads those that are gone.\n\nEnvironment:\n  ZMLC_API_KEY  keys, one on each line; every request must have one, as `Authorization: Bearer KEY`"
 )]
 pub(super) struct Args {
-    /// The artifacts; a model's id is its file's name without the extension
+    /// Artifacts, folders of them, or hf://org/name; a model's id is its file's name without the extension, or org/name
     #[arg(required = true, value_name = "FILE", value_parser = stdin::or_path())]
     files: Vec<PathBuf>,
     /// The address to listen on; 0.0.0.0 opens it to other machines
@@ -32,6 +32,18 @@ pub(super) struct Args {
     /// A file with an API key on each line, instead of ZMLC_API_KEY; may be repeated. Keys share no cached prompts
     #[arg(long, value_name = "FILE", value_parser = stdin::or_path())]
     api_key_file: Vec<PathBuf>,
+    /// Another name for a model, such as gpt-4o=smol; may be repeated
+    #[arg(long = "alias", value_name = "NAME=ID", value_parser = alias)]
+    aliases: Vec<[String; 2]>,
+    /// Let the web pages of this origin call the server, or with * those of all; may be repeated
+    #[arg(long = "cors-origin", value_name = "ORIGIN")]
+    origins: Vec<String>,
+    /// Let clients load and unload the given artifacts, and those in the given folders
+    #[arg(long)]
+    model_control: bool,
+    /// The most bytes of responses that are kept for each key, for previous_response_id; the default is 64 MiB
+    #[arg(long, value_name = "BYTES")]
+    response_store: Option<usize>,
     /// The most bytes in a request's body; the default is 16 MiB
     #[arg(long, value_name = "BYTES")]
     max_body: Option<usize>,
@@ -76,7 +88,10 @@ impl Args {
     }
 
     fn options(&self) -> Result<ServerOptions> {
-        let mut options = ServerOptions::default().stop_on_signals(true);
+        let mut options = ServerOptions::default().stop_on_signals(true).model_control(self.model_control);
+        options = self.aliases.iter().fold(options, |all, [name, id]| all.alias(name, id));
+        options = self.origins.iter().fold(options, ServerOptions::cors_origin);
+        options = self.response_store.into_iter().fold(options, ServerOptions::response_store);
         options = self.keys()?.into_iter().fold(options, ServerOptions::api_key);
         options = self.parallel.into_iter().fold(options, ServerOptions::parallel);
         options = self.engine.cache_memory().into_iter().fold(options, ServerOptions::cache_memory);
@@ -99,23 +114,23 @@ impl Args {
     }
 }
 
+fn alias(text: &str) -> Result<[String; 2], &'static str> {
+    let parts = text.split_once('=').filter(|it| !it.0.is_empty() && !it.1.is_empty());
+    parts.map(|it| [it.0.into(), it.1.into()]).ok_or("it must be NAME=ID")
+}
+
 pub(super) fn run(args: &Args) -> Result<()> {
-    let open = |path| if args.map { Artifact::open(path) } else { Artifact::read(path) };
-    let artifacts: Vec<Artifact> = args.files.iter().map(open).collect::<Result<_, _>>()?;
-    let mut server = Server::bind((args.host.as_str(), args.port), args.options()?)?;
-    let devices = artifacts.iter().map(Artifact::device_count).max().unwrap_or(1);
+    let open: fn(&Path) -> _ = if args.map { |it| Artifact::open(it) } else { |it| Artifact::read(it) };
+    let (options, places) = (args.options()?, Places::new(&args.files)?);
+    let opened = places.files(true)?.into_iter().map(|(id, path)| Ok((id, (version(&path), open(&path)?))));
+    let opened: BTreeMap<_, _> = opened.collect::<Result<_>>()?;
+    let mut server = Server::bind((args.host.as_str(), args.port), options)?;
+    let devices = opened.values().map(|it| it.1.device_count()).max().unwrap_or(1);
     let platform = plugin::platform(&PlatformOptions::default().cpu_devices(devices))?;
-    for (path, artifact) in args.files.iter().zip(&artifacts) {
-        let stem = path.file_stem().filter(|_| !stdin::is_stdin(path));
-        let options = args
-            .seed
-            .into_iter()
-            .fold(LoadOptions::default().strict(args.strict), LoadOptions::seed);
-        let loaded = artifact.load_with(&platform, options);
-        server.add(&stem.map_or("model".into(), |stem| stem.to_string_lossy()), &loaded)?;
-    }
     if let Some(draft) = args.engine.draft(&platform, args.strict)? {
         server.draft(&draft);
     }
+    let options = args.seed.into_iter().fold(LoadOptions::default().strict(args.strict), LoadOptions::seed);
+    server.repository(Shelf { places, opened: opened.into(), open, platform, options })?;
     Ok(server.run()?)
 }

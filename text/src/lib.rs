@@ -55,7 +55,7 @@ pub mod internal {
         encoders::labels::Classes,
         engine::{
             continuation::Rules,
-            generator::{decode, decoder},
+            generator::{decode, decoder, grammar},
         },
         images::Tile,
         sampling::device::{MOST_CANDIDATES, SAMPLING_ENTRIES},

@@ -93,6 +93,15 @@ impl ModelFiles {
         &self.origin
     }
 
+    /// The commit that a hub's files come from.
+    pub fn commit(&self) -> Option<&str> {
+        match &self.place {
+            Place::Folder(_) => None,
+            #[cfg(feature = "hub")]
+            Place::Hub(repo) => Some(&repo.commit),
+        }
+    }
+
     /// The path of a file, downloaded if need be; `None` if the model has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
         let name = folder::inside(name).map_err(|fault| fault.of(&self.origin))?;

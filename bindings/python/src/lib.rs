@@ -9,6 +9,7 @@ mod dlpack;
 mod error;
 mod media;
 mod model;
+mod ops;
 mod text;
 
 #[pyo3::pymodule(name = "_native")]

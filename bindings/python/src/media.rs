@@ -148,10 +148,11 @@ impl Transcriber {
         py: Python<'_>,
         recording: Recording<'_>,
         language: Option<String>,
-        translate: bool,
-        timestamps: bool,
+        prompt: String,
+        switches: (bool, bool, bool),
         decoding: Options,
     ) -> Result<Transcription> {
+        let (translate, timestamps, words) = switches;
         let rate = self.0.sample_rate();
         let audio = match recording {
             Recording::Samples(samples, own) => {
@@ -164,7 +165,7 @@ impl Transcriber {
             }
             Recording::File(path) => released(py, || Audio::open(path, rate))?,
         };
-        let options = TranscribeOptions::default().translate(translate).timestamps(timestamps);
+        let options = TranscribeOptions::default().translate(translate).timestamps(timestamps).words(words).prompt(prompt);
         let options = language.into_iter().fold(options, TranscribeOptions::language);
         let options = decoding.max_tokens.into_iter().fold(options, TranscribeOptions::max_tokens);
         released(py, || {
@@ -180,8 +181,8 @@ impl Transcriber {
 #[pyclass(frozen, module = "zmlc._native")]
 pub(crate) struct Transcription((Process, Mutex<zmlc_media::Transcription>));
 
-/// Its start, its end, its text and its tokens' log-probabilities.
-type Segment = (f64, f64, String, Vec<LogProbs>);
+/// Its start, its end, its text, its tokens' log-probabilities, and the first three for each word.
+type Segment = (f64, f64, String, Vec<LogProbs>, Vec<(f64, f64, String)>);
 
 #[pymethods]
 impl Transcription {
@@ -190,7 +191,7 @@ impl Transcription {
         let window = alone(py, &self.0, |it| it.next().transpose())?;
         Ok(window.map(|all| {
             all.into_iter()
-                .map(|it| (it.start, it.end, it.text, it.log_probs.iter().map(flattened).collect()))
+                .map(|it| (it.start, it.end, it.text, it.log_probs.iter().map(flattened).collect(), it.words.into_iter().map(|it| (it.start, it.end, it.text)).collect()))
                 .collect()
         }))
     }

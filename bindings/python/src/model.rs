@@ -13,6 +13,7 @@ use zmlc_runtime::{
 
 use crate::{
     arrays::{Buffer, Donation, Host, numpy_name, take},
+    ops::{Op, bindings},
     error::{ArgumentError, Failure, Result, log_warnings, released, wrong},
 };
 
@@ -50,12 +51,13 @@ impl Model {
         device: usize,
         strict: bool,
         weights: Option<PathBuf>,
-        seed: Option<u64>,
+        state: (Option<u64>, Vec<Op>),
     ) -> Result<Model> {
+        let (seed, ops) = (state.0, bindings(state.1));
         released(py, || {
             let weights = weights.map(Weights::open).transpose()?;
             let options =
-                weights.iter().fold(LoadOptions::default().strict(strict), LoadOptions::weights);
+                weights.iter().fold(LoadOptions::default().strict(strict).bind_ops(&ops), LoadOptions::weights);
             let options = seed.into_iter().fold(options, LoadOptions::seed);
             zmlc_bindings::load(&Artifact::open(path)?, &platform.0, device, options).map(Model)
         })

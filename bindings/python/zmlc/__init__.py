@@ -14,6 +14,7 @@ from ._media import Detection, Detector, ImageClassifier, ImageEmbedder, Segment
 from ._model import Entry, LoadOptions, Model, Parameter, Signature, load
 from ._native import VERSION as _VERSION
 from ._native import Buffer, Donation
+from ._ops import CustomOp
 from ._text import (
     Classifier,
     Embedder,
@@ -32,6 +33,7 @@ __all__ = [
     "Buffer",
     "Classifier",
     "CompileError",
+    "CustomOp",
     "Detection",
     "Detector",
     "Donation",

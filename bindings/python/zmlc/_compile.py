@@ -20,6 +20,7 @@ from ._errors import ArgumentError, CompileError
 from ._export import DynamicShapes, Sizes
 from ._model import PathLike
 from ._program import PROGRAM, environment
+from ._progress import Progress
 
 Names = str | Sequence[str] | None
 
@@ -32,6 +33,7 @@ def compile(
     dynamic_shapes: DynamicShapes | None = None,
     params: object = None,
     output_names: Sequence[str] | None = None,
+    progress: bool | None = None,
     target: Names = None,
     weights: PathLike | None = None,
     dtype: str | None = None,
@@ -63,7 +65,8 @@ def compile(
     axes that vary, as `{0: "batch"}`; by default, the first axis of each is the `batch` dimension.
     `params` is a JAX function's first argument, and is stored as weights. `output_names` is for a
     PyTorch module. The artifact is run beside the module or function, and is not written if their
-    results differ. A `range` in `dims` takes each of its sizes, in a few programs.
+    results differ. A `range` in `dims` takes each of its sizes, in a few programs. `progress`
+    turns the bars on or off; by default they show in a terminal and in a notebook.
     """
     sizes = _sizes(dims or {}, _list(batch), _list(pad))
     values = {
@@ -90,7 +93,7 @@ def compile(
     if not callable(source):
         if any(it is not None for it in (example_inputs, dynamic_shapes, params, output_names)):
             raise ArgumentError("only a PyTorch module or a JAX function takes example inputs")
-        _run(_list(source), output, sizes, flags, output)
+        _run(_list(source), output, sizes, flags, output, Progress(progress))
         return Path(output)
 
     is_torch = "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
@@ -105,7 +108,7 @@ def compile(
             if is_torch
             else _jax.export(source, params, *given)
         ) as export:
-            _run(export.files, draft, export.sizes, [*export.flags, *flags], output)
+            _run(export.files, draft, export.sizes, [*export.flags, *flags], output, Progress(progress))
             name = "the module" if is_torch else "the function"
             compare(draft, export, sizes, fix, name, precision)
     return Path(output)
@@ -163,7 +166,7 @@ def _commas(value: int | Iterable[int]) -> str:
 
 
 def _run(
-    sources: list[str], output: PathLike, sizes: Sizes, flags: list[str], shown: PathLike
+    sources: list[str], output: PathLike, sizes: Sizes, flags: list[str], shown: PathLike, bars: Progress
 ) -> None:
     """Logs what the compiler says, a message at a time, and raises the last if it fails.
 
@@ -187,12 +190,14 @@ def _run(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=environment(),
+        env=environment() | {"ZMLC_PROGRESS_LINES": "1"},
         encoding="utf-8",
         errors="replace",
     ) as child:
         try:
             for line in child.stdout or ():
+                if bars.read(line):
+                    continue
                 if (
                     line.startswith("error: ")
                     or not re.match(r"error: ", message)
@@ -204,6 +209,8 @@ def _run(
         except BaseException:
             child.terminate()
             raise
+        finally:
+            bars.close()
     if child.returncode == 0:
         return report()
     if not message.startswith("error: "):

@@ -37,9 +37,10 @@ class _Transcript(NamedTuple):
 
 
 class Transcript(_Transcript):
-    """What a recording says. `duration` is in seconds. `log_probs` has each token's, if asked."""
+    """What a recording says. `duration` is in seconds. `log_probs` and `words` come if asked for."""
 
     log_probs: Sequence[LogProbs] = ()
+    words: Sequence[Segment] = ()
 
 
 def _batches(pictures: Iterable[Picture], size: int) -> Iterator[list[_native.Image]]:
@@ -127,19 +128,23 @@ class Transcriber(Task):
         language: str | None = None,
         translate: bool = False,
         timestamps: bool = False,
+        words: bool = False,
+        prompt: str = "",
         **options: Unpack[GenerateOptions],
     ) -> Transcript:
         """Of a path, a file's bytes, or one channel of floats at `sample_rate` or the model's.
 
-        The options are a `Generator`'s. `max_tokens` counts for each 30 seconds.
+        The options are a `Generator`'s. `max_tokens` counts for each 30 seconds. `words` times each
+        word, and `prompt` is text that Whisper takes to come before the recording.
         """
         is_file = isinstance(audio, str | bytes | os.PathLike)
         recording = audio if is_file else (_samples(audio), sample_rate or self.sample_rate)
-        how = language, translate, timestamps, spelled_out(options)
+        how = language, prompt, (translate, timestamps, words), spelled_out(options)
         running = self._handle.start(recording, *how)  # type: ignore[arg-type]
         parts = [it for window in iter(running.advance, None) for it in window]
         transcript = Transcript(*running.transcript(), [Segment(*it[:3]) for it in parts])
         transcript.log_probs = [LogProbs(*it) for part in parts for it in part[3]]
+        transcript.words = [Segment(*it) for part in parts for it in part[4]]
         return transcript
 
 

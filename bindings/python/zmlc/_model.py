@@ -6,13 +6,14 @@ import functools
 import operator
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypedDict
 
 from . import _native
 from ._errors import ArgumentError
 from ._native import Buffer
+from ._ops import CustomOp, native
 from ._program import find_plugin
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class LoadOptions(TypedDict, total=False):
     strict: bool
     weights: PathLike | None
     seed: int | None
+    ops: Sequence[CustomOp]
 
 
 class Parameter(NamedTuple):
@@ -84,7 +86,7 @@ def load(path: PathLike, **options: Unpack[LoadOptions]) -> Model:
     `platform` is "cpu", "cuda", "rocm" or "tpu"; the default is the best there is. `threads` is for
     the CPU, and `device` counts the platform's devices. `strict` refuses to compile a program that
     has no native code for this machine. `weights` is a file for an artifact that stores none.
-    `seed` makes the model's random operators repeatable.
+    `seed` makes the model's random operators repeatable. `ops` serve its custom calls.
     """
     return Model(path, **options)
 
@@ -113,16 +115,19 @@ class Model(Reloading):
         strict: bool = False,
         weights: PathLike | None = None,
         seed: int | None = None,
+        ops: Sequence[CustomOp] = (),
     ) -> None:
         check_counts(threads=threads, device=device, seed=seed)
         self.path = Path(path).absolute()
         self._platform = platform, threads
-        self._options = device, strict, None if weights is None else Path(weights).absolute(), seed
+        self._options = device, strict, None if weights is None else Path(weights).absolute()
+        self._seed, self._ops = seed, list(ops)
         self._handle  # noqa: B018
 
     @functools.cached_property
     def _handle(self) -> _Loaded:
-        model = _native.Model(self.path, _platform(*self._platform), *self._options)
+        state = self._seed, [native(it) for it in self._ops]
+        model = _native.Model(self.path, _platform(*self._platform), *self._options, state)
         callers = {name: _native.Caller(model, name) for name in model.entries()}
         default = next(iter(callers)) if len(callers) == 1 else "main"
         call = callers.get(default) or functools.partial(_missing, default, list(callers))

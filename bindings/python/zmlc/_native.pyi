@@ -70,7 +70,7 @@ class Model:
         device: int,
         strict: bool,
         weights: _Path | None,
-        seed: int | None,
+        state: tuple[int | None, list[tuple[str, int, int, object]]],
     ) -> Model: ...
     def platform(self) -> str: ...
     def entries(self) -> list[str]: ...
@@ -176,12 +176,12 @@ class Transcriber:
         self,
         recording: _Path | bytes | tuple[_Floats, int],
         language: str | None,
-        translate: bool,
-        timestamps: bool,
+        prompt: str,
+        switches: tuple[bool, bool, bool],
         decoding: Mapping[str, object],
     ) -> Transcription: ...
 
 @final
 class Transcription:
-    def advance(self) -> list[tuple[float, float, str, _LogProbs]] | None: ...
+    def advance(self) -> list[tuple[float, float, str, _LogProbs, list[tuple[float, float, str]]]] | None: ...
     def transcript(self) -> tuple[str, str | None, float]: ...

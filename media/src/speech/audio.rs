@@ -2,17 +2,17 @@
 
 use std::{
     fmt,
-    io::{ErrorKind, Read},
+    io::{Cursor, ErrorKind, Read},
     path::Path,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use symphonia::core::{
-    codecs::audio::AudioDecoderOptions,
+    codecs::{audio::AudioDecoderOptions, registry::CodecRegistry},
     errors::Error as Damage,
     formats::{TrackType, probe::Hint},
-    io::{MediaSourceStream, ReadOnlySource},
+    io::{MediaSource, MediaSourceStream, ReadOnlySource},
 };
 
 use super::{resample::Resampler, wav};
@@ -24,6 +24,13 @@ use crate::{
 const SOURCE: Source = Source { kind: "the audio", limit: u32::MAX as usize };
 const MAX_HOURS: u64 = 10;
 
+static CODECS: LazyLock<CodecRegistry> = LazyLock::new(|| {
+    let mut codecs = CodecRegistry::new();
+    symphonia::default::register_enabled_codecs(&mut codecs);
+    codecs.register_audio_decoder::<symphonia_adapter_libopus::OpusDecoder>();
+    codecs
+});
+
 /// One channel of up to 10 hours, whose samples lie from -1 to 1. Clones share it.
 #[derive(Clone, PartialEq)]
 pub struct Audio {
@@ -32,7 +39,7 @@ pub struct Audio {
 }
 
 impl Audio {
-    /// Reads a WAV, FLAC or MP3 file of under 4 GiB, whatever its name. Its channels are averaged, and resampled to `rate`.
+    /// Reads a WAV, FLAC, MP3, MP4, Ogg or WebM file of under 4 GiB, whatever its name. Its channels are averaged, and resampled to `rate`.
     pub fn open(path: impl AsRef<Path>, rate: u32) -> Result<Audio> {
         SOURCE.open(path.as_ref(), |bytes| decode(bytes, rate, &|| true))
     }
@@ -113,8 +120,12 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
     let damaged = |error: Damage| format!("it is damaged, or in an unusual encoding ({error})");
     let header = wav::finished_header(bytes).unwrap_or_default();
     let content = header.as_slice().chain(&bytes[header.len()..]);
-    // In a source that can seek, the length of an MP3 file that states none would be guessed.
-    let stream = MediaSourceStream::new(Box::new(ReadOnlySource::new(content)), Default::default());
+    // An MP4 file may have its index at its end. But in a source that can seek, the length of an MP3 file that states none would be guessed.
+    let source: Box<dyn MediaSource> = match bytes.get(4..8) {
+        Some(b"ftyp") => Box::new(Cursor::new(bytes)),
+        _ => Box::new(ReadOnlySource::new(content)),
+    };
+    let stream = MediaSourceStream::new(source, Default::default());
     let probed = symphonia::default::get_probe().probe(
         &Hint::new(),
         stream,
@@ -123,7 +134,7 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
     );
     let mut format = probed.map_err(|error| match error {
         Damage::Unsupported(what) if what.contains("probe") => {
-            "it is not a WAV, FLAC or MP3 file".to_owned()
+            "it is not a WAV, FLAC, MP3, MP4, Ogg or WebM file".to_owned()
         }
         other => damaged(other),
     })?;
@@ -132,7 +143,7 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
         track.codec_params.as_ref().and_then(|it| it.audio()).ok_or("it has no sound")?;
     // Trimming by the header would drop all but the first of MP3 files that were joined.
     let options = AudioDecoderOptions::default().gapless(false);
-    let mut decoder = symphonia::default::get_codecs()
+    let mut decoder = CODECS
         .make_audio_decoder(parameters, &options)
         .map_err(damaged)?;
     let own_rate = parameters.sample_rate.ok_or("it states no sample rate")?;
@@ -153,6 +164,9 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
             Err(Damage::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
             Err(error) => return Err(damaged(error).into()),
         };
+        if packet.track_id != track.id {
+            continue;
+        }
         let decoded = decoder.decode(&packet).map_err(damaged)?;
         let channels = decoded.spec().channels().count().max(1);
         decoded.copy_to_vec_interleaved(&mut interleaved);

@@ -6,6 +6,7 @@ mod rules;
 mod spelling;
 mod wav;
 mod windows;
+mod words;
 
 use std::{fmt, sync::Arc};
 
@@ -30,6 +31,9 @@ pub struct TranscribeOptions {
     language: Option<String>,
     translates: bool,
     timestamps: bool,
+    words: bool,
+    scores: bool,
+    prompt: String,
     max_tokens: Option<usize>,
     decoding: GenerateOptions,
 }
@@ -48,6 +52,21 @@ impl TranscribeOptions {
     /// Divides a recording of one window into timed segments too, as a longer one always is. The text may then differ.
     pub fn timestamps(self, timestamps: bool) -> Self {
         Self { timestamps, ..self }
+    }
+
+    /// Times each [word](Segment::words) too.
+    pub fn words(self, words: bool) -> Self {
+        Self { words, ..self }
+    }
+
+    /// Gives each segment its [`Confidence`].
+    pub fn confidence(self, scores: bool) -> Self {
+        Self { scores, ..self }
+    }
+
+    /// Text that Whisper takes to have been said before the recording, such as names in their spelling. The last half of a context of it counts.
+    pub fn prompt(self, text: impl Into<String>) -> Self {
+        Self { prompt: text.into(), ..self }
     }
 
     /// Takes at most this many tokens from each window.
@@ -91,6 +110,36 @@ pub struct Segment {
     /// Those of each token, if they were [asked for](TranscribeOptions::decoding).
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub log_probs: Vec<LogProbs>,
+    /// Its words, if they were [asked for](TranscribeOptions::words).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub words: Vec<Word>,
+    /// If it was [asked for](TranscribeOptions::confidence).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confidence: Option<Confidence>,
+}
+
+/// A word, with any punctuation around it.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Word {
+    /// The second at which it starts.
+    pub start: f64,
+    /// The second at which it ends.
+    pub end: f64,
+    /// Its text, without white space at its ends.
+    pub text: String,
+}
+
+/// How sure the model is of a segment.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Confidence {
+    /// The second at which its window starts.
+    pub window: f64,
+    /// The mean log-probability of its tokens.
+    pub log_prob: f32,
+    /// The probability that nobody speaks in its window. It is 0 for a model that has no token for that.
+    pub no_speech: f32,
 }
 
 /// A speech recognizer. Clones share it, and transcriptions on several threads share the steps of its decoder.
@@ -111,7 +160,7 @@ pub struct Transcription(Progress);
 
 enum Progress {
     Windows(Box<Windows>),
-    Spelling(Spelling),
+    Spelling(Box<Spelling>),
 }
 
 impl Transcription {
@@ -149,6 +198,8 @@ impl fmt::Debug for Transcription {
 struct Shared {
     spectrogram: Task,
     encode: Task,
+    /// Earlier releases' artifacts lack it.
+    align: Option<Task>,
     decoder: Generator,
     settings: Arc<Settings>,
     /// The frames in a window, and the bands of each.
@@ -193,6 +244,7 @@ impl Transcriber {
         Ok(Transcriber(Kind::Whisper(Whisper(Arc::new(Shared {
             spectrogram,
             encode,
+            align: model.artifact().entry("align").is_ok().then(|| Task::open(model, "align", expected, [1, 1])).transpose()?,
             decoder,
             settings: settings.into(),
             frames,
@@ -243,7 +295,7 @@ impl Transcriber {
     pub fn start(&self, audio: &Audio, options: &TranscribeOptions) -> Result<Transcription> {
         Ok(Transcription(match &self.0 {
             Kind::Whisper(it) => Progress::Windows(Windows::new(it, audio, options)?.into()),
-            Kind::Speller(it) => Progress::Spelling(Spelling::new(it, audio, options)?),
+            Kind::Speller(it) => Progress::Spelling(Spelling::new(it, audio, options)?.into()),
         }))
     }
 

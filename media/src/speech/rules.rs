@@ -26,7 +26,7 @@ pub(super) struct Settings {
     tasks: BTreeMap<String, u32>,
     task: Option<String>,
     /// The timestamps are the tokens after it.
-    no_timestamps: Option<u32>,
+    pub no_timestamps: Option<u32>,
     pub timestamps: bool,
     max_initial_timestamp: Option<usize>,
     suppress_tokens: Vec<u32>,
@@ -144,6 +144,8 @@ impl Settings {
 /// What the decoder is asked for.
 pub(super) enum Goal {
     Language,
+    /// The probability of this token.
+    Token(u32),
     Text { timestamps: bool },
 }
 
@@ -153,6 +155,7 @@ impl Rules for Demand {
     fn restrict(&self, scores: &mut [f32], new: &[u32]) {
         match self.1 {
             Goal::Text { timestamps } => self.0.restrict(scores, new, timestamps),
+            Goal::Token(id) => (0..).zip(scores).filter(|it| it.0 != id).for_each(|it| *it.1 = f32::NEG_INFINITY),
             Goal::Language => {
                 let own = |&id: &u32| Some((id as usize, *scores.get(id as usize)?));
                 let kept = Vec::from_iter(self.0.languages.values().filter_map(own));

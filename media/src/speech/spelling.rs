@@ -6,7 +6,7 @@ use serde::Deserialize;
 use zmlc_runtime::{Array, LoadedArtifact, shape};
 use zmlc_text::internal::Task;
 
-use super::{Audio, Segment, TranscribeOptions, Transcript, windows::check};
+use super::{Audio, Confidence, Segment, Word, TranscribeOptions, Transcript, windows::check};
 use crate::{Error, Result};
 
 pub(super) struct Speller {
@@ -38,7 +38,7 @@ impl Speller {
     }
 
     /// The likeliest letter of each frame.
-    fn hear(&self, samples: &[f32]) -> Result<Vec<u32>> {
+    fn hear(&self, samples: &[f32]) -> Result<Vec<(u32, f32)>> {
         let mean_of = |term: &dyn Fn(f64) -> f64| {
             samples.iter().map(|&it| term(it.into())).sum::<f64>() / samples.len().max(1) as f64
         };
@@ -57,7 +57,10 @@ impl Speller {
             return Err(zmlc_text::Error::NotFinite.into());
         }
         let best =
-            |row: &[f32]| (0..).zip(row).min_by(|a, b| b.1.total_cmp(a.1)).map_or(0, |it| it.0);
+            |row: &[f32]| {
+                let (id, &most) = (0..).zip(row).min_by(|a, b| b.1.total_cmp(a.1)).unwrap_or((0, &0.0));
+                (id, -row.iter().map(|it| (it - most).exp()).sum::<f32>().ln())
+            };
         Ok(logits.chunks(self.classes).map(best).collect())
     }
 
@@ -69,10 +72,11 @@ impl Speller {
 pub(super) struct Spelling {
     model: Arc<Speller>,
     audio: Audio,
-    /// Whether each word is a segment.
-    timestamps: bool,
+    /// With timestamps, each word is a segment.
+    options: TranscribeOptions,
     /// The letter of each frame so far, and how many of them are in `segments`.
     frames: Vec<u32>,
+    log_probs: Vec<f32>,
     given: usize,
     segments: Vec<Segment>,
     is_done: bool,
@@ -89,12 +93,16 @@ impl Spelling {
                 "the model spells what it hears, and cannot translate".into(),
             ));
         }
-        let (audio, timestamps) = (audio.resampled(model.rate())?, options.timestamps);
+        if !options.prompt.trim().is_empty() {
+            return Err(Error::Invalid("the model spells what it hears, and takes no prompt".into()));
+        }
+        let audio = audio.resampled(model.rate())?;
         Ok(Spelling {
             model: model.clone(),
             audio,
-            timestamps,
+            options: options.clone(),
             frames: Vec::new(),
+            log_probs: Vec::new(),
             given: 0,
             segments: Vec::new(),
             is_done: false,
@@ -116,18 +124,20 @@ impl Spelling {
         let end = samples.len().min(first * hop + longest);
         let heard = self.model.hear(&samples[(first * hop).min(end)..end])?;
         self.is_done = end == samples.len();
-        self.frames.extend(
+        let mut both = (std::mem::take(&mut self.frames), std::mem::take(&mut self.log_probs));
+        both.extend(
             heard[..heard.len() - if self.is_done { 0 } else { margin.min(heard.len() / 4) }]
                 .iter()
-                .skip(done - first),
+                .skip(done - first).copied(),
         );
+        (self.frames, self.log_probs) = both;
 
         // A word that may go on waits for the next window.
         let is_space = |at: &usize| self.model.letter(self.frames[*at]) == " ";
         let starts =
             (self.given + 1..self.frames.len()).filter(|at| is_space(at) && !is_space(&(at - 1)));
         let mut ends = Vec::from_iter(starts.chain(self.is_done.then_some(self.frames.len())));
-        ends.drain(..if self.timestamps { 0 } else { ends.len().saturating_sub(1) });
+        ends.drain(..if self.options.timestamps || self.options.words { 0 } else { ends.len().saturating_sub(1) });
         let before = self.segments.len();
         for end in ends {
             let frames = std::mem::replace(&mut self.given, end)..end;
@@ -145,10 +155,13 @@ impl Spelling {
             ((frame * self.model.settings.hop.get()) as f64 / f64::from(self.model.rate()))
                 .min(self.audio.duration().as_secs_f64())
         };
-        let (ids, text) = self.spelled(frames);
+        let ((ids, text), [start, end]) = (self.spelled(frames), [first, last + 1].map(seconds));
+        let log_prob = self.log_probs[first..=last].iter().sum::<f32>() / (last + 1 - first) as f32;
         Some(Segment {
-            start: seconds(first),
-            end: seconds(last + 1),
+            start,
+            end,
+            words: Vec::from_iter(self.options.words.then(|| Word { start, end, text: text.trim().into() })),
+            confidence: self.options.scores.then_some(Confidence { window: start, log_prob, no_speech: 0.0 }),
             text,
             ids,
             log_probs: Vec::new(),

@@ -2,23 +2,39 @@
 
 use std::{ops::Range, sync::Arc};
 
-use zmlc_runtime::{Array, shape};
+use zmlc_runtime::{Arg, Array, Value, shape};
 use zmlc_text::{Finish, GenerateOptions, Generation, internal::decode};
 
 use super::{
-    Audio, Segment, TranscribeOptions, Transcript, Whisper,
+    Audio, Confidence, Segment, Word, TranscribeOptions, Transcript, Whisper,
     rules::{Demand, Goal},
+    words,
 };
 use crate::{Error, Result};
 
 /// The frames in one step of the timestamps.
 const STRIDE: usize = 2;
 
+/// The languages that are written without spaces.
+const UNSPACED: [&str; 6] = ["zh", "ja", "th", "lo", "my", "yue"];
+
+/// What the decoder made of a window.
+struct Heard {
+    generation: Generation,
+    /// Those of its text.
+    bytes: usize,
+    memory: Arc<Value>,
+    no_speech: f32,
+}
+
 /// Whisper's transcript in the making.
 pub(super) struct Windows {
     model: Whisper,
     audio: Audio,
     prompt: Vec<Option<u32>>,
+    /// The tokens before that in the first window.
+    earlier: Vec<u32>,
+    options: TranscribeOptions,
     timestamps: bool,
     decoding: GenerateOptions,
     /// The logarithms of every frame's bands, once they have been computed, and the greatest.
@@ -34,6 +50,22 @@ pub(super) fn check(is_wanted: &dyn Fn() -> bool) -> Result<()> {
     is_wanted()
         .then_some(())
         .ok_or_else(|| Error::Invalid("the transcription was abandoned".into()))
+}
+
+/// The tokens that tell of `text` as said before.
+fn earlier(model: &Whisper, text: &str) -> Result<Vec<u32>> {
+    let (tokenizer, text, most) = (model.0.decoder.tokenizer(), text.trim(), (model.0.decoder.context() / 2).saturating_sub(1));
+    if text.is_empty() {
+        return Ok(Vec::new());
+    }
+    let start = tokenizer.id_of("<|startofprev|>").ok_or_else(|| Error::Invalid("the model takes no prompt".into()))?;
+    // No token is that long. In parts, the text cannot spell a special token or a timestamp.
+    let end = &text[text.floor_char_boundary(text.len().saturating_sub(64 * most))..];
+    let mut ids = Vec::new();
+    for part in format!(" {end}").split_inclusive('<') {
+        ids.extend(tokenizer.encode_bare(part)?);
+    }
+    Ok([&[start], &ids[ids.len().saturating_sub(most)..]].concat())
 }
 
 impl Windows {
@@ -52,13 +84,20 @@ impl Windows {
             room.ok_or_else(|| Error::Invalid("the model's context has no room for text".into()))?;
         let max_tokens =
             options.max_tokens.or(settings.max_new_tokens).map_or(room, |most| most.min(room));
+        if options.words && model.0.align.is_none() {
+            return Err(Error::Invalid("this artifact cannot time words: an earlier release compiled it, or its model has no timestamps".into()));
+        }
         let (model, segments) = (model.clone(), Vec::new());
+        let reports = options.scores && !options.decoding.reports_log_probs();
+        let decoding = options.decoding.clone().max_tokens(max_tokens);
         Ok(Windows {
+            earlier: earlier(&model, &options.prompt)?,
+            options: options.clone(),
             model,
             audio,
             prompt,
             timestamps,
-            decoding: options.decoding.clone().max_tokens(max_tokens),
+            decoding: if reports { decoding.log_probs(0) } else { decoding },
             is_cut: false,
             spectrogram: None,
             rest: 0..frames,
@@ -72,11 +111,6 @@ impl Windows {
 
     /// What has been heard so far.
     pub fn transcript(&self) -> Result<Transcript> {
-        let languages = &self.model.0.settings.languages;
-        let language = languages
-            .iter()
-            .find(|(_, id)| self.prompt.contains(&Some(**id)))
-            .map(|it| it.0.clone());
         let ids =
             Vec::from_iter(self.segments.iter().flat_map(|segment| segment.ids.iter().copied()));
         let text = if self.is_cut {
@@ -86,7 +120,7 @@ impl Windows {
         };
         Ok(Transcript {
             text: text.trim().to_owned(),
-            language: language.or(languages.is_empty().then(|| "en".into())),
+            language: self.language(),
             duration: self.audio.duration().as_secs_f64(),
             segments: self.segments.clone(),
         })
@@ -125,12 +159,12 @@ impl Windows {
         Ok((all, peak))
     }
 
-    /// What the decoder makes of the next `frames`, and the bytes of its text.
+    /// Decodes the next `frames`.
     fn listen(
         &mut self,
         frames: usize,
         is_wanted: &dyn Fn() -> bool,
-    ) -> Result<(Generation, usize)> {
+    ) -> Result<Heard> {
         let known = self.spectrogram.take().map_or_else(|| self.spectrogram(is_wanted), Ok)?;
         check(is_wanted)?;
         let ((all, peak), shared) = (self.spectrogram.insert(known), &self.model.0);
@@ -156,12 +190,65 @@ impl Windows {
                 run(&self.prompt[..at], &GenerateOptions::default().max_tokens(1), Goal::Language)?;
             self.prompt[at] = Some(detected.ids().first().copied().unwrap_or_default());
         }
-        run(&self.prompt, &self.decoding, Goal::Text { timestamps: self.timestamps })
+        let earlier = Vec::from_iter(std::mem::take(&mut self.earlier).into_iter().map(Some));
+        let (prompt, mut no_speech) = ([&earlier[..], &self.prompt].concat(), 0.0);
+        let silence = ["<|nospeech|>", "<|nocaptions|>"].into_iter().find_map(|it| shared.decoder.tokenizer().id_of(it));
+        if let Some(id) = silence.filter(|_| self.options.scores) {
+            let (asked, _) = run(&prompt[..=earlier.len()], &GenerateOptions::default().max_tokens(1).log_probs(0), Goal::Token(id))?;
+            no_speech = asked.log_probs().first().map_or(0.0, |it| it.log_prob.exp());
+        }
+        let (generation, bytes) = run(&prompt, &self.decoding, Goal::Text { timestamps: self.timestamps })?;
+        Ok(Heard { generation, bytes, memory, no_speech })
+    }
+
+    /// Gives the segments of a window their words. The decoder reads their text again, without timestamps.
+    fn time_words(&self, segments: &mut [Segment], memory: &Value, frames: usize) -> Result<()> {
+        let (shared, settings) = (&self.model.0, &self.model.0.settings);
+        let Some(align) = shared.align.as_ref().filter(|_| self.options.words) else { return Ok(()) };
+        let is_text = |id: &u32| *id < settings.first_timestamp() - 1;
+        let start = self.prompt.iter().flatten().copied().filter(is_text).chain(settings.no_timestamps);
+        let mut ids = Vec::from_iter(start.map(|it| it as i32));
+        let first = ids.len() - 1;
+        ids.extend(segments.iter().flat_map(|it| it.ids.iter().copied().filter(is_text)).map(|it| it as i32));
+        let sizes = Vec::from_iter(align.id_sizes().map(|it| it[0]));
+        let bucket = sizes.iter().position(|&it| it >= ids.len()).unwrap_or(sizes.len() - 1);
+        let (rows, end) = (sizes[bucket], ids.len().min(sizes[bucket]));
+        ids.resize(rows, 0);
+        let arguments = (Array::new(shape![rows; i32], &ids)?, Arg::from(memory));
+        let weights = align.executable(bucket)?.call(arguments)?.to_vec::<f32>()?;
+        let spoken = (self.audio.samples().len() / settings.hop).saturating_sub(self.rest.start).min(frames);
+        // The row before a token is the one that chooses it, so the last row is the text's end.
+        let starts = words::starts(&weights, [rows, shared.frames / STRIDE], first..end, (spoken / STRIDE).max(1));
+        let seconds = |token: usize| self.seconds(starts[token.min(starts.len() - 1)] * STRIDE);
+        let has_spaces = self.options.translates || self.language().is_none_or(|it| !UNSPACED.contains(&it.as_str()));
+        let mut before = 0;
+        for segment in segments {
+            let spell = |id| shared.decoder.tokenizer().bytes_of(id).unwrap_or_default();
+            let tokens = Vec::from_iter(segment.ids.iter().copied().filter(is_text).map(spell));
+            for (own, text) in words::group(&tokens, has_spaces) {
+                segment.words.push(Word { start: seconds(before + own.start), end: seconds(before + own.end), text: text.trim().into() });
+            }
+            before += tokens.len();
+        }
+        Ok(())
+    }
+
+    /// The time of a frame of the window that is being heard.
+    fn seconds(&self, frame: usize) -> f64 {
+        let settings = &self.model.0.settings;
+        self.audio.duration().as_secs_f64().min(((self.rest.start + frame) * settings.hop) as f64 / f64::from(settings.rate))
+    }
+
+    /// The code of the one that was given or detected.
+    fn language(&self) -> Option<String> {
+        let languages = &self.model.0.settings.languages;
+        let found = languages.iter().find(|(_, id)| self.prompt.contains(&Some(**id)));
+        found.map(|it| it.0.clone()).or(languages.is_empty().then(|| "en".into()))
     }
 
     fn window(&mut self, is_wanted: &dyn Fn() -> bool) -> Result<Vec<Segment>> {
         let frames = self.rest.len().min(self.model.0.frames);
-        let ((generation, mut bytes), settings) =
+        let (Heard { generation, mut bytes, memory, no_speech }, settings) =
             (self.listen(frames, is_wanted)?, &self.model.0.settings);
         let (ids, is_cut) = (generation.ids(), generation.finish() == Some(Finish::StopString));
         let frame_of = |id: &u32| {
@@ -180,11 +267,6 @@ impl Windows {
             heard = whole.last().and_then(frame_of).filter(|&end| end > 0).unwrap_or(frames);
             runs.pop();
         }
-        let duration = self.audio.duration().as_secs_f64();
-        let seconds = |frame: usize| {
-            duration
-                .min(((self.rest.start + frame) * settings.hop) as f64 / f64::from(settings.rate))
-        };
         let mut log_probs = generation.log_probs().iter().cloned();
         let segment = |run: &&[u32]| {
             let (start, end) = match runs.len() == 1 && heard == frames {
@@ -202,16 +284,20 @@ impl Windows {
                 text.truncate(text.floor_char_boundary(bytes));
                 bytes -= text.len();
             }
-            let log_probs = log_probs.by_ref().take(run.len()).collect();
+            let mut log_probs = Vec::from_iter(log_probs.by_ref().take(run.len()));
+            let log_prob = log_probs.iter().map(|it| it.log_prob).sum::<f32>() / run.len() as f32;
+            log_probs.retain(|_| self.options.decoding.reports_log_probs());
             Ok(Segment {
-                start: seconds(start),
-                end: seconds(end),
+                start: self.seconds(start), end: self.seconds(end),
                 text,
                 ids: run.to_vec(),
                 log_probs,
+                words: Vec::new(),
+                confidence: self.options.scores.then(|| Confidence { window: self.seconds(0), log_prob, no_speech }),
             })
         };
-        let segments: Vec<Segment> = runs.iter().map(segment).collect::<Result<_>>()?;
+        let mut segments: Vec<Segment> = runs.iter().map(segment).collect::<Result<_>>()?;
+        self.time_words(&mut segments, &memory, heard)?;
         (self.rest.start, self.is_cut) =
             (if is_cut { self.rest.end } else { self.rest.start + heard }, is_cut);
         self.segments.extend_from_slice(&segments);

@@ -106,6 +106,12 @@ impl MultiHead {
         self.output.forward(mixed.merge(["h", "hd"], "d"))
     }
 
+    /// How much each token of `x` looks at each of a memory's `keys`, in one head.
+    pub(crate) fn cross_weights(&self, x: Tensor, keys: Tensor, head: usize) -> Tensor {
+        let [queries, keys] = [self.split(&self.query, x), keys].map(|it| it.at("h", head as isize).convert(x.dtype()));
+        (queries.dot(keys.rename("s", "key"), "hd") / (queries.dim("hd") as f64).sqrt()).softmax("key")
+    }
+
     /// Its queries, which it makes of `own`, and its keys and values, which it makes of `seen`.
     pub fn rows(&self, own: &Rows, seen: &Rows) -> [Rows; 3] {
         [own.through(&self.query), seen.through(&self.key), seen.through(&self.value)]

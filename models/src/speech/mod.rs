@@ -63,8 +63,8 @@ pub(crate) fn add(
         &files.preprocessor("feature_extractor")?,
         json.layers("num_mel_bins", Some(80))?,
     )?;
-    let (settings, tokenizer) =
-        (settings(&generation::read(files, options)?, &json, &mel)?, files.tokenizer()?);
+    let generation = generation::read(files, options)?;
+    let (settings, tokenizer) = (settings(&generation, &json, &mel)?, files.tokenizer()?);
 
     let ends = ["model.decoder.embed_tokens.weight", "proj_out.weight"];
     let (weights, tied) = tie(files.weights()?, ends, json.or("tie_word_embeddings", true)?)?;
@@ -127,6 +127,20 @@ pub(crate) fn add(
             .with_output_names(["logits", "cache"])
     };
     let batches = options.row_counts()?.into_iter().map(batched).collect::<Result<Vec<_>>>()?;
+    // Where the folder names none, the first heads of the later layers stand in.
+    let (layers, each) = (decoder.layers.len(), decoder.layers[0].encoder_attn.sizes()[0]);
+    let later = (layers / 2..layers).flat_map(|layer| (0..each).map(move |head| [layer, head]));
+    let heads: Vec<[usize; 2]> = generation.or("alignment_heads", later.take(32).collect())?;
+    if heads.is_empty() || heads.iter().any(|it| it[0] >= layers || it[1] >= each) {
+        return Err(generation.unsupported("alignment_heads", "some heads of the decoder"));
+    }
+    let align = |len: usize| {
+        trace(&decoder, |decoder, (ids, memory)| decoder.align(ids, memory, &heads), (shape![s = len; i32], memory.clone()))?
+            .with_input_names(["ids", "memory"])?
+            .with_output_names(["weights"])
+    };
+    let lengths = [context / 4, context].into_iter().filter(|&it| it >= 8 && !settings["no_timestamps"].is_null());
+    let aligners = lengths.map(align).collect::<Result<Vec<_>>>()?;
     let step =
         trace(&decoder, step, (shape![s = 1; i32], scalar(DType::I32), memory, donated(caches)))?;
     unused::refuse(&weights, [&encode, &step])?;
@@ -142,8 +156,10 @@ pub(crate) fn add(
         .weights(&weights)
         .asset(TOKENIZER, tokenizer)
         .asset("transcribe.json", settings.to_string());
-    if !batches.is_empty() {
-        builder.buckets("transcribe_rows", &batches);
+    for (name, programs) in [("transcribe_rows", batches), ("align", aligners)] {
+        if !programs.is_empty() {
+            builder.buckets(name, &programs);
+        }
     }
     Ok(())
 }

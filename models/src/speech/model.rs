@@ -99,6 +99,19 @@ impl Decoder {
         self.layers.iter().flat_map(of).flatten().collect()
     }
 
+    /// How much each token of a text looks at each frame, in these `heads`, which are each a layer and a head in it.
+    pub fn align(&self, ids: Tensor, memory: Memory, heads: &[[usize; 2]]) -> Tensor {
+        let positions = Tensor::arange(("s", ids.dim("s")), DType::I32);
+        let (mut x, mut weights) = (look_up(&self.embed_tokens, ids) + look_up(&self.embed_positions, positions), Vec::new());
+        for (at, (layer, memory)) in self.layers.iter().zip(memory).enumerate() {
+            x = x + layer.own.self_attn.forward(layer.own.self_attn_layer_norm.forward(x), &Attention::new().causal());
+            let asking = layer.encoder_attn_layer_norm.forward(x);
+            weights.extend(heads.iter().filter(|it| it[0] == at).map(|it| layer.encoder_attn.cross_weights(asking, memory[0], it[1])));
+            x = layer.own.feed(x + layer.encoder_attn.cross(asking, |_| Attention::new(), &[memory]));
+        }
+        Tensor::stack(weights, 0, "h")
+    }
+
     /// The features of one token of each of several sequences, at their positions. Both lie along `s`.
     pub fn forward(
         &self,

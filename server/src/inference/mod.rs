@@ -85,7 +85,8 @@ pub(crate) async fn infer(
     body: Body,
 ) -> Answer {
     let body = app.receive(body).await?;
-    let (program, reading) = (named.program(&app)?, named.program(&app)?);
+    let program = named.program(&app)?;
+    let reading = program.clone();
     let place = program.batcher.places.admit()?;
     // The body stays, so that it counts for as long as its arrays do.
     let (request, _body) =

@@ -1,146 +1,61 @@
 //! `/v1/chat/completions`.
 
-use serde::Deserialize;
-use serde_json::{Map, Value, json, value::RawValue};
-use zmlc_text::{ChatOptions, GenerateOptions, Message, Tokenizer, ToolCall};
+use serde_json::{Map, Value, json};
+use zmlc_text::{ChatOptions, GenerateOptions, Tokenizer};
 
 use super::{
-    Job, calls,
-    choices::{Choices, Delta, Prompt, Wording, spelled},
+    Job,
+    calls::{self, Demand, Format},
+    choices::{Choices, Delta, Prompt, Reader, log_prob_json},
+    envelope::{Envelope, Style},
     fields::Fields,
-    images::{self, Encoded},
-    sampling::{Sampling, constraint},
-    tools::{NO_FORMAT, Tools},
+    messages,
+    sampling::Sampling,
+    thoughts::{Splitter, Thinking},
+    tools::Tools,
 };
 use crate::failure::{Answer, Failure};
 
-const WORDING: Wording =
-    Wording { id: "chatcmpl", objects: ["chat.completion", "chat.completion.chunk"], choice };
+const STYLE: Style = Style { id: "chatcmpl", objects: ["chat.completion", "chat.completion.chunk"], choice };
 
-const MESSAGES: usize = 4096;
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
-/// Clients send back all the fields of an answer, so others are ignored.
-#[derive(Deserialize)]
-struct Turn<'a> {
-    role: Role,
-    #[serde(borrow)]
-    content: Option<&'a RawValue>,
-    name: Option<String>,
-    #[serde(borrow)]
-    tool_calls: Option<&'a RawValue>,
-    tool_call_id: Option<String>,
+/// The tokens at a prompt's end that tell whether it opens a thought.
+const TAIL: usize = 16;
+
+pub(super) fn start(job: &Job<'_>, fields: Fields<'_>) -> Answer<Choices> {
+    let (prompt, sampling) = read(job, fields)?;
+    Choices::start(job, Envelope::new(&STYLE, job, &sampling), &[prompt], sampling)
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Role {
-    #[serde(alias = "developer")]
-    System,
-    User,
-    Assistant,
-    Tool,
-}
-
-#[derive(Deserialize)]
-struct Part {
-    #[serde(rename = "type")]
-    kind: String,
-    text: Option<String>,
-    image_url: Option<Location>,
-}
-
-/// Its `detail` is ignored, since the model's own settings size an image.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Location {
-    Object { url: String },
-    Url(String),
-}
-
-#[derive(Deserialize)]
-struct Call {
-    #[serde(default)]
-    id: String,
-    function: Function,
-}
-
-#[derive(Deserialize)]
-struct Function {
-    name: String,
-    arguments: Value,
-}
-
-fn message<'a>(
-    fields: &mut Fields<'a>,
-    (index, json): (usize, &'a RawValue),
-    images: &mut usize,
-) -> Answer<Message> {
-    let name = &format!("messages[{index}]");
-    let turn: Turn<'_> = Fields::read(name, json.get())?;
-    let mut message = Message::new(["system", "user", "assistant", "tool"][turn.role as usize], "");
-    let (parts, mut follows_text) =
-        (turn.content.map(RawValue::get).filter(|it| it.starts_with('[')), false);
-    for Part { kind, text, image_url } in
-        parts.map_or(Ok(Vec::new()), |it| Fields::read(name, it))?
-    {
-        message = match (kind.as_str(), text, image_url) {
-            ("text", Some(text), _) => {
-                message.and_text(if follows_text { "\n" } else { "" }).and_text(&text)
-            }
-            ("image_url", _, Some(_)) if *images == images::MOST => {
-                return Err(Fields::wrong(
-                    "messages",
-                    format!("may have at most {} images", images::MOST),
-                ));
-            }
-            ("image_url", _, Some(Location::Object { url } | Location::Url(url))) => {
-                message.and_image(Encoded::read(name, &url)?)
-            }
-            _ => {
-                return Err(Fields::unsupported(
-                    name,
-                    format!(": it has a part of type `{kind}` and no text"),
-                ));
-            }
-        };
-        follows_text = kind == "text";
-        *images += usize::from(!follows_text);
-    }
-    match turn.content.filter(|_| parts.is_none()) {
-        Some(json) => message.content = Fields::read(name, json.get())?,
-        None if parts.is_none() && turn.tool_calls.is_none() => {
-            return Err(Fields::missing(&format!("{name}.content")));
+/// The prompt for all the parameters that a template sees, and the tools among them.
+pub(super) fn render(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<(zmlc_text::Prompt, Option<Tools>)> {
+    let mut messages = messages::take(job, &mut fields)?;
+    let (tools, mut options) = (Tools::take(job.model.tools, &mut fields)?, ChatOptions::default());
+    if let Some(effort) = fields.take::<String>("reasoning_effort")? {
+        if !EFFORTS.contains(&effort.as_str()) {
+            return Err(Fields::wrong("reasoning_effort", format!("must be one of {}", EFFORTS.join(", "))));
         }
-        None => {}
+        // Most templates have only a switch, under one of these names.
+        options = ["enable_thinking", "thinking"].into_iter().fold(options, |all, name| all.variable(name, json!(effort != "none")));
+        options = options.variable("reasoning_effort", effort.into());
     }
-    (message.name, message.tool_call_id) = (turn.name, turn.tool_call_id);
-    if let Some(json) = turn.tool_calls.map(RawValue::get) {
-        fields.count_tree(name, json)?;
-        for Call { id, function: Function { name, arguments } } in
-            Fields::read_for_template::<Vec<_>>(name, json)?
-        {
-            // Templates expect an object, which the API carries as text.
-            let parsed =
-                arguments.as_str().and_then(|text| Fields::read_for_template(&name, text).ok());
-            message.tool_calls.push(ToolCall::new(id, name, parsed.unwrap_or(arguments)));
-        }
+    let variables = fields.raw_tree("chat_template_kwargs")?.unwrap_or("{}");
+    for (name, value) in Fields::read_for_template::<Map<String, Value>>("chat_template_kwargs", variables)? {
+        options = options.variable(name, value);
     }
-    Ok(message)
+    fields.finish()?;
+    if let Some(tools) = &tools {
+        tools.introduce(job.model.template(true), &mut messages);
+        options = options.tools(tools.definitions.clone());
+    }
+    let input = job.engine.generator().conversation(&messages, &options);
+    Ok((input.map_err(|it| Failure::from(it).param("messages"))?, tools))
 }
 
-pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
-    let (generator, turns) =
-        (job.engine.generator(), fields.required::<Vec<&RawValue>>("messages")?);
-    if !(1..=MESSAGES).contains(&turns.len()) {
-        return Err(Fields::wrong("messages", format!("must have from 1 to {MESSAGES} items")));
-    }
-    let mut images = 0;
-    let messages =
-        turns.into_iter().enumerate().map(|turn| message(&mut fields, turn, &mut images));
-    let messages: Vec<Message> = messages.collect::<Answer<_>>()?;
-    if job.model.tools.is_none() && messages.iter().any(|it| !it.tool_calls.is_empty()) {
-        return Err(Fields::unsupported("messages", format!(" with tool calls{NO_FORMAT}")));
-    }
+/// All the parameters of a chat.
+pub(super) fn read(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<(Prompt, Sampling)> {
+    let (generator, tokenizer) = (job.engine.generator(), job.engine.generator().tokenizer());
     let mut sampling = Sampling::take(generator, &mut fields)?;
     let older = fields.take("max_tokens")?;
     sampling.set(fields.take("max_completion_tokens")?.or(older), GenerateOptions::max_tokens);
@@ -152,46 +67,25 @@ pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
         return Err(Fields::wrong("top_logprobs", "needs `logprobs` to be true"));
     }
     sampling.set(reports.then_some(top), GenerateOptions::log_probs);
-    let tools = Tools::take(job.model.tools, &mut fields)?;
-    if tools.is_some() && sampling.is_constrained {
-        return Err(Fields::unsupported(
-            "response_format",
-            " together with tools that may be called",
-        ));
-    }
-    let variables = fields.raw_tree("chat_template_kwargs")?.unwrap_or("{}");
-    let variables: Map<String, Value> =
-        Fields::read_for_template("chat_template_kwargs", variables)?;
     fields.only("modalities", ["text"])?;
-    fields.finish()?;
+    fields.only("verbosity", "medium")?;
+    let (input, tools) = render(job, fields)?;
 
-    let options = variables
-        .into_iter()
-        .fold(ChatOptions::default(), |all, (name, value)| all.variable(name, value));
-    let options = tools.iter().map(Tools::definitions).fold(options, ChatOptions::tools);
-    let input = generator
-        .conversation(&messages, &options)
-        .map_err(|it| Failure::from(it).param("messages"))?;
-    let mut prompt = Prompt { input, echo: String::new(), tools: None };
-    if let Some(tools) = tools {
-        prompt.tools = Some(tools.parser(generator.tokenizer(), &prompt.input.ids));
-        sampling.set(
-            Some(tools.needs_special_tokens(generator.tokenizer())),
-            GenerateOptions::special_tokens,
-        );
-        if let Some((opening, schema)) = tools.forced() {
-            if generator.settings().has_channels() {
-                return Err(Fields::unsupported(
-                    "tool_choice",
-                    " that forces a call, for this model",
-                ));
-            }
-            prompt.input.ids.extend(generator.tokenizer().encode_bare(opening)?);
-            sampling.options =
-                sampling.options.constraint(&constraint(generator, "tools", &schema)?);
-        }
+    let tail = input.ids[input.ids.len().saturating_sub(TAIL)..].iter();
+    let tail = Vec::from_iter(tail.filter_map(|&id| tokenizer.bytes_of(id)).flatten());
+    let thinking = Thinking::after(job.model.template(tools.is_some()), &String::from_utf8_lossy(&tail));
+    let demand = Demand { thinking, schema: sampling.schema.as_ref(), offer: tools.as_ref().map(Tools::offer) };
+    sampling.set(demand.constraint(generator)?, |options, it| options.constraint(&it));
+
+    // A tag that is a special token would otherwise be left out of the text.
+    let mut tags = Vec::from_iter(tools.iter().filter(|it| it.format != Format::Channels).flat_map(|it| it.format.tags()));
+    if let Thinking::May(own) | Thinking::Open(own) = thinking {
+        tags.extend(own.into_iter().filter(|_| !generator.settings().has_channels()));
     }
-    Choices::start(job, &WORDING, &[prompt], sampling)
+    let shows = tags.into_iter().filter_map(|tag| tokenizer.id_of(tag)).any(|id| tokenizer.is_special(id));
+    sampling.set(Some(shows), GenerateOptions::special_tokens);
+    let reader = Reader { thought: Splitter::new(thinking), calls: tools.as_ref().map(Tools::parser) };
+    Ok((Prompt { input, echo: String::new(), reader: Some(reader) }, sampling))
 }
 
 fn choice(delta: &Delta, tokenizer: &Tokenizer, stream: bool) -> Value {
@@ -202,6 +96,9 @@ fn choice(delta: &Delta, tokenizer: &Tokenizer, stream: bool) -> Value {
     if delta.is_first || !delta.text.is_empty() {
         message["content"] =
             json!((delta.calls.is_empty() || !delta.text.is_empty()).then_some(&delta.text));
+    }
+    if !delta.reasoning.is_empty() {
+        message["reasoning_content"] = delta.reasoning.as_str().into();
     }
     let call = |(index, calls::Call { id, name, arguments }): (usize, &calls::Call)| {
         let function = json!({ "name": name, "arguments": arguments });
@@ -214,16 +111,7 @@ fn choice(delta: &Delta, tokenizer: &Tokenizer, stream: bool) -> Value {
     if !delta.calls.is_empty() {
         message["tool_calls"] = delta.calls.iter().enumerate().map(call).collect();
     }
-    let token = |&(id, value): &(u32, f32)| {
-        let (text, bytes) = spelled(tokenizer, id);
-        // JSON has no infinity.
-        json!({ "token": text, "logprob": value.max(-9999.0), "bytes": bytes })
-    };
-    let content = delta.log_probs.iter().map(|(_, it)| {
-        let mut entry = token(&(it.id, it.log_prob));
-        entry["top_logprobs"] = it.top.iter().map(token).collect();
-        entry
-    });
+    let content = delta.log_probs.iter().map(|(_, it)| log_prob_json(tokenizer, it));
     let log_probs =
         (!delta.log_probs.is_empty()).then(|| json!({ "content": content.collect::<Value>() }));
     let key = if stream { "delta" } else { "message" };

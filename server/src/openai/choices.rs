@@ -8,19 +8,18 @@ use std::{
 };
 
 use axum::{body::Body, http::header, response::IntoResponse};
-use serde_json::{Value, json};
 use zmlc_text::{Finish, GenerateOptions, LogProbs, Reply, Tokenizer};
 
 use super::{
     Job, ServedGenerator,
     calls::{Call, Parser},
+    thoughts::Splitter,
     fields::Fields,
-    now, random_name,
     sampling::{CHOICES, Sampling},
 };
 use crate::{
     app::blocking,
-    failure::{Answer, json_response},
+    failure::Answer,
 };
 
 /// The bytes of events after which the rest wait for the next write.
@@ -31,6 +30,7 @@ const BURST: usize = 16 << 10;
 pub(super) struct Delta {
     pub index: usize,
     pub is_first: bool,
+    pub reasoning: String,
     pub text: String,
     /// Each with the number of characters in the text before it.
     pub log_probs: Vec<(usize, LogProbs)>,
@@ -38,20 +38,55 @@ pub(super) struct Delta {
     pub finish: Option<&'static str>,
 }
 
-/// How one route words its responses.
-pub(super) struct Wording {
-    pub id: &'static str,
-    /// The `object` of a whole response, and of a stream's chunk.
-    pub objects: [&'static str; 2],
-    /// Also takes whether it is a part of a stream.
-    pub choice: fn(&Delta, &Tokenizer, bool) -> Value,
+/// The tokens of a request.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub prompt: usize,
+    /// Those of the prompt that were in the cache.
+    pub cached: usize,
+    pub new: usize,
+    /// The new ones that were of thoughts.
+    pub reasoning: usize,
+}
+
+/// How one route words its response.
+pub(super) trait Wording: Send {
+    /// A response that is not streamed.
+    fn whole(&mut self, choices: &[Delta], usage: Usage) -> Answer;
+
+    /// The events for some news of one choice.
+    fn events(&mut self, delta: &Delta) -> String;
+
+    /// Those that end a stream.
+    fn end(&mut self, outcome: Answer<Usage>) -> String;
 }
 
 pub(super) struct Prompt {
     pub input: zmlc_text::Prompt,
     /// The text that its choices start with.
     pub echo: String,
-    pub tools: Option<Parser>,
+    /// Without one, all its text is the answer.
+    pub reader: Option<Reader>,
+}
+
+/// Takes the thought and the calls out of a chat's answer.
+#[derive(Clone)]
+pub(super) struct Reader {
+    pub thought: Splitter,
+    pub calls: Option<Parser>,
+}
+
+impl Reader {
+    fn read(&mut self, piece: &str, is_last: bool, delta: &mut Delta) {
+        let [thought, answer] = self.thought.push(piece, is_last);
+        delta.reasoning += &thought;
+        delta.text += &self.calls.as_mut().map(|it| it.push(&answer)).unwrap_or(answer);
+        if let Some(calls) = self.calls.take_if(|_| is_last) {
+            let rest;
+            (rest, delta.calls) = calls.finish(self.thought.has_thought);
+            delta.text += &rest;
+        }
+    }
 }
 
 struct Choice {
@@ -59,27 +94,24 @@ struct Choice {
     reply: Option<Reply>,
     /// What has not been given out yet.
     delta: Delta,
-    tools: Option<Parser>,
+    reader: Option<Reader>,
     characters: usize,
 }
 
 pub(super) struct Choices {
     model: Arc<ServedGenerator>,
-    wording: &'static Wording,
+    wording: Box<dyn Wording>,
     sampling: Sampling,
     choices: Vec<Choice>,
-    id: String,
-    created: u64,
     /// When they were queued, until a token has come.
     queued: Option<Instant>,
-    /// The tokens of the prompts, those of them that were cached, and the new ones.
-    usage: [usize; 3],
+    usage: Usage,
 }
 
 impl Choices {
     pub fn start(
         Job { model, engine, .. }: &Job<'_>,
-        wording: &'static Wording,
+        wording: impl Wording + 'static,
         prompts: &[Prompt],
         sampling: Sampling,
     ) -> Answer<Choices> {
@@ -91,33 +123,31 @@ impl Choices {
             ));
         }
         let start = |index: usize| {
-            let Prompt { input, echo, tools } = &prompts[index / sampling.n];
+            let Prompt { input, echo, reader } = &prompts[index / sampling.n];
             let seed = sampling.seed.map(|seed| seed.wrapping_add((index % sampling.n) as u64));
             let options = seed.into_iter().fold(sampling.options.clone(), GenerateOptions::seed);
             let options = model.speculates.into_iter().fold(options, GenerateOptions::speculate);
             Ok(Choice {
                 reply: Some(engine.answer(input, &options)?),
                 delta: Delta { index, is_first: true, text: echo.clone(), ..Delta::default() },
-                tools: tools.clone(),
+                reader: reader.clone(),
                 characters: echo.chars().count(),
             })
         };
         Ok(Choices {
             choices: (0..count).map(start).collect::<Answer<_>>()?,
             model: Arc::clone(model),
-            wording,
+            wording: Box::new(wording),
             sampling,
-            id: format!("{}-{}", wording.id, random_name(24)),
-            created: now(),
             queued: Some(Instant::now()),
-            usage: [prompts.iter().map(|prompt| prompt.input.ids.len()).sum(), 0, 0],
+            usage: Usage { prompt: prompts.iter().map(|it| it.input.ids.len()).sum(), ..Usage::default() },
         })
     }
 
     /// Moves the next piece of each choice that has one into its delta, and says whether any had.
     fn gather(&mut self, context: &mut Context<'_>) -> Answer<bool> {
         let mut has_moved = false;
-        for Choice { reply: slot, delta, tools, characters } in &mut self.choices {
+        for Choice { reply: slot, delta, reader, characters } in &mut self.choices {
             let Some(reply) = slot else { continue };
             let Poll::Ready(piece) = reply.poll_next(context) else { continue };
             has_moved = true;
@@ -127,20 +157,22 @@ impl Choices {
             if let Some(piece) = piece.transpose()? {
                 delta.log_probs.extend(piece.log_probs.map(|it| (*characters, it)));
                 *characters += piece.text.chars().count();
-                delta.text += &tools.as_mut().map_or(piece.text.clone(), |it| it.push(&piece.text));
+                if let Some(reader) = reader {
+                    self.usage.reasoning += usize::from(reader.thought.is_thinking() && piece.id.is_some());
+                    reader.read(&piece.text, false, delta);
+                } else {
+                    delta.text += &piece.text;
+                }
                 continue;
             }
-            let rest;
-            (rest, delta.calls) = tools.take().map(Parser::finish).unwrap_or_default();
-            delta.text += &rest;
+            reader.iter_mut().for_each(|it| it.read("", true, delta));
             delta.finish = Some(match reply.finish() {
                 Some(Finish::MaxTokens | Finish::ContextFull) => "length",
                 _ if delta.calls.is_empty() => "stop",
                 _ => "tool_calls",
             });
-            self.usage[1] +=
-                if delta.index % self.sampling.n == 0 { reply.cached_tokens() } else { 0 };
-            self.usage[2] += reply.ids().len();
+            self.usage.cached += if delta.index % self.sampling.n == 0 { reply.cached_tokens() } else { 0 };
+            self.usage.new += reply.ids().len();
             *slot = None;
         }
         Ok(has_moved)
@@ -150,32 +182,13 @@ impl Choices {
         self.choices.iter().all(|choice| choice.reply.is_none())
     }
 
-    fn envelope<'a>(&self, deltas: impl IntoIterator<Item = &'a Delta>, has_usage: bool) -> Value {
-        let (stream, tokenizer) = (self.sampling.stream, self.model.engine.generator().tokenizer());
-        let choices: Value =
-            deltas.into_iter().map(|it| (self.wording.choice)(it, tokenizer, stream)).collect();
-        let (object, [prompt, cached, new]) =
-            (self.wording.objects[usize::from(stream)], self.usage);
-        let mut body = json!({ "id": self.id, "object": object, "created": self.created, "model": self.model.id, "choices": choices });
-        if has_usage {
-            body["usage"] = json!({
-                "prompt_tokens": prompt,
-                "completion_tokens": new,
-                "total_tokens": prompt + new,
-                "prompt_tokens_details": { "cached_tokens": cached },
-            });
-        }
-        body
-    }
-
     /// The deltas that have something to tell.
     fn take_news(&mut self) -> Vec<Delta> {
         let mut deltas = Vec::new();
         for Choice { delta, .. } in &mut self.choices {
             let (index, finish) = (delta.index, delta.finish.take());
             // Clients expect the reason in a chunk of its own.
-            let has_news =
-                !(delta.text.is_empty() && delta.log_probs.is_empty() && delta.calls.is_empty());
+            let has_news = !(delta.reasoning.is_empty() && delta.text.is_empty() && delta.log_probs.is_empty() && delta.calls.is_empty());
             if has_news || delta.is_first && finish.is_some() {
                 deltas.push(std::mem::replace(delta, Delta { index, ..Delta::default() }));
             }
@@ -184,24 +197,20 @@ impl Choices {
         deltas
     }
 
-    /// The events that are ready, one for each token, and whether they are the last.
+    /// The events that are ready, for each token, and whether they are the last.
     fn poll_events(&mut self, context: &mut Context<'_>) -> Poll<(String, bool)> {
-        let (event, mut events) = (|data: Value| format!("data: {data}\n\n"), String::new());
+        let mut events = String::new();
         while events.len() < BURST {
             match self.gather(context) {
                 Ok(true) => {}
                 Ok(false) => break,
-                Err(failure) => {
-                    return Poll::Ready((events + &event(failure.in_openai_form()), true));
-                }
+                Err(failure) => return Poll::Ready((events + &self.wording.end(Err(failure)), true)),
             }
-            let news = self.take_news();
-            events.extend(news.iter().map(|delta| event(self.envelope([delta], false))));
+            events.extend(self.take_news().iter().map(|delta| self.wording.events(delta)));
         }
         let is_over = self.is_over();
         if is_over {
-            events.extend(self.sampling.usage.then(|| event(self.envelope([], true))));
-            events += "data: [DONE]\n\n";
+            events += &self.wording.end(Ok(self.usage));
         }
         if events.is_empty() { Poll::Pending } else { Poll::Ready((events, is_over)) }
     }
@@ -215,7 +224,7 @@ impl Choices {
             })
             .await?;
             let whole = move || {
-                json_response(&self.envelope(self.choices.iter().map(|it| &it.delta), true))
+                self.wording.whole(&Vec::from_iter(self.choices.into_iter().map(|it| it.delta)), self.usage)
             };
             return blocking(whole).await;
         }
@@ -237,4 +246,16 @@ impl Choices {
 pub(super) fn spelled(tokenizer: &Tokenizer, id: u32) -> (String, Vec<u8>) {
     let bytes = tokenizer.bytes_of(id).unwrap_or_default();
     (String::from_utf8_lossy(&bytes).into(), bytes)
+}
+
+/// A token's log-probability and its rivals', as chats and responses give them.
+pub(super) fn log_prob_json(tokenizer: &Tokenizer, of: &LogProbs) -> serde_json::Value {
+    let token = |&(id, value): &(u32, f32)| {
+        let (text, bytes) = spelled(tokenizer, id);
+        // JSON has no infinity.
+        serde_json::json!({ "token": text, "logprob": value.max(-9999.0), "bytes": bytes })
+    };
+    let mut entry = token(&(of.id, of.log_prob));
+    entry["top_logprobs"] = of.top.iter().map(token).collect();
+    entry
 }

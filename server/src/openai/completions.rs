@@ -5,13 +5,14 @@ use zmlc_text::{GenerateOptions, Tokenizer};
 
 use super::{
     Job,
-    choices::{Choices, Delta, Prompt, Wording, spelled},
+    choices::{Choices, Delta, Prompt, spelled},
+    envelope::{Envelope, Style},
     fields::{Fields, Inputs},
     sampling::{CHOICES, Sampling},
 };
 use crate::failure::{Answer, Failure};
 
-const WORDING: Wording = Wording { id: "cmpl", objects: ["text_completion"; 2], choice };
+const STYLE: Style = Style { id: "cmpl", objects: ["text_completion"; 2], choice };
 
 pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
     let generator = job.engine.generator();
@@ -26,11 +27,14 @@ pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
     fields.only("best_of", sampling.n)?;
     fields.only("suffix", "")?;
     fields.finish()?;
+    let constraint = sampling.schema.as_ref().map(|it| generator.json_schema(it)).transpose();
+    let constraint = constraint.map_err(|error| Failure::from(error).param("response_format"))?;
+    sampling.set(constraint, |options, it| options.constraint(&it));
 
     let prompt = |ids: Vec<u32>, echo: String| Prompt {
         input: ids.into(),
         echo: if echoes { echo } else { String::new() },
-        tools: None,
+        reader: None,
     };
     let blame = |error| Failure::from(error).param("prompt");
     let prompts: Answer<Vec<Prompt>> = match inputs {
@@ -48,7 +52,7 @@ pub(super) fn start(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<Choices> {
                 .collect()
         }
     };
-    Choices::start(job, &WORDING, &prompts?, sampling)
+    Choices::start(job, Envelope::new(&STYLE, job, &sampling), &prompts?, sampling)
 }
 
 fn choice(delta: &Delta, tokenizer: &Tokenizer, _: bool) -> Value {

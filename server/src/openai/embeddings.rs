@@ -8,7 +8,7 @@ use prometheus::Histogram;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use zmlc_runtime::LoadedArtifact;
-use zmlc_text::Embedder;
+use zmlc_text::{Embedder, Tokenizer};
 
 use super::{
     chosen,
@@ -29,7 +29,9 @@ const TEXTS: usize = 2048;
 const TURN: usize = 64;
 
 pub(crate) struct ServedEmbedder {
-    embedder: Embedder,
+    pub(super) embedder: Embedder,
+    /// It cuts no text.
+    pub(super) tokenizer: Tokenizer,
     /// The tokens before and after each text.
     frame: [Vec<u32>; 2],
     pub batcher: Batcher<Embedder>,
@@ -46,6 +48,7 @@ impl ServedEmbedder {
         Ok(ServedEmbedder {
             batcher: Batcher::start(embedder.clone(), options.batching(), sizes)?,
             frame: embedder.frame()?,
+            tokenizer: Tokenizer::from_artifact(model.artifact())?,
             embedder,
         })
     }
@@ -147,17 +150,27 @@ fn tokens(
     Ok((all, cut))
 }
 
+/// Keeps a vector's first numbers. One of unit length gets that length again.
+fn shorten(vector: &mut Vec<f32>, width: usize) {
+    let length = |all: &[f32]| all.iter().map(|it| it * it).sum::<f32>().sqrt();
+    let is_scaled = width < vector.len() && (length(vector) - 1.0).abs() < 1e-2;
+    vector.truncate(width);
+    if let Some(left) = Some(length(vector)).filter(|&it| is_scaled && it > 0.0) {
+        vector.iter_mut().for_each(|it| *it /= left);
+    }
+}
+
 pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
     let body = app.receive(body).await?;
-    let (id, model, place, (embedder, texts), encoding, (cut, warning)) =
+    let (id, model, place, (embedder, texts), (encoding, width), (cut, warning)) =
         blocking_for(move |client| {
             let mut fields = Fields::parse(&body)?;
-            let (named, model) = chosen(&app, &mut fields, |kind| {
-                if let Kind::Embedder(it) = kind { Some(it) } else { None }
+            let (id, model) = chosen(&app, &mut fields, |kind| {
+                if let Kind::Embedder(it) = kind { Some(it.clone()) } else { None }
             })?;
             let inputs = fields.inputs("input", TEXTS)?;
             let encoding = fields.take("encoding_format")?.unwrap_or(Encoding::Float);
-            fields.only("dimensions", model.embedder.dimension())?;
+            let width = fields.within("dimensions", 1, model.embedder.dimension())?;
             let embedder = match (fields.take::<String>("prompt_name")?, &inputs) {
                 (None, Inputs::Texts(_)) => Ok(model.embedder.clone()),
                 (Some(_), Inputs::Ids(_)) => {
@@ -171,14 +184,10 @@ pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
             fields.finish()?;
             let place = model.batcher.places.admit()?;
             let (texts, cut) =
-                tokens(model, &embedder, inputs, client).map_err(|it| it.param("input"))?;
-            let warning = truncation::report(&app, &named.id, "input", &cut, embedder.max_length());
+                tokens(&model, &embedder, inputs, client).map_err(|it| it.param("input"))?;
+            let warning = truncation::report(&app, &id, "input", &cut, embedder.max_length());
             Ok((
-                named.id.clone(),
-                model.clone(),
-                place,
-                (embedder, texts),
-                encoding,
+                id, model, place, (embedder, texts), (encoding, width),
                 (cut, warning),
             ))
         })
@@ -193,7 +202,8 @@ pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
             .await?;
         turn.iter().zip(done).for_each(|(&index, vector)| vectors[index] = vector);
     }
-    let item = move |(index, vector): (usize, Vec<f32>)| {
+    let item = move |(index, mut vector): (usize, Vec<f32>)| {
+        width.into_iter().for_each(|width| shorten(&mut vector, width));
         let embedding = match encoding {
             Encoding::Float => Vector::Floats(vector),
             Encoding::Base64 => Vector::Base64(

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// They concern accounts and storage.
-const IGNORED: [&str; 8] = [
+const IGNORED: [&str; 9] = [
     "user",
     "metadata",
     "store",
@@ -20,6 +20,7 @@ const IGNORED: [&str; 8] = [
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
+    "prompt_cache_options",
     "prediction",
 ];
 
@@ -44,7 +45,7 @@ impl<'a> Fields<'a> {
             serde_json::from_slice(body.json(body.bytes.len())).map_err(|error| {
                 Failure::invalid(format!("the body must be a JSON object in UTF-8: {error}"))
             })?;
-        rest.retain(|name, value| value.get() != "null" && !IGNORED.contains(&name.as_str()));
+        rest.retain(|_, value| value.get() != "null");
         Ok(Fields { rest, trees: 0 })
     }
 
@@ -89,10 +90,15 @@ impl<'a> Fields<'a> {
     /// Counts JSON that will be held as a tree.
     pub fn count_tree(&mut self, name: &str, json: &str) -> Answer<()> {
         self.trees += json.len();
+        Fields::check_trees(name, self.trees)
+    }
+
+    /// Blames `name` if so many bytes of such JSON are too many.
+    pub fn check_trees(name: &str, bytes: usize) -> Answer<()> {
         let problem = format!(
             "is too large: a request may have {TREES} bytes of schemas, tools and arguments"
         );
-        if self.trees > TREES { Err(Fields::wrong(name, problem)) } else { Ok(()) }
+        if bytes > TREES { Err(Fields::wrong(name, problem)) } else { Ok(()) }
     }
 
     pub fn tree<T: Deserialize<'a>>(&mut self, name: &str) -> Answer<Option<T>> {
@@ -155,8 +161,19 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// A parameter's JSON, which stays to be taken.
+    pub fn peek(&self, name: &str) -> Option<&'a RawValue> {
+        self.rest.get(name).copied()
+    }
+
+    /// Gives it a parameter that the client may not.
+    pub fn set(&mut self, name: &str, value: &'a RawValue) -> Answer<()> {
+        self.rest.insert(name.into(), value).map_or(Ok(()), |_| Err(Fields::unsupported(name, " here")))
+    }
+
     /// Refuses whatever has not been taken.
     pub fn finish(self) -> Answer<()> {
-        self.rest.keys().next().map_or(Ok(()), |name| Err(Fields::unsupported(name, "")))
+        let mut unknown = self.rest.keys().filter(|it| !IGNORED.contains(&it.as_str()));
+        unknown.next().map_or(Ok(()), |name| Err(Fields::unsupported(name, "")))
     }
 }

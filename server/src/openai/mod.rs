@@ -5,10 +5,15 @@ mod chat;
 mod choices;
 mod completions;
 mod embeddings;
+mod envelope;
 mod fields;
 mod images;
+mod messages;
 mod rerank;
+pub(crate) mod responses;
 mod sampling;
+mod thoughts;
+mod tokens;
 mod tools;
 mod transcriptions;
 mod truncation;
@@ -32,6 +37,7 @@ use self::{choices::Choices, fields::Fields};
 pub(crate) use self::{
     embeddings::{ServedEmbedder, embed},
     rerank::{ServedReranker, rerank},
+    tokens::{detokenize, tokenize},
     transcriptions::{ServedTranscriber, transcribe},
 };
 use crate::{
@@ -39,7 +45,7 @@ use crate::{
     app::{App, Client, blocking_for},
     failure::{Answer, Failure, json_response},
     metrics::Metrics,
-    models::{Kind, Model, Reason},
+    models::{Kind, Reason},
     options::Tenant,
 };
 
@@ -93,6 +99,12 @@ impl ServedGenerator {
             engine,
         })
     }
+
+    /// The source of its chat template, for a chat with tools or without.
+    fn template(&self, has_tools: bool) -> &str {
+        let settings = self.engine.generator().settings();
+        settings.tool_template.as_ref().filter(|_| has_tools).or(settings.chat_template.as_ref()).map_or("", String::as_str)
+    }
 }
 
 fn now() -> u64 {
@@ -103,49 +115,45 @@ fn random_name(len: usize) -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(len).collect()
 }
 
-fn card(model: &Model) -> Value {
-    json!({ "id": model.id, "object": "model", "created": 0, "owned_by": "zmlc" })
+fn card(id: &str) -> Value {
+    json!({ "id": id, "object": "model", "created": 0, "owned_by": "zmlc" })
 }
 
 pub(crate) async fn list(State(app): State<Arc<App>>) -> Answer {
-    json_response(
-        &json!({ "object": "list", "data": app.models()?.iter().map(card).collect::<Value>() }),
-    )
+    let models = app.models()?;
+    let aliases = app.options.aliases.keys().filter(|name| models.iter().all(|it| it.id != **name) && app.model(name).is_ok());
+    let ids = models.iter().map(|it| &it.id).chain(aliases);
+    json_response(&json!({ "object": "list", "data": ids.map(|it| card(it)).collect::<Value>() }))
 }
 
 pub(crate) async fn describe(State(app): State<Arc<App>>, Path(id): Path<String>) -> Answer {
-    json_response(&card(app.model(&id)?))
+    json_response(&app.model(&id).map(|_| card(&id))?)
 }
 
-/// The model that a request names, which it need not if only one would do.
-fn chosen<'a, T>(
-    app: &'a App,
-    fields: &mut Fields<'_>,
-    as_wanted: fn(&Kind) -> Option<&T>,
-) -> Answer<(&'a Model, &'a T)> {
+/// The id of the model that a request names, which it need not if only one would do, and that model.
+fn chosen<T>(app: &App, fields: &mut Fields<'_>, as_wanted: fn(&Kind) -> Option<T>) -> Answer<(String, T)> {
     named(app, fields.take("model")?, as_wanted)
 }
 
-fn named<T>(
-    app: &App,
-    id: Option<String>,
-    as_wanted: fn(&Kind) -> Option<&T>,
-) -> Answer<(&Model, &T)> {
-    let mut fitting = app.models()?.iter().filter(|model| as_wanted(&model.kind).is_some());
+fn named<T>(app: &App, id: Option<String>, as_wanted: fn(&Kind) -> Option<T>) -> Answer<(String, T)> {
+    let models = app.models()?;
+    let mut fitting = models.iter().filter(|model| as_wanted(&model.kind).is_some());
     let model = match (id, fitting.next(), fitting.next()) {
         (Some(id), ..) => app.model(&id)?,
-        (None, Some(only), None) => only,
+        (None, Some(only), None) => only.clone(),
         _ => return Err(Fields::missing("model")),
     };
     let elsewhere = || {
         Failure::invalid(format!("the model `{}` is served at {}", model.id, model.route()))
             .param("model")
     };
-    Ok((model, as_wanted(&model.kind).ok_or_else(elsewhere)?))
+    Ok((model.id.clone(), as_wanted(&model.kind).ok_or_else(elsewhere)?))
 }
 
 /// Whose generations are to start, and where.
 struct Job<'a> {
+    app: &'a Arc<App>,
+    tenant: Tenant,
     model: &'a Arc<ServedGenerator>,
     /// The model's, with the share of its cache that the request may reuse.
     engine: Engine,
@@ -162,7 +170,7 @@ async fn generate(
     let choices = blocking_for(move |client| {
         let mut fields = Fields::parse(&body)?;
         let (_, model) = chosen(&app, &mut fields, |kind| {
-            if let Kind::Generator(it) = kind { Some(it) } else { None }
+            if let Kind::Generator(it) = kind { Some(it.clone()) } else { None }
         })?;
         let engine = model.engine.with_cache_salt(tenant.0.to_string());
         let engine = match fields.take::<String>("cache_salt")? {
@@ -175,7 +183,7 @@ async fn generate(
                 ));
             }
         };
-        start(&Job { model, engine, client }, fields)
+        start(&Job { app: &app, tenant, model: &model, engine, client }, fields)
     });
     choices.await?.respond().await
 }
@@ -194,4 +202,8 @@ pub(crate) async fn chat(
     body: Body,
 ) -> Answer {
     generate(app, tenant, body, chat::start).await
+}
+
+pub(crate) async fn respond(State(app): State<Arc<App>>, Extension(tenant): Extension<Tenant>, body: Body) -> Answer {
+    generate(app, tenant, body, responses::start).await
 }

@@ -1,4 +1,4 @@
-//! `/v1/rerank`, in the form that Cohere's and Jina's clients send.
+//! `/v1/rerank` and `/v2/rerank`, in the form that Cohere's and Jina's clients send.
 
 use std::sync::Arc;
 
@@ -68,16 +68,16 @@ struct Text {
     text: String,
 }
 
-pub(crate) async fn rerank(State(app): State<Arc<App>>, body: Body) -> Answer {
+pub(crate) async fn rerank<const VERSION: u8>(State(app): State<Arc<App>>, body: Body) -> Answer {
     let body = app.receive(body).await?;
     let (id, model, place, pairs, echoed, most, warning) = blocking_for(move |client| {
         let mut fields = Fields::parse(&body)?;
-        let (named, model) =
+        let (id, model) =
             chosen(
                 &app,
                 &mut fields,
                 |kind| {
-                    if let Kind::Reranker(it) = kind { Some(it) } else { None }
+                    if let Kind::Reranker(it) = kind { Some(it.clone()) } else { None }
                 },
             )?;
         let query: String = fields.required("query")?;
@@ -86,7 +86,11 @@ pub(crate) async fn rerank(State(app): State<Arc<App>>, body: Body) -> Answer {
             texts.map(|(Document::Text(text) | Document::Object(Text { text }))| text),
         );
         let most = fields.within("top_n", 1, usize::MAX)?.unwrap_or(usize::MAX);
-        let echoes = fields.take("return_documents")?.unwrap_or(true);
+        let echoes = fields.take("return_documents")?.unwrap_or(VERSION == 1);
+        let longest = model.classifier.max_length();
+        if fields.take::<usize>("max_tokens_per_doc")?.is_some_and(|it| it < longest) {
+            return Err(Fields::unsupported("max_tokens_per_doc", format!(" below the model's own {longest}")));
+        }
         fields.finish()?;
         let place = model.batcher.places.admit()?;
         let pair =
@@ -97,9 +101,8 @@ pub(crate) async fn rerank(State(app): State<Arc<App>>, body: Body) -> Answer {
         });
         let pairs: Vec<Encoded> = pairs.collect::<Answer<_>>()?;
         let cut = Vec::from_iter((0..pairs.len()).filter(|&index| pairs[index].is_cut()));
-        let limit = model.classifier.max_length();
-        let warning = truncation::report(&app, &named.id, "the query and documents", &cut, limit);
-        Ok((named.id.clone(), model.clone(), place, pairs, echoes.then_some(texts), most, warning))
+        let warning = truncation::report(&app, &id, "the query and documents", &cut, longest);
+        Ok((id, model.clone(), place, pairs, echoes.then_some(texts), most, warning))
     })
     .await?;
 
@@ -126,6 +129,7 @@ pub(crate) async fn rerank(State(app): State<Arc<App>>, body: Body) -> Answer {
             "model": id,
             "results": ranked.iter().take(most).map(result).collect::<Value>(),
             "usage": { "total_tokens": tokens },
+            "meta": { "api_version": { "version": VERSION.to_string() }, "tokens": { "input_tokens": tokens } },
         });
         warning.into_iter().for_each(|warning| body["warning"] = warning.into());
         json_response(&body)

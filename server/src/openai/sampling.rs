@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use zmlc_text::{Constraint, GenerateOptions, Generator};
+use zmlc_text::{GenerateOptions, Generator};
 
 use super::fields::Fields;
-use crate::failure::{Answer, Failure};
+use crate::failure::Answer;
 
 /// The most choices in one response.
 pub(super) const CHOICES: usize = 128;
@@ -20,7 +20,8 @@ pub(super) struct Sampling {
     pub stream: bool,
     /// Whether a stream ends with its usage.
     pub usage: bool,
-    pub is_constrained: bool,
+    /// That of `response_format`, which is not yet among the options.
+    pub schema: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -46,11 +47,6 @@ enum ResponseFormat {
 #[derive(Deserialize)]
 struct Named {
     schema: Option<Value>,
-}
-
-/// Blames the parameter `name` for a schema that cannot be enforced.
-pub(super) fn constraint(generator: &Generator, name: &str, schema: &Value) -> Answer<Constraint> {
-    generator.json_schema(schema).map_err(|error| Failure::from(error).param(name))
 }
 
 impl Sampling {
@@ -101,9 +97,7 @@ impl Sampling {
                 Some(json_schema.schema.unwrap_or(json!({})))
             }
         };
-        if let Some(schema) = &schema {
-            options = options.constraint(&constraint(generator, "response_format", schema)?);
-        }
+        
         Ok(Sampling {
             options,
             seed: fields
@@ -115,7 +109,7 @@ impl Sampling {
                 .take::<StreamOptions>("stream_options")?
                 .and_then(|it| it.include_usage)
                 .unwrap_or(false),
-            is_constrained: schema.is_some(),
+            schema,
         })
     }
 

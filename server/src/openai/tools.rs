@@ -1,126 +1,89 @@
 //! The tools of a request.
 
-use serde_json::{Value, json};
-use zmlc_text::Tokenizer;
+use std::sync::Arc;
+
+use serde_json::Value;
+use zmlc_text::Message;
 
 use super::{
-    calls::{Format, Parser, THOUGHTS},
+    calls::{Format, Offer, Parser},
     fields::Fields,
 };
 use crate::failure::Answer;
 
-pub(super) const NO_FORMAT: &str =
-    ": the model's chat template has no tools in the Qwen, Llama 3 or Mistral format";
-
-/// The tokens at a prompt's end that tell whether it opens a thought.
-const TAIL: usize = 16;
+pub(super) const NO_FORMAT: &str = ": the model's chat template has no tools in a format that zmlc knows";
 
 pub(super) struct Tools {
-    format: Format,
-    /// As the template gets them.
-    definitions: Vec<Value>,
-    /// Those of which one must be called.
-    forced: Option<Vec<Value>>,
-    most_calls: usize,
+    pub format: Format,
+    /// All of them, as the template gets them.
+    pub definitions: Vec<Value>,
+    /// Those that may be called.
+    allowed: Arc<[Value]>,
+    is_forced: bool,
+    is_parallel: Option<bool>,
 }
 
 impl Tools {
     /// `None` if the model is to call none.
     pub fn take(format: Option<Format>, fields: &mut Fields<'_>) -> Answer<Option<Tools>> {
         let json = fields.raw_tree("tools")?.unwrap_or("[]");
-        let definitions: Vec<Value> = Fields::read("tools", json)?;
+        let mut tools: Vec<Value> = Fields::read("tools", json)?;
         let choice: Value = fields.tree("tool_choice")?.unwrap_or("auto".into());
-        let most_calls =
-            if fields.take("parallel_tool_calls")? == Some(false) { 1 } else { usize::MAX };
-        if definitions
-            .iter()
-            .any(|tool| tool["type"] != "function" || !tool["function"]["name"].is_string())
-        {
-            return Err(Fields::wrong(
-                "tools",
-                "must each have the type `function`, and a `function` with a `name`",
-            ));
+        let is_parallel = fields.take("parallel_tool_calls")?;
+        if tools.iter().any(|tool| tool["type"] != "function" || !tool["function"]["name"].is_string()) {
+            return Err(Fields::wrong("tools", "must each have the type `function`, and a `function` with a `name`"));
         }
-        let named = |tool: &&Value| {
-            choice == "required" || tool["function"]["name"] == choice["function"]["name"]
+        let (mode, named) = match choice["type"].as_str() {
+            Some("allowed_tools") => (choice["allowed_tools"]["mode"].as_str(), choice["allowed_tools"]["tools"].as_array().map(Vec::as_slice).or(Some(&[]))),
+            _ if choice.is_object() => (Some("required"), Some(std::slice::from_ref(&choice))),
+            _ => (choice.as_str(), None),
         };
-        let forced = (choice != "auto")
-            .then(|| definitions.iter().filter(named).cloned().collect::<Vec<_>>());
-        if choice == "none" || choice == "auto" && definitions.is_empty() {
-            return Ok(None);
-        } else if forced.as_ref().is_some_and(Vec::is_empty) {
-            return Err(Fields::wrong(
-                "tool_choice",
-                "must be `none`, `auto`, `required` with some `tools`, or one of those",
-            ));
-        } else if forced.is_none()
-            && definitions.iter().any(|tool| tool["function"]["strict"] == true)
-        {
-            return Err(Fields::unsupported(
-                "tools",
-                " with `strict`, unless `tool_choice` is `required` or a function",
-            ));
+        let names = |tools: &[Value]| std::collections::HashSet::<_>::from_iter(tools.iter().map(|it| it["function"]["name"].to_string()));
+        let are_known = named.map(names).is_none_or(|named| {
+            tools.retain(|it| named.contains(&it["function"]["name"].to_string()));
+            named == names(&tools)
+        });
+        match mode {
+            Some("none") => return Ok(None),
+            Some("auto") if are_known && tools.is_empty() => return Ok(None),
+            Some("auto" | "required") if are_known && !tools.is_empty() => {}
+            _ => return Err(Fields::wrong("tool_choice", "must be `none`, `auto`, `required` with some `tools`, one of those, or `allowed_tools` with a mode and some of those")),
         }
-        let format = format.ok_or_else(|| Fields::unsupported("tools", NO_FORMAT))?;
-        let definitions = Fields::read_for_template("tools", json)?;
-        Ok(Some(Tools { format, definitions, forced, most_calls }))
+        Ok(Some(Tools {
+            format: format.ok_or_else(|| Fields::unsupported("tools", NO_FORMAT))?,
+            definitions: Fields::read_for_template("tools", json)?,
+            allowed: tools.into(),
+            is_forced: mode == Some("required"),
+            is_parallel,
+        }))
     }
 
-    pub fn definitions(&self) -> Vec<Value> {
-        self.definitions.clone()
+    pub fn offer(&self) -> Offer<'_> {
+        let Tools { format, is_forced, .. } = *self;
+        Offer { format, tools: &self.allowed, is_forced, is_narrowed: self.allowed.len() < self.definitions.len(), takes_several: self.is_parallel.unwrap_or(!is_forced) }
     }
 
-    /// Whether a tag of a call or a thought would otherwise be left out of the text.
-    pub fn needs_special_tokens(&self, tokenizer: &Tokenizer) -> bool {
-        let tags = THOUGHTS.as_flattened().iter().copied().chain([self.format.marker()]);
-        tags.filter_map(|tag| tokenizer.id_of(tag)).any(|id| tokenizer.is_special(id))
+    pub fn parser(&self) -> Parser {
+        Parser::new(self.format, self.allowed.clone(), if self.is_parallel == Some(false) { 1 } else { usize::MAX })
     }
 
-    /// If there must be a call, the text that opens it, and the schema of the rest.
-    pub fn forced(&self) -> Option<(&'static str, Value)> {
-        let ((opening, key), mut schema) = (self.format.opening(), json!({ "$defs": {} }));
-        let call = |(index, tool): (usize, &Value)| {
-            let (function, place) = (&tool["function"], format!("#/$defs/{index}"));
-            let given = function.get("parameters").filter(|it| !it.is_null()).cloned();
-            let mut parameters =
-                given.unwrap_or(json!({ "type": "object", "additionalProperties": false }));
-            move_references(&mut parameters, &place);
-            schema["$defs"][index.to_string()] = parameters;
-            let properties =
-                json!({ "name": { "const": function["name"] }, key: { "$ref": place } });
-            json!({ "type": "object", "properties": properties, "required": ["name", key], "additionalProperties": false })
-        };
-        let calls: Value = self.forced.as_ref()?.iter().enumerate().map(call).collect();
-        schema["anyOf"] = calls;
-        Some((opening, schema))
-    }
-
-    /// For the answer to `prompt`.
-    pub fn parser(&self, tokenizer: &Tokenizer, prompt: &[u32]) -> Parser {
-        let names = self.definitions.iter().filter_map(|tool| tool["function"]["name"].as_str());
-        let mut parser =
-            Parser::new(self.format, names.map(String::from).collect(), self.most_calls);
-        if self.forced.is_some() {
-            parser.push(self.format.opening().0);
-        } else {
-            let tail = prompt[prompt.len().saturating_sub(TAIL)..].iter();
-            let tail = Vec::from_iter(tail.filter_map(|&id| tokenizer.bytes_of(id)).flatten());
-            parser.follow(&String::from_utf8_lossy(&tail));
+    /// Has the first system turn describe them, if the family's template would not.
+    pub fn introduce(&self, template: &str, messages: &mut Vec<Message>) {
+        let Some(text) = self.format.introduction(&self.definitions).filter(|_| !template.contains("in tools")) else { return };
+        match messages.first_mut().filter(|it| it.role == "system") {
+            Some(system) => system.content += &format!("\n\n{text}"),
+            None => messages.insert(0, Message::system(text)),
         }
-        parser
     }
 }
 
-/// Keeps a schema's references to its own parts right, once it lies at `place` in another.
-fn move_references(schema: &mut Value, place: &str) {
-    if let Some(Value::String(target)) = schema.get_mut("$ref")
-        && target.starts_with('#')
-    {
-        target.replace_range(..1, place);
-    }
-    match schema {
-        Value::Array(items) => items.iter_mut().for_each(|it| move_references(it, place)),
-        Value::Object(fields) => fields.values_mut().for_each(|it| move_references(it, place)),
-        _ => {}
+/// Puts the calls of an earlier turn in the form that the template reads.
+pub(super) fn adapt(format: Format, template: &str, message: &mut Message) {
+    for call in &mut message.tool_calls {
+        if !template.contains("tool_calls") {
+            message.content.extend(format.written(&call.name, &call.arguments));
+        } else if template.contains("['arguments'] +") && !call.arguments.is_string() {
+            call.arguments = call.arguments.to_string().into();
+        }
     }
 }

@@ -1,8 +1,9 @@
-//! `/v1/audio/transcriptions`.
+//! `/v1/audio/transcriptions` and `/v1/audio/translations`.
 
 use std::{
     collections::BTreeMap,
     convert::Infallible,
+    io::Read,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -25,13 +26,14 @@ use zmlc_text::GenerateOptions;
 use super::{fields::Fields, named};
 use crate::{
     ServerOptions,
-    app::{App, blocking_for},
+    app::{App, apart},
     batcher::Places,
     failure::{Answer, Failure, json_response},
     models::{Kind, Reason},
 };
 
 const FORMATS: [&str; 5] = ["json", "text", "verbose_json", "srt", "vtt"];
+const GRANULARITIES: &str = "timestamp_granularities";
 /// The most parts in a form.
 const PARTS: usize = 32;
 /// Only one recording that is longer than this is held at a time.
@@ -49,7 +51,7 @@ pub(crate) struct ServedTranscriber {
 }
 
 impl ServedTranscriber {
-    pub const MOST_AT_ONCE: usize = 16;
+    const MOST_AT_ONCE: usize = 16;
 
     pub fn new(model: &LoadedArtifact, options: &ServerOptions) -> Result<Self, Reason> {
         let transcriber = Transcriber::new(model)?;
@@ -84,7 +86,12 @@ impl Form {
         );
         while let Some(part) = parts.next_field().await.map_err(invalid)? {
             let name = part.name().unwrap_or_default().trim_end_matches("[]").to_owned();
-            if form.insert(name.clone(), part.bytes().await.map_err(invalid)?).is_some()
+            // It is a list, so each value counts as a part of its own.
+            let (name, value) = match (part.bytes().await.map_err(invalid)?, name.as_str()) {
+                (value, GRANULARITIES) => (format!("{name}={}", String::from_utf8_lossy(&value)), value),
+                (value, _) => (name, value),
+            };
+            if form.insert(name.clone(), value).is_some()
                 || form.len() > PARTS
             {
                 return Err(Fields::wrong(&name, "is given twice, or among too many"));
@@ -113,7 +120,7 @@ impl Form {
     }
 }
 
-pub(crate) async fn transcribe(
+pub(crate) async fn transcribe<const TRANSLATES: bool>(
     State(app): State<Arc<App>>,
     headers: HeaderMap,
     body: Body,
@@ -122,7 +129,7 @@ pub(crate) async fn transcribe(
     let mut body = app.receive(body).await?;
     let mut form = Form::parse(&headers, std::mem::take(&mut body.bytes)).await?;
     let (_, model) = named(&app, form.take("model"), |kind| {
-        if let Kind::Transcriber(it) = kind { Some(it) } else { None }
+        if let Kind::Transcriber(it) = kind { Some(it.clone()) } else { None }
     })?;
     let file = form.0.remove("file").ok_or_else(|| Fields::missing("file"))?;
     let format = form.take("response_format").unwrap_or("json".into());
@@ -133,22 +140,24 @@ pub(crate) async fn transcribe(
         ));
     }
     let options = TranscribeOptions::default().timestamps(FORMATS[2..].contains(&format.as_str()));
+    let [words, segments] = ["word", "segment"].map(|it| form.take(&format!("{GRANULARITIES}={it}")).is_some());
+    let is_verbose = format == "verbose_json";
+    if words && !is_verbose {
+        return Err(Fields::wrong(GRANULARITIES, "needs the `response_format` `verbose_json` for words"));
+    }
+    let options = options.translate(TRANSLATES).words(words).confidence(is_verbose).prompt(form.take("prompt").unwrap_or_default());
     let options = form.take("language").into_iter().fold(options, TranscribeOptions::language);
     let temperature = form.take("temperature").map_or(Some(0.0), |it| it.parse().ok());
     let temperature = temperature.filter(|it| (0.0..=2.0).contains(it));
     let temperature =
         temperature.ok_or_else(|| Fields::wrong("temperature", "must be a number from 0 to 2"))?;
     let options = options.decoding(GenerateOptions::default().temperature(temperature));
-    for (name, neutral) in
-        [("prompt", ""), ("stream", "false"), ("timestamp_granularities", "segment")]
-    {
-        form.only(name, neutral)?;
-    }
+    form.only("stream", "false")?;
     form.0.keys().next().map_or(Ok(()), |name| Err(Fields::unsupported(name, "")))?;
 
     let (_place, turn) = (model.places.admit()?, model.running.clone().acquire_owned().await);
-    let (decoding, model) = (model.decoding.clone().lock_owned().await, model.clone());
-    let transcript = blocking_for(move |client| {
+    let decoding = model.decoding.clone().lock_owned().await;
+    let transcript = apart(move |client| {
         let audio =
             Audio::decode_while(&file, model.transcriber.sample_rate(), &|| client.is_waiting())
                 .map_err(|it| Failure::from(it).param("file"))?;
@@ -162,12 +171,42 @@ pub(crate) async fn transcribe(
         Ok(work.transcript()?)
     })
     .await?;
-    respond(&format, &transcript)
+    if !is_verbose {
+        return respond(&format, &transcript);
+    }
+    let Transcript { text, language, duration, .. } = &transcript;
+    let (task, language) = if TRANSLATES { ("translate", Some("en")) } else { ("transcribe", language.as_deref()) };
+    let mut body = json!({ "task": task, "language": language.unwrap_or_default(), "duration": duration, "text": text, "usage": usage(*duration) });
+    if segments || !words {
+        body["segments"] = transcript.segments.iter().enumerate().map(|it| detailed(it, temperature)).collect();
+    }
+    if words {
+        let all = transcript.segments.iter().flat_map(|it| &it.words);
+        body["words"] = all.map(|it| json!({ "word": it.text, "start": it.start, "end": it.end })).collect();
+    }
+    json_response(&body)
+}
+
+fn usage(duration: f64) -> Value {
+    json!({ "type": "duration", "seconds": duration.ceil() })
+}
+
+fn detailed((id, segment): (usize, &Segment), temperature: f64) -> Value {
+    let Segment { start, end, text, ids, confidence, .. } = segment;
+    // Text that repeats itself shrinks most.
+    let packed = flate2::bufread::ZlibEncoder::new(text.as_bytes(), Default::default()).read_to_end(&mut Vec::new()).unwrap_or(1);
+    json!({
+        "id": id, "start": start, "end": end, "text": text, "tokens": ids, "temperature": temperature,
+        "seek": confidence.map(|it| (it.window * 100.0).round() as u64),
+        "avg_logprob": confidence.map(|it| it.log_prob.max(-9999.0)),
+        "no_speech_prob": confidence.map(|it| it.no_speech),
+        "compression_ratio": text.len() as f64 / packed as f64,
+    })
 }
 
 fn respond(
     format: &str,
-    Transcript { text, language, duration, segments, .. }: &Transcript,
+    Transcript { text, duration, segments, .. }: &Transcript,
 ) -> Answer {
     let cues = |point: char| {
         let clock = move |seconds: f64| {
@@ -191,20 +230,12 @@ fn respond(
     let plain = |body: String| {
         Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], body).into_response())
     };
-    let usage = json!({ "type": "duration", "seconds": duration.ceil() });
     match format {
         "text" => plain(format!("{text}\n")),
         "srt" => plain(cues(',')),
         "vtt" => {
             plain(format!("WEBVTT\n\n{}", cues('.').replace('&', "&amp;").replace('<', "&lt;")))
         }
-        "json" => json_response(&json!({ "text": text, "usage": usage })),
-        _ => {
-            let item = |(id, it): (usize, &Segment)| json!({ "id": id, "start": it.start, "end": it.end, "text": it.text, "tokens": it.ids });
-            let segments: Value = segments.iter().enumerate().map(item).collect();
-            json_response(
-                &json!({ "task": "transcribe", "language": language, "duration": duration, "text": text, "segments": segments, "usage": usage }),
-            )
-        }
+        _ => json_response(&json!({ "text": text, "usage": usage(*duration) })),
     }
 }

@@ -20,7 +20,7 @@ use super::{
 pub(in crate::cli) struct Args {
     #[command(flatten)]
     model: Model,
-    /// WAV, FLAC or MP3 files of up to 10 hours, at any rate; - is standard input
+    /// WAV, FLAC, MP3, MP4, Ogg or WebM files of up to 10 hours, at any rate; - is standard input
     #[arg(required = true, value_name = "AUDIO")]
     files: Vec<PathBuf>,
     /// The language that is spoken, as a code such as de or by its English name; otherwise it is detected
@@ -32,6 +32,12 @@ pub(in crate::cli) struct Args {
     /// Print a line for each segment, with the seconds at which it starts and ends
     #[arg(long)]
     timestamps: bool,
+    /// Likewise for each word
+    #[arg(long)]
+    words: bool,
+    /// Text that is taken to come before the recording, such as names in their spelling
+    #[arg(long, value_name = "TEXT")]
+    prompt: Option<String>,
     #[command(flatten)]
     sampling: Sampling,
     /// Print one JSON array, with an object for each file
@@ -46,7 +52,8 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     let transcriber =
         Transcriber::new(&args.model.load(args.files.iter().any(|it| it.as_os_str() == "-"))?)?;
     let options =
-        TranscribeOptions::default().translate(args.translate).timestamps(args.timestamps);
+        TranscribeOptions::default().translate(args.translate).timestamps(args.timestamps).words(args.words);
+    let options = args.prompt.iter().fold(options, TranscribeOptions::prompt);
     let options = args.language.iter().fold(options, TranscribeOptions::language);
     let options = args.sampling.max_tokens.into_iter().fold(options, TranscribeOptions::max_tokens);
     let decoding = args.sampling.options(|schema| transcriber.json_schema(schema))?;
@@ -66,7 +73,10 @@ pub(in crate::cli) fn run(args: &Args) -> Result<()> {
             format!("[{start:.2} {end:.2}] {}", text.trim())
         };
         let lines = |it: &Transcript| {
-            if args.timestamps {
+            if args.words {
+                let words = it.segments.iter().flat_map(|it| &it.words);
+                words.map(|it| format!("[{:.2} {:.2}] {}", it.start, it.end, it.text)).collect()
+            } else if args.timestamps {
                 it.segments.iter().map(timed).collect()
             } else {
                 vec![it.text.clone()]

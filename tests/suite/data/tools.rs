@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use serde_json::value::RawValue;
 
 use super::data;
-use crate::{models::families::read_json, server::tools::answers};
+use crate::{models::families::read_json, server::tools::arguments};
 
 #[test]
 #[ignore = "needs ZMLC_TEST_DATA"]
 fn reported_calls_reach_the_client() {
-    for name in ["in_thought", "after_text", "long_number"] {
+    for name in ["in_thought", "after_text", "long_number", "strict_auto", "with_format"] {
         let path = data(&format!("reports/tools/{name}.json"));
         let case = read_json(&path);
         let [template, written] =
             ["chat_template", "model_writes"].map(|it| case[it].as_str().unwrap());
-        let (_, got) = answers(template, &[(case["request"].clone(), written)]).remove(0);
+        let got = arguments(template, &case["request"], written);
         // As text, since parsing would round a long integer on both sides.
         let fields: BTreeMap<String, Box<RawValue>> =
             serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();

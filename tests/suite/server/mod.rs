@@ -7,6 +7,10 @@ mod isolation;
 mod load;
 mod openai;
 mod operations;
+mod reloading;
+mod responses;
+mod scripted;
+mod strict;
 mod tasks;
 pub mod tools;
 
@@ -99,8 +103,11 @@ struct Process(Child);
 
 impl Process {
     fn terminate(&self) {
-        let pid = rustix::process::Pid::from_child(&self.0);
-        rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
+        self.signal(rustix::process::Signal::TERM);
+    }
+
+    fn signal(&self, signal: rustix::process::Signal) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.0), signal).unwrap();
     }
 }
 

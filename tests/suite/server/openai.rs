@@ -193,16 +193,16 @@ fn whatever_would_change_the_answer_is_refused_by_name() {
         ),
         (chat(json!({ "tools": [{ "type": "web_search" }] })), "tools", "the type `function`"),
         (
-            chat(json!({ "tools": tool(json!({ "name": "f", "strict": true })) })),
+            chat(json!({ "tools": tool(json!({ "name": "f", "strict": true, "parameters": { "not": {} } })) })),
             "tools",
-            "with `strict`",
+            "not",
         ),
         (
             chat(json!({ "tools": tool(json!({ "name": "f" })), "tool_choice": "g" })),
             "tool_choice",
             "one of those",
         ),
-        (embed(json!({ "dimensions": 8 })), "dimensions", "unless it is 80"),
+        (embed(json!({ "dimensions": 81 })), "dimensions", "must be from 1 to 80"),
         (embed(json!({ "input": [[]] })), "input", "empty"),
         (embed(json!({ "input": vec![5; 21] })), "input", "21 tokens"),
         (

@@ -6,7 +6,7 @@ use super::*;
 
 /// Has a model with this template write each text for its request, and gives the content and the arguments of the calls.
 /// A stream must give the same.
-pub fn answers(template: &str, cases: &[(Json, &str)]) -> Vec<(String, Vec<String>)> {
+fn answers(template: &str, cases: &[(Json, &str)]) -> Vec<(String, Vec<String>)> {
     // Each text is one more token of the vocabulary, which a bias then chooses.
     let sandbox = with_model("llama3");
     let mut tokenizer: Json =
@@ -46,6 +46,14 @@ pub fn answers(template: &str, cases: &[(Json, &str)]) -> Vec<(String, Vec<Strin
     cases.iter().zip(first..).map(answer).collect()
 }
 
+/// The arguments of the calls that a client gets, if a model with this template writes this text.
+pub fn arguments(template: &str, request: &Json, written: &str) -> Vec<String> {
+    let sandbox = scripted::scripted(&format!("{template}«0»"), &[], &[written]);
+    let answer = Served::new(&sandbox, "m.zmlc").client.post("/v1/chat/completions", request).json();
+    let calls = answer["choices"][0]["message"]["tool_calls"].as_array().into_iter().flatten();
+    calls.map(|it| it["function"]["arguments"].as_str().unwrap().into()).collect()
+}
+
 #[test]
 fn a_client_gets_the_calls_that_were_meant_and_offered() {
     let call = |name: &str, id: &str| {
@@ -68,7 +76,7 @@ fn a_client_gets_the_calls_that_were_meant_and_offered() {
     let got = answers(&format!("{TOOLS_TEMPLATE}{{% if thinks %}}<think>{{% endif %}}"), &cases);
     let both = vec![r#"{"id":1}"#.into(), format!(r#"{{"id":{long}}}"#)];
     let plain = |at: usize| (texts[at].clone(), Vec::new());
-    assert_eq!(got, [plain(0), plain(1), ("And:".into(), both), plain(3)]);
+    assert_eq!(got, [("No.".into(), Vec::new()), plain(1), ("And:".into(), both), Default::default()]);
 }
 
 #[test]

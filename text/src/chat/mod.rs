@@ -17,6 +17,9 @@ pub struct Message {
     pub role: String,
     /// What is said.
     pub content: String,
+    /// What an assistant thought before it said that. Most templates keep only the thoughts since the user's last turn.
+    #[serde(default, rename = "reasoning_content", skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
     /// The name of the speaker, or of the tool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
@@ -37,6 +40,7 @@ impl Message {
         Message {
             role,
             content,
+            reasoning: None,
             name: None,
             tool_calls: Vec::new(),
             tool_call_id: None,
@@ -98,6 +102,12 @@ impl Message {
         {
             (message["thinking"], message["content"]) =
                 (thought.into(), answer.trim_start().into());
+        }
+        if let Some(thought) = self.reasoning.as_deref().filter(|_| settings.has_channels()) {
+            // Such a template refuses a call that comes with both a thought and a text.
+            if self.tool_calls.is_empty() || self.content.is_empty() {
+                message["thinking"] = thought.into();
+            }
         }
         for (index, ToolCall { id, name, arguments }) in self.tool_calls.iter().enumerate() {
             let function = json!({ "name": name, "arguments": arguments });
@@ -165,7 +175,17 @@ impl ChatOptions {
     /// The variables that come from the caller.
     pub(crate) fn variables(&self, settings: &GenerateSettings, messages: &[Message]) -> Value {
         let mut variables = Value::Object(self.variables.clone());
-        variables["messages"] = messages.iter().map(|it| it.variable(settings)).collect();
+        let mut turns = Vec::from_iter(messages.iter().map(|it| it.variable(settings)));
+        // Phi-4's template finds the tools in its system turn, as text.
+        if let Some(tools) = variables["tools"].as_array()
+            && settings.chat_template.as_ref().is_some_and(|it| it.contains("message['tools']"))
+        {
+            if messages.first().is_none_or(|it| it.role != "system") {
+                turns.insert(0, json!(Message::system("")));
+            }
+            turns[0]["tools"] = tools.iter().map(|it| it["function"].clone()).collect::<Value>().to_string().into();
+        }
+        variables["messages"] = turns.into();
         variables
     }
 }

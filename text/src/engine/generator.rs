@@ -241,9 +241,12 @@ impl Generator {
     /// A keyword that cannot be enforced is an error, and so is a schema that is too deep or too large.
     /// The first call takes a moment to index the vocabulary.
     pub fn json_schema(&self, schema: &serde_json::Value) -> Result<Constraint> {
+        self.words()?.json_schema(schema)
+    }
+
+    fn words(&self) -> Result<&Vocabulary> {
         let (Model { tokenizer, settings, .. }, vocabulary) = (&**self.model(), &self.0.vocabulary);
-        kept(vocabulary, || Vocabulary::new(tokenizer, self.vocabulary(), &settings.stop_ids))?
-            .json_schema(schema)
+        kept(vocabulary, || Vocabulary::new(tokenizer, self.vocabulary(), &settings.stop_ids))
     }
 
     /// The text of some tokens, without the special ones.
@@ -284,6 +287,11 @@ impl Generator {
         let ids = self.model().tokenizer.encode_within(text, self.context(), encode)?;
         self.model().check(&ids).map(|()| ids)
     }
+}
+
+/// A constraint in llguidance's Lark, in which `@s0` is the first of `schemas`, and `<[ID]>` a special token.
+pub fn grammar(generator: &Generator, lark: &str, schemas: &[serde_json::Value]) -> Result<Constraint> {
+    generator.words()?.compile(Some(lark), schemas)
 }
 
 fn refuse_images(messages: &[Message]) -> Result<()> {

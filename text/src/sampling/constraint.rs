@@ -8,7 +8,7 @@ use std::{
 
 use llguidance::{
     Matcher, ParserFactory,
-    api::TopLevelGrammar,
+    api::{GrammarWithLexer, TopLevelGrammar},
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
 use serde_json::{Value, json};
@@ -31,6 +31,8 @@ pub struct Constraint {
     /// The tokens of the text that must come next, the last first. `None` until that is asked.
     forced: Option<Vec<u32>>,
     forces: bool,
+    /// Otherwise it is a grammar for all that the model writes, with any headers of its channels.
+    pub(crate) is_json: bool,
 }
 
 // A caller's constraint never changes: each sampler advances a copy of its own.
@@ -71,24 +73,35 @@ impl Vocabulary {
     }
 
     pub fn json_schema(&self, schema: &Value) -> Result<Constraint> {
-        let stack = schema::stack_for(&Extent::of(schema).map_err(failed)?);
-        with_stack(stack, || self.compile(schema))?
+        self.compile(None, std::slice::from_ref(schema))
     }
 
-    fn compile(&self, schema: &Value) -> Result<Constraint> {
-        schema::check(schema).map_err(failed)?;
-        let mut schema = if *schema == true { json!({}) } else { schema.clone() };
-        let fields = schema.as_object_mut().ok_or_else(|| failed("it must be an object"))?;
-        // A model that may write any amount of white space sometimes writes nothing else.
-        let spacing = json!({ "item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": false });
-        fields.insert("x-guidance".into(), spacing);
-        let parser = self.factory.create_parser(TopLevelGrammar::from_json_schema(schema));
-        let mut matcher = Matcher::new(parser);
-        // A schema that nothing fits shows here.
-        matcher.compute_mask().map_err(failed)?;
-        let (stop_ids, tokenizer) = (self.stop_ids.clone(), self.tokenizer.clone());
-        Ok(Constraint { matcher, stop_ids, end: self.len, tokenizer, forced: None, forces: true })
+    /// A grammar in llguidance's Lark, in which `@s0` is the first of `schemas`; or without one, that schema.
+    pub fn compile(&self, lark: Option<&str>, schemas: &[Value]) -> Result<Constraint> {
+        // Rules that refer to each other are compiled by recursion too.
+        let rules = lark.map_or(0, |it| it.lines().count().min(4096) * (16 << 10));
+        let stacks = schemas.iter().map(|it| Extent::of(it).map(|it| schema::stack_for(&it)).map_err(failed));
+        let stack = stacks.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or(0);
+        with_stack(stack + rules, || {
+            schema::check(schemas).map_err(failed)?;
+            let first = lark.map(|it| Ok(GrammarWithLexer::from_lark(it.into())));
+            let grammars = first.into_iter().chain(schemas.iter().enumerate().map(named)).collect::<Result<_>>()?;
+            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }));
+            // A schema that nothing fits shows here.
+            matcher.compute_mask().map_err(failed)?;
+            let (stop_ids, tokenizer) = (self.stop_ids.clone(), self.tokenizer.clone());
+            Ok(Constraint { matcher, stop_ids, end: self.len, tokenizer, forced: None, forces: true, is_json: lark.is_none() })
+        })?
     }
+}
+
+fn named((index, schema): (usize, &Value)) -> Result<GrammarWithLexer> {
+    let mut schema = if *schema == true { json!({}) } else { schema.clone() };
+    let fields = schema.as_object_mut().ok_or_else(|| failed("it must be an object"))?;
+    // A model that may write any amount of white space sometimes writes nothing else.
+    let spacing = json!({ "item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": false });
+    fields.insert("x-guidance".into(), spacing);
+    Ok(GrammarWithLexer { name: Some(format!("s{index}")), ..GrammarWithLexer::from_json_schema(schema) })
 }
 
 impl Constraint {
@@ -99,7 +112,7 @@ impl Constraint {
 
     /// The next token, where only one text can follow. That gets the tokens that the tokenizer would give it, but for the last, which may reach further.
     pub(crate) fn forced(&mut self) -> Option<u32> {
-        let Constraint { matcher, stop_ids, end, tokenizer, forced, forces } = self;
+        let Constraint { matcher, stop_ids, end, tokenizer, forced, forces, .. } = self;
         forces.then_some(())?;
         let find = || {
             // A text that is too long to look through at once would leave the matcher failed.

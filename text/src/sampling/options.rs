@@ -95,6 +95,11 @@ impl GenerateOptions {
         Self { log_probs: Some(top), ..self }
     }
 
+    /// Whether [`log_probs`](Self::log_probs) was set.
+    pub fn reports_log_probs(&self) -> bool {
+        self.log_probs.is_some()
+    }
+
     /// Allows only the tokens that keep the text within `constraint`, and ends once nothing can be added.
     pub fn constraint(self, constraint: &Constraint) -> Self {
         Self { constraint: Some(constraint.clone()), ..self }

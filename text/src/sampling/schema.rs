@@ -44,11 +44,14 @@ pub(crate) fn stack_for(schema: &Extent) -> usize {
     schema.reference_depths.min(50_000) * (32 << 10) + schema.values.min(MOST_PARTS) * (2 << 10)
 }
 
-/// Says why a schema is refused. What is malformed is left for llguidance to name.
-pub(crate) fn check(schema: &Value) -> Result<(), String> {
-    let mut walk = Walk { root: schema, targets: HashMap::new(), parts: 0 };
-    let size = walk.measure(schema, 0, false)?;
-    walk.spend(size.parts)
+/// Says why one of these is refused, or all together are. What is malformed is left for llguidance to name.
+pub(crate) fn check(schemas: &[Value]) -> Result<(), String> {
+    let check = |parts, root| {
+        let mut walk = Walk { root, targets: HashMap::new(), parts };
+        let size = walk.measure(root, 0, false)?;
+        walk.spend(size.parts).map(|()| walk.parts)
+    };
+    schemas.iter().try_fold(0, check).map(drop)
 }
 
 #[derive(Clone, Copy)]

@@ -117,7 +117,8 @@ impl Tokenizer {
         self.decode_with(ids, false)
     }
 
-    pub(crate) fn decode_with(&self, ids: &[u32], special: bool) -> Result<String> {
+    /// [`decode`](Self::decode), which with `special` spells the special tokens too.
+    pub fn decode_with(&self, ids: &[u32], special: bool) -> Result<String> {
         self.0.decode(ids, !special).map_err(failed)
     }
 

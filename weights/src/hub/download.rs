@@ -13,6 +13,9 @@ use zmlc_shape::Escaped;
 use super::{client::Client, create_parent, retry::Failure, unwritable};
 use crate::error::{Fault, fault};
 
+/// The bytes from one report of progress to the next.
+const REPORTED: u64 = 1 << 20;
+
 pub(super) struct Download<'a> {
     pub client: &'a Client,
     pub name: &'a str,
@@ -98,6 +101,9 @@ impl Download<'_> {
         loop {
             let count = body.read(&mut buffer).map_err(|error| self.client.broken(error.into()))?;
             at += count as u64;
+            if (at - count as u64) / REPORTED != at / REPORTED {
+                tracing::debug!(target: "progress", "{at} {size} {}", Escaped(self.name));
+            }
             match count {
                 _ if at > size => {
                     return Err(Failure::Refused(fault!("more than its {size} bytes arrived")));

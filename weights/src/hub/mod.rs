@@ -33,7 +33,7 @@ pub(crate) struct Repo {
     client: Client,
     id: String,
     folder: PathBuf,
-    commit: String,
+    pub commit: String,
     /// Why only the cache is in use.
     offline: Option<String>,
     /// Whether the hub has turned down the token, or the lack of one.

@@ -86,6 +86,18 @@ impl Target {
         self.accelerator().map(|(accelerator, _)| accelerator.memory)
     }
 
+    /// The one for a platform's first device: that model, or else the listed one with the most memory that it has too.
+    pub fn nearest(platform: &crate::Platform) -> Target {
+        let Some(device) = platform.devices().first().filter(|_| platform.kind() != PlatformKind::Cpu) else { return Target::default() };
+        let memory = device.allocator_stats().and_then(|it| it.limit);
+        let likeness = |target: &Target| {
+            let fitting = target.device_memory().filter(|&it| memory.is_some_and(|own| it <= own));
+            (target.accelerator().is_some_and(|it| it.0.model == device.model()), fitting)
+        };
+        let own = Vec::from_iter(Target::all().filter(|it| it.platform() == Some(platform.kind())));
+        own.into_iter().rev().max_by_key(likeness).unwrap_or_default()
+    }
+
     pub(crate) fn accelerator(&self) -> Option<(&'static Accelerator, &'static str)> {
         if let Kind::Accelerator(it, topology) = self.kind { Some((it, topology)) } else { None }
     }
