@@ -127,7 +127,7 @@ $(TARGET)/test-wheel: setup $(TARGET)/venv/wheel
 define pytest
 	$(TARGET)/venv/$(1)/bin/pip install --quiet $(TARGET)/test-wheel/*.whl pytest==$(PYTEST)
 	$(TARGET)/venv/$(1)/bin/pip install --quiet --force-reinstall --no-deps $(TARGET)/test-wheel/*.whl
-	$(3) $(TARGET)/venv/$(1)/bin/pytest --quiet -p no:cacheprovider $(addprefix bindings/python/tests/,$(2))
+	ZMLC_TEST_EXAMPLES=$(abspath $(TARGET))/debug/examples $(3) $(TARGET)/venv/$(1)/bin/pytest --quiet -p no:cacheprovider $(addprefix bindings/python/tests/,$(2))
 endef
 
 test-python: $(TARGET)/test-wheel $(TARGET)/venv/python
@@ -172,6 +172,7 @@ test-device-small: setup
 wheel: $(TARGET)/venv/wheel
 	scripts/system-packages.sh
 	built=$$(scripts/release.sh) && $</bin/python scripts/pack_wheel.py $$built $(TARGET)/wheels
+	$</bin/auditwheel show $(TARGET)/wheels/*.whl | tr '\n' ' ' | grep -E 'consistent with +the +following +platform +tag: +"manylinux_2_(1[0-9]|2[0-8])_'
 
 # A tarball of the zmlc program and the C library, likewise.
 dist:

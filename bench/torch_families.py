@@ -84,4 +84,6 @@ if __name__ == "__main__":
     network, inputs = build(sys.argv[1], out)
     save_file(inputs, out / "inputs")
     first, example = next(iter(inputs.items()))
-    torch.onnx.export(network.eval(), (example,), out / "peer.onnx", input_names=[first], verbose=False)
+    torch.onnx.export(
+        network.eval(), (example,), out / "peer.onnx", input_names=[first], verbose=False
+    )

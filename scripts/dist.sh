@@ -27,6 +27,4 @@ tar --create --gzip --file "$folder/$name.tar.gz.part" --directory "$scratch" \
     --sort=name --owner=0 --group=0 --numeric-owner --mode=u+w,go=u-w "$name"
 mv "$folder/$name.tar.gz.part" "$folder/$name.tar.gz"
 
-newest() { readelf --version-info "$zmlc" | grep -o "$1_[0-9][0-9.]*" | sort --version-sort | tail -1; }
-echo "zmlc needs $(newest GLIBC) and $(newest GLIBCXX)" >&2
 echo "$folder/$name.tar.gz"

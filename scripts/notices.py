@@ -74,6 +74,9 @@ def main(folder: Path, package: str) -> None:
     rust = Path(output("rustc", "--print=sysroot"), "share/doc/rust")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "llvm.txt").write_text(llvm_notice(), "utf-8")
+    # With its exception for programs that link it.
+    gcc = Path("/usr/share/doc/libstdc++6/copyright")
+    shutil.copyfile(os.environ.get("LIBSTDCXX_LICENSE", gcc), folder / "libstdc++.txt")
     shutil.copyfile(rust / "COPYRIGHT-library.html", folder / "rust-standard-library.html")
     crates = (notice(crate, rust / "licenses") for crate in linked_crates(package))
     (folder / "crates.txt").write_text("\n\n".join(crates), "utf-8")

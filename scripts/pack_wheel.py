@@ -46,9 +46,9 @@ def metadata(program: Path, version: str) -> str:
 
 
 def platform_tag(files: list[Path]) -> str:
-    """A system with this glibc is taken to have the libstdc++ that goes with it."""
+    """`scripts/release.sh` links for glibc 2.28. A debug build needs its own machine's."""
     needed = re.findall(r"GLIBC_2\.(\d+)", output("readelf", "--version-info", *files))
-    return f"manylinux_2_{max(map(int, needed))}_{platform.machine()}"
+    return f"manylinux_2_{max(28, *map(int, needed))}_{platform.machine()}"
 
 
 def main() -> None:

@@ -20,7 +20,6 @@ FORMATS = ("Q2_K", "Q3_K_S", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS")
 DECODE_TOKENS, PROMPT_TOKENS = 32, 256
 
 
-
 def gguf(bench: Bench, name: str, storage: str) -> pathlib.Path:
     """Later runs reuse the files."""
     if not (wide := pathlib.Path(f"{name}.gguf")).exists():

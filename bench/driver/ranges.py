@@ -1,7 +1,7 @@
 """Models that are compiled once for all sizes: beside ONNX Runtime, and beside exact artifacts."""
 
-import os
 import contextlib
+import os
 import pathlib
 import statistics
 import sys

@@ -25,5 +25,7 @@ mod speech;
 
 pub use error::{Error, Result};
 pub use images::{Detection, Detector, Image, ImageClassifier, ImageEmbedder, ZeroShotClassifier};
-pub use speech::{Audio, Confidence, Segment, Word, TranscribeOptions, Transcriber, Transcript, Transcription};
+pub use speech::{
+    Audio, Confidence, Segment, TranscribeOptions, Transcriber, Transcript, Transcription, Word,
+};
 pub use zmlc_text::{Candidates, Label};

@@ -14,6 +14,7 @@
 //! ```
 
 #![forbid(unsafe_code)]
+#![allow(clippy::large_enum_variant, reason = "a model has one of each for a layer")]
 
 pub mod blocks;
 mod decoders;

@@ -38,9 +38,15 @@ fn folders(path: &Path, wants: &Dependencies) -> Vec<PathBuf> {
 /// The error for a plugin that the dynamic loader refused with `reason`.
 pub(crate) fn explain(path: &Path, reason: String) -> Error {
     let path = path.to_owned();
-    if let Some(version) = reason.split_once("version `").and_then(|it| it.1.split_once("' not found")).map(|it| it.0) {
-        let needed = version.strip_prefix("GLIBC_").map_or(format!("a libstdc++ with {version}"), |it| format!("glibc {it}"));
-        let reason = format!("it needs {needed}, which is newer than this system's ({reason})\n  help: run zmlc on a newer system, or in a container of one");
+    if let Some(version) =
+        reason.split_once("version `").and_then(|it| it.1.split_once("' not found")).map(|it| it.0)
+    {
+        let needed = version
+            .strip_prefix("GLIBC_")
+            .map_or(format!("a libstdc++ with {version}"), |it| format!("glibc {it}"));
+        let reason = format!(
+            "it needs {needed}, which is newer than this system's ({reason})\n  help: run zmlc on a newer system, or in a container of one"
+        );
         return Error::Load { path, reason };
     }
     let first = reason.split_once(": cannot open shared object file").map(|(name, _)| name);
@@ -78,5 +84,8 @@ fn on_system(name: &str) -> bool {
 fn a_system_that_is_too_old_is_named() {
     let reason = "/lib64/libm.so.6: version `GLIBC_2.31' not found (required by /p.so)";
     let message = explain("/p.so".as_ref(), reason.into()).to_string();
-    assert!(message.contains("it needs glibc 2.31, which is newer than this system's"), "{message}");
+    assert!(
+        message.contains("it needs glibc 2.31, which is newer than this system's"),
+        "{message}"
+    );
 }

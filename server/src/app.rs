@@ -13,11 +13,11 @@ use zmlc_runtime::shapes::Escaped;
 use crate::{
     Error, Result, ServerOptions,
     batcher::Places,
-    openai::responses::Store,
-    repository::Source,
     failure::{Answer, Failure},
     metrics::Metrics,
     models::{Model, Pending},
+    openai::responses::Store,
+    repository::Source,
 };
 
 /// That of a thread which may load a model.
@@ -58,9 +58,22 @@ impl App {
 
     /// Warms these up, and then serves them in the place of the artifact `id`'s. Requests that have begun keep their model.
     pub fn replace(&self, id: &str, models: Vec<Pending>) -> Result<()> {
-        let others = || Vec::from_iter(self.models().iter().flat_map(|it| it.iter()).filter(|it| it.artifact != id).cloned());
-        if let Some(taken) = others().into_iter().find(|old| models.iter().any(|it| it.id == old.id)) {
-            return Err(Error::Model { id: taken.id, reason: "each model needs an id of its own".into() });
+        let others = || {
+            Vec::from_iter(
+                self.models()
+                    .iter()
+                    .flat_map(|it| it.iter())
+                    .filter(|it| it.artifact != id)
+                    .cloned(),
+            )
+        };
+        if let Some(taken) =
+            others().into_iter().find(|old| models.iter().any(|it| it.id == old.id))
+        {
+            return Err(Error::Model {
+                id: taken.id,
+                reason: "each model needs an id of its own".into(),
+            });
         } else if models.is_empty() && !id.is_empty() {
             tracing::info!("unloading `{}`", Escaped(id));
         }
@@ -81,10 +94,13 @@ impl App {
 
     /// By its id, an alias, or for `org/name` its name.
     pub fn model(&self, id: &str) -> Answer<Model> {
-        let (models, meant) = (self.models()?, self.options.aliases.get(id).map_or(id, String::as_str));
-        let mut named = models.iter().filter(|it| it.id.split_once('/').is_some_and(|it| it.1 == meant));
+        let (models, meant) =
+            (self.models()?, self.options.aliases.get(id).map_or(id, String::as_str));
+        let mut named =
+            models.iter().filter(|it| it.id.split_once('/').is_some_and(|it| it.1 == meant));
         let only = named.next().filter(|_| named.next().is_none());
-        let found = [id, meant].into_iter().find_map(|id| models.iter().find(|model| model.id == id));
+        let found =
+            [id, meant].into_iter().find_map(|id| models.iter().find(|model| model.id == id));
         found.or(only).cloned().ok_or_else(|| {
             let known: Vec<String> = models.iter().map(|model| format!("`{}`", model.id)).collect();
             let message = format!("there is no model `{id:.100}`; there are: {}", known.join(", "));
@@ -186,10 +202,15 @@ pub(crate) async fn blocking_for<T: Send + 'static>(
 }
 
 /// [`blocking_for`] on a thread of its own, for work that takes so long that it must not hold one of those few.
-pub(crate) async fn apart<T: Send + 'static>(work: impl FnOnce(&Client) -> Answer<T> + Send + 'static) -> Answer<T> {
+pub(crate) async fn apart<T: Send + 'static>(
+    work: impl FnOnce(&Client) -> Answer<T> + Send + 'static,
+) -> Answer<T> {
     let (waiting, (answer, answered)) = (Arc::new(()), oneshot::channel());
     let client = Client(Arc::downgrade(&waiting));
-    std::thread::Builder::new().stack_size(STACK).spawn(move || drop(answer.send(work(&client)))).map_err(Failure::internal)?;
+    std::thread::Builder::new()
+        .stack_size(STACK)
+        .spawn(move || drop(answer.send(work(&client))))
+        .map_err(Failure::internal)?;
     answered.await.map_err(|_| Failure::internal("its thread panicked"))?
 }
 

@@ -50,7 +50,11 @@ impl Failure {
     /// The same for a route whose parameter has another name. An index into it is dropped, since the lists differ.
     pub fn renamed(self, [old, new]: [&str; 2]) -> Failure {
         match self.param.as_ref().filter(|it| it.split('[').next() == Some(old)) {
-            Some(own) => Failure { message: self.message.replacen(&format!("`{own}`"), &format!("`{new}`"), 1), ..self.clone() }.param(new),
+            Some(own) => Failure {
+                message: self.message.replacen(&format!("`{own}`"), &format!("`{new}`"), 1),
+                ..self.clone()
+            }
+            .param(new),
             None => self,
         }
     }

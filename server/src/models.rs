@@ -63,8 +63,12 @@ enum Task {
 
 impl Pending {
     pub fn all(id: &str, loaded: &LoadedArtifact) -> Vec<Pending> {
-        let (artifact, pending) =
-            (loaded.artifact(), |own, task| Pending { id: own, owner: id.into(), artifact: loaded.clone(), task });
+        let (artifact, pending) = (loaded.artifact(), |own, task| Pending {
+            id: own,
+            owner: id.into(),
+            artifact: loaded.clone(),
+            task,
+        });
         let has_asset = |wanted: &str| artifact.assets().any(|(name, _)| name == wanted);
         let has = |task: &str| {
             artifact.entry(task).is_ok()

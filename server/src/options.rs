@@ -127,11 +127,18 @@ impl ServerOptions {
         let is_token =
             |Key(key): &Key| !key.is_empty() && key.bytes().all(|it| it.is_ascii_graphic());
         let is_origin = |origin: &String| {
-            let is_host = |host: &str| !host.is_empty() && host.bytes().all(|it| it.is_ascii_graphic() && !b"/*,".contains(&it));
-            origin == "*" || origin.split_once("://").is_some_and(|it| is_host(it.0) && is_host(it.1))
+            let is_host = |host: &str| {
+                !host.is_empty()
+                    && host.bytes().all(|it| it.is_ascii_graphic() && !b"/*,".contains(&it))
+            };
+            origin == "*"
+                || origin.split_once("://").is_some_and(|it| is_host(it.0) && is_host(it.1))
         };
         let limits = [
-            (self.origins.iter().all(is_origin), "an origin is `*`, or like https://example.org:8443, with no path"),
+            (
+                self.origins.iter().all(is_origin),
+                "an origin is `*`, or like https://example.org:8443, with no path",
+            ),
             (
                 self.parallel.is_none_or(|it| (1..=4096).contains(&it)),
                 "the parallel requests must number from 1 to 4,096",

@@ -45,9 +45,14 @@ fn failed(id: &str) -> impl FnOnce(Cause) -> Error {
 
 impl Source {
     /// It gives each artifact to `add`.
-    pub fn new(repository: Box<dyn Repository>, mut add: impl FnMut(&str, &LoadedArtifact) -> Result<()>) -> Result<Source> {
+    pub fn new(
+        repository: Box<dyn Repository>,
+        mut add: impl FnMut(&str, &LoadedArtifact) -> Result<()>,
+    ) -> Result<Source> {
         let listed = repository.list().map_err(Error::Repository)?;
-        listed.iter().try_for_each(|(id, _)| add(id, &repository.open(id).map_err(Error::Repository)?))?;
+        listed
+            .iter()
+            .try_for_each(|(id, _)| add(id, &repository.open(id).map_err(Error::Repository)?))?;
         Ok(Source { repository, loaded: BTreeMap::from_iter(listed).into() })
     }
 
@@ -82,8 +87,15 @@ impl Source {
             let model = app.model(id)?;
             return app.replace(&model.artifact, Vec::new()).map_err(Failure::internal);
         }
-        let unknown = || Failure::new(StatusCode::NOT_FOUND, format!("there is no artifact `{:.100}` to load", Escaped(id).to_string()));
-        let version = BTreeMap::from_iter(self.repository.list().map_err(Failure::internal)?).remove(id).ok_or_else(unknown)?;
+        let unknown = || {
+            Failure::new(
+                StatusCode::NOT_FOUND,
+                format!("there is no artifact `{:.100}` to load", Escaped(id).to_string()),
+            )
+        };
+        let version = BTreeMap::from_iter(self.repository.list().map_err(Failure::internal)?)
+            .remove(id)
+            .ok_or_else(unknown)?;
         self.load(app, id).map_err(Failure::invalid)?;
         loaded.insert(id.into(), version);
         Ok(())
@@ -104,18 +116,34 @@ fn controlled<'a>(app: &'a App, headers: &HeaderMap) -> Answer<&'a Arc<Source>> 
 
 pub(crate) async fn index(State(app): State<Arc<App>>, headers: HeaderMap) -> Answer {
     let source = controlled(&app, &headers)?.clone();
-    let listed = crate::app::blocking(move || source.repository.list().map_err(Failure::internal)).await?;
+    let listed =
+        crate::app::blocking(move || source.repository.list().map_err(Failure::internal)).await?;
     let models = app.models()?;
-    let state = |id: &String| if models.iter().any(|it| it.artifact == *id) { "READY" } else { "UNAVAILABLE" };
-    json_response(&listed.iter().map(|(id, _)| json!({ "name": id, "state": state(id) })).collect::<Value>())
+    let state = |id: &String| {
+        if models.iter().any(|it| it.artifact == *id) { "READY" } else { "UNAVAILABLE" }
+    };
+    json_response(
+        &listed.iter().map(|(id, _)| json!({ "name": id, "state": state(id) })).collect::<Value>(),
+    )
 }
 
-pub(crate) async fn change<const LOADS: bool>(State(app): State<Arc<App>>, Path(id): Path<String>, headers: HeaderMap, body: Body) -> Answer {
+pub(crate) async fn change<const LOADS: bool>(
+    State(app): State<Arc<App>>,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer {
     let (source, body) = (controlled(&app, &headers)?.clone(), app.receive(body).await?);
     // Triton's clients may send a model's files and config.
-    let has_parameters = || serde_json::from_slice::<Value>(&body.bytes[..body.bytes.len().min(1 << 10)]).ok().is_none_or(|it| it["parameters"].as_object().is_some_and(|it| !it.is_empty()));
+    let has_parameters = || {
+        serde_json::from_slice::<Value>(&body.bytes[..body.bytes.len().min(1 << 10)])
+            .ok()
+            .is_none_or(|it| it["parameters"].as_object().is_some_and(|it| !it.is_empty()))
+    };
     if LOADS && !body.bytes.is_empty() && has_parameters() {
-        return Err(Failure::invalid("`parameters` is not supported: a model is loaded from the server's own files"));
+        return Err(Failure::invalid(
+            "`parameters` is not supported: a model is loaded from the server's own files",
+        ));
     }
     let place = app.changes.admit()?;
     apart(move |_| source.change(&app, &id, LOADS).map(|()| drop(place))).await?;

@@ -72,7 +72,11 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
 fn cors(origins: &[String]) -> CorsLayer {
     let listed = origins.iter().filter_map(|it| it.to_lowercase().parse().ok());
     CorsLayer::new()
-        .allow_origin(if origins.iter().any(|it| it == "*") { AllowOrigin::any() } else { AllowOrigin::list(listed) })
+        .allow_origin(if origins.iter().any(|it| it == "*") {
+            AllowOrigin::any()
+        } else {
+            AllowOrigin::list(listed)
+        })
         .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([header::RETRY_AFTER])

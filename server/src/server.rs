@@ -20,7 +20,13 @@ use tokio::{
 };
 use zmlc_runtime::LoadedArtifact;
 
-use crate::{Error, Result, ServerOptions, Repository, app::{App, STACK, apart}, models::Pending, repository::Source, routes};
+use crate::{
+    Error, Repository, Result, ServerOptions,
+    app::{App, STACK, apart},
+    models::Pending,
+    repository::Source,
+    routes,
+};
 
 /// The bytes that a connection may hold for a client which has no room for them.
 const UNSENT: u32 = 2 << 10;
@@ -64,7 +70,14 @@ impl Server {
             Ok((listener.local_addr()?, listener))
         };
         let (address, listener) = listen().map_err(Error::io(format!("listen on {address:?}")))?;
-        Ok(Server { listener, address, options, models: Vec::new(), source: None, stopper: Stopper::default() })
+        Ok(Server {
+            listener,
+            address,
+            options,
+            models: Vec::new(),
+            source: None,
+            stopper: Stopper::default(),
+        })
     }
 
     /// The address that it listens on.
@@ -90,7 +103,8 @@ impl Server {
     ///
     /// No request is lost: a model serves until its new version is warm, and those that have begun end on the old one.
     pub fn repository(&mut self, repository: impl Repository) -> Result<&mut Server> {
-        self.source = Some(Source::new(Box::new(repository), |id, model| self.add(id, model).map(drop))?);
+        self.source =
+            Some(Source::new(Box::new(repository), |id, model| self.add(id, model).map(drop))?);
         Ok(self)
     }
 
@@ -111,8 +125,7 @@ impl Server {
     pub fn run(self) -> Result<()> {
         // Blocking threads read requests. Few of them leave the cores to the models, and loading a model needs a deep stack.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime =
-            runtime.enable_all().max_blocking_threads(4).thread_stack_size(STACK).build();
+        let runtime = runtime.enable_all().max_blocking_threads(4).thread_stack_size(STACK).build();
         runtime.map_err(Error::io("start the server"))?.block_on(self.serve())
     }
 

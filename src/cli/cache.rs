@@ -31,7 +31,8 @@ pub(super) fn run(command: &Command) -> Result<()> {
         Command::Clean { json } => (cache.clean()?, snapshots.clean(), json),
     };
     let folders = std::fs::read_dir(super::shelf::cache()?).into_iter().flatten().flatten();
-    let files = Vec::from_iter(folders.filter_map(|it| it.path().read_dir().ok()).flatten().flatten());
+    let files =
+        Vec::from_iter(folders.filter_map(|it| it.path().read_dir().ok()).flatten().flatten());
     let room: u64 = files.iter().filter_map(|it| it.metadata().ok()).map(|it| it.len()).sum();
     if matches!(command, Command::Clean { .. }) {
         files.iter().try_for_each(|it| std::fs::remove_file(it.path()))?;
@@ -44,7 +45,11 @@ pub(super) fn run(command: &Command) -> Result<()> {
         );
     }
     let copies = format!("{} snapshot(s) of artifacts, {}", copies.entries, bytes(copies.bytes));
-    let copies = if files.is_empty() { copies } else { format!("{copies}; and {} served hub model(s), {}", files.len(), bytes(room)) };
+    let copies = if files.is_empty() {
+        copies
+    } else {
+        format!("{copies}; and {} served hub model(s), {}", files.len(), bytes(room))
+    };
     Ok(match command {
         Command::Info { .. } => say!(
             "{dir}: {entries} program(s), {} of at most {}\n{copies}",

@@ -8,8 +8,8 @@ use std::{
 
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::{
-    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
     filter::Targets,
+    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
     prelude::*,
     registry::LookupSpan,
 };
@@ -36,8 +36,12 @@ pub(super) fn run(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
         .and_then(|level| level.parse().ok());
     // The Python module asks for lines from which it draws its own bars.
     let progress = std::env::var_os("ZMLC_PROGRESS_LINES").map(|_| Level::DEBUG);
-    let wanted = Targets::new().with_default(level.unwrap_or(Level::INFO)).with_target(PROGRESS, progress);
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false).event_format(Plain);
+    let wanted =
+        Targets::new().with_default(level.unwrap_or(Level::INFO)).with_target(PROGRESS, progress);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .event_format(Plain);
     let _ = tracing_subscriber::registry().with(lines).with(wanted).try_init();
     let Err(error) = command() else { return ExitCode::SUCCESS };
     // A reader such as `head` has all that it wanted.

@@ -1,12 +1,22 @@
 //! `zmlc serve`.
 
-use std::{collections::BTreeMap, fs, path::{Path, PathBuf}, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use zmlc_runtime::{Artifact, LoadOptions, PlatformOptions, weights::internal::file};
 use zmlc_server::{Server, ServerOptions};
 
-use super::{plugin, shelf::{Places, Shelf, version}, stdin, tasks::engine::EngineFlags};
+use super::{
+    plugin,
+    shelf::{Places, Shelf, version},
+    stdin,
+    tasks::engine::EngineFlags,
+};
 
 /// Serve artifacts over HTTP: text models through OpenAI's API, and any other through the Open Inference Protocol
 #[derive(clap::Args)]
@@ -88,7 +98,8 @@ impl Args {
     }
 
     fn options(&self) -> Result<ServerOptions> {
-        let mut options = ServerOptions::default().stop_on_signals(true).model_control(self.model_control);
+        let mut options =
+            ServerOptions::default().stop_on_signals(true).model_control(self.model_control);
         options = self.aliases.iter().fold(options, |all, [name, id]| all.alias(name, id));
         options = self.origins.iter().fold(options, ServerOptions::cors_origin);
         options = self.response_store.into_iter().fold(options, ServerOptions::response_store);
@@ -120,9 +131,11 @@ fn alias(text: &str) -> Result<[String; 2], &'static str> {
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
-    let open: fn(&Path) -> _ = if args.map { |it| Artifact::open(it) } else { |it| Artifact::read(it) };
+    let open: fn(&Path) -> _ =
+        if args.map { |it| Artifact::open(it) } else { |it| Artifact::read(it) };
     let (options, places) = (args.options()?, Places::new(&args.files)?);
-    let opened = places.files(true)?.into_iter().map(|(id, path)| Ok((id, (version(&path), open(&path)?))));
+    let opened =
+        places.files(true)?.into_iter().map(|(id, path)| Ok((id, (version(&path), open(&path)?))));
     let opened: BTreeMap<_, _> = opened.collect::<Result<_>>()?;
     let mut server = Server::bind((args.host.as_str(), args.port), options)?;
     let devices = opened.values().map(|it| it.1.device_count()).max().unwrap_or(1);
@@ -130,7 +143,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
     if let Some(draft) = args.engine.draft(&platform, args.strict)? {
         server.draft(&draft);
     }
-    let options = args.seed.into_iter().fold(LoadOptions::default().strict(args.strict), LoadOptions::seed);
+    let options =
+        args.seed.into_iter().fold(LoadOptions::default().strict(args.strict), LoadOptions::seed);
     server.repository(Shelf { places, opened: opened.into(), open, platform, options })?;
     Ok(server.run()?)
 }

@@ -45,7 +45,7 @@ def weather(city: str) -> str:
 
 
 class Clients(unittest.IsolatedAsyncioTestCase):
-    def test_openai_chat(self):
+    def test_openai_chat(self) -> None:
         import openai
 
         chat = openai.OpenAI(_strict_response_validation=True).chat.completions
@@ -61,13 +61,15 @@ class Clients(unittest.IsolatedAsyncioTestCase):
         pet = chat.parse(model=CHAT, messages=turns, response_format=Pet)
         self.assertIsInstance(pet.choices[0].message.parsed, Pet)
 
-    def test_openai_responses(self):
+    def test_openai_responses(self) -> None:
         import openai
 
         responses = openai.OpenAI(_strict_response_validation=True).responses
         with responses.stream(model=CHAT, input="Hi", reasoning={"effort": "high"}) as stream:
             thought = stream.get_final_response()
-        self.assertEqual([thought.output[0].content[0].text, thought.output_text], ["Hm.", "Hello!"])
+        self.assertEqual(
+            [thought.output[0].content[0].text, thought.output_text], ["Hm.", "Hello!"]
+        )
         self.assertEqual(responses.retrieve(thought.id).output_text, "Hello!")
         tools = [openai.pydantic_function_tool(Weather, name="weather")]
         with responses.stream(model=CHAT, input="Hi", tools=tools) as stream:
@@ -80,7 +82,7 @@ class Clients(unittest.IsolatedAsyncioTestCase):
         pet = responses.parse(model=CHAT, input="Hi", text_format=Pet)
         self.assertIsInstance(pet.output_parsed, Pet)
 
-    def test_openai_embeddings_and_audio(self):
+    def test_openai_embeddings_and_audio(self) -> None:
         import openai
         from openai.types.audio import TranscriptionVerbose, TranslationVerbose
 
@@ -98,7 +100,7 @@ class Clients(unittest.IsolatedAsyncioTestCase):
         )
         self.assertTrue(TranslationVerbose.model_validate_json(english.text).segments)
 
-    async def test_agents(self):
+    async def test_agents(self) -> None:
         from agents import Agent, Runner, function_tool
 
         plain = Agent(name="a", instructions="Be kind.", model=CHAT)
@@ -111,7 +113,7 @@ class Clients(unittest.IsolatedAsyncioTestCase):
         pet = await Runner.run(helper.clone(output_type=Pet), "Hi")
         self.assertEqual((type(pet.final_output), len(pet.new_items)), (Pet, 3))
 
-    def test_langchain(self):
+    def test_langchain(self) -> None:
         from langchain.agents import create_agent
         from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
@@ -126,7 +128,7 @@ class Clients(unittest.IsolatedAsyncioTestCase):
         embedder = OpenAIEmbeddings(model=EMBEDDER, check_embedding_ctx_length=False)
         self.assertEqual([len(it) for it in embedder.embed_documents(["the", "hats"])], [80, 80])
 
-    async def test_llama_index(self):
+    async def test_llama_index(self) -> None:
         from llama_index.core import PromptTemplate
         from llama_index.core.agent.workflow import FunctionAgent
         from llama_index.core.llms import ChatMessage
@@ -141,7 +143,7 @@ class Clients(unittest.IsolatedAsyncioTestCase):
             self.assertIsInstance(model.structured_predict(Pet, PromptTemplate("Hi")), Pet)
         self.assertEqual(len(OpenAIEmbedding(model=EMBEDDER).get_text_embedding("the")), 80)
 
-    async def test_pydantic_ai(self):
+    async def test_pydantic_ai(self) -> None:
         from pydantic_ai import Agent, Embedder
 
         for model in f"openai:{CHAT}", f"openai-chat:{CHAT}":
@@ -151,7 +153,7 @@ class Clients(unittest.IsolatedAsyncioTestCase):
             self.assertIsInstance((await Agent(model, output_type=Pet).run("Hi")).output, Pet)
         self.assertEqual(len((await Embedder(f"openai:{EMBEDDER}").embed_query("the"))[0]), 80)
 
-    def test_litellm(self):
+    def test_litellm(self) -> None:
         import litellm
 
         litellm.telemetry = False

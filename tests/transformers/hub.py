@@ -9,13 +9,28 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-import numpy as np
 import making
+import numpy as np
 import soundfile
 import tiny_decoders
 import torch
 from PIL import Image
-from reference import (Run, classify, classify_with_timm, describe, detect, embed, embed_both, embed_images, generate, rerank, spell, tag, transcribe, zero_shot)
+from reference import (
+    Run,
+    classify,
+    classify_with_timm,
+    describe,
+    detect,
+    embed,
+    embed_both,
+    embed_images,
+    generate,
+    rerank,
+    spell,
+    tag,
+    transcribe,
+    zero_shot,
+)
 from scipy.signal import resample_poly
 from sklearn.datasets import load_sample_image
 

@@ -47,7 +47,9 @@ def randomize(model: torch.nn.Module) -> None:
     for key, value in model.state_dict().items():
         if value.is_floating_point():
             spread = value.shape[-1] ** -0.5 if value.dim() in (2, 3) else 0.2
-            spread = value[0].numel() ** -0.5 if value.dim() > 3 and value[0].numel() > 48 else spread
+            spread = (
+                value[0].numel() ** -0.5 if value.dim() > 3 and value[0].numel() > 48 else spread
+            )
             spread *= 3 if "encoder_attn" in key and value.dim() == 2 else 1
             is_scale = value.dim() == 1 and key.endswith(SCALES)
             middle = {"_min": -1.5, "_max": 1.5}.get(key[-4:], is_scale)

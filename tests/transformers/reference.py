@@ -62,7 +62,9 @@ def rerank(source: str, query: str, texts: list[str]) -> Run:
 def zero_shot(source: str, inputs: list[str], labels: list[str], multi_label: bool = False) -> Run:
     """Of images, if `inputs` are PNG files."""
     if inputs[0].endswith(".png"):
-        results = pipeline("zero-shot-image-classification", source, **F32)(inputs, candidate_labels=labels)
+        results = pipeline("zero-shot-image-classification", source, **F32)(
+            inputs, candidate_labels=labels
+        )
     else:
         classifier = pipeline("zero-shot-classification", source, **F32)
         each = [classifier(it, labels, multi_label=multi_label) for it in inputs]
@@ -134,7 +136,9 @@ def classify_with_timm(source: str, images: list[str]) -> Run:
     model = timm.create_model(source, pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     best = model(torch.stack([prepare(load_image(it)) for it in images])).topk(3)
-    pairs = [zip(a, b, strict=True) for a, b in zip(best[1].tolist(), rounded(best[0]), strict=True)]
+    pairs = [
+        zip(a, b, strict=True) for a, b in zip(best[1].tolist(), rounded(best[0]), strict=True)
+    ]
     expected = [{"labels": [{"index": at, "logit": logit} for at, logit in it]} for it in pairs]
     return run("classify", ["--top-k", "3", *images], expected)
 
@@ -160,7 +164,9 @@ def spell(source: str, path: str) -> Run:
     """wav2vec2's words, with their times. `path` has one channel at the model's rate."""
     recognizer = pipeline("automatic-speech-recognition", source, **F32)
     out = recognizer(soundfile.read(path, dtype="float32")[0], return_timestamps="word")
-    words = [dict(zip(["start", "end"], rounded(it["timestamp"]), strict=True)) for it in out["chunks"]]
+    words = [
+        dict(zip(["start", "end"], rounded(it["timestamp"]), strict=True)) for it in out["chunks"]
+    ]
     return run("transcribe", ["--timestamps", path], [{"text": out["text"], "segments": words}])
 
 

@@ -19,7 +19,21 @@ import tiny_tuned
 import tokenizers
 import torch
 import transformers
-from making import CORPUS, DECODER, IMAGES, LABELS, LAYERS, PROMPT, TEXTS, byte_pairs, case, cases, save, save_tokenizer, write
+from making import (
+    CORPUS,
+    DECODER,
+    IMAGES,
+    LABELS,
+    LAYERS,
+    PROMPT,
+    TEXTS,
+    byte_pairs,
+    case,
+    cases,
+    save,
+    save_tokenizer,
+    write,
+)
 from PIL import Image
 from reference import classify, embed, embed_images, generate, rerank, rounded, tag, transcribe
 from safetensors.torch import save_file
@@ -65,6 +79,7 @@ DECODERS: dict[str, dict[str, Any]] = {
     },
     "yarn": {"model_type": "llama", "rope_parameters": YARN | {"rope_theta": 100.0}},
 }
+
 
 def decoders() -> None:
     tokenizer = byte_pairs(["<s>", "</s>"])
@@ -358,5 +373,7 @@ if __name__ == "__main__":
             group()
     listed, sources = pathlib.Path("cases.json"), {it["source"] for it in cases}
     older = json.loads(listed.read_text()) if listed.exists() else []
-    kept = [it for it in older if it["source"] not in sources and pathlib.Path(it["source"]).exists()]
+    kept = [
+        it for it in older if it["source"] not in sources and pathlib.Path(it["source"]).exists()
+    ]
     listed.write_text("[\n" + ",\n".join(map(json.dumps, kept + cases)) + "\n]\n")

@@ -193,7 +193,9 @@ def write_gguf(path: str, model: PreTrainedModel, tokenizer: tokenizers.Tokenize
         is_matrix = value.dim() > 1 and not key.endswith(("bias", "conv.weight", "conv1d.weight"))
         kind = gguf.GGMLQuantizationType["BF16" if is_matrix else "F32"]
         stored = gguf.quants.quantize(value.contiguous().numpy(), kind)
-        own = [f"blk.{key.split('.')[2]}.{it}" for end, it in OWN_NAMES.items() if key.endswith(end)]
+        own = [
+            f"blk.{key.split('.')[2]}.{it}" for end, it in OWN_NAMES.items() if key.endswith(end)
+        ]
         name = own[0] if own else names.get_name(key, (".weight", ".bias"))
         out.add_tensor(name, stored, raw_dtype=kind)
     finish(out)

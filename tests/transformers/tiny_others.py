@@ -9,10 +9,29 @@ import timm
 import tokenizers
 import transformers
 from making import (
-    DECODER, IMAGES, LABELS, LAYERS, SIZES, TEXTS, byte_pairs, case, randomize, save, write,
+    DECODER,
+    IMAGES,
+    LABELS,
+    LAYERS,
+    SIZES,
+    TEXTS,
+    byte_pairs,
+    case,
+    randomize,
+    save,
+    write,
 )
 from reference import (
-    classify, classify_with_timm, detect, embed, embed_both, generate, rerank, spell, tag, zero_shot,
+    classify,
+    classify_with_timm,
+    detect,
+    embed,
+    embed_both,
+    generate,
+    rerank,
+    spell,
+    tag,
+    zero_shot,
 )
 from safetensors.torch import save_file
 from sentence_transformers import CrossEncoder
@@ -27,7 +46,9 @@ LONG = "the cat sat on the dog, où 12345 hats ate " * 20
 def framing(length: int, **options: object) -> Any:  # noqa: ANN401
     """A tokenizer that puts its two ends around each text."""
     inner = byte_pairs(list(ENDS.values()))
-    inner.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0), False, False)
+    inner.post_processor = tokenizers.processors.RobertaProcessing(
+        ("</s>", 2), ("<s>", 0), False, False
+    )
     kind = transformers.TokenizersBackend
     return kind(tokenizer_object=inner, model_max_length=length, **ENDS, **options)
 
@@ -60,7 +81,11 @@ def qwen3() -> None:
     ]
     pooling = {"word_embedding_dimension": 16, "pooling_mode": "lasttoken"}
     prompts = {"prompts": {"query": "the cat: "}}
-    files = {"modules": modules, "1_Pooling/config": pooling, "config_sentence_transformers": prompts}
+    files = {
+        "modules": modules,
+        "1_Pooling/config": pooling,
+        "config_sentence_transformers": prompts,
+    }
     write("qwen3_embedding", files)
     runs = [embed("qwen3_embedding", TEXTS, it) for it in [None, "query"]]
     case("qwen3_embedding", *runs, flags=flags)
@@ -104,7 +129,11 @@ def bart() -> None:
         model.bfloat16().save_pretrained(name)
         write(name, {"generation_config": usual | search})
         framing(96).save_pretrained(name)
-        case(name, *(generate(name, text, 14) for text in [*TEXTS[:2], LONG[:150]]), flags="--lengths 16")
+        case(
+            name,
+            *(generate(name, text, 14) for text in [*TEXTS[:2], LONG[:150]]),
+            flags="--lengths 16",
+        )
     labels = {"id2label": dict(enumerate(["contradiction", "neutral", "entailment"]))}
     labels |= {"label2id": {it: at for at, it in labels["id2label"].items()}}  # type: ignore[misc]
     save("bart_entailment", "AutoModelForSequenceClassification", settings | labels)
@@ -135,7 +164,10 @@ def clip() -> None:
 
 
 def of_timm(architecture: str, side: int, **arguments: object) -> None:
-    name, model = f"timm_{architecture}", timm.create_model(architecture, num_classes=5, **arguments)
+    name, model = (
+        f"timm_{architecture}",
+        timm.create_model(architecture, num_classes=5, **arguments),
+    )
     randomize(model)
     for key, value in model.state_dict().items():
         # A deep network's values would grow without bound.
@@ -173,7 +205,10 @@ def wav2vec2() -> None:
     settings |= {"conv_dim": [8] * 3, "conv_stride": [10, 8, 4], "conv_kernel": [12, 9, 4]}
     settings |= {"num_conv_pos_embeddings": 6, "num_conv_pos_embedding_groups": 2}
     stable = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
-    for name, own in [("wav2vec2", {}), ("wav2vec2_stable", stable | {"num_conv_pos_embeddings": 5})]:
+    for name, own in [
+        ("wav2vec2", {}),
+        ("wav2vec2_stable", stable | {"num_conv_pos_embeddings": 5}),
+    ]:
         save(name, "AutoModelForCTC", settings | own)
         pathlib.Path(name, "vocab.json").write_text(json.dumps(letters))
         tokenizer = transformers.Wav2Vec2CTCTokenizer(f"{name}/vocab.json", do_lower_case=bool(own))

@@ -9,7 +9,12 @@ from tiny_decoders import DELTA, GEMMA, GLOBAL, LOCAL
 
 Settings = dict[str, Any]
 QUESTION = "the cat sat on 12345 hats?"
-TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+}
 SIGLIP = TOWER | {"image_size": 12, "patch_size": 2}
 QWEN: Settings = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 QWEN |= {"patch_size": 2, "out_hidden_size": 16}
@@ -28,7 +33,9 @@ def tokenizer(roles: dict[str, str], more: tuple[str, ...] = ()) -> Any:  # noqa
     """Its special tokens are the first, in this order after the two ends."""
     inner = byte_pairs(["<s>", "</s>", *roles.values(), *more])
     ends = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
-    return transformers.TokenizersBackend(tokenizer_object=inner, extra_special_tokens=roles, **ends)
+    return transformers.TokenizersBackend(
+        tokenizer_object=inner, extra_special_tokens=roles, **ends
+    )
 
 
 def sighted(name: str, settings: Settings, processor: Any, sizes: Settings | None) -> None:  # noqa: ANN401
@@ -108,7 +115,9 @@ def smolvlm(sizes: Settings | None = None) -> None:
     settings = {"model_type": "idefics3", "image_token_id": 2, "scale_factor": 3}
     for name, splits in [("sees_smolvlm", True), ("sees_smolvlm_whole", False)]:
         images = transformers.Idefics3ImageProcessor(
-            size={"longest_edge": 30}, max_image_size={"longest_edge": 12}, do_image_splitting=splits
+            size={"longest_edge": 30},
+            max_image_size={"longest_edge": 12},
+            do_image_splitting=splits,
         )
         processor = transformers.Idefics3Processor(
             images, tokenizer(roles, more), image_seq_len=4, chat_template=template("<image>")

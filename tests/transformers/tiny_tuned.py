@@ -70,7 +70,13 @@ def integers(weight: Tensor, bits: int, group: int, shuffled: bool = False) -> l
     scales = (weight.abs().max() * (1 + torch.rand(shape)) / 2**bits).half()
     zeros = torch.randint(-2, 3, shape) + 2 ** (bits - 1)
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1).long()
-    return [codes, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups].float()]
+    return [
+        codes,
+        scales,
+        zeros,
+        groups.int(),
+        (codes - zeros[:, groups]) * scales[:, groups].float(),
+    ]
 
 
 def words(codes: Tensor, bits: int, order: list[int] | None = None) -> Tensor:
@@ -130,19 +136,29 @@ def in_mxfp4(weight: Tensor) -> Quantized:
     return {"_blocks": blocks, "_scales": scales}, dequantize(blocks, scales, dtype=torch.float32)
 
 
-def checkpoint(name: str, settings: Settings, config: Settings, quantize: Callable[[Tensor], Quantized]) -> None:
+def checkpoint(
+    name: str, settings: Settings, config: Settings, quantize: Callable[[Tensor], Quantized]
+) -> None:
     """What is expected comes from a checkpoint of the dequantized weights."""
-    save(name, "AutoModelForCausalLM", DECODER | {"hidden_size": 32, "num_hidden_layers": 1} | settings)
+    save(
+        name,
+        "AutoModelForCausalLM",
+        DECODER | {"hidden_size": 32, "num_hidden_layers": 1} | settings,
+    )
     save_tokenizer(name, byte_pairs(["<s>", "</s>"]))
     shutil.copytree(name, "scratch")
     stored, plain = {}, {}
     for key, value in load_file(f"{name}/model.safetensors").items():
         if key.endswith("_proj" if quantize is in_mxfp4 else "_proj.weight"):
             parts, plain[key] = quantize(value.float())
-            stored |= {key.removesuffix("weight") + end: it.contiguous() for end, it in parts.items()}
+            stored |= {
+                key.removesuffix("weight") + end: it.contiguous() for end, it in parts.items()
+            }
         else:
             stored[key] = plain[key] = value
-    save_file({key: it.float().contiguous() for key, it in plain.items()}, "scratch/model.safetensors")
+    save_file(
+        {key: it.float().contiguous() for key, it in plain.items()}, "scratch/model.safetensors"
+    )
     save_file(stored, f"{name}/model.safetensors")
     own = json.loads(pathlib.Path(name, "config.json").read_text())
     write(name, {"config": own | {"quantization_config": config}})

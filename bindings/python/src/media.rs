@@ -165,7 +165,11 @@ impl Transcriber {
             }
             Recording::File(path) => released(py, || Audio::open(path, rate))?,
         };
-        let options = TranscribeOptions::default().translate(translate).timestamps(timestamps).words(words).prompt(prompt);
+        let options = TranscribeOptions::default()
+            .translate(translate)
+            .timestamps(timestamps)
+            .words(words)
+            .prompt(prompt);
         let options = language.into_iter().fold(options, TranscribeOptions::language);
         let options = decoding.max_tokens.into_iter().fold(options, TranscribeOptions::max_tokens);
         released(py, || {
@@ -191,7 +195,15 @@ impl Transcription {
         let window = alone(py, &self.0, |it| it.next().transpose())?;
         Ok(window.map(|all| {
             all.into_iter()
-                .map(|it| (it.start, it.end, it.text, it.log_probs.iter().map(flattened).collect(), it.words.into_iter().map(|it| (it.start, it.end, it.text)).collect()))
+                .map(|it| {
+                    (
+                        it.start,
+                        it.end,
+                        it.text,
+                        it.log_probs.iter().map(flattened).collect(),
+                        it.words.into_iter().map(|it| (it.start, it.end, it.text)).collect(),
+                    )
+                })
                 .collect()
         }))
     }

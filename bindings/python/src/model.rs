@@ -13,8 +13,8 @@ use zmlc_runtime::{
 
 use crate::{
     arrays::{Buffer, Donation, Host, numpy_name, take},
-    ops::{Op, bindings},
     error::{ArgumentError, Failure, Result, log_warnings, released, wrong},
+    ops::{Op, bindings},
 };
 
 #[pyclass(frozen, module = "zmlc._native")]
@@ -56,8 +56,9 @@ impl Model {
         let (seed, ops) = (state.0, bindings(state.1));
         released(py, || {
             let weights = weights.map(Weights::open).transpose()?;
-            let options =
-                weights.iter().fold(LoadOptions::default().strict(strict).bind_ops(&ops), LoadOptions::weights);
+            let options = weights
+                .iter()
+                .fold(LoadOptions::default().strict(strict).bind_ops(&ops), LoadOptions::weights);
             let options = seed.into_iter().fold(options, LoadOptions::seed);
             zmlc_bindings::load(&Artifact::open(path)?, &platform.0, device, options).map(Model)
         })

@@ -10,7 +10,15 @@ from ._errors import (
     PlatformError,
     RunError,
 )
-from ._media import Detection, Detector, ImageClassifier, ImageEmbedder, Segment, Transcriber, Transcript
+from ._media import (
+    Detection,
+    Detector,
+    ImageClassifier,
+    ImageEmbedder,
+    Segment,
+    Transcriber,
+    Transcript,
+)
 from ._model import Entry, LoadOptions, Model, Parameter, Signature, load
 from ._native import VERSION as _VERSION
 from ._native import Buffer, Donation

@@ -108,7 +108,14 @@ def compile(
             if is_torch
             else _jax.export(source, params, *given)
         ) as export:
-            _run(export.files, draft, export.sizes, [*export.flags, *flags], output, Progress(progress))
+            _run(
+                export.files,
+                draft,
+                export.sizes,
+                [*export.flags, *flags],
+                output,
+                Progress(progress),
+            )
             name = "the module" if is_torch else "the function"
             compare(draft, export, sizes, fix, name, precision)
     return Path(output)
@@ -166,7 +173,12 @@ def _commas(value: int | Iterable[int]) -> str:
 
 
 def _run(
-    sources: list[str], output: PathLike, sizes: Sizes, flags: list[str], shown: PathLike, bars: Progress
+    sources: list[str],
+    output: PathLike,
+    sizes: Sizes,
+    flags: list[str],
+    shown: PathLike,
+    bars: Progress,
 ) -> None:
     """Logs what the compiler says, a message at a time, and raises the last if it fails.
 

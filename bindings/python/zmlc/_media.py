@@ -37,7 +37,7 @@ class _Transcript(NamedTuple):
 
 
 class Transcript(_Transcript):
-    """What a recording says. `duration` is in seconds. `log_probs` and `words` come if asked for."""
+    """What a recording says. `duration` is in seconds. `log_probs` and `words` are optional."""
 
     log_probs: Sequence[LogProbs] = ()
     words: Sequence[Segment] = ()

@@ -31,7 +31,9 @@ class Progress:
         if title != self._title and self._shown:
             self.close()
             self._title = title
-            self._bar = tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "B", leave=False)
+            self._bar = tqdm(
+                desc=title, total=total, unit=unit, unit_scale=unit == "B", leave=False
+            )
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
 

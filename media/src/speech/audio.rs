@@ -143,9 +143,7 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
         track.codec_params.as_ref().and_then(|it| it.audio()).ok_or("it has no sound")?;
     // Trimming by the header would drop all but the first of MP3 files that were joined.
     let options = AudioDecoderOptions::default().gapless(false);
-    let mut decoder = CODECS
-        .make_audio_decoder(parameters, &options)
-        .map_err(damaged)?;
+    let mut decoder = CODECS.make_audio_decoder(parameters, &options).map_err(damaged)?;
     let own_rate = parameters.sample_rate.ok_or("it states no sample rate")?;
     let mut resampler = Resampler::new(own_rate, rate)?;
 

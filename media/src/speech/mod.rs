@@ -244,7 +244,12 @@ impl Transcriber {
         Ok(Transcriber(Kind::Whisper(Whisper(Arc::new(Shared {
             spectrogram,
             encode,
-            align: model.artifact().entry("align").is_ok().then(|| Task::open(model, "align", expected, [1, 1])).transpose()?,
+            align: model
+                .artifact()
+                .entry("align")
+                .is_ok()
+                .then(|| Task::open(model, "align", expected, [1, 1]))
+                .transpose()?,
             decoder,
             settings: settings.into(),
             frames,

@@ -146,7 +146,9 @@ pub(super) enum Goal {
     Language,
     /// The probability of this token.
     Token(u32),
-    Text { timestamps: bool },
+    Text {
+        timestamps: bool,
+    },
 }
 
 pub(super) struct Demand(pub Arc<Settings>, pub Goal);
@@ -155,7 +157,9 @@ impl Rules for Demand {
     fn restrict(&self, scores: &mut [f32], new: &[u32]) {
         match self.1 {
             Goal::Text { timestamps } => self.0.restrict(scores, new, timestamps),
-            Goal::Token(id) => (0..).zip(scores).filter(|it| it.0 != id).for_each(|it| *it.1 = f32::NEG_INFINITY),
+            Goal::Token(id) => {
+                (0..).zip(scores).filter(|it| it.0 != id).for_each(|it| *it.1 = f32::NEG_INFINITY)
+            }
             Goal::Language => {
                 let own = |&id: &u32| Some((id as usize, *scores.get(id as usize)?));
                 let kept = Vec::from_iter(self.0.languages.values().filter_map(own));

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use zmlc_runtime::{Array, LoadedArtifact, shape};
 use zmlc_text::internal::Task;
 
-use super::{Audio, Confidence, Segment, Word, TranscribeOptions, Transcript, windows::check};
+use super::{Audio, Confidence, Segment, TranscribeOptions, Transcript, Word, windows::check};
 use crate::{Error, Result};
 
 pub(super) struct Speller {
@@ -56,11 +56,10 @@ impl Speller {
         if !logits.iter().all(|it| it.is_finite()) {
             return Err(zmlc_text::Error::NotFinite.into());
         }
-        let best =
-            |row: &[f32]| {
-                let (id, &most) = (0..).zip(row).min_by(|a, b| b.1.total_cmp(a.1)).unwrap_or((0, &0.0));
-                (id, -row.iter().map(|it| (it - most).exp()).sum::<f32>().ln())
-            };
+        let best = |row: &[f32]| {
+            let (id, &most) = (0..).zip(row).min_by(|a, b| b.1.total_cmp(a.1)).unwrap_or((0, &0.0));
+            (id, -row.iter().map(|it| (it - most).exp()).sum::<f32>().ln())
+        };
         Ok(logits.chunks(self.classes).map(best).collect())
     }
 
@@ -94,7 +93,9 @@ impl Spelling {
             ));
         }
         if !options.prompt.trim().is_empty() {
-            return Err(Error::Invalid("the model spells what it hears, and takes no prompt".into()));
+            return Err(Error::Invalid(
+                "the model spells what it hears, and takes no prompt".into(),
+            ));
         }
         let audio = audio.resampled(model.rate())?;
         Ok(Spelling {
@@ -128,7 +129,8 @@ impl Spelling {
         both.extend(
             heard[..heard.len() - if self.is_done { 0 } else { margin.min(heard.len() / 4) }]
                 .iter()
-                .skip(done - first).copied(),
+                .skip(done - first)
+                .copied(),
         );
         (self.frames, self.log_probs) = both;
 
@@ -137,7 +139,13 @@ impl Spelling {
         let starts =
             (self.given + 1..self.frames.len()).filter(|at| is_space(at) && !is_space(&(at - 1)));
         let mut ends = Vec::from_iter(starts.chain(self.is_done.then_some(self.frames.len())));
-        ends.drain(..if self.options.timestamps || self.options.words { 0 } else { ends.len().saturating_sub(1) });
+        ends.drain(
+            ..if self.options.timestamps || self.options.words {
+                0
+            } else {
+                ends.len().saturating_sub(1)
+            },
+        );
         let before = self.segments.len();
         for end in ends {
             let frames = std::mem::replace(&mut self.given, end)..end;
@@ -160,8 +168,16 @@ impl Spelling {
         Some(Segment {
             start,
             end,
-            words: Vec::from_iter(self.options.words.then(|| Word { start, end, text: text.trim().into() })),
-            confidence: self.options.scores.then_some(Confidence { window: start, log_prob, no_speech: 0.0 }),
+            words: Vec::from_iter(self.options.words.then(|| Word {
+                start,
+                end,
+                text: text.trim().into(),
+            })),
+            confidence: self.options.scores.then_some(Confidence {
+                window: start,
+                log_prob,
+                no_speech: 0.0,
+            }),
             text,
             ids,
             log_probs: Vec::new(),

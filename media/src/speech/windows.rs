@@ -6,7 +6,7 @@ use zmlc_runtime::{Arg, Array, Value, shape};
 use zmlc_text::{Finish, GenerateOptions, Generation, internal::decode};
 
 use super::{
-    Audio, Confidence, Segment, Word, TranscribeOptions, Transcript, Whisper,
+    Audio, Confidence, Segment, TranscribeOptions, Transcript, Whisper, Word,
     rules::{Demand, Goal},
     words,
 };
@@ -54,11 +54,17 @@ pub(super) fn check(is_wanted: &dyn Fn() -> bool) -> Result<()> {
 
 /// The tokens that tell of `text` as said before.
 fn earlier(model: &Whisper, text: &str) -> Result<Vec<u32>> {
-    let (tokenizer, text, most) = (model.0.decoder.tokenizer(), text.trim(), (model.0.decoder.context() / 2).saturating_sub(1));
+    let (tokenizer, text, most) = (
+        model.0.decoder.tokenizer(),
+        text.trim(),
+        (model.0.decoder.context() / 2).saturating_sub(1),
+    );
     if text.is_empty() {
         return Ok(Vec::new());
     }
-    let start = tokenizer.id_of("<|startofprev|>").ok_or_else(|| Error::Invalid("the model takes no prompt".into()))?;
+    let start = tokenizer
+        .id_of("<|startofprev|>")
+        .ok_or_else(|| Error::Invalid("the model takes no prompt".into()))?;
     // No token is that long. In parts, the text cannot spell a special token or a timestamp.
     let end = &text[text.floor_char_boundary(text.len().saturating_sub(64 * most))..];
     let mut ids = Vec::new();
@@ -160,11 +166,7 @@ impl Windows {
     }
 
     /// Decodes the next `frames`.
-    fn listen(
-        &mut self,
-        frames: usize,
-        is_wanted: &dyn Fn() -> bool,
-    ) -> Result<Heard> {
+    fn listen(&mut self, frames: usize, is_wanted: &dyn Fn() -> bool) -> Result<Heard> {
         let known = self.spectrogram.take().map_or_else(|| self.spectrogram(is_wanted), Ok)?;
         check(is_wanted)?;
         let ((all, peak), shared) = (self.spectrogram.insert(known), &self.model.0);
@@ -192,41 +194,67 @@ impl Windows {
         }
         let earlier = Vec::from_iter(std::mem::take(&mut self.earlier).into_iter().map(Some));
         let (prompt, mut no_speech) = ([&earlier[..], &self.prompt].concat(), 0.0);
-        let silence = ["<|nospeech|>", "<|nocaptions|>"].into_iter().find_map(|it| shared.decoder.tokenizer().id_of(it));
+        let silence = ["<|nospeech|>", "<|nocaptions|>"]
+            .into_iter()
+            .find_map(|it| shared.decoder.tokenizer().id_of(it));
         if let Some(id) = silence.filter(|_| self.options.scores) {
-            let (asked, _) = run(&prompt[..=earlier.len()], &GenerateOptions::default().max_tokens(1).log_probs(0), Goal::Token(id))?;
+            let (asked, _) = run(
+                &prompt[..=earlier.len()],
+                &GenerateOptions::default().max_tokens(1).log_probs(0),
+                Goal::Token(id),
+            )?;
             no_speech = asked.log_probs().first().map_or(0.0, |it| it.log_prob.exp());
         }
-        let (generation, bytes) = run(&prompt, &self.decoding, Goal::Text { timestamps: self.timestamps })?;
+        let (generation, bytes) =
+            run(&prompt, &self.decoding, Goal::Text { timestamps: self.timestamps })?;
         Ok(Heard { generation, bytes, memory, no_speech })
     }
 
     /// Gives the segments of a window their words. The decoder reads their text again, without timestamps.
     fn time_words(&self, segments: &mut [Segment], memory: &Value, frames: usize) -> Result<()> {
         let (shared, settings) = (&self.model.0, &self.model.0.settings);
-        let Some(align) = shared.align.as_ref().filter(|_| self.options.words) else { return Ok(()) };
+        let Some(align) = shared.align.as_ref().filter(|_| self.options.words) else {
+            return Ok(());
+        };
         let is_text = |id: &u32| *id < settings.first_timestamp() - 1;
-        let start = self.prompt.iter().flatten().copied().filter(is_text).chain(settings.no_timestamps);
+        let start =
+            self.prompt.iter().flatten().copied().filter(is_text).chain(settings.no_timestamps);
         let mut ids = Vec::from_iter(start.map(|it| it as i32));
         let first = ids.len() - 1;
-        ids.extend(segments.iter().flat_map(|it| it.ids.iter().copied().filter(is_text)).map(|it| it as i32));
+        ids.extend(
+            segments
+                .iter()
+                .flat_map(|it| it.ids.iter().copied().filter(is_text))
+                .map(|it| it as i32),
+        );
         let sizes = Vec::from_iter(align.id_sizes().map(|it| it[0]));
         let bucket = sizes.iter().position(|&it| it >= ids.len()).unwrap_or(sizes.len() - 1);
         let (rows, end) = (sizes[bucket], ids.len().min(sizes[bucket]));
         ids.resize(rows, 0);
         let arguments = (Array::new(shape![rows; i32], &ids)?, Arg::from(memory));
         let weights = align.executable(bucket)?.call(arguments)?.to_vec::<f32>()?;
-        let spoken = (self.audio.samples().len() / settings.hop).saturating_sub(self.rest.start).min(frames);
+        let spoken =
+            (self.audio.samples().len() / settings.hop).saturating_sub(self.rest.start).min(frames);
         // The row before a token is the one that chooses it, so the last row is the text's end.
-        let starts = words::starts(&weights, [rows, shared.frames / STRIDE], first..end, (spoken / STRIDE).max(1));
+        let starts = words::starts(
+            &weights,
+            [rows, shared.frames / STRIDE],
+            first..end,
+            (spoken / STRIDE).max(1),
+        );
         let seconds = |token: usize| self.seconds(starts[token.min(starts.len() - 1)] * STRIDE);
-        let has_spaces = self.options.translates || self.language().is_none_or(|it| !UNSPACED.contains(&it.as_str()));
+        let has_spaces = self.options.translates
+            || self.language().is_none_or(|it| !UNSPACED.contains(&it.as_str()));
         let mut before = 0;
         for segment in segments {
             let spell = |id| shared.decoder.tokenizer().bytes_of(id).unwrap_or_default();
             let tokens = Vec::from_iter(segment.ids.iter().copied().filter(is_text).map(spell));
             for (own, text) in words::group(&tokens, has_spaces) {
-                segment.words.push(Word { start: seconds(before + own.start), end: seconds(before + own.end), text: text.trim().into() });
+                segment.words.push(Word {
+                    start: seconds(before + own.start),
+                    end: seconds(before + own.end),
+                    text: text.trim().into(),
+                });
             }
             before += tokens.len();
         }
@@ -236,7 +264,10 @@ impl Windows {
     /// The time of a frame of the window that is being heard.
     fn seconds(&self, frame: usize) -> f64 {
         let settings = &self.model.0.settings;
-        self.audio.duration().as_secs_f64().min(((self.rest.start + frame) * settings.hop) as f64 / f64::from(settings.rate))
+        self.audio
+            .duration()
+            .as_secs_f64()
+            .min(((self.rest.start + frame) * settings.hop) as f64 / f64::from(settings.rate))
     }
 
     /// The code of the one that was given or detected.
@@ -288,12 +319,17 @@ impl Windows {
             let log_prob = log_probs.iter().map(|it| it.log_prob).sum::<f32>() / run.len() as f32;
             log_probs.retain(|_| self.options.decoding.reports_log_probs());
             Ok(Segment {
-                start: self.seconds(start), end: self.seconds(end),
+                start: self.seconds(start),
+                end: self.seconds(end),
                 text,
                 ids: run.to_vec(),
                 log_probs,
                 words: Vec::new(),
-                confidence: self.options.scores.then(|| Confidence { window: self.seconds(0), log_prob, no_speech }),
+                confidence: self.options.scores.then(|| Confidence {
+                    window: self.seconds(0),
+                    log_prob,
+                    no_speech,
+                }),
             })
         };
         let mut segments: Vec<Segment> = runs.iter().map(segment).collect::<Result<_>>()?;

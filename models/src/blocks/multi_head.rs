@@ -108,8 +108,10 @@ impl MultiHead {
 
     /// How much each token of `x` looks at each of a memory's `keys`, in one head.
     pub(crate) fn cross_weights(&self, x: Tensor, keys: Tensor, head: usize) -> Tensor {
-        let [queries, keys] = [self.split(&self.query, x), keys].map(|it| it.at("h", head as isize).convert(x.dtype()));
-        (queries.dot(keys.rename("s", "key"), "hd") / (queries.dim("hd") as f64).sqrt()).softmax("key")
+        let [queries, keys] = [self.split(&self.query, x), keys]
+            .map(|it| it.at("h", head as isize).convert(x.dtype()));
+        (queries.dot(keys.rename("s", "key"), "hd") / (queries.dim("hd") as f64).sqrt())
+            .softmax("key")
     }
 
     /// Its queries, which it makes of `own`, and its keys and values, which it makes of `seen`.

@@ -66,7 +66,9 @@ pub(crate) fn steps(name: &str) -> Option<(Value, bool)> {
 
 #[cfg(test)]
 mod tests {
-    use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper};
+    use tokenizers::{
+        OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper,
+    };
 
     #[test]
     fn each_family_cuts_words_its_own_way() {
@@ -80,9 +82,16 @@ mod tests {
         ] {
             let steps = super::steps(name).unwrap().0["pre_tokenizer"].to_string();
             let mut cut = PreTokenizedString::from(text);
-            serde_json::from_str::<PreTokenizerWrapper>(&steps).unwrap().pre_tokenize(&mut cut).unwrap();
+            serde_json::from_str::<PreTokenizerWrapper>(&steps)
+                .unwrap()
+                .pre_tokenize(&mut cut)
+                .unwrap();
             let parts = cut.get_splits(OffsetReferential::Original, OffsetType::Byte);
-            assert_eq!(Vec::from_iter(parts.iter().map(|it| &text[it.1.0..it.1.1])).join("|"), words, "{name}");
+            assert_eq!(
+                Vec::from_iter(parts.iter().map(|it| &text[it.1.0..it.1.1])).join("|"),
+                words,
+                "{name}"
+            );
         }
     }
 }

@@ -135,11 +135,17 @@ pub(crate) fn add(
         return Err(generation.unsupported("alignment_heads", "some heads of the decoder"));
     }
     let align = |len: usize| {
-        trace(&decoder, |decoder, (ids, memory)| decoder.align(ids, memory, &heads), (shape![s = len; i32], memory.clone()))?
-            .with_input_names(["ids", "memory"])?
-            .with_output_names(["weights"])
+        trace(
+            &decoder,
+            |decoder, (ids, memory)| decoder.align(ids, memory, &heads),
+            (shape![s = len; i32], memory.clone()),
+        )?
+        .with_input_names(["ids", "memory"])?
+        .with_output_names(["weights"])
     };
-    let lengths = [context / 4, context].into_iter().filter(|&it| it >= 8 && !settings["no_timestamps"].is_null());
+    let lengths = [context / 4, context]
+        .into_iter()
+        .filter(|&it| it >= 8 && !settings["no_timestamps"].is_null());
     let aligners = lengths.map(align).collect::<Result<Vec<_>>>()?;
     let step =
         trace(&decoder, step, (shape![s = 1; i32], scalar(DType::I32), memory, donated(caches)))?;

@@ -102,12 +102,25 @@ impl Decoder {
     /// How much each token of a text looks at each frame, in these `heads`, which are each a layer and a head in it.
     pub fn align(&self, ids: Tensor, memory: Memory, heads: &[[usize; 2]]) -> Tensor {
         let positions = Tensor::arange(("s", ids.dim("s")), DType::I32);
-        let (mut x, mut weights) = (look_up(&self.embed_tokens, ids) + look_up(&self.embed_positions, positions), Vec::new());
+        let (mut x, mut weights) = (
+            look_up(&self.embed_tokens, ids) + look_up(&self.embed_positions, positions),
+            Vec::new(),
+        );
         for (at, (layer, memory)) in self.layers.iter().zip(memory).enumerate() {
-            x = x + layer.own.self_attn.forward(layer.own.self_attn_layer_norm.forward(x), &Attention::new().causal());
+            x = x + layer
+                .own
+                .self_attn
+                .forward(layer.own.self_attn_layer_norm.forward(x), &Attention::new().causal());
             let asking = layer.encoder_attn_layer_norm.forward(x);
-            weights.extend(heads.iter().filter(|it| it[0] == at).map(|it| layer.encoder_attn.cross_weights(asking, memory[0], it[1])));
-            x = layer.own.feed(x + layer.encoder_attn.cross(asking, |_| Attention::new(), &[memory]));
+            weights.extend(
+                heads
+                    .iter()
+                    .filter(|it| it[0] == at)
+                    .map(|it| layer.encoder_attn.cross_weights(asking, memory[0], it[1])),
+            );
+            x = layer
+                .own
+                .feed(x + layer.encoder_attn.cross(asking, |_| Attention::new(), &[memory]));
         }
         Tensor::stack(weights, 0, "h")
     }

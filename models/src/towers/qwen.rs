@@ -96,7 +96,7 @@ impl Tower {
             self.filters.convert(DType::F32).sum(2).reshape([self.filters.dim(0), rows.dim("d")]);
         let mut x = Linear::new(filters, self.bias).forward(rows);
         if let Some(table) = &self.pos_embed {
-            x = x + interpolated(table, at);
+            x += interpolated(table, at);
         }
         // Half of the pairs turn with the row and half with the column, at the same frequencies.
         let half = x.dim("d") / heads / 4;

@@ -133,11 +133,11 @@ fn backbone(json: &Json) -> Result<resnet::Config> {
     }
     let owner = if inner.fields.is_empty() { json } else { &inner };
     let name = owner.or("backbone", "resnet50".to_owned())?;
-    if !name
+    if name
         .split('.')
         .next()
         .and_then(|it| it.strip_prefix("resnet"))
-        .is_some_and(|it| it.parse::<u16>().is_ok())
+        .is_none_or(|it| it.parse::<u16>().is_err())
     {
         return Err(owner.unsupported("backbone", "the plain ResNets"));
     }

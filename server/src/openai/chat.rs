@@ -16,7 +16,8 @@ use super::{
 };
 use crate::failure::{Answer, Failure};
 
-const STYLE: Style = Style { id: "chatcmpl", objects: ["chat.completion", "chat.completion.chunk"], choice };
+const STYLE: Style =
+    Style { id: "chatcmpl", objects: ["chat.completion", "chat.completion.chunk"], choice };
 
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
@@ -29,19 +30,29 @@ pub(super) fn start(job: &Job<'_>, fields: Fields<'_>) -> Answer<Choices> {
 }
 
 /// The prompt for all the parameters that a template sees, and the tools among them.
-pub(super) fn render(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<(zmlc_text::Prompt, Option<Tools>)> {
+pub(super) fn render(
+    job: &Job<'_>,
+    mut fields: Fields<'_>,
+) -> Answer<(zmlc_text::Prompt, Option<Tools>)> {
     let mut messages = messages::take(job, &mut fields)?;
     let (tools, mut options) = (Tools::take(job.model.tools, &mut fields)?, ChatOptions::default());
     if let Some(effort) = fields.take::<String>("reasoning_effort")? {
         if !EFFORTS.contains(&effort.as_str()) {
-            return Err(Fields::wrong("reasoning_effort", format!("must be one of {}", EFFORTS.join(", "))));
+            return Err(Fields::wrong(
+                "reasoning_effort",
+                format!("must be one of {}", EFFORTS.join(", ")),
+            ));
         }
         // Most templates have only a switch, under one of these names.
-        options = ["enable_thinking", "thinking"].into_iter().fold(options, |all, name| all.variable(name, json!(effort != "none")));
+        options = ["enable_thinking", "thinking"]
+            .into_iter()
+            .fold(options, |all, name| all.variable(name, json!(effort != "none")));
         options = options.variable("reasoning_effort", effort.into());
     }
     let variables = fields.raw_tree("chat_template_kwargs")?.unwrap_or("{}");
-    for (name, value) in Fields::read_for_template::<Map<String, Value>>("chat_template_kwargs", variables)? {
+    for (name, value) in
+        Fields::read_for_template::<Map<String, Value>>("chat_template_kwargs", variables)?
+    {
         options = options.variable(name, value);
     }
     fields.finish()?;
@@ -73,18 +84,27 @@ pub(super) fn read(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<(Prompt, Sam
 
     let tail = input.ids[input.ids.len().saturating_sub(TAIL)..].iter();
     let tail = Vec::from_iter(tail.filter_map(|&id| tokenizer.bytes_of(id)).flatten());
-    let thinking = Thinking::after(job.model.template(tools.is_some()), &String::from_utf8_lossy(&tail));
-    let demand = Demand { thinking, schema: sampling.schema.as_ref(), offer: tools.as_ref().map(Tools::offer) };
+    let thinking =
+        Thinking::after(job.model.template(tools.is_some()), &String::from_utf8_lossy(&tail));
+    let demand = Demand {
+        thinking,
+        schema: sampling.schema.as_ref(),
+        offer: tools.as_ref().map(Tools::offer),
+    };
     sampling.set(demand.constraint(generator)?, |options, it| options.constraint(&it));
 
     // A tag that is a special token would otherwise be left out of the text.
-    let mut tags = Vec::from_iter(tools.iter().filter(|it| it.format != Format::Channels).flat_map(|it| it.format.tags()));
+    let mut tags = Vec::from_iter(
+        tools.iter().filter(|it| it.format != Format::Channels).flat_map(|it| it.format.tags()),
+    );
     if let Thinking::May(own) | Thinking::Open(own) = thinking {
         tags.extend(own.into_iter().filter(|_| !generator.settings().has_channels()));
     }
-    let shows = tags.into_iter().filter_map(|tag| tokenizer.id_of(tag)).any(|id| tokenizer.is_special(id));
+    let shows =
+        tags.into_iter().filter_map(|tag| tokenizer.id_of(tag)).any(|id| tokenizer.is_special(id));
     sampling.set(Some(shows), GenerateOptions::special_tokens);
-    let reader = Reader { thought: Splitter::new(thinking), calls: tools.as_ref().map(Tools::parser) };
+    let reader =
+        Reader { thought: Splitter::new(thinking), calls: tools.as_ref().map(Tools::parser) };
     Ok((Prompt { input, echo: String::new(), reader: Some(reader) }, sampling))
 }
 

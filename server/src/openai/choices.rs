@@ -13,14 +13,11 @@ use zmlc_text::{Finish, GenerateOptions, LogProbs, Reply, Tokenizer};
 use super::{
     Job, ServedGenerator,
     calls::{Call, Parser},
-    thoughts::Splitter,
     fields::Fields,
     sampling::{CHOICES, Sampling},
+    thoughts::Splitter,
 };
-use crate::{
-    app::blocking,
-    failure::Answer,
-};
+use crate::{app::blocking, failure::Answer};
 
 /// The bytes of events after which the rest wait for the next write.
 const BURST: usize = 16 << 10;
@@ -140,7 +137,10 @@ impl Choices {
             wording: Box::new(wording),
             sampling,
             queued: Some(Instant::now()),
-            usage: Usage { prompt: prompts.iter().map(|it| it.input.ids.len()).sum(), ..Usage::default() },
+            usage: Usage {
+                prompt: prompts.iter().map(|it| it.input.ids.len()).sum(),
+                ..Usage::default()
+            },
         })
     }
 
@@ -158,7 +158,8 @@ impl Choices {
                 delta.log_probs.extend(piece.log_probs.map(|it| (*characters, it)));
                 *characters += piece.text.chars().count();
                 if let Some(reader) = reader {
-                    self.usage.reasoning += usize::from(reader.thought.is_thinking() && piece.id.is_some());
+                    self.usage.reasoning +=
+                        usize::from(reader.thought.is_thinking() && piece.id.is_some());
                     reader.read(&piece.text, false, delta);
                 } else {
                     delta.text += &piece.text;
@@ -171,7 +172,8 @@ impl Choices {
                 _ if delta.calls.is_empty() => "stop",
                 _ => "tool_calls",
             });
-            self.usage.cached += if delta.index % self.sampling.n == 0 { reply.cached_tokens() } else { 0 };
+            self.usage.cached +=
+                if delta.index % self.sampling.n == 0 { reply.cached_tokens() } else { 0 };
             self.usage.new += reply.ids().len();
             *slot = None;
         }
@@ -188,7 +190,10 @@ impl Choices {
         for Choice { delta, .. } in &mut self.choices {
             let (index, finish) = (delta.index, delta.finish.take());
             // Clients expect the reason in a chunk of its own.
-            let has_news = !(delta.reasoning.is_empty() && delta.text.is_empty() && delta.log_probs.is_empty() && delta.calls.is_empty());
+            let has_news = !(delta.reasoning.is_empty()
+                && delta.text.is_empty()
+                && delta.log_probs.is_empty()
+                && delta.calls.is_empty());
             if has_news || delta.is_first && finish.is_some() {
                 deltas.push(std::mem::replace(delta, Delta { index, ..Delta::default() }));
             }
@@ -204,7 +209,9 @@ impl Choices {
             match self.gather(context) {
                 Ok(true) => {}
                 Ok(false) => break,
-                Err(failure) => return Poll::Ready((events + &self.wording.end(Err(failure)), true)),
+                Err(failure) => {
+                    return Poll::Ready((events + &self.wording.end(Err(failure)), true));
+                }
             }
             events.extend(self.take_news().iter().map(|delta| self.wording.events(delta)));
         }
@@ -224,7 +231,8 @@ impl Choices {
             })
             .await?;
             let whole = move || {
-                self.wording.whole(&Vec::from_iter(self.choices.into_iter().map(|it| it.delta)), self.usage)
+                self.wording
+                    .whole(&Vec::from_iter(self.choices.into_iter().map(|it| it.delta)), self.usage)
             };
             return blocking(whole).await;
         }

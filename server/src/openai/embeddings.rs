@@ -186,10 +186,7 @@ pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Answer {
             let (texts, cut) =
                 tokens(&model, &embedder, inputs, client).map_err(|it| it.param("input"))?;
             let warning = truncation::report(&app, &id, "input", &cut, embedder.max_length());
-            Ok((
-                id, model, place, (embedder, texts), (encoding, width),
-                (cut, warning),
-            ))
+            Ok((id, model, place, (embedder, texts), (encoding, width), (cut, warning)))
         })
         .await?;
 

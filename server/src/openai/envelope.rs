@@ -38,8 +38,10 @@ impl Envelope {
     }
 
     fn around(&self, deltas: &[Delta], usage: Option<Usage>, stream: bool) -> Value {
-        let (tokenizer, object) = (self.model.engine.generator().tokenizer(), self.style.objects[usize::from(stream)]);
-        let choices: Value = deltas.iter().map(|it| (self.style.choice)(it, tokenizer, stream)).collect();
+        let (tokenizer, object) =
+            (self.model.engine.generator().tokenizer(), self.style.objects[usize::from(stream)]);
+        let choices: Value =
+            deltas.iter().map(|it| (self.style.choice)(it, tokenizer, stream)).collect();
         let mut body = json!({ "id": self.id, "object": object, "created": self.created, "model": self.model.id, "choices": choices });
         if let Some(Usage { prompt, cached, new, reasoning }) = usage {
             body["usage"] = json!({
@@ -49,7 +51,8 @@ impl Envelope {
                 "prompt_tokens_details": { "cached_tokens": cached },
             });
             if reasoning > 0 {
-                body["usage"]["completion_tokens_details"] = json!({ "reasoning_tokens": reasoning });
+                body["usage"]["completion_tokens_details"] =
+                    json!({ "reasoning_tokens": reasoning });
             }
         }
         body
@@ -71,7 +74,11 @@ impl Wording for Envelope {
 
     fn end(&mut self, outcome: Answer<Usage>) -> String {
         match outcome {
-            Ok(usage) => String::from_iter(self.has_usage.then(|| event(self.around(&[], Some(usage), true)))) + "data: [DONE]\n\n",
+            Ok(usage) => {
+                String::from_iter(
+                    self.has_usage.then(|| event(self.around(&[], Some(usage), true))),
+                ) + "data: [DONE]\n\n"
+            }
             Err(failure) => event(failure.in_openai_form()),
         }
     }

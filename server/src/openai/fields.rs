@@ -168,7 +168,9 @@ impl<'a> Fields<'a> {
 
     /// Gives it a parameter that the client may not.
     pub fn set(&mut self, name: &str, value: &'a RawValue) -> Answer<()> {
-        self.rest.insert(name.into(), value).map_or(Ok(()), |_| Err(Fields::unsupported(name, " here")))
+        self.rest
+            .insert(name.into(), value)
+            .map_or(Ok(()), |_| Err(Fields::unsupported(name, " here")))
     }
 
     /// Refuses whatever has not been taken.

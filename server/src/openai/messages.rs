@@ -112,7 +112,9 @@ fn message<'a>(
         None => {}
     }
     (message.name, message.tool_call_id) = (turn.name, turn.tool_call_id);
-    message.reasoning = turn.reasoning_content.or(turn.reasoning.and_then(|it| serde_json::from_str(it.get()).ok()));
+    message.reasoning = turn
+        .reasoning_content
+        .or(turn.reasoning.and_then(|it| serde_json::from_str(it.get()).ok()));
     if let Some(json) = turn.tool_calls.map(RawValue::get) {
         fields.count_tree(name, json)?;
         for Call { id, function: Function { name, arguments } } in
@@ -135,7 +137,8 @@ pub(super) fn take(job: &Job<'_>, fields: &mut Fields<'_>) -> Answer<Vec<Message
     let read = |turn| {
         let mut message = message(fields, turn, &mut images)?;
         if !message.tool_calls.is_empty() {
-            let unknown = || Fields::unsupported("messages", format!(" with tool calls{NO_FORMAT}"));
+            let unknown =
+                || Fields::unsupported("messages", format!(" with tool calls{NO_FORMAT}"));
             adapt(job.model.tools.ok_or_else(unknown)?, job.model.template(true), &mut message);
         }
         Ok(message)

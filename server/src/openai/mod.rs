@@ -103,7 +103,12 @@ impl ServedGenerator {
     /// The source of its chat template, for a chat with tools or without.
     fn template(&self, has_tools: bool) -> &str {
         let settings = self.engine.generator().settings();
-        settings.tool_template.as_ref().filter(|_| has_tools).or(settings.chat_template.as_ref()).map_or("", String::as_str)
+        settings
+            .tool_template
+            .as_ref()
+            .filter(|_| has_tools)
+            .or(settings.chat_template.as_ref())
+            .map_or("", String::as_str)
     }
 }
 
@@ -121,7 +126,11 @@ fn card(id: &str) -> Value {
 
 pub(crate) async fn list(State(app): State<Arc<App>>) -> Answer {
     let models = app.models()?;
-    let aliases = app.options.aliases.keys().filter(|name| models.iter().all(|it| it.id != **name) && app.model(name).is_ok());
+    let aliases = app
+        .options
+        .aliases
+        .keys()
+        .filter(|name| models.iter().all(|it| it.id != **name) && app.model(name).is_ok());
     let ids = models.iter().map(|it| &it.id).chain(aliases);
     json_response(&json!({ "object": "list", "data": ids.map(|it| card(it)).collect::<Value>() }))
 }
@@ -131,11 +140,19 @@ pub(crate) async fn describe(State(app): State<Arc<App>>, Path(id): Path<String>
 }
 
 /// The id of the model that a request names, which it need not if only one would do, and that model.
-fn chosen<T>(app: &App, fields: &mut Fields<'_>, as_wanted: fn(&Kind) -> Option<T>) -> Answer<(String, T)> {
+fn chosen<T>(
+    app: &App,
+    fields: &mut Fields<'_>,
+    as_wanted: fn(&Kind) -> Option<T>,
+) -> Answer<(String, T)> {
     named(app, fields.take("model")?, as_wanted)
 }
 
-fn named<T>(app: &App, id: Option<String>, as_wanted: fn(&Kind) -> Option<T>) -> Answer<(String, T)> {
+fn named<T>(
+    app: &App,
+    id: Option<String>,
+    as_wanted: fn(&Kind) -> Option<T>,
+) -> Answer<(String, T)> {
     let models = app.models()?;
     let mut fitting = models.iter().filter(|model| as_wanted(&model.kind).is_some());
     let model = match (id, fitting.next(), fitting.next()) {
@@ -204,6 +221,10 @@ pub(crate) async fn chat(
     generate(app, tenant, body, chat::start).await
 }
 
-pub(crate) async fn respond(State(app): State<Arc<App>>, Extension(tenant): Extension<Tenant>, body: Body) -> Answer {
+pub(crate) async fn respond(
+    State(app): State<Arc<App>>,
+    Extension(tenant): Extension<Tenant>,
+    body: Body,
+) -> Answer {
     generate(app, tenant, body, responses::start).await
 }

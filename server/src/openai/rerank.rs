@@ -72,14 +72,9 @@ pub(crate) async fn rerank<const VERSION: u8>(State(app): State<Arc<App>>, body:
     let body = app.receive(body).await?;
     let (id, model, place, pairs, echoed, most, warning) = blocking_for(move |client| {
         let mut fields = Fields::parse(&body)?;
-        let (id, model) =
-            chosen(
-                &app,
-                &mut fields,
-                |kind| {
-                    if let Kind::Reranker(it) = kind { Some(it.clone()) } else { None }
-                },
-            )?;
+        let (id, model) = chosen(&app, &mut fields, |kind| {
+            if let Kind::Reranker(it) = kind { Some(it.clone()) } else { None }
+        })?;
         let query: String = fields.required("query")?;
         let texts = fields.list("documents", DOCUMENTS)?.into_iter();
         let texts = Vec::from_iter(
@@ -89,7 +84,10 @@ pub(crate) async fn rerank<const VERSION: u8>(State(app): State<Arc<App>>, body:
         let echoes = fields.take("return_documents")?.unwrap_or(VERSION == 1);
         let longest = model.classifier.max_length();
         if fields.take::<usize>("max_tokens_per_doc")?.is_some_and(|it| it < longest) {
-            return Err(Fields::unsupported("max_tokens_per_doc", format!(" below the model's own {longest}")));
+            return Err(Fields::unsupported(
+                "max_tokens_per_doc",
+                format!(" below the model's own {longest}"),
+            ));
         }
         fields.finish()?;
         let place = model.batcher.places.admit()?;

@@ -97,7 +97,7 @@ impl Sampling {
                 Some(json_schema.schema.unwrap_or(json!({})))
             }
         };
-        
+
         Ok(Sampling {
             options,
             seed: fields

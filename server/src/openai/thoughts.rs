@@ -37,7 +37,8 @@ impl Thinking {
         match found(&|it| end.ends_with(it[0])) {
             Some(tags) => Thinking::Open(tags),
             None if found(&|it| end.ends_with(it[1])).is_some() => Thinking::No,
-            None => found(&|it| it.iter().any(|tag| template.contains(tag))).map_or(Thinking::No, Thinking::May),
+            None => found(&|it| it.iter().any(|tag| template.contains(tag)))
+                .map_or(Thinking::No, Thinking::May),
         }
     }
 }
@@ -97,7 +98,8 @@ impl Splitter {
         }
         if let Place::Thought(close) = self.place {
             let has_ended = self.held.contains(close);
-            let end = if is_last && !has_ended { self.held.len() } else { may_start(&self.held, close) };
+            let end =
+                if is_last && !has_ended { self.held.len() } else { may_start(&self.held, close) };
             thought = self.take(self.held[..end].trim_end().len());
             if !has_ended {
                 return [thought, String::new()];
@@ -129,10 +131,16 @@ fn a_leading_thought_is_taken_out_however_the_text_is_cut() {
         ("", " a <think>b</think>", ["", " a <think>b</think>"]),
     ] {
         for len in [1, 3, 100] {
-            let (mut splitter, letters) = (Splitter::new(Thinking::after("", end)), Vec::from_iter(written.chars()));
-            let mut parts = Vec::from_iter(letters.chunks(len).map(|it| splitter.push(&String::from_iter(it), false)));
+            let (mut splitter, letters) =
+                (Splitter::new(Thinking::after("", end)), Vec::from_iter(written.chars()));
+            let mut parts = Vec::from_iter(
+                letters.chunks(len).map(|it| splitter.push(&String::from_iter(it), false)),
+            );
             parts.push(splitter.push("", true));
-            assert_eq!([0, 1].map(|at| String::from_iter(parts.iter().map(|it| &*it[at]))), expected);
+            assert_eq!(
+                [0, 1].map(|at| String::from_iter(parts.iter().map(|it| &*it[at]))),
+                expected
+            );
         }
     }
     assert_eq!(Thinking::after("</think>", "assistant\n"), Thinking::May(THOUGHTS[0]));

@@ -22,13 +22,21 @@ type Found = (Tokenizer, usize, Option<Arc<ServedGenerator>>);
 
 fn found(kind: &Kind) -> Option<Found> {
     match kind {
-        Kind::Generator(it) => Some((it.engine.generator().tokenizer().clone(), it.engine.capacity(), Some(it.clone()))),
+        Kind::Generator(it) => Some((
+            it.engine.generator().tokenizer().clone(),
+            it.engine.capacity(),
+            Some(it.clone()),
+        )),
         Kind::Embedder(it) => Some((it.tokenizer.clone(), it.embedder.max_length(), None)),
         _ => None,
     }
 }
 
-pub(crate) async fn tokenize(State(app): State<Arc<App>>, Extension(tenant): Extension<Tenant>, body: Body) -> Answer {
+pub(crate) async fn tokenize(
+    State(app): State<Arc<App>>,
+    Extension(tenant): Extension<Tenant>,
+    body: Body,
+) -> Answer {
     let body = app.receive(body).await?;
     blocking_for(move |client| {
         let mut fields = Fields::parse(&body)?;
@@ -65,9 +73,13 @@ pub(crate) async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Answe
         if ids.len() > LONGEST {
             return Err(Fields::wrong("tokens", format!("may have {LONGEST} items")));
         } else if let Some(id) = ids.iter().find(|&&id| tokenizer.bytes_of(id).is_none()) {
-            return Err(Fields::wrong("tokens", format!("has {id}, which is not in the vocabulary")));
+            return Err(Fields::wrong(
+                "tokens",
+                format!("has {id}, which is not in the vocabulary"),
+            ));
         }
-        let text = tokenizer.decode_with(&ids, true).map_err(|it| Failure::from(it).param("tokens"))?;
+        let text =
+            tokenizer.decode_with(&ids, true).map_err(|it| Failure::from(it).param("tokens"))?;
         json_response(&json!({ "prompt": text }))
     })
     .await

@@ -88,12 +88,12 @@ impl Form {
             let name = part.name().unwrap_or_default().trim_end_matches("[]").to_owned();
             // It is a list, so each value counts as a part of its own.
             let (name, value) = match (part.bytes().await.map_err(invalid)?, name.as_str()) {
-                (value, GRANULARITIES) => (format!("{name}={}", String::from_utf8_lossy(&value)), value),
+                (value, GRANULARITIES) => {
+                    (format!("{name}={}", String::from_utf8_lossy(&value)), value)
+                }
                 (value, _) => (name, value),
             };
-            if form.insert(name.clone(), value).is_some()
-                || form.len() > PARTS
-            {
+            if form.insert(name.clone(), value).is_some() || form.len() > PARTS {
                 return Err(Fields::wrong(&name, "is given twice, or among too many"));
             }
         }
@@ -140,12 +140,20 @@ pub(crate) async fn transcribe<const TRANSLATES: bool>(
         ));
     }
     let options = TranscribeOptions::default().timestamps(FORMATS[2..].contains(&format.as_str()));
-    let [words, segments] = ["word", "segment"].map(|it| form.take(&format!("{GRANULARITIES}={it}")).is_some());
+    let [words, segments] =
+        ["word", "segment"].map(|it| form.take(&format!("{GRANULARITIES}={it}")).is_some());
     let is_verbose = format == "verbose_json";
     if words && !is_verbose {
-        return Err(Fields::wrong(GRANULARITIES, "needs the `response_format` `verbose_json` for words"));
+        return Err(Fields::wrong(
+            GRANULARITIES,
+            "needs the `response_format` `verbose_json` for words",
+        ));
     }
-    let options = options.translate(TRANSLATES).words(words).confidence(is_verbose).prompt(form.take("prompt").unwrap_or_default());
+    let options = options
+        .translate(TRANSLATES)
+        .words(words)
+        .confidence(is_verbose)
+        .prompt(form.take("prompt").unwrap_or_default());
     let options = form.take("language").into_iter().fold(options, TranscribeOptions::language);
     let temperature = form.take("temperature").map_or(Some(0.0), |it| it.parse().ok());
     let temperature = temperature.filter(|it| (0.0..=2.0).contains(it));
@@ -175,14 +183,17 @@ pub(crate) async fn transcribe<const TRANSLATES: bool>(
         return respond(&format, &transcript);
     }
     let Transcript { text, language, duration, .. } = &transcript;
-    let (task, language) = if TRANSLATES { ("translate", Some("en")) } else { ("transcribe", language.as_deref()) };
+    let (task, language) =
+        if TRANSLATES { ("translate", Some("en")) } else { ("transcribe", language.as_deref()) };
     let mut body = json!({ "task": task, "language": language.unwrap_or_default(), "duration": duration, "text": text, "usage": usage(*duration) });
     if segments || !words {
-        body["segments"] = transcript.segments.iter().enumerate().map(|it| detailed(it, temperature)).collect();
+        body["segments"] =
+            transcript.segments.iter().enumerate().map(|it| detailed(it, temperature)).collect();
     }
     if words {
         let all = transcript.segments.iter().flat_map(|it| &it.words);
-        body["words"] = all.map(|it| json!({ "word": it.text, "start": it.start, "end": it.end })).collect();
+        body["words"] =
+            all.map(|it| json!({ "word": it.text, "start": it.start, "end": it.end })).collect();
     }
     json_response(&body)
 }
@@ -194,7 +205,9 @@ fn usage(duration: f64) -> Value {
 fn detailed((id, segment): (usize, &Segment), temperature: f64) -> Value {
     let Segment { start, end, text, ids, confidence, .. } = segment;
     // Text that repeats itself shrinks most.
-    let packed = flate2::bufread::ZlibEncoder::new(text.as_bytes(), Default::default()).read_to_end(&mut Vec::new()).unwrap_or(1);
+    let packed = flate2::bufread::ZlibEncoder::new(text.as_bytes(), Default::default())
+        .read_to_end(&mut Vec::new())
+        .unwrap_or(1);
     json!({
         "id": id, "start": start, "end": end, "text": text, "tokens": ids, "temperature": temperature,
         "seek": confidence.map(|it| (it.window * 100.0).round() as u64),
@@ -204,10 +217,7 @@ fn detailed((id, segment): (usize, &Segment), temperature: f64) -> Value {
     })
 }
 
-fn respond(
-    format: &str,
-    Transcript { text, duration, segments, .. }: &Transcript,
-) -> Answer {
+fn respond(format: &str, Transcript { text, duration, segments, .. }: &Transcript) -> Answer {
     let cues = |point: char| {
         let clock = move |seconds: f64| {
             let ms = (seconds * 1000.0).round() as u64;

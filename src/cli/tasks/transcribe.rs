@@ -51,8 +51,10 @@ pub(in crate::cli) struct Args {
 pub(in crate::cli) fn run(args: &Args) -> Result<()> {
     let transcriber =
         Transcriber::new(&args.model.load(args.files.iter().any(|it| it.as_os_str() == "-"))?)?;
-    let options =
-        TranscribeOptions::default().translate(args.translate).timestamps(args.timestamps).words(args.words);
+    let options = TranscribeOptions::default()
+        .translate(args.translate)
+        .timestamps(args.timestamps)
+        .words(args.words);
     let options = args.prompt.iter().fold(options, TranscribeOptions::prompt);
     let options = args.language.iter().fold(options, TranscribeOptions::language);
     let options = args.sampling.max_tokens.into_iter().fold(options, TranscribeOptions::max_tokens);

@@ -249,24 +249,43 @@ fn speech_is_decoded_as_text_is() {
 
 #[test]
 fn what_phones_and_browsers_record_is_read_and_damage_is_an_error() {
-    let files = std::fs::read_dir(repository("tests/fixtures/audio")).unwrap().map(|it| it.unwrap().path());
+    let files =
+        std::fs::read_dir(repository("tests/fixtures/audio")).unwrap().map(|it| it.unwrap().path());
     let files = Vec::from_iter(files.filter(|it| !it.ends_with("generate.py")));
     assert_eq!(files.len(), 9);
     for (path, mut random) in files.iter().zip((0..).map(fastrand::Rng::with_seed)) {
         let audio = Audio::open(path, 16_000).unwrap();
         // An encoder's delay shifts the tone, so only its strength at 440 Hz counts.
-        let wave = |phase: f32| (0..).zip(&audio.samples()[2000..6000]).map(|(at, it)| it * (at as f32 * std::f32::consts::TAU * 440.0 / 16e3 + phase).sin()).sum::<f32>() / 2e3;
-        let (strength, seconds) = (wave(0.0).hypot(wave(std::f32::consts::FRAC_PI_2)), audio.duration().as_secs_f32());
-        assert!((strength - 0.5).abs() < 0.03 && (0.49..0.55).contains(&seconds), "{path:?}: {strength}, {seconds} s");
+        let wave = |phase: f32| {
+            (0..)
+                .zip(&audio.samples()[2000..6000])
+                .map(|(at, it)| {
+                    it * (at as f32 * std::f32::consts::TAU * 440.0 / 16e3 + phase).sin()
+                })
+                .sum::<f32>()
+                / 2e3
+        };
+        let (strength, seconds) =
+            (wave(0.0).hypot(wave(std::f32::consts::FRAC_PI_2)), audio.duration().as_secs_f32());
+        assert!(
+            (strength - 0.5).abs() < 0.03 && (0.49..0.55).contains(&seconds),
+            "{path:?}: {strength}, {seconds} s"
+        );
 
         let bytes = std::fs::read(path).unwrap();
         // A recording that states no length may end anywhere.
         let is_open = ["live.webm", "fragments.mp4"].iter().any(|it| path.ends_with(it));
-        assert!(is_open || Audio::decode(&bytes[..bytes.len() * 2 / 3], 16_000).is_err(), "{path:?}");
+        assert!(
+            is_open || Audio::decode(&bytes[..bytes.len() * 2 / 3], 16_000).is_err(),
+            "{path:?}"
+        );
         for _ in 0..200 {
             let mut damaged = bytes.clone();
             (0..3).for_each(|_| damaged[random.usize(..bytes.len())] = random.u8(..));
-            assert!(Audio::decode(&damaged, 16_000).map_or(true, |it| it.duration().as_secs() < 10), "{path:?}");
+            assert!(
+                Audio::decode(&damaged, 16_000).map_or(true, |it| it.duration().as_secs() < 10),
+                "{path:?}"
+            );
         }
     }
 }

@@ -47,8 +47,9 @@ impl Mixer for Either {
             Either::Rotated(it) => return it.forward(x, step, caches),
             Either::Unrotated(it) => it,
         };
-        let heads = [&own.q_proj, &own.k_proj, &own.v_proj]
-            .map(|it| it.forward(x).split_axis("d", [("h", None), ("hd", Some(own.layer.head_dim))]));
+        let heads = [&own.q_proj, &own.k_proj, &own.v_proj].map(|it| {
+            it.forward(x).split_axis("d", [("h", None), ("hd", Some(own.layer.head_dim))])
+        });
         let mixed;
         (mixed, caches[0]) = step.attend(&own.layer.attention(), heads, caches[0].clone());
         own.o_proj.forward(mixed.merge(["h", "hd"], "d"))

@@ -28,11 +28,16 @@ fn the_openai_and_triton_packages_pass() {
 #[test]
 #[ignore = "needs ZMLC_TEST_CLIENTS_PYTHON with the packages of tests/clients/requirements.txt"]
 fn thoroughly_agent_frameworks_work_at_their_defaults() {
-    let python = std::env::var_os("ZMLC_TEST_CLIENTS_PYTHON").expect("`make test-clients` sets ZMLC_TEST_CLIENTS_PYTHON");
-    let (sandbox, whisper) = (scripted::assistant(), crate::models::families::compiled("whisper", ""));
+    let python = std::env::var_os("ZMLC_TEST_CLIENTS_PYTHON")
+        .expect("`make test-clients` sets ZMLC_TEST_CLIENTS_PYTHON");
+    let (sandbox, whisper) =
+        (scripted::assistant(), crate::models::families::compiled("whisper", ""));
     sandbox.write("bert.zmlc", &FILES[1].1);
     sandbox.write("whisper-1.zmlc", whisper.read("m.zmlc"));
-    let served = Served::new(&sandbox, "m.zmlc bert.zmlc whisper-1.zmlc --alias gpt-4o=m --alias text-embedding-3-small=bert");
+    let served = Served::new(
+        &sandbox,
+        "m.zmlc bert.zmlc whisper-1.zmlc --alias gpt-4o=m --alias text-embedding-3-small=bert",
+    );
     let mut client = sandbox.command(&python, "");
     client.arg(repository("tests/clients/frameworks.py")).arg(served.client.0.to_string());
     client.env("no_proxy", "*").env("NO_PROXY", "*").succeeds();

@@ -193,7 +193,9 @@ fn whatever_would_change_the_answer_is_refused_by_name() {
         ),
         (chat(json!({ "tools": [{ "type": "web_search" }] })), "tools", "the type `function`"),
         (
-            chat(json!({ "tools": tool(json!({ "name": "f", "strict": true, "parameters": { "not": {} } })) })),
+            chat(
+                json!({ "tools": tool(json!({ "name": "f", "strict": true, "parameters": { "not": {} } })) }),
+            ),
             "tools",
             "not",
         ),

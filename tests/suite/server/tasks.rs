@@ -37,7 +37,10 @@ fn reranking_gives_the_commands_scores() {
         rerank(json!({ "documents": [] })).fails(400, "from 1 to 2048")["param"],
         "documents"
     );
-    let newer = served.client.post("/v2/rerank", &with(request.clone(), json!({ "top_n": 1, "max_tokens_per_doc": 4096 })));
+    let newer = served.client.post(
+        "/v2/rerank",
+        &with(request.clone(), json!({ "top_n": 1, "max_tokens_per_doc": 4096 })),
+    );
     assert_eq!(newer.json()["results"], best);
     rerank(json!({ "rank_fields": ["title"] })).fails(400, "not supported");
     served
@@ -90,11 +93,31 @@ fn transcribing_gives_the_commands_text() {
     assert_eq!(post(b"", &[]).fails(400, "it is empty")["param"], "file");
     post(&sound[..sound.len() / 2], &[]).fails(400, "cut short");
     post(&sound, &[("prompt", "Ada")]).fails(400, "takes no prompt");
-    post(&sound, &[("chunking_strategy", "auto")]).fails(400, "`chunking_strategy` is not supported");
-    let timed = post(&sound, &[("response_format", "verbose_json"), ("timestamp_granularities[]", "word"), ("timestamp_granularities[]", "segment")]).json();
-    let words = sandbox.zmlc("transcribe m.zmlc --json --words --language fr").arg(fixture("long.flac")).succeeds().json()[0]["segments"][0]["words"][0].take();
-    assert_eq!([&timed["words"][0]["word"], &timed["words"][0]["end"], &timed["segments"]], [&words["text"], &words["end"], &verbose["segments"]]);
-    assert!(words["end"].is_f64() && verbose["segments"][0]["avg_logprob"].as_f64().is_some_and(|it| it < 0.0));
+    post(&sound, &[("chunking_strategy", "auto")])
+        .fails(400, "`chunking_strategy` is not supported");
+    let timed = post(
+        &sound,
+        &[
+            ("response_format", "verbose_json"),
+            ("timestamp_granularities[]", "word"),
+            ("timestamp_granularities[]", "segment"),
+        ],
+    )
+    .json();
+    let words = sandbox
+        .zmlc("transcribe m.zmlc --json --words --language fr")
+        .arg(fixture("long.flac"))
+        .succeeds()
+        .json()[0]["segments"][0]["words"][0]
+        .take();
+    assert_eq!(
+        [&timed["words"][0]["word"], &timed["words"][0]["end"], &timed["segments"]],
+        [&words["text"], &words["end"], &verbose["segments"]]
+    );
+    assert!(
+        words["end"].is_f64()
+            && verbose["segments"][0]["avg_logprob"].as_f64().is_some_and(|it| it < 0.0)
+    );
     served.client.post("/v1/audio/transcriptions", &json!({})).fails(400, "multipart/form-data");
     assert_eq!(served.client.metric("zmlc_requests_in_flight"), 0.0);
 }

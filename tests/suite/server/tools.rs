@@ -49,7 +49,8 @@ fn answers(template: &str, cases: &[(Json, &str)]) -> Vec<(String, Vec<String>)>
 /// The arguments of the calls that a client gets, if a model with this template writes this text.
 pub fn arguments(template: &str, request: &Json, written: &str) -> Vec<String> {
     let sandbox = scripted::scripted(&format!("{template}«0»"), &[], &[written]);
-    let answer = Served::new(&sandbox, "m.zmlc").client.post("/v1/chat/completions", request).json();
+    let answer =
+        Served::new(&sandbox, "m.zmlc").client.post("/v1/chat/completions", request).json();
     let calls = answer["choices"][0]["message"]["tool_calls"].as_array().into_iter().flatten();
     calls.map(|it| it["function"]["arguments"].as_str().unwrap().into()).collect()
 }
@@ -76,7 +77,10 @@ fn a_client_gets_the_calls_that_were_meant_and_offered() {
     let got = answers(&format!("{TOOLS_TEMPLATE}{{% if thinks %}}<think>{{% endif %}}"), &cases);
     let both = vec![r#"{"id":1}"#.into(), format!(r#"{{"id":{long}}}"#)];
     let plain = |at: usize| (texts[at].clone(), Vec::new());
-    assert_eq!(got, [("No.".into(), Vec::new()), plain(1), ("And:".into(), both), Default::default()]);
+    assert_eq!(
+        got,
+        [("No.".into(), Vec::new()), plain(1), ("And:".into(), both), Default::default()]
+    );
 }
 
 #[test]

@@ -183,7 +183,8 @@ impl ChatOptions {
             if messages.first().is_none_or(|it| it.role != "system") {
                 turns.insert(0, json!(Message::system("")));
             }
-            turns[0]["tools"] = tools.iter().map(|it| it["function"].clone()).collect::<Value>().to_string().into();
+            turns[0]["tools"] =
+                tools.iter().map(|it| it["function"].clone()).collect::<Value>().to_string().into();
         }
         variables["messages"] = turns.into();
         variables

@@ -94,7 +94,11 @@ impl Continuation {
                 (prompt.to_vec(), model.settings.has_channels() && !options.special_tokens);
             let channels = is_rewritten
                 .then(|| {
-                    Channels::after(&model.tokenizer, &mut prompt, options.constraint.as_ref().is_some_and(|it| it.is_json))
+                    Channels::after(
+                        &model.tokenizer,
+                        &mut prompt,
+                        options.constraint.as_ref().is_some_and(|it| it.is_json),
+                    )
                 })
                 .transpose()?
                 .flatten();
@@ -342,9 +346,12 @@ impl Continuation {
         }
         if self.finish.is_some() {
             piece.text += &self.detokenizer.held(tokenizer)?;
-            piece
-                .text
-                .extend(self.channels.as_mut().filter(|_| self.finish == Some(Finish::StopToken)).map(Channels::close));
+            piece.text.extend(
+                self.channels
+                    .as_mut()
+                    .filter(|_| self.finish == Some(Finish::StopToken))
+                    .map(Channels::close),
+            );
         }
         if let Some(tidier) = &mut self.tidier {
             tidier.pass(&mut piece.text, self.finish.is_some());

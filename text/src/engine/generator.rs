@@ -290,7 +290,11 @@ impl Generator {
 }
 
 /// A constraint in llguidance's Lark, in which `@s0` is the first of `schemas`, and `<[ID]>` a special token.
-pub fn grammar(generator: &Generator, lark: &str, schemas: &[serde_json::Value]) -> Result<Constraint> {
+pub fn grammar(
+    generator: &Generator,
+    lark: &str,
+    schemas: &[serde_json::Value],
+) -> Result<Constraint> {
     generator.words()?.compile(Some(lark), schemas)
 }
 

@@ -80,17 +80,32 @@ impl Vocabulary {
     pub fn compile(&self, lark: Option<&str>, schemas: &[Value]) -> Result<Constraint> {
         // Rules that refer to each other are compiled by recursion too.
         let rules = lark.map_or(0, |it| it.lines().count().min(4096) * (16 << 10));
-        let stacks = schemas.iter().map(|it| Extent::of(it).map(|it| schema::stack_for(&it)).map_err(failed));
+        let stacks = schemas
+            .iter()
+            .map(|it| Extent::of(it).map(|it| schema::stack_for(&it)).map_err(failed));
         let stack = stacks.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or(0);
         with_stack(stack + rules, || {
             schema::check(schemas).map_err(failed)?;
             let first = lark.map(|it| Ok(GrammarWithLexer::from_lark(it.into())));
-            let grammars = first.into_iter().chain(schemas.iter().enumerate().map(named)).collect::<Result<_>>()?;
-            let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }));
+            let grammars = first
+                .into_iter()
+                .chain(schemas.iter().enumerate().map(named))
+                .collect::<Result<_>>()?;
+            let mut matcher = Matcher::new(
+                self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }),
+            );
             // A schema that nothing fits shows here.
             matcher.compute_mask().map_err(failed)?;
             let (stop_ids, tokenizer) = (self.stop_ids.clone(), self.tokenizer.clone());
-            Ok(Constraint { matcher, stop_ids, end: self.len, tokenizer, forced: None, forces: true, is_json: lark.is_none() })
+            Ok(Constraint {
+                matcher,
+                stop_ids,
+                end: self.len,
+                tokenizer,
+                forced: None,
+                forces: true,
+                is_json: lark.is_none(),
+            })
         })?
     }
 }
@@ -99,9 +114,13 @@ fn named((index, schema): (usize, &Value)) -> Result<GrammarWithLexer> {
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
     let fields = schema.as_object_mut().ok_or_else(|| failed("it must be an object"))?;
     // A model that may write any amount of white space sometimes writes nothing else.
-    let spacing = json!({ "item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": false });
+    let spacing =
+        json!({ "item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": false });
     fields.insert("x-guidance".into(), spacing);
-    Ok(GrammarWithLexer { name: Some(format!("s{index}")), ..GrammarWithLexer::from_json_schema(schema) })
+    Ok(GrammarWithLexer {
+        name: Some(format!("s{index}")),
+        ..GrammarWithLexer::from_json_schema(schema)
+    })
 }
 
 impl Constraint {

@@ -47,3 +47,9 @@ def test_a_failed_compile_is_an_exception(program, tmp_path):
         with pytest.raises(zmlc.CompileError, match=cause):
             fails()
     assert not list(tmp_path.iterdir())
+
+
+def test_compiling_shows_progress_if_asked(program, capsys):
+    for progress in True, None:
+        program("(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }", progress=progress)
+        assert ("compiling `main` for cpu" in capsys.readouterr().err) == bool(progress)

@@ -167,5 +167,8 @@ def test_objects_are_found_and_labels_may_be_the_callers(family, fixtures):
     runs, labels = {it["source"]: it["runs"] for it in cases}, ["a cat", "hats", "the dog"]
     classifier = zmlc.ImageClassifier(family("siglip", batches=2)[0])
     assert_labels(classifier.zero_shot(images, labels), runs["siglip"][2])
-    classifier, run = zmlc.Classifier(family("bart_entailment", batches=3)[0]), runs["bart_entailment"][2]
+    classifier, run = (
+        zmlc.Classifier(family("bart_entailment", batches=3)[0]),
+        runs["bart_entailment"][2],
+    )
     assert_labels(classifier.zero_shot(run["arguments"][-1:], labels, multi_label=True), run)

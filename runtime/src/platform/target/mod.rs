@@ -88,7 +88,10 @@ impl Target {
 
     /// The one for a platform's first device: that model, or else the listed one with the most memory that it has too.
     pub fn nearest(platform: &crate::Platform) -> Target {
-        let Some(device) = platform.devices().first().filter(|_| platform.kind() != PlatformKind::Cpu) else { return Target::default() };
+        if platform.kind() == PlatformKind::Cpu {
+            return Target::default();
+        }
+        let device = platform.default_device();
         let memory = device.allocator_stats().and_then(|it| it.limit);
         let likeness = |target: &Target| {
             let fitting = target.device_memory().filter(|&it| memory.is_some_and(|own| it <= own));

@@ -62,7 +62,9 @@ impl Format {
     /// What its calls start with, and what may close them.
     pub fn tags(self) -> [&'static str; 2] {
         match self {
-            Format::Qwen | Format::Channels | Format::QwenXml | Format::Glm => ["<tool_call>", "</tool_call>"],
+            Format::Qwen | Format::Channels | Format::QwenXml | Format::Glm => {
+                ["<tool_call>", "</tool_call>"]
+            }
             Format::Llama => ["{", ""],
             Format::Mistral | Format::MistralArgs => ["[TOOL_CALLS]", ""],
             Format::Phi => ["<|tool_call|>", "<|/tool_call|>"],
@@ -89,10 +91,16 @@ impl Format {
     /// What a system turn must say of the tools, where the family's templates may not show them.
     pub fn introduction(self, tools: &[Value]) -> Option<String> {
         let Format::DeepSeek { fenced } = self else { return None };
-        let call = if fenced { format!("function{SEPARATOR}NAME\n```json\nARGUMENTS\n```") } else { format!("NAME{SEPARATOR}ARGUMENTS") };
+        let call = if fenced {
+            format!("function{SEPARATOR}NAME\n```json\nARGUMENTS\n```")
+        } else {
+            format!("NAME{SEPARATOR}ARGUMENTS")
+        };
         let listed = String::from_iter(tools.iter().map(|it| format!("{}\n", it["function"])));
         let ([start, end], [open, close]) = (CALLS, CALL);
-        Some(format!("## Tools\nYou may call these functions:\n{listed}\nWrite a call exactly so, with its arguments as JSON:\n{start}{open}{call}{close}{end}"))
+        Some(format!(
+            "## Tools\nYou may call these functions:\n{listed}\nWrite a call exactly so, with its arguments as JSON:\n{start}{open}{call}{close}{end}"
+        ))
     }
 }
 

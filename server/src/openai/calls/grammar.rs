@@ -39,7 +39,11 @@ pub(in crate::openai) struct Demand<'a> {
 impl Demand<'_> {
     /// `None` if any text will do.
     pub fn constraint(&self, generator: &Generator) -> Answer<Option<Constraint>> {
-        let is_strict = |it: &Offer<'_>| it.is_forced || it.is_narrowed || it.tools.iter().any(|it| it["function"]["strict"] == true);
+        let is_strict = |it: &Offer<'_>| {
+            it.is_forced
+                || it.is_narrowed
+                || it.tools.iter().any(|it| it["function"]["strict"] == true)
+        };
         let has_strict = self.offer.as_ref().is_some_and(is_strict);
         if self.schema.is_none() && !has_strict {
             return Ok(None);
@@ -53,8 +57,13 @@ impl Demand<'_> {
         }
         let mut lark = Lark { generator, rules: Vec::new(), schemas: Vec::new(), copied: 0 };
         let start = if has_channels { lark.channels(self) } else { lark.answer(self)? };
-        let text = format!("start: {start}\nANY: /(?s:.*)/\nSPACE: /\\s{{1,4}}/\n{}\n", lark.rules.join("\n"));
-        grammar(generator, &text, &lark.schemas).map(Some).map_err(|error| Failure::from(error).param("tools"))
+        let text = format!(
+            "start: {start}\nANY: /(?s:.*)/\nSPACE: /\\s{{1,4}}/\n{}\n",
+            lark.rules.join("\n")
+        );
+        grammar(generator, &text, &lark.schemas)
+            .map(Some)
+            .map_err(|error| Failure::from(error).param("tools"))
     }
 }
 
@@ -122,7 +131,10 @@ impl Lark<'_> {
     /// These parts in turn. Plain ones are joined, because the lexer cannot go back within a choice.
     fn text(&self, parts: &[&str]) -> String {
         let runs = parts.chunk_by(|a, b| self.special(a).or(self.special(b)).is_none());
-        Vec::from_iter(runs.map(|run| self.special(run[0]).unwrap_or(json!(run.concat()).to_string()))).join(" ")
+        Vec::from_iter(
+            runs.map(|run| self.special(run[0]).unwrap_or(json!(run.concat()).to_string())),
+        )
+        .join(" ")
     }
 
     /// What the terminal `within` matches, up to and with the first `tag`.
@@ -137,22 +149,27 @@ impl Lark<'_> {
         let (thought, opening) = match demand.thinking {
             Thinking::No => (String::new(), None),
             Thinking::Open([_, close]) => (format!("{} SPACE?", self.until("ANY", close)), None),
-            Thinking::May([open, close]) if self.special(open).is_some() => {
-                (format!("(SPACE? {} {} SPACE?)?", self.text(&[open]), self.until("ANY", close)), Some(open))
-            }
+            Thinking::May([open, close]) if self.special(open).is_some() => (
+                format!("(SPACE? {} {} SPACE?)?", self.text(&[open]), self.until("ANY", close)),
+                Some(open),
+            ),
             Thinking::May([open, close]) => {
                 self.rules.push(format!("OPENED: SPACE? {} ANY", json!(open)));
                 (format!("({} SPACE?)?", self.until("OPENED", close)), Some(open))
             }
         };
         let Some(offer) = &demand.offer else {
-            return Ok(format!("{thought} {}", self.json(demand.schema.cloned().unwrap_or(json!({})))));
+            return Ok(format!(
+                "{thought} {}",
+                self.json(demand.schema.cloned().unwrap_or(json!({})))
+            ));
         };
         let (marker, other) = (offer.format.tags()[0], demand.schema.filter(|_| !offer.is_forced));
         let is_free = !offer.is_forced && other.is_none();
         // Free text does not start as a thought or a call does, and spells no marker that is a token.
         let starts = opening.into_iter().chain((offer.format == Format::Llama).then_some(marker));
-        let mut free = String::from_iter(starts.map(|it| format!(" & ~(/\\s*/ {} ANY)", json!(it))));
+        let mut free =
+            String::from_iter(starts.map(|it| format!(" & ~(/\\s*/ {} ANY)", json!(it))));
         if offer.format != Format::Llama {
             free += &format!(" & ~(ANY {} ANY)", json!(marker));
         }
@@ -171,8 +188,17 @@ impl Lark<'_> {
     /// gpt-oss's messages, of which the last is its answer or its one call.
     fn channels(&mut self, demand: &Demand<'_>) -> String {
         let mut all = Vec::new();
-        for (offer, tool) in demand.offer.iter().flat_map(|offer| offer.tools.iter().map(move |it| (offer, it))) {
-            let header = self.text(&["commentary to=functions.", name_of(tool), " ", "<|constrain|>", "json", "<|message|>"]);
+        for (offer, tool) in
+            demand.offer.iter().flat_map(|offer| offer.tools.iter().map(move |it| (offer, it)))
+        {
+            let header = self.text(&[
+                "commentary to=functions.",
+                name_of(tool),
+                " ",
+                "<|constrain|>",
+                "json",
+                "<|message|>",
+            ]);
             all.push(format!("{header} {}", self.json(offer.arguments(tool))));
         }
         if !demand.offer.as_ref().is_some_and(|it| it.is_forced) {
@@ -188,17 +214,30 @@ impl Lark<'_> {
     fn calls(&mut self, offer: &Offer<'_>) -> Answer<String> {
         let [open, close] = offer.format.tags();
         let (one, [first, between, last]): (_, [&[&str]; 3]) = match offer.format {
-            Format::Qwen | Format::Channels | Format::Llama => {
-                (format!("SPACE? {} SPACE? {}", self.json(offer.object("arguments", None)), self.text(&[close])), [&[], &["\n", open], &[]])
+            Format::Qwen | Format::Channels | Format::Llama => (
+                format!(
+                    "SPACE? {} SPACE? {}",
+                    self.json(offer.object("arguments", None)),
+                    self.text(&[close])
+                ),
+                [&[], &["\n", open], &[]],
+            ),
+            Format::Mistral | Format::Phi => {
+                (self.json(offer.object("arguments", None)), [&["["], &[", "], &["]", close]])
             }
-            Format::Mistral | Format::Phi => (self.json(offer.object("arguments", None)), [&["["], &[", "], &["]", close]]),
             Format::QwenXml | Format::Glm => (self.each(offer)?, [&[], &["\n", open], &[]]),
             Format::MistralArgs | Format::Gemma => (self.each(offer)?, [&[], &[open], &[]]),
-            Format::DeepSeek { fenced } => (self.each(offer)?, [&[], if fenced { &["\n"] } else { &[] }, &[close]]),
+            Format::DeepSeek { fenced } => {
+                (self.each(offer)?, [&[], if fenced { &["\n"] } else { &[] }, &[close]])
+            }
             Format::Lfm => (self.each(offer)?, [&["["], &[", "], &["]", close]]),
         };
         let one = self.rule("", &one);
-        let more = if offer.takes_several { format!("({} {one})*", self.text(between)) } else { String::new() };
+        let more = if offer.takes_several {
+            format!("({} {one})*", self.text(between))
+        } else {
+            String::new()
+        };
         Ok(format!("{} {one} {more} {}", self.text(first), self.text(last)))
     }
 
@@ -211,14 +250,21 @@ impl Lark<'_> {
                 Format::Glm => [&[name], &[close]],
                 Format::Gemma => [&["call:", name, "{"], &["}", close]],
                 Format::Lfm => [&[name, "("], &[")"]],
-                Format::DeepSeek { fenced: true } => [&[CALL[0], "function", SEPARATOR, name, "\n```json\n"], &["\n```", CALL[1]]],
+                Format::DeepSeek { fenced: true } => {
+                    [&[CALL[0], "function", SEPARATOR, name, "\n```json\n"], &["\n```", CALL[1]]]
+                }
                 Format::DeepSeek { fenced: false } => [&[CALL[0], name, SEPARATOR], &[CALL[1]]],
                 _ => [&[name], &[]],
             };
             let arguments = match offer.format {
                 Format::DeepSeek { .. } => self.json(offer.arguments(tool)),
                 Format::MistralArgs => {
-                    format!("({} /[a-zA-Z0-9]{{9}}/)? {} {}", self.text(&["[CALL_ID]"]), self.text(&["[ARGS]"]), self.json(offer.arguments(tool)))
+                    format!(
+                        "({} /[a-zA-Z0-9]{{9}}/)? {} {}",
+                        self.text(&["[CALL_ID]"]),
+                        self.text(&["[ARGS]"]),
+                        self.json(offer.arguments(tool))
+                    )
                 }
                 Format::Glm => format!("SPACE? {}", self.parameters(offer, tool)?),
                 _ => self.parameters(offer, tool)?,
@@ -230,14 +276,30 @@ impl Lark<'_> {
 
     /// A tool's listed parameters in their order, of which it may leave out those that are not required.
     fn parameters(&mut self, offer: &Offer<'_>, tool: &Value) -> Answer<String> {
-        const KNOWN: [&str; 9] = ["type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema", "title", "description"];
+        const KNOWN: [&str; 9] = [
+            "type",
+            "properties",
+            "required",
+            "additionalProperties",
+            "$defs",
+            "definitions",
+            "$schema",
+            "title",
+            "description",
+        ];
         let (root, is_held) = (&tool["function"]["parameters"], offer.is_held(tool));
         let mut listed = Vec::from_iter(root["properties"].as_object().into_iter().flatten());
         let mut keys = root.as_object().into_iter().flat_map(|it| it.keys());
         if let Some(key) = keys.find(|it| is_held && !KNOWN.contains(&it.as_str())) {
-            return Err(Fields::unsupported("tools", format!(" with `{key}` at the top of a schema that is enforced, for this model")));
+            return Err(Fields::unsupported(
+                "tools",
+                format!(" with `{key}` at the top of a schema that is enforced, for this model"),
+            ));
         } else if listed.len() > PARAMETERS {
-            return Err(Fields::wrong("tools", format!("may each have {PARAMETERS} parameters, for this model")));
+            return Err(Fields::wrong(
+                "tools",
+                format!("may each have {PARAMETERS} parameters, for this model"),
+            ));
         } else if offer.format == Format::Gemma {
             listed.sort_by_key(|it| it.0);
         }
@@ -251,28 +313,56 @@ impl Lark<'_> {
         for (key, schema) in listed.into_iter().rev() {
             let own = self.parameter(offer.format, key, Parameter { root, schema }, is_held)?;
             let own = self.rule("", &format!("{own} {later}"));
-            let is_required = is_held && root["required"].as_array().is_some_and(|all| all.iter().any(|it| it == key));
+            let is_required = is_held
+                && root["required"].as_array().is_some_and(|all| all.iter().any(|it| it == key));
             let or = |rest: &str| if is_required { String::new() } else { format!(" | {rest}") };
-            (first, later) = (self.rule("", &format!("{own}{}", or(&first))), self.rule("", &format!("{comma} {own}{}", or(&later))));
+            (first, later) = (
+                self.rule("", &format!("{own}{}", or(&first))),
+                self.rule("", &format!("{comma} {own}{}", or(&later))),
+            );
         }
         Ok(first)
     }
 
-    fn parameter(&mut self, format: Format, key: &str, parameter: Parameter<'_>, is_held: bool) -> Answer<String> {
+    fn parameter(
+        &mut self,
+        format: Format,
+        key: &str,
+        parameter: Parameter<'_>,
+        is_held: bool,
+    ) -> Answer<String> {
         let (before, [open, close], after) = match format {
-            Format::QwenXml => (self.text(&["<parameter=", key, ">\n"]), ["", "</parameter>"], "\"\\n\""),
-            Format::Glm => (format!("{} SPACE? {}", self.text(&["<arg_key>", key, "</arg_key>"]), self.text(&["<arg_value>"])), ["", "</arg_value>"], "SPACE?"),
+            Format::QwenXml => {
+                (self.text(&["<parameter=", key, ">\n"]), ["", "</parameter>"], "\"\\n\"")
+            }
+            Format::Glm => (
+                format!(
+                    "{} SPACE? {}",
+                    self.text(&["<arg_key>", key, "</arg_key>"]),
+                    self.text(&["<arg_value>"])
+                ),
+                ["", "</arg_value>"],
+                "SPACE?",
+            ),
             Format::Gemma => (self.text(&[key, ":"]), [QUOTE, QUOTE], ""),
             _ => (self.text(&[key, "="]), ["", ""], ""),
         };
         let (is_bare, gap) = (!close.is_empty(), if format == Format::QwenXml { "\n" } else { "" });
         let value = match parameter.choices() {
-            Some(all) if is_bare => either(all.into_iter().map(|it| self.text(&[open, it, gap, close]))),
-            _ if is_bare && parameter.is_text() => format!("{} {}", self.text(&[open]), self.until("ANY", close)),
+            Some(all) if is_bare => {
+                either(all.into_iter().map(|it| self.text(&[open, it, gap, close])))
+            }
+            _ if is_bare && parameter.is_text() => {
+                format!("{} {}", self.text(&[open]), self.until("ANY", close))
+            }
             _ if is_bare && !is_held && format != Format::Gemma => self.until("ANY", close),
             _ => {
                 let schema = if is_held { self.standing_alone(parameter)? } else { json!({}) };
-                format!("{} {}", self.json(schema), self.text(&[gap, if format == Format::Gemma { "" } else { close }]))
+                format!(
+                    "{} {}",
+                    self.json(schema),
+                    self.text(&[gap, if format == Format::Gemma { "" } else { close }])
+                )
             }
         };
         Ok(format!("{before} {value} {after}"))
@@ -285,7 +375,10 @@ impl Lark<'_> {
         }
         self.copied += root.to_string().len();
         if self.copied > COPIES {
-            return Err(Fields::wrong("tools", "has too many parameters with a `$ref`, for this model"));
+            return Err(Fields::wrong(
+                "tools",
+                "has too many parameters with a `$ref`, for this model",
+            ));
         }
         let (mut whole, mut own) = (json!({ "$defs": {} }), schema.clone());
         define(&mut whole, root.clone());

@@ -9,7 +9,10 @@ use std::{ops::Range, sync::Arc};
 
 use serde_json::Value;
 
-pub(super) use self::{format::Format, grammar::{Demand, Offer}};
+pub(super) use self::{
+    format::Format,
+    grammar::{Demand, Offer},
+};
 use super::{
     random_name,
     thoughts::{THOUGHTS, may_start},
@@ -78,7 +81,9 @@ impl Parser {
     fn find_calls(&self, follows_thought: bool) -> Vec<(Range<usize>, Call)> {
         let (text, mut found) = (&self.text, Vec::new());
         // Llama's calls are the whole answer.
-        if self.format == Format::Llama && self.format.read(text.trim_start(), &self.tools).is_none() {
+        if self.format == Format::Llama
+            && self.format.read(text.trim_start(), &self.tools).is_none()
+        {
             return found;
         }
         let last_closes = THOUGHTS.map(|[_, close]| text.rfind(close));
@@ -169,12 +174,37 @@ fn calls_are_found_however_the_text_is_cut() {
         (Format::Llama, "{F}\nAnd {this}: {G}", "And {this}:", both),
         (Format::Mistral, "[TOOL_CALLS][{F}] And [TOOL_CALLS][{G}]", "And", both),
         (Format::Phi, "<|tool_call|>[{F}, {G}]<|/tool_call|>", "", both),
-        (Format::QwenXml, "So\n\n<tool_call>\n<function=f>\n<parameter=x>\n}</tool_call>\n</parameter>\n</function>\n</tool_call>\n<tool_call><function=g></function></tool_call>", "So", both),
+        (
+            Format::QwenXml,
+            "So\n\n<tool_call>\n<function=f>\n<parameter=x>\n}</tool_call>\n</parameter>\n</function>\n</tool_call>\n<tool_call><function=g></function></tool_call>",
+            "So",
+            both,
+        ),
         (Format::QwenXml, "<tool_call>\n<function=f>\n<parameter=x>\ncut", "", ""),
-        (Format::Glm, "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>}</tool_call></arg_value>\n</tool_call>\n<tool_call>g</tool_call>Done", "Done", both),
-        (Format::Lfm, "<|tool_call_start|>[f(x='}</tool_call>'), g()]<|tool_call_end|>Wait (a bit).", "Wait (a bit).", both),
-        (Format::Gemma, "<|tool_call>call:f{x:<|\"|>}</tool_call><|\"|>}<tool_call|><|tool_call>call:g{}<tool_call|>", "", both),
-        (Format::Gemma, "<|tool_call>call:g{a:{b:[1.50,true]},c:<|\"|>\"<|\"|>}<tool_call|>", "", r#"g{"a":{"b":[1.50,true]},"c":"\""}"#),
+        (
+            Format::Glm,
+            "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>}</tool_call></arg_value>\n</tool_call>\n<tool_call>g</tool_call>Done",
+            "Done",
+            both,
+        ),
+        (
+            Format::Lfm,
+            "<|tool_call_start|>[f(x='}</tool_call>'), g()]<|tool_call_end|>Wait (a bit).",
+            "Wait (a bit).",
+            both,
+        ),
+        (
+            Format::Gemma,
+            "<|tool_call>call:f{x:<|\"|>}</tool_call><|\"|>}<tool_call|><|tool_call>call:g{}<tool_call|>",
+            "",
+            both,
+        ),
+        (
+            Format::Gemma,
+            "<|tool_call>call:g{a:{b:[1.50,true]},c:<|\"|>\"<|\"|>}<tool_call|>",
+            "",
+            r#"g{"a":{"b":[1.50,true]},"c":"\""}"#,
+        ),
         (
             Format::DeepSeek { fenced: true },
             "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{\"x\": \"}</tool_call>\"}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
@@ -235,7 +265,11 @@ fn calls_are_found_however_the_text_is_cut() {
         let (written, content) =
             (spelled(written), spelled(if expected.is_empty() { written } else { content }));
         for len in [1, 3, 1000] {
-            let mut parser = Parser::new(format, ["f", "g"].map(|it| serde_json::json!({ "function": { "name": it } })).into(), 9);
+            let mut parser = Parser::new(
+                format,
+                ["f", "g"].map(|it| serde_json::json!({ "function": { "name": it } })).into(),
+                9,
+            );
             let letters: Vec<char> = written.chars().collect();
             let text: String =
                 letters.chunks(len).map(|it| parser.push(&String::from_iter(it))).collect();

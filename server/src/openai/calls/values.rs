@@ -22,7 +22,8 @@ fn literal(text: &str, depth: usize) -> Option<(String, &str)> {
     match text.chars().next()? {
         '{' => members(&text[1..], [':', '}'], depth),
         open @ ('[' | '(') => {
-            let (items, rest) = listed(&text[1..], if open == '[' { ']' } else { ')' }, |it| literal(it, depth))?;
+            let (items, rest) =
+                listed(&text[1..], if open == '[' { ']' } else { ')' }, |it| literal(it, depth))?;
             Some((format!("[{items}]"), rest))
         }
         _ => {
@@ -40,18 +41,29 @@ fn literal(text: &str, depth: usize) -> Option<(String, &str)> {
 }
 
 /// The object of the keys and values up to `close`, each pair around `sign`.
-pub(super) fn members(text: &str, [sign, close]: [char; 2], depth: usize) -> Option<(String, &str)> {
+pub(super) fn members(
+    text: &str,
+    [sign, close]: [char; 2],
+    depth: usize,
+) -> Option<(String, &str)> {
     let (pairs, rest) = listed(text, close, |text| {
         let (key, rest) = match string(text) {
             Some((key, rest)) => (key, rest.trim_start().strip_prefix(sign)?),
-            None => text.split_once(sign).map(|(key, rest)| (key.trim().to_owned(), rest)).filter(|it| !it.0.contains([',', close]))?,
+            None => text
+                .split_once(sign)
+                .map(|(key, rest)| (key.trim().to_owned(), rest))
+                .filter(|it| !it.0.contains([',', close]))?,
         };
         literal(rest, depth).map(|(value, rest)| (format!("{}:{value}", json!(key)), rest))
     })?;
     Some((format!("{{{pairs}}}"), rest))
 }
 
-fn listed<'a>(mut text: &'a str, close: char, item: impl Fn(&'a str) -> Option<(String, &'a str)>) -> Option<(String, &'a str)> {
+fn listed<'a>(
+    mut text: &'a str,
+    close: char,
+    item: impl Fn(&'a str) -> Option<(String, &'a str)>,
+) -> Option<(String, &'a str)> {
     let mut items = Vec::new();
     loop {
         if let Some(rest) = text.trim_start().strip_prefix(close) {
@@ -73,7 +85,9 @@ fn string(text: &str) -> Option<(String, &str)> {
     let (mut letters, mut json) = (text[1..].chars(), String::from('"'));
     loop {
         match letters.next()? {
-            letter if letter == quote => return Some((serde_json::from_str(&(json + "\"")).ok()?, letters.as_str())),
+            letter if letter == quote => {
+                return Some((serde_json::from_str(&(json + "\"")).ok()?, letters.as_str()));
+            }
             '\\' => match letters.next()? {
                 '\'' => json.push('\''),
                 'x' => json += "\\u00",
@@ -96,7 +110,10 @@ pub(super) struct Parameter<'a> {
 
 impl<'a> Parameter<'a> {
     fn resolved(self, schema: &'a Value) -> &'a Value {
-        schema["$ref"].as_str().and_then(|it| self.root.pointer(it.strip_prefix('#')?)).unwrap_or(schema)
+        schema["$ref"]
+            .as_str()
+            .and_then(|it| self.root.pointer(it.strip_prefix('#')?))
+            .unwrap_or(schema)
     }
 
     /// The schemas of which a value must fit one.
@@ -109,19 +126,27 @@ impl<'a> Parameter<'a> {
     }
 
     fn admits(self, kind: &str) -> bool {
-        self.alternatives().into_iter().any(|it| has_type(it, kind)) || kind == "string" && self.choices().is_some()
+        self.alternatives().into_iter().any(|it| has_type(it, kind))
+            || kind == "string" && self.choices().is_some()
     }
 
     /// Whether every string fits.
     pub fn is_text(self) -> bool {
-        let limits = ["enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"];
+        let limits =
+            ["enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"];
         let is_free = |schema: &Value| limits.iter().all(|it| schema.get(it).is_none());
-        is_free(self.schema) && self.alternatives().into_iter().any(|it| has_type(it, "string") && is_free(it))
+        is_free(self.schema)
+            && self.alternatives().into_iter().any(|it| has_type(it, "string") && is_free(it))
     }
 
     /// The strings that are its only values.
     pub fn choices(self) -> Option<Vec<&'a str>> {
-        self.resolved(self.schema)["enum"].as_array().filter(|it| !it.is_empty())?.iter().map(Value::as_str).collect()
+        self.resolved(self.schema)["enum"]
+            .as_array()
+            .filter(|it| !it.is_empty())?
+            .iter()
+            .map(Value::as_str)
+            .collect()
     }
 
     /// As JSON, a value that stands between tags, where a string has no quotes.
@@ -141,7 +166,8 @@ impl<'a> Parameter<'a> {
 }
 
 fn has_type(schema: &Value, kind: &str) -> bool {
-    schema["type"] == kind || schema["type"].as_array().is_some_and(|all| all.iter().any(|it| it == kind))
+    schema["type"] == kind
+        || schema["type"].as_array().is_some_and(|all| all.iter().any(|it| it == kind))
 }
 
 #[test]

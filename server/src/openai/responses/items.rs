@@ -63,10 +63,21 @@ fn content(name: &str, json: Option<&RawValue>) -> Answer<Value> {
     } else if Fields::read::<Vec<serde::de::IgnoredAny>>(name, json)?.len() > PARTS {
         return Err(Fields::wrong(name, format!("may have {PARTS} parts")));
     }
-    let part = |Part { kind, text, refusal, image_url }| match (kind.as_str(), text.or(refusal), image_url) {
-        ("input_text" | "output_text" | "refusal" | "reasoning_text" | "summary_text" | "text", Some(text), _) => Ok(json!({ "type": "text", "text": text })),
+    let part = |Part { kind, text, refusal, image_url }| match (
+        kind.as_str(),
+        text.or(refusal),
+        image_url,
+    ) {
+        (
+            "input_text" | "output_text" | "refusal" | "reasoning_text" | "summary_text" | "text",
+            Some(text),
+            _,
+        ) => Ok(json!({ "type": "text", "text": text })),
         ("input_image", _, Some(url)) => Ok(json!({ "type": "image_url", "image_url": url })),
-        _ => Err(Fields::unsupported(name, format!(": it has a part of type `{kind}` with no `text` or `image_url`"))),
+        _ => Err(Fields::unsupported(
+            name,
+            format!(": it has a part of type `{kind}` with no `text` or `image_url`"),
+        )),
     };
     Fields::read::<Vec<Part>>(name, json)?.into_iter().map(part).collect()
 }
@@ -82,36 +93,57 @@ pub(super) fn turns(input: &str) -> Answer<Vec<Turn>> {
     for (index, json) in Fields::read::<Vec<&RawValue>>("input", input)?.into_iter().enumerate() {
         let name = &format!("input[{index}]");
         let item: Item<'_> = Fields::read(name, json.get())?;
-        let needed = |field: &str, value: Option<String>| value.ok_or_else(|| Fields::missing(&format!("{name}.{field}")));
+        let needed = |field: &str, value: Option<String>| {
+            value.ok_or_else(|| Fields::missing(&format!("{name}.{field}")))
+        };
         let is_own = |it: &&mut Turn| it.role == "assistant";
         match item.kind.as_deref().unwrap_or("message") {
             "message" => {
                 let (role, content) = (needed("role", item.role)?, content(name, item.content)?);
                 if !["user", "assistant", "system", "developer"].contains(&role.as_str()) {
-                    return Err(Fields::wrong(name, "must have the role `user`, `assistant`, `system` or `developer`"));
+                    return Err(Fields::wrong(
+                        name,
+                        "must have the role `user`, `assistant`, `system` or `developer`",
+                    ));
                 }
-                match turns.last_mut().filter(is_own).filter(|it| role == "assistant" && it.content.is_null()) {
+                match turns
+                    .last_mut()
+                    .filter(is_own)
+                    .filter(|it| role == "assistant" && it.content.is_null())
+                {
                     Some(turn) => turn.content = content,
                     None => turns.push(Turn::new(&role, content)),
                 }
             }
             "reasoning" => {
                 let given = item.content.filter(|it| it.get() != "[]").or(item.summary);
-                let parts = given.map(|it| content(name, Some(it))).transpose()?.unwrap_or_default();
-                let texts = parts.as_array().into_iter().flatten().filter_map(|it| it["text"].as_str());
-                let reasoning_content = Some(Vec::from_iter(texts).join("\n")).filter(|it| !it.is_empty());
-                turns.extend(reasoning_content.is_some().then(|| Turn { reasoning_content, ..Turn::new("assistant", ()) }));
+                let parts =
+                    given.map(|it| content(name, Some(it))).transpose()?.unwrap_or_default();
+                let texts =
+                    parts.as_array().into_iter().flatten().filter_map(|it| it["text"].as_str());
+                let reasoning_content =
+                    Some(Vec::from_iter(texts).join("\n")).filter(|it| !it.is_empty());
+                turns.extend(
+                    reasoning_content
+                        .is_some()
+                        .then(|| Turn { reasoning_content, ..Turn::new("assistant", ()) }),
+                );
             }
             "function_call" => {
                 let function = json!({ "name": needed("name", item.name)?, "arguments": needed("arguments", item.arguments)? });
                 let call = json!({ "id": needed("call_id", item.call_id)?, "function": function });
                 match turns.last_mut().filter(is_own) {
                     Some(turn) => turn.tool_calls.push(call),
-                    None => turns.push(Turn { tool_calls: vec![call], ..Turn::new("assistant", ()) }),
+                    None => {
+                        turns.push(Turn { tool_calls: vec![call], ..Turn::new("assistant", ()) })
+                    }
                 }
             }
             "function_call_output" => {
-                turns.push(Turn { tool_call_id: Some(needed("call_id", item.call_id)?), ..Turn::new("tool", content(name, item.output)?) });
+                turns.push(Turn {
+                    tool_call_id: Some(needed("call_id", item.call_id)?),
+                    ..Turn::new("tool", content(name, item.output)?)
+                });
             }
             kind => return Err(Fields::unsupported(name, format!(": its type is `{kind}`"))),
         }

@@ -11,10 +11,16 @@ use axum::{
     extract::{Path, State},
 };
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json, value::{RawValue, to_raw_value}};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 pub(crate) use self::store::Store;
-use self::{items::Turn, output::{Keeping, Output}};
+use self::{
+    items::Turn,
+    output::{Keeping, Output},
+};
 use super::{Job, chat, choices::Choices, fields::Fields, now};
 use crate::{
     app::App,
@@ -59,8 +65,12 @@ struct Tool<'a> {
 }
 
 /// In the order that models were trained on.
-fn name_first<S: serde::Serializer>(fields: &BTreeMap<String, &RawValue>, to: S) -> Result<S::Ok, S::Error> {
-    let (name, rest): (Vec<_>, Vec<_>) = fields.iter().filter(|it| it.1.get() != "null").partition(|it| it.0 == "name");
+fn name_first<S: serde::Serializer>(
+    fields: &BTreeMap<String, &RawValue>,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    let (name, rest): (Vec<_>, Vec<_>) =
+        fields.iter().filter(|it| it.1.get() != "null").partition(|it| it.0 == "name");
     to.collect_map(name.into_iter().chain(rest))
 }
 
@@ -71,8 +81,12 @@ fn raw(value: &impl Serialize) -> Answer<Box<RawValue>> {
 fn tools(json: &str) -> Answer<Box<RawValue>> {
     let mut all = Vec::new();
     for mut function in Fields::read::<Vec<BTreeMap<String, &RawValue>>>("tools", json)? {
-        let kind = function.remove("type").filter(|it| it.get() == "\"function\"" && function.contains_key("name"));
-        let kind = kind.ok_or_else(|| Fields::unsupported("tools", ", unless each has the type `function` and a `name`"))?;
+        let kind = function
+            .remove("type")
+            .filter(|it| it.get() == "\"function\"" && function.contains_key("name"));
+        let kind = kind.ok_or_else(|| {
+            Fields::unsupported("tools", ", unless each has the type `function` and a `name`")
+        })?;
         all.push(Tool { kind, function });
     }
     raw(&all)
@@ -82,7 +96,8 @@ fn tool_choice(choice: Value) -> Value {
     let named = |it: &Value| json!({ "type": "function", "function": { "name": it["name"] } });
     match choice["type"].as_str() {
         Some("allowed_tools") => {
-            let tools: Value = choice["tools"].as_array().into_iter().flatten().map(named).collect();
+            let tools: Value =
+                choice["tools"].as_array().into_iter().flatten().map(named).collect();
             json!({ "type": "allowed_tools", "allowed_tools": { "mode": choice.get("mode").unwrap_or(&json!("auto")), "tools": tools } })
         }
         Some(_) => named(&choice),
@@ -102,11 +117,23 @@ fn opening(job: &Job<'_>, fields: &Fields<'_>) -> Answer<Value> {
         "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "text": { "format": { "type": "text" } }, "metadata": {}, "store": true,
     });
     let repeated = [
-        "instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "reasoning",
-        "tools", "tool_choice", "parallel_tool_calls", "text", "metadata", "store",
+        "instructions",
+        "previous_response_id",
+        "max_output_tokens",
+        "temperature",
+        "top_p",
+        "reasoning",
+        "tools",
+        "tool_choice",
+        "parallel_tool_calls",
+        "text",
+        "metadata",
+        "store",
     ];
     let mut trees = 0;
-    for (name, json) in repeated.into_iter().filter_map(|name| Some((name, fields.peek(name)?.get()))) {
+    for (name, json) in
+        repeated.into_iter().filter_map(|name| Some((name, fields.peek(name)?.get())))
+    {
         trees += if json.starts_with('"') { 0 } else { json.len() };
         Fields::check_trees(name, trees)?;
         response[name] = Fields::read(name, json)?;
@@ -122,21 +149,38 @@ pub(super) fn start(job: &Job<'_>, fields: Fields<'_>) -> Answer<Choices> {
         return Err(Fields::unsupported(name, " here"));
     }
     let response = opening(job, &fields)?;
-    let earlier = fields.take::<String>("previous_response_id")?.map(|id| job.app.responses.get(job.tenant, &id));
-    let earlier = earlier.transpose().map_err(|it| Failure::invalid(it.message).param("previous_response_id").code("previous_response_not_found"))?;
+    let earlier = fields
+        .take::<String>("previous_response_id")?
+        .map(|id| job.app.responses.get(job.tenant, &id));
+    let earlier = earlier.transpose().map_err(|it| {
+        Failure::invalid(it.message)
+            .param("previous_response_id")
+            .code("previous_response_not_found")
+    })?;
     let mut turns = earlier.map(|it| it.turns.clone()).unwrap_or_default();
     for turn in items::turns(fields.required::<&RawValue>("input")?.get())? {
         turns.push(raw(&turn)?.into());
     }
     let instructions = fields.take::<String>("instructions")?.filter(|it| !it.is_empty());
     let instructions = instructions.map(|it| raw(&Turn::new("system", it))).transpose()?;
-    given.push(("messages", raw(&Vec::from_iter(instructions.as_deref().into_iter().chain(turns.iter().map(|it| &**it))))?));
+    given.push((
+        "messages",
+        raw(&Vec::from_iter(
+            instructions.as_deref().into_iter().chain(turns.iter().map(|it| &**it)),
+        ))?,
+    ));
 
-    let (text, reasoning): (Text, Reasoning) = (fields.take("text")?.unwrap_or_default(), fields.take("reasoning")?.unwrap_or_default());
+    let (text, reasoning): (Text, Reasoning) =
+        (fields.take("text")?.unwrap_or_default(), fields.take("reasoning")?.unwrap_or_default());
     let included: Vec<String> = fields.tree("include")?.unwrap_or_default();
-    let reports = included.iter().any(|it| it == LOG_PROBS) || fields.peek("top_logprobs").is_some_and(|it| it.get() != "0");
+    let reports = included.iter().any(|it| it == LOG_PROBS)
+        || fields.peek("top_logprobs").is_some_and(|it| it.get() != "0");
     let translated = [
-        ("response_format", text.format.map(|it| json!({ "type": it["type"], "json_schema": { "schema": it["schema"] } }))),
+        (
+            "response_format",
+            text.format
+                .map(|it| json!({ "type": it["type"], "json_schema": { "schema": it["schema"] } })),
+        ),
         ("verbosity", text.verbosity.map(Value::from)),
         ("reasoning_effort", reasoning.effort.map(Value::from)),
         ("max_completion_tokens", fields.take::<u64>("max_output_tokens")?.map(Value::from)),
@@ -146,7 +190,13 @@ pub(super) fn start(job: &Job<'_>, fields: Fields<'_>) -> Answer<Choices> {
     for (name, value) in translated {
         given.extend(value.map(|it| raw(&it)).transpose()?.map(|it| (name, it)));
     }
-    given.extend(fields.take::<&RawValue>("tools")?.map(|it| tools(it.get())).transpose()?.map(|it| ("tools", it)));
+    given.extend(
+        fields
+            .take::<&RawValue>("tools")?
+            .map(|it| tools(it.get()))
+            .transpose()?
+            .map(|it| ("tools", it)),
+    );
     let is_kept = fields.take("store")?.unwrap_or(true);
     // It counts only the calls of built-in tools.
     fields.take::<u64>("max_tool_calls")?;
@@ -155,16 +205,30 @@ pub(super) fn start(job: &Job<'_>, fields: Fields<'_>) -> Answer<Choices> {
     fields.only("truncation", "disabled")?;
     given.iter().try_for_each(|(name, value)| fields.set(name, value))?;
 
-    let (prompt, sampling) = chat::read(job, fields).map_err(|it| NAMES.into_iter().fold(it, Failure::renamed))?;
+    let (prompt, sampling) =
+        chat::read(job, fields).map_err(|it| NAMES.into_iter().fold(it, Failure::renamed))?;
     let keeping = is_kept.then(|| Keeping { app: job.app.clone(), tenant: job.tenant, turns });
-    Choices::start(job, Output::new(job.model.clone(), response, keeping, sampling.stream), &[prompt], sampling)
+    Choices::start(
+        job,
+        Output::new(job.model.clone(), response, keeping, sampling.stream),
+        &[prompt],
+        sampling,
+    )
 }
 
-pub(crate) async fn retrieve(State(app): State<Arc<App>>, Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
+pub(crate) async fn retrieve(
+    State(app): State<Arc<App>>,
+    Extension(tenant): Extension<Tenant>,
+    Path(id): Path<String>,
+) -> Answer {
     json_response(&app.responses.get(tenant, &id)?.response)
 }
 
-pub(crate) async fn delete(State(app): State<Arc<App>>, Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
+pub(crate) async fn delete(
+    State(app): State<Arc<App>>,
+    Extension(tenant): Extension<Tenant>,
+    Path(id): Path<String>,
+) -> Answer {
     app.responses.delete(tenant, &id)?;
     json_response(&json!({ "id": id, "object": "response.deleted", "deleted": true }))
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use serde_json::{Value, json, value::{RawValue, to_raw_value}};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 use super::{items, store::Stored};
 use crate::{
@@ -41,9 +44,22 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn new(model: Arc<ServedGenerator>, response: Value, keeping: Option<Keeping>, stream: bool) -> Output {
+    pub fn new(
+        model: Arc<ServedGenerator>,
+        response: Value,
+        keeping: Option<Keeping>,
+        stream: bool,
+    ) -> Output {
         let events = stream.then(Default::default);
-        let mut output = Output { model, response, keeping, open: None, log_probs: Vec::new(), finish: None, events };
+        let mut output = Output {
+            model,
+            response,
+            keeping,
+            open: None,
+            log_probs: Vec::new(),
+            finish: None,
+            events,
+        };
         for name in ["created", "in_progress"].into_iter().filter(|_| stream) {
             output.tell(name, json!({ "response": output.response }));
         }
@@ -52,7 +68,8 @@ impl Output {
 
     fn tell(&mut self, name: &str, mut data: Value) {
         if let Some((count, text)) = &mut self.events {
-            (data["type"], data["sequence_number"]) = (format!("response.{name}").into(), (*count).into());
+            (data["type"], data["sequence_number"]) =
+                (format!("response.{name}").into(), (*count).into());
             *text += &format!("event: response.{name}\ndata: {data}\n\n");
             *count += 1;
         }
@@ -76,13 +93,25 @@ impl Output {
         if self.open.as_ref().is_none_or(|it| it.0 != kind) {
             self.close("completed");
             let id = format!("{}_{}", kind[1], random_name(24));
-            self.tell_of(&id, "output_item.added", json!({ "item": item(kind, &id, "in_progress", None) }));
-            self.tell_of(&id, "content_part.added", json!({ "content_index": 0, "part": part(kind, "", &[]) }));
+            self.tell_of(
+                &id,
+                "output_item.added",
+                json!({ "item": item(kind, &id, "in_progress", None) }),
+            );
+            self.tell_of(
+                &id,
+                "content_part.added",
+                json!({ "content_index": 0, "part": part(kind, "", &[]) }),
+            );
             self.open = Some((kind, id, String::new()));
         }
         let Some((kind, id, whole)) = self.open.take() else { return };
         if !text.is_empty() || !log_probs.is_empty() {
-            self.tell_of(&id, &format!("{}.delta", kind[2]), json!({ "content_index": 0, "delta": text, "logprobs": log_probs }));
+            self.tell_of(
+                &id,
+                &format!("{}.delta", kind[2]),
+                json!({ "content_index": 0, "delta": text, "logprobs": log_probs }),
+            );
         }
         self.log_probs.extend(log_probs);
         self.open = Some((kind, id, whole + text));
@@ -92,7 +121,11 @@ impl Output {
         let Some((kind, id, text)) = self.open.take() else { return };
         let log_probs = std::mem::take(&mut self.log_probs);
         let part = part(kind, &text, &log_probs);
-        self.tell_of(&id, &format!("{}.done", kind[2]), json!({ "content_index": 0, "text": text, "logprobs": log_probs }));
+        self.tell_of(
+            &id,
+            &format!("{}.done", kind[2]),
+            json!({ "content_index": 0, "text": text, "logprobs": log_probs }),
+        );
         self.tell_of(&id, "content_part.done", json!({ "content_index": 0, "part": part }));
         self.done(item(kind, &id, status, Some(part)));
     }
@@ -104,7 +137,8 @@ impl Output {
         let is_writing = self.open.as_ref().is_some_and(|it| it.0 == MESSAGE);
         if !delta.text.is_empty() || is_writing {
             let tokenizer = self.model.engine.generator().tokenizer();
-            let log_probs = delta.log_probs.iter().map(|it| log_prob_json(tokenizer, &it.1)).collect();
+            let log_probs =
+                delta.log_probs.iter().map(|it| log_prob_json(tokenizer, &it.1)).collect();
             self.write(MESSAGE, &delta.text, log_probs);
         }
         for call in &delta.calls {
@@ -113,7 +147,11 @@ impl Output {
             let item = |status: &str, arguments: &str| json!({ "type": "function_call", "id": id, "call_id": call.id, "name": call.name, "arguments": arguments, "status": status });
             self.tell_of(&id, "output_item.added", json!({ "item": item("in_progress", "") }));
             self.tell_of(&id, "function_call_arguments.delta", json!({ "delta": call.arguments }));
-            self.tell_of(&id, "function_call_arguments.done", json!({ "name": call.name, "arguments": call.arguments }));
+            self.tell_of(
+                &id,
+                "function_call_arguments.done",
+                json!({ "name": call.name, "arguments": call.arguments }),
+            );
             self.done(item("completed", &call.arguments));
         }
         self.finish = delta.finish.or(self.finish);
@@ -128,8 +166,10 @@ impl Output {
         }
         self.close(status);
         let response = &mut self.response;
-        (response["status"], response["completed_at"]) = (status.into(), json!((status == "completed").then(now)));
-        response["incomplete_details"] = json!((status == "incomplete").then(|| json!({ "reason": "max_output_tokens" })));
+        (response["status"], response["completed_at"]) =
+            (status.into(), json!((status == "completed").then(now)));
+        response["incomplete_details"] =
+            json!((status == "incomplete").then(|| json!({ "reason": "max_output_tokens" })));
         response["usage"] = json!({
             "input_tokens": prompt,
             "input_tokens_details": { "cached_tokens": cached, "cache_write_tokens": 0 },
@@ -137,7 +177,8 @@ impl Output {
             "output_tokens_details": { "reasoning_tokens": reasoning },
             "total_tokens": prompt + new,
         });
-        response["store"] = self.keeping.take().and_then(|it| it.keep(response)).unwrap_or(false).into();
+        response["store"] =
+            self.keeping.take().and_then(|it| it.keep(response)).unwrap_or(false).into();
         status
     }
 
@@ -159,13 +200,16 @@ impl Keeping {
 
 fn part(kind: Kind, text: &str, log_probs: &[Value]) -> Value {
     match kind {
-        MESSAGE => json!({ "type": kind[2], "text": text, "annotations": [], "logprobs": log_probs }),
+        MESSAGE => {
+            json!({ "type": kind[2], "text": text, "annotations": [], "logprobs": log_probs })
+        }
         _ => json!({ "type": kind[2], "text": text }),
     }
 }
 
 fn item(kind: Kind, id: &str, status: &str, part: Option<Value>) -> Value {
-    let (key, value) = if kind == MESSAGE { ("role", json!("assistant")) } else { ("summary", json!([])) };
+    let (key, value) =
+        if kind == MESSAGE { ("role", json!("assistant")) } else { ("summary", json!([])) };
     json!({ "type": kind[0], "id": id, "status": status, key: value, "content": Vec::from_iter(part) })
 }
 
@@ -184,7 +228,8 @@ impl Wording for Output {
     fn end(&mut self, outcome: Answer<Usage>) -> String {
         let status = outcome.map(|usage| self.complete(usage)).unwrap_or_else(|failure| {
             self.close("incomplete");
-            (self.response["status"], self.response["error"]) = ("failed".into(), json!({ "code": "server_error", "message": failure.message }));
+            (self.response["status"], self.response["error"]) =
+                ("failed".into(), json!({ "code": "server_error", "message": failure.message }));
             "failed"
         });
         self.tell(status, json!({ "response": self.response }));

@@ -24,7 +24,9 @@ pub(super) struct Stored {
 
 impl Stored {
     fn size(&self) -> usize {
-        self.response.get().len() + self.turns.iter().map(|it| it.get().len() + OVERHEAD).sum::<usize>() + 4 * OVERHEAD
+        self.response.get().len()
+            + self.turns.iter().map(|it| it.get().len() + OVERHEAD).sum::<usize>()
+            + 4 * OVERHEAD
     }
 }
 
@@ -65,7 +67,13 @@ impl Store {
     }
 
     fn with<T>(&self, tenant: Tenant, work: impl FnOnce(&mut Shelf) -> T) -> T {
-        work(self.shelves.lock().unwrap_or_else(PoisonError::into_inner).entry(tenant.0).or_default())
+        work(
+            self.shelves
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(tenant.0)
+                .or_default(),
+        )
     }
 
     /// Makes room by dropping those that have been unused for longest. It says whether this one fits at all.
@@ -83,7 +91,8 @@ impl Store {
     }
 
     pub(super) fn get(&self, tenant: Tenant, id: &str) -> Answer<Arc<Stored>> {
-        self.with(tenant, |shelf| shelf.remove(id).inspect(|it| shelf.insert(id, it.clone()))).ok_or_else(|| missing(id))
+        self.with(tenant, |shelf| shelf.remove(id).inspect(|it| shelf.insert(id, it.clone())))
+            .ok_or_else(|| missing(id))
     }
 
     pub(super) fn delete(&self, tenant: Tenant, id: &str) -> Answer<()> {
@@ -92,16 +101,36 @@ impl Store {
 }
 
 fn missing(id: &str) -> Failure {
-    let message = format!("there is no response `{id:.100}`: it was not stored here with this key, or has made room for newer ones");
+    let message = format!(
+        "there is no response `{id:.100}`: it was not stored here with this key, or has made room for newer ones"
+    );
     Failure::new(StatusCode::NOT_FOUND, message)
 }
 
 #[test]
 fn each_key_keeps_those_that_it_used_last() {
     let (store, [ada, bob]) = (Store::new(600), [0, 1].map(Tenant));
-    let stored = |len: usize| Stored { response: RawValue::from_string("1".repeat(len)).unwrap(), turns: Vec::new() };
-    assert!(store.put(ada, "a", stored(9)) && store.put(ada, "b", stored(9)) && store.put(bob, "x", stored(300)));
-    assert!(store.get(ada, "a").is_ok() && store.put(ada, "c", stored(9)) && !store.put(ada, "d", stored(400)));
-    assert_eq!(["a", "b", "c", "d", "x"].map(|id| store.get(ada, id).is_ok()), [true, false, true, false, false]);
-    assert!(store.delete(ada, "x").is_err() && store.delete(bob, "x").is_ok() && store.get(bob, "x").is_err());
+    let stored = |len: usize| Stored {
+        response: RawValue::from_string("1".repeat(len)).unwrap(),
+        turns: Vec::new(),
+    };
+    assert!(
+        store.put(ada, "a", stored(9))
+            && store.put(ada, "b", stored(9))
+            && store.put(bob, "x", stored(300))
+    );
+    assert!(
+        store.get(ada, "a").is_ok()
+            && store.put(ada, "c", stored(9))
+            && !store.put(ada, "d", stored(400))
+    );
+    assert_eq!(
+        ["a", "b", "c", "d", "x"].map(|id| store.get(ada, id).is_ok()),
+        [true, false, true, false, false]
+    );
+    assert!(
+        store.delete(ada, "x").is_err()
+            && store.delete(bob, "x").is_ok()
+            && store.get(bob, "x").is_err()
+    );
 }
