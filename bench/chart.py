@@ -11,19 +11,14 @@ WIDTH, LEFT, ROW, TOP = 860, 430, 24, 34
 
 def rows(results: pathlib.Path, wanted: str) -> list[tuple[str, float]]:
     """Each label with its speed ratio, at the machine's best level."""
-    section = json.loads(results.read_text())["levels"][0]
-    timed = (it for it in section["results"] if it.get("peer_seconds") and "peer" in it)
-    all_rows = (
-        (f"{it['work']} ({it['peer']})", it["peer_seconds"] / it["seconds"]) for it in timed
-    )
-    return [it for it in all_rows if re.search(wanted, it[0])]
+    timed = json.loads(results.read_text())["levels"][0]["rows"]
+    bars = ((f"{it['work']} ({it['peer']})", it["ratio"]) for it in timed if it["ratio"])
+    return [it for it in bars if re.search(wanted, it[0])]
 
 
 def draw(bars: list[tuple[str, float]]) -> str:
-    height, scale = (
-        TOP + ROW * len(bars) + 10,
-        (WIDTH - LEFT - 60) / max(1, *(it[1] for it in bars)),
-    )
+    height = TOP + ROW * len(bars) + 10
+    scale = (WIDTH - LEFT - 60) / max(1, *(it[1] for it in bars))
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}"'
         ' font-family="sans-serif" font-size="13">',

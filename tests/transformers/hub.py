@@ -108,7 +108,10 @@ MODELS: dict[str, Callable[[str], list[Run]]] = {
     "distilbert/distilgpt2": lambda it: [generate(it, TEXTS[0], 24)],
     "google/flan-t5-small": translations,
     "microsoft/resnet-50": lambda it: [classify(it, IMAGES, "image-classification")],
-    "openai/whisper-base": lambda it: [transcribe(it, "short.wav")],
+    "openai/whisper-base": lambda it: [
+        transcribe(it, "short.wav"),
+        transcribe(it, "short.wav", prompt="THE WEATHER, IN CAPITALS."),
+    ],
 }
 
 # The references are in f32, and by default a bf16 model's values are rounded.

@@ -195,6 +195,9 @@ def transcribe(source: str, path: str, **options: str | bool) -> Run:
         task="translate" if options.get("translate") else None,
         return_timestamps=timed,
         return_segments=True,
+        prompt_ids=AutoTokenizer.from_pretrained(source).get_prompt_ids(options["prompt"], "pt")
+        if "prompt" in options
+        else None,
     )
     end = model.generation_config.no_timestamps_token_id
     words = [it for it in out["sequences"][0].tolist() if it < end]

@@ -23,9 +23,10 @@ pub(crate) fn bindings(ops: Vec<Op>) -> Bindings {
                     let read = Vec::from_iter(
                         inputs.iter().map(|it| copy(it.dtype(), it.dims(), it.bytes())),
                     );
-                    let old = Vec::from_iter(
-                        outputs.iter_mut().map(|it| copy(it.dtype(), it.dims(), it.bytes_mut())),
-                    );
+                    let old = Vec::from_iter(outputs.iter_mut().map(|it| {
+                        let (dtype, dims) = (it.dtype(), it.dims().to_vec());
+                        copy(dtype, &dims, it.bytes_mut())
+                    }));
                     let new: Vec<Bound<'_, pyo3::types::PyBytes>> =
                         function.bind(py).call1((read, old, attributes.to_string()))?.extract()?;
                     outputs

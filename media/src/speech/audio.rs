@@ -9,7 +9,10 @@ use std::{
 };
 
 use symphonia::core::{
-    codecs::{audio::AudioDecoderOptions, registry::CodecRegistry},
+    codecs::{
+        audio::{AudioDecoderOptions, well_known::CODEC_ID_OPUS},
+        registry::CodecRegistry,
+    },
     errors::Error as Damage,
     formats::{TrackType, probe::Hint},
     io::{MediaSource, MediaSourceStream, ReadOnlySource},
@@ -134,7 +137,7 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
     );
     let mut format = probed.map_err(|error| match error {
         Damage::Unsupported(what) if what.contains("probe") => {
-            "it is not a WAV, FLAC, MP3, MP4, Ogg or WebM file".to_owned()
+            "it is not a WAV, FLAC or MP3 file, and not MP4, Ogg or WebM".to_owned()
         }
         other => damaged(other),
     })?;
@@ -149,9 +152,22 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
 
     let stated = track.num_frames;
     check_length(stated.unwrap_or(0), own_rate)?;
-    let [delay, padding] = [track.delay, track.padding].map(|it| u64::from(it.unwrap_or(0)));
+    // Opus's decoder trims both ends itself, which a container may not count.
+    let is_trimmed = parameters.codec == CODEC_ID_OPUS;
+    let [delay, padding] =
+        [track.delay, track.padding].map(|it| u64::from(it.filter(|_| !is_trimmed).unwrap_or(0)));
     let (mut frames, mut interleaved) = (0, Vec::<f32>::new());
     let end = stated.map_or(0, |stated| delay + stated);
+    // WebM states only the time of its longest track, and a live recording none.
+    let info = format.media_info();
+    let time = info
+        .time_base
+        .zip(info.duration)
+        .filter(|_| stated.is_none() && format.tracks().len() == 1);
+    let seconds =
+        time.map_or(0.0, |(base, ticks)| base.calc_duration_saturating(ticks).as_secs_f64());
+    let (least, slack) =
+        (end.max((seconds * f64::from(own_rate)) as u64), is_trimmed || time.is_some());
     loop {
         if !is_wanted() {
             return Err("it was abandoned".into());
@@ -175,8 +191,8 @@ fn decode(bytes: &[u8], rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Audio
         frames += decoded.frames() as u64;
         check_length(frames.saturating_sub(delay + padding), own_rate)?;
     }
-    if frames < end {
-        let [found, stated] = [frames, end].map(|frames| frames as f64 / f64::from(own_rate));
+    if frames + u64::from(if slack { own_rate / 8 } else { 0 }) < least {
+        let [found, stated] = [frames, least].map(|frames| frames as f64 / f64::from(own_rate));
         return Err(format!(
             "it is cut short or damaged: it holds {found:.2} s of the {stated:.2} s that it states"
         )

@@ -248,7 +248,7 @@ impl Transcriber {
                 .artifact()
                 .entry("align")
                 .is_ok()
-                .then(|| Task::open(model, "align", expected, [1, 1]))
+                .then(|| Task::open(model, "align", expected, [1, 3]))
                 .transpose()?,
             decoder,
             settings: settings.into(),

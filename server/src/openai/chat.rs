@@ -5,7 +5,7 @@ use zmlc_text::{ChatOptions, GenerateOptions, Tokenizer};
 
 use super::{
     Job,
-    calls::{self, Demand, Format},
+    calls::{self, Demand},
     choices::{Choices, Delta, Prompt, Reader, log_prob_json},
     envelope::{Envelope, Style},
     fields::Fields,
@@ -94,9 +94,7 @@ pub(super) fn read(job: &Job<'_>, mut fields: Fields<'_>) -> Answer<(Prompt, Sam
     sampling.set(demand.constraint(generator)?, |options, it| options.constraint(&it));
 
     // A tag that is a special token would otherwise be left out of the text.
-    let mut tags = Vec::from_iter(
-        tools.iter().filter(|it| it.format != Format::Channels).flat_map(|it| it.format.tags()),
-    );
+    let mut tags = Vec::from_iter(tools.iter().flat_map(|it| it.format.all_tags()));
     if let Thinking::May(own) | Thinking::Open(own) = thinking {
         tags.extend(own.into_iter().filter(|_| !generator.settings().has_channels()));
     }

@@ -7,6 +7,7 @@ mod hub_models;
 mod mnist;
 mod onnx;
 mod stablehlo;
+mod tools;
 mod weights;
 
 use std::path::PathBuf;

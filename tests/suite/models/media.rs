@@ -273,8 +273,9 @@ fn what_phones_and_browsers_record_is_read_and_damage_is_an_error() {
         );
 
         let bytes = std::fs::read(path).unwrap();
-        // A recording that states no length may end anywhere.
-        let is_open = ["live.webm", "fragments.mp4"].iter().any(|it| path.ends_with(it));
+        // A recording that states no length for its sound may end anywhere.
+        let is_open =
+            ["live.webm", "video.webm", "fragments.mp4"].iter().any(|it| path.ends_with(it));
         assert!(
             is_open || Audio::decode(&bytes[..bytes.len() * 2 / 3], 16_000).is_err(),
             "{path:?}"

@@ -180,7 +180,7 @@ fn whatever_would_change_the_answer_is_refused_by_name() {
             "image_url",
         ),
         (chat(json!({ "top_logprobs": 2 })), "top_logprobs", "needs `logprobs`"),
-        (chat(json!({ "reasoning_effort": "high" })), "reasoning_effort", "not supported"),
+        (chat(json!({ "reasoning_effort": "some" })), "reasoning_effort", "one of none"),
         (
             chat(json!({ "response_format": schema(json!({ "not": {} })) })),
             "response_format",
@@ -236,7 +236,7 @@ fn whatever_would_change_the_answer_is_refused_by_name() {
         .post("/v1/completions", &text(json!({ "model": "gpt" })))
         .fails(404, "there are: `tiny`, `bert`");
     served.client.get("/v1/completions").fails(405, "does not take GET");
-    served.client.get("/v1/responses").fails(404, "no path /v1/responses");
+    served.client.get("/v1/assistants").fails(404, "no path /v1/assistants");
 
     let harmless = text(
         json!({ "user": "u", "best_of": 1, "suffix": null, "store": false, "seed": u64::MAX }),

@@ -5,7 +5,7 @@ use super::*;
 const VOCABULARY: usize = 352;
 
 /// A Llama `m.zmlc` whose next token follows from its last alone. After the cue `«I»` it says text I, which is one token, and ends.
-/// After any other token it has no preference.
+/// If that is not allowed, it says the last text. After any other token it has no preference.
 pub(super) fn scripted(template: &str, specials: &[&str], texts: &[&str]) -> Sandbox {
     let sandbox = with_model("llama3");
     let mut tokenizer: Json =
@@ -25,6 +25,7 @@ pub(super) fn scripted(template: &str, specials: &[&str], texts: &[&str]) -> San
         ));
         if id < 288 + 2 * texts.len() {
             head[if id % 2 == 0 { id + 1 } else { 1 } * VOCABULARY + id] = 3.0;
+            head[(287 + 2 * texts.len()) * VOCABULARY + id] += 1.5 * f32::from(id % 2 == 0);
         }
     }
     let square = |values: &[f32]| Array::new(shape![VOCABULARY, VOCABULARY; f32], values).unwrap();
@@ -72,8 +73,18 @@ pub(super) fn assistant() -> Sandbox {
     let template = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}\
         {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{% endfor %}\
         {% if messages[-1].role == 'tool' and 'sunny' in messages[-1].content and messages[-2].tool_calls[0].id == messages[-1].tool_call_id %}«0»\
-        {% elif tools and tools[0].function.name == 'weather' %}«1»{% elif reasoning_effort == 'high' %}{# <think> #}«2»{% else %}«3»{% endif %}";
+        {% elif tools and tools[0].function.name == 'weather' %}«1»{% elif reasoning_effort == 'high' %}«2»{% else %}«3»{% endif %}";
     let call =
         "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>";
-    scripted(template, &[], &["It is sunny.", call, "<think>\nHm.\n</think>\n\nHello!", "Hello."])
+    scripted(
+        template,
+        &[],
+        &[
+            "It is sunny.",
+            call,
+            "<think>\nHm.\n</think>\n\nHello!",
+            "Hello.",
+            r#"{"kind": "cat", "tame": true}"#,
+        ],
+    )
 }

@@ -3,7 +3,7 @@
 use crate::{Result, Tokenizer};
 
 /// A header has fewer tokens. More are text.
-const LONGEST: usize = 32;
+const LONGEST: usize = 128;
 
 pub(super) struct Channels {
     /// The tokens that start a message's text, and end it.
@@ -119,7 +119,7 @@ fn thoughts_and_calls_get_their_tags_and_headers_are_dropped() {
         text(&[3, 7, 8, 1, 10]),
         "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>"
     );
-    assert_eq!(text(&[9; 34]), "Hm".repeat(34));
+    assert_eq!(text(&[9; 130]), "Hm".repeat(130));
     assert!(Channels::after(&tokenizer, &mut vec![0, 4, 1], false).unwrap().is_none());
     let mut direct = vec![0, 4];
     assert!(Channels::after(&tokenizer, &mut direct, true).unwrap().is_none());

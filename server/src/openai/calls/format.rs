@@ -74,6 +74,20 @@ impl Format {
         }
     }
 
+    /// Every tag that its calls may have.
+    pub fn all_tags(self) -> Vec<&'static str> {
+        let inner: &[&str] = match self {
+            // The engine writes those.
+            Format::Channels => return Vec::new(),
+            Format::Glm => &["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+            Format::MistralArgs => &["[ARGS]", "[CALL_ID]"],
+            Format::DeepSeek { .. } => &[CALL[0], CALL[1], SEPARATOR],
+            Format::Gemma => &[QUOTE],
+            _ => &[],
+        };
+        [&self.tags(), inner].concat()
+    }
+
     /// An earlier call as the model wrote it, for the families whose templates may leave calls out.
     pub fn written(self, name: &str, arguments: &Value) -> Option<String> {
         let ([open, close], call) = (self.tags(), json!({ "name": name, "arguments": arguments }));
