@@ -66,9 +66,13 @@ check_wheel() {
     if command -v cargo rustc; then fail "Rust is on the PATH"; fi
     follow README.md "pip install"
     { snippet README.md "import torch, zmlc"; echo 'assert abs(zmlc.load("net.zmlc")(x)["result0"] - net(x).detach().numpy()).max() < 1e-5'; } |
-        python - | tee printed
-    grep -Eqi 'light|scatter' printed || fail "the answer is not about the sky"
+        python -
     hub_model_to_text "$PWD/venv/bin"
+    # The server's two commands, of which the first runs until it is stopped.
+    (eval "exec $(snippet README.md "zmlc serve" | head -1)" 2>served) &
+    trap "kill $!" EXIT
+    until grep -qx ready served; do kill -0 $! && sleep 1 || fail "the server did not start: $(cat served)"; done
+    eval "$(snippet README.md "zmlc serve" | tail -1)" | grep -q '"output_text"' || fail "the server gave no answer"
     [ -z "$(find home -name '*.so')" ] || fail "a second plugin was installed"
 }
 
@@ -91,14 +95,14 @@ check_tarball() {
 
 check_install() {
     export CARGO_INSTALL_ROOT=$PWD/root
-    # The one change to the README's command: an optimised build would take minutes longer.
+    # The one change to the manual's command: an optimised build would take minutes longer.
     cargo() { command cargo "$@" --debug; }
-    (cd "$ZMLC_CHECKOUT" && follow README.md "cargo install")
+    (cd "$ZMLC_CHECKOUT" && follow docs/building.md "export MLIR_SYS_220_PREFIX" && follow docs/building.md "cargo install")
     [ "$(ls root/bin)" = zmlc ] || fail "other programs were installed: $(ls root/bin)"
     hub_model_to_text "$PWD/root/bin"
 }
 
-# Runs the README's model in a new crate, which gets zmlc from the block that contains $1.
+# Runs the manual's model in a new crate, which gets zmlc from the block that contains $1.
 new_crate() {
     follow docs/building.md "export MLIR_SYS_220_PREFIX"
     cargo new --quiet classify
@@ -107,7 +111,7 @@ new_crate() {
     snippet docs/building.md "[profile.dev]" >>Cargo.toml
     local ensure_plugin
     ensure_plugin=$(snippet docs/building.md "ensure_plugin(")
-    snippet README.md "fn main()" | sed "/^fn main/a $ensure_plugin" >src/main.rs
+    snippet docs/models.md "fn main()" | sed "/^fn main/a $ensure_plugin" >src/main.rs
     # Weights that always answer 7. They are safetensors: zmlc goes by a file's content, not its name.
     python3 - <<'PYTHON'
 import json, math, struct
@@ -120,7 +124,7 @@ text = json.dumps(header).encode()
 with open("mnist.pt", "wb") as file:
     file.write(struct.pack("<Q", len(text)) + text + bytes(end - 12) + struct.pack("<3f", 1, 0, 0))
 PYTHON
-    [ "$(cargo run)" = 7 ] || fail "the README's model did not print 7"
+    [ "$(cargo run)" = 7 ] || fail "the manual's model did not print 7"
 }
 
 check_git() { new_crate "cargo add zmlc --git"; }

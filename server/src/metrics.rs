@@ -1,4 +1,4 @@
-//! What `/metrics` reports. docs/serving.md lists each.
+//! What `/metrics` reports. docs/http.md lists each.
 
 use std::time::Duration;
 

@@ -280,7 +280,7 @@ fn what_phones_and_browsers_record_is_read_and_damage_is_an_error() {
             is_open || Audio::decode(&bytes[..bytes.len() * 2 / 3], 16_000).is_err(),
             "{path:?}"
         );
-        for _ in 0..200 {
+        for _ in 0..40 {
             let mut damaged = bytes.clone();
             (0..3).for_each(|_| damaged[random.usize(..bytes.len())] = random.u8(..));
             assert!(

@@ -1,4 +1,4 @@
-//! The ways in which families write a call. docs/serving.md shows each.
+//! The ways in which families write a call. docs/http.md shows each.
 
 use serde_json::{Value, json};
 
