@@ -54,6 +54,11 @@ class ImageClassifier(Task):
     def _handle(self) -> _native.ImageClassifier:
         return _native.ImageClassifier(self.model._handle.model)
 
+    def _check(self) -> None:
+        # CLIP and SigLIP have no head, and serve only `zero_shot`.
+        if not {"embed", "embed_images"} <= self.model.entries.keys():
+            super()._check()
+
     def classify(self, images: Iterable[Picture]) -> list[list[Label]]:
         """For each image, every label, best first."""
         parts = map(self._handle.classify, _batches(images, self._handle.largest_batch()))

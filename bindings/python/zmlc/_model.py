@@ -219,6 +219,10 @@ class Task(Reloading):
         if isinstance(model, Model) and options:
             raise ArgumentError("a model is loaded already, and takes no options")
         self.model = model if isinstance(model, Model) else Model(model, **options)
+        self._check()
+
+    def _check(self) -> None:
+        """Fails unless the model can do this task."""
         self._handle  # noqa: B018
 
     @functools.cached_property

@@ -27,7 +27,7 @@ const TASKS: [(&str, &[&str]); 6] = [
             "encode",
         ],
     ),
-    ("transcribe", &["transcribe_rows", "spectrogram", "encode"]),
+    ("transcribe", &["transcribe_rows", "spectrogram", "encode", "align"]),
     ("spell", &[]),
     ("detect", &[]),
     ("embed", &["embed_images"]),

@@ -176,6 +176,7 @@ fn a_rearranged_model_is_compiled_again_as_its_source_would_be() {
         ("phi3.gguf", EXACT),
         ("t5", "--lengths 8"),
         ("whisper", ""),
+        ("wav2vec2", ""),
         ("sentences", "--batches 1"),
         ("dinov2_base", ""),
         ("gpt_oss", EXACT),

@@ -135,7 +135,7 @@ fn what_is_not_implemented_is_refused_by_name() {
             "lacks `factor`",
         ),
         ("llama3", "config.json", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
-        ("llama3", "config.json", json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
+        ("llama3", "config.json", json!({"quantization_config": {"quant_method": "hqq"}}), "hqq"),
         ("llama3", "config.json", json!({"num_attention_heads": 0}), "`num_attention_heads`: 0"),
         (
             "llama3",
