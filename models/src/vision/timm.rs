@@ -101,8 +101,11 @@ pub(crate) fn add(
         );
         return Err(Error::Invalid(format!("{refusal}\n  {ONNX_ROUTE}")));
     };
-    arguments.without(&PLAIN).fields.keys().try_for_each(|key| arguments.forbid(key))?;
-    json.expect("global_pool", if family == 3 { "token" } else { "avg" })?;
+    let others = arguments.without(&PLAIN).without(&["global_pool"]);
+    others.fields.keys().try_for_each(|key| arguments.forbid(key))?;
+    for json in [&json, &arguments] {
+        json.expect("global_pool", if family == 3 { "token" } else { "avg" })?;
+    }
     let vision = vision(&json, options)?;
 
     let head = ["fc", "classifier", "head.fc", "head"][family];

@@ -78,6 +78,7 @@ pub struct Plane {
 
 impl Plane {
     /// Where codes `4 * four` to `4 * four + 3` have these bits.
+    #[inline(always)]
     pub const fn field(self, four: usize) -> Field {
         let (word, shift) = match self.bits {
             4 => (four % 4, four / 4 * 4),
@@ -103,11 +104,13 @@ impl Quantization {
 
 impl Planes {
     /// The bytes before the codes.
+    #[inline(always)]
     pub const fn header(self) -> usize {
         2 * self.halves + self.scales
     }
 
     /// The planes of codes of so many bits. The second may have none.
+    #[inline(always)]
     pub const fn of_codes(bits: usize) -> [Plane; 2] {
         let low = 1 << bits.ilog2();
         [Plane { bits: low, up: 0 }, Plane { bits: bits - low, up: low }]
@@ -119,6 +122,7 @@ impl Planes {
     }
 
     /// Whether each half of a run has a step of its own.
+    #[inline(always)]
     pub const fn is_halved(self) -> bool {
         self.scales == 16
     }

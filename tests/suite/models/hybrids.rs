@@ -114,10 +114,21 @@ fn options_that_are_not_implemented_are_refused_by_name() {
         ("detr", "config.json", json!({ "position_embedding_type": "learned" })),
         ("timm_resnet18", "config.json", json!({ "architecture": "resnetv2_50" })),
         ("timm_resnet18", "config.json", json!({ "model_args": { "output_stride": 8 } })),
+        ("timm_resnet18", "config.json", json!({ "model_args": { "global_pool": "max" } })),
     ] {
         let key = keys.as_object().unwrap().keys().next().unwrap().clone();
         changed(name, file, keys)
             .zmlc("compile model -o m.zmlc")
             .fails(&[&key, "does not implement"]);
+    }
+}
+
+#[test]
+fn the_arguments_that_timm_saves_by_default_are_taken() {
+    for name in ["timm_resnet18", "timm_convnext_tiny"] {
+        let arguments = json!({ "in_chans": 3, "num_classes": 5, "global_pool": "avg" });
+        changed(name, "config.json", json!({ "global_pool": "avg", "model_args": arguments }))
+            .zmlc("compile model -o m.zmlc --target portable --batches 1")
+            .succeeds();
     }
 }
