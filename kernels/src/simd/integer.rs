@@ -11,7 +11,7 @@ pub(crate) trait Integers: Simd {
 
     fn splat_i32(self, value: i32) -> Self::I;
     fn add_i32(self, a: Self::I, b: Self::I) -> Self::I;
-    fn or_i32(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor_i32(self, a: Self::I, b: Self::I) -> Self::I;
     fn mul_i32(self, a: Self::I, b: Self::I) -> Self::I;
     fn add_halves(self, a: Self::I, b: Self::I) -> Self::I;
     fn mul_halves(self, a: Self::I, b: Self::I) -> Self::I;
@@ -117,7 +117,7 @@ mod x86 {
         intrinsics! {
             fn splat_i32(value: i32) -> __m256i { _mm256_set1_epi32(value) }
             fn add_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
-            fn or_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+            fn xor_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
             fn add_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
             fn shift_left(a: __m256i, shift: usize) -> __m256i { _mm256_sllv_epi32(a, _mm256_set1_epi32(shift as i32)) }
             fn mul_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
@@ -158,7 +158,7 @@ mod x86 {
         intrinsics! {
             fn splat_i32(value: i32) -> __m512i { _mm512_set1_epi32(value) }
             fn add_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
-            fn or_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+            fn xor_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
             fn add_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi16(a, b) }
             fn shift_left(a: __m512i, shift: usize) -> __m512i { _mm512_sllv_epi32(a, _mm512_set1_epi32(shift as i32)) }
             fn mul_i32(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
@@ -248,8 +248,8 @@ impl Integers for Portable {
     }
 
     #[inline(always)]
-    fn or_i32(self, a: I, b: I) -> I {
-        zipped(a, b, |a, b| a | b)
+    fn xor_i32(self, a: I, b: I) -> I {
+        zipped(a, b, |a, b| a ^ b)
     }
 
     #[inline(always)]

@@ -317,7 +317,7 @@ impl<const DOTPROD: bool> Integers for Neon<DOTPROD> {
     intrinsics! {
         fn splat_i32(value: i32) -> I { [vdupq_n_s32(value); 2] }
         fn add_i32(a: I, b: I) -> I { both!(|a, b| vaddq_s32(a, b)) }
-        fn or_i32(a: I, b: I) -> I { both!(|a, b| vorrq_s32(a, b)) }
+        fn xor_i32(a: I, b: I) -> I { both!(|a, b| veorq_s32(a, b)) }
         fn mul_i32(a: I, b: I) -> I { both!(|a, b| vmulq_s32(a, b)) }
         fn add_halves(a: I, b: I) -> I { both!(|a, b| vaddq_s16(a, b)) }
         fn mul_halves(a: I, b: I) -> I { both!(|a, b| vmulq_s16(a, b)) }

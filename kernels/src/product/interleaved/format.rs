@@ -199,7 +199,7 @@ unsafe fn gathered<S: Integers>(s: S, words: *const i32, fields: &[Field]) -> S:
     for field in fields {
         // SAFETY: the caller's promise.
         let word = unsafe { s.load_i32(words.add(field.word * GROUP)) };
-        bytes = s.or_i32(bytes, s.field(word, field.shift, i32::from_le_bytes([field.mask; 4])));
+        bytes = s.xor_i32(bytes, s.field(word, field.shift, i32::from_le_bytes([field.mask; 4])));
     }
     bytes
 }
@@ -231,7 +231,7 @@ unsafe fn codes<S: Integers>(s: S, run: *const i32, bits: usize) -> [S::I; 8] {
                 shift.saturating_sub(high.up),
                 i32::from_le_bytes([mask << high.up; 4]),
             );
-            codes[four] = s.or_i32(codes[four], bits);
+            codes[four] = s.xor_i32(codes[four], bits);
         }
     }
     codes

@@ -137,38 +137,26 @@ fn add<S: Integers>(
     }
     let takes_bytes = S::DOT && !S::SIGNED;
     // The token knows what undoes this bias, which saves a multiplication.
-    let is_undone = takes_bytes && format.bias == 128;
+    let is_undone = format.bias == 128;
     let sums = if format.is_wide() && !takes_bytes {
-        let [mut low, mut high] = [*numbers; 2];
+        // As signed bytes, the numbers are 128 too small.
+        let mut sums = s.splat_i32(if is_undone { 0 } else { x.offsets[1].wrapping_neg() });
         for four in 0..8 {
-            low[four] = s.field(numbers[four], 0, 0x0f0f_0f0f);
-            high[four] = s.field(numbers[four], 4, 0x0f0f_0f0f);
+            let signed = s.xor_i32(numbers[four], s.splat_i32(i32::from_le_bytes([128; 4])));
+            sums = s.accumulate::<true>(sums, signed, x.values[four]);
         }
-        s.add_i32(whole(s, &low, x, 0, true), s.shift_left(whole(s, &high, x, 0, true), 4))
+        sums
     } else {
-        let has_nibbles = format.planes.bits == 4 && format.bias == 0;
-        whole(s, numbers, x, if is_undone { x.offsets[1] } else { 0 }, has_nibbles)
+        let [low, high] = halves(s, numbers, x, [if is_undone { x.offsets[1] } else { 0 }, 0]);
+        match !S::DOT && format.planes.bits == 4 && format.bias == 0 {
+            true => widened(s, s.add_halves(low, high)),
+            false => s.add_i32(widened(s, low), widened(s, high)),
+        }
     };
     if !is_undone {
         total = s.fma(offsets[0], s.splat(x.total), total);
     }
     s.fma(s.to_floats(sums), s.mul(steps[0], s.splat(x.scale)), total)
-}
-
-/// The sum of a run, from this `start`.
-#[inline(always)]
-fn whole<S: Integers>(
-    s: S,
-    numbers: &[S::I; 8],
-    x: &Rounded,
-    start: i32,
-    has_nibbles: bool,
-) -> S::I {
-    let [low, high] = halves(s, numbers, x, [start, 0]);
-    match has_nibbles && !S::DOT {
-        true => widened(s, s.add_halves(low, high)),
-        false => s.add_i32(widened(s, low), widened(s, high)),
-    }
 }
 
 /// The running sums of each half of a run, from these `starts`.
