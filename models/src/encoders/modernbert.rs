@@ -83,7 +83,7 @@ impl Layer {
 fn nearby([queries, keys, values]: [Tensor; 3], real: Tensor, reach: usize) -> Tensor {
     let len = queries.dim("s");
     let (block, margin) =
-        if len > 8 * reach.max(16) { (2 * reach.max(16), reach) } else { (len, 0) };
+        if len > 6 * reach.max(16) { (2 * reach.max(16), reach) } else { (len, 0) };
     let (blocks, at) = (len.div_ceil(block), |name, len| Tensor::arange((name, len), DType::I32));
     let seen = (at("block", blocks) * block).expand(1, ("k", block + 2 * margin))
         + at("k", block + 2 * margin)
@@ -99,7 +99,9 @@ fn nearby([queries, keys, values]: [Tensor; 3], real: Tensor, reach: usize) -> T
         - at("k", block + 2 * margin))
     .abs()
     .le(reach);
-    let attention = Attention::new().mask(around(real) & seen.ge(0) & seen.lt(len)).mask(is_near);
+    let is_real = around(real) & seen.ge(0) & seen.lt(len);
+    // The kernels take one mask.
+    let attention = Attention::new().mask(is_real.expand(-2, ("q", block)) & is_near);
     let queries = queries
         .pad("s", 0, (blocks * block - len) as isize, 0)
         .split_axis("s", [("block", blocks), ("s", block)]);
