@@ -201,7 +201,7 @@ lint: $(TARGET)/venv/lint
 	$</bin/mypy bench bindings/python/zmlc bindings/python/examples scripts/pack_wheel.py scripts/shown_api.py
 
 # ONLY="decode prefill" measures some of the groups in bench/run.py; ROUNDS=3 takes fewer samples.
-# ZOO="swin lstm" measures some of the models in bench/zoo/catalog.py.
+# ZOO="swin lstm" measures some of the models of the zoo, or of the groups hybrids, formats and families.
 # LEVELS=best or LEVELS="best avx2" measures some of the levels in bench/driver/levels.py.
 bench: $(TARGET)/venv/bench $(TARGET)/venv/torch
 	scripts/system-packages.sh cmake espeak-ng
