@@ -13,7 +13,7 @@ export ZMLC_ZIG_PYTHON
 system_libraries='lib(c|m|dl|pthread|rt|util)\.so\.[0-9]|ld-linux-.*'
 
 # Apart, so that none gets features that only tests or other members ask for, such as the hub's client.
-build() { cargo rustc --locked --release --package "$@" -- -C "linker=$PWD/scripts/old-glibc/link.sh"; }
+build() { cargo rustc --locked --release --package "$@" -- -C linker-flavor=gcc -C "linker=$PWD/scripts/old-glibc/link.sh"; }
 build zmlc --bin zmlc
 build zmlc-c --lib
 build zmlc-python --lib

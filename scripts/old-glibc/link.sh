@@ -8,6 +8,8 @@ for argument in "$@"; do
     -lstdc++) arguments+=("$(g++ -print-file-name=libstdc++.a)") ;;
     # Nothing that is kept of LLVM calls the first three. The others are for gcc alone.
     -lz | -lzstd | -lxml2 | -B* | -fuse-ld=* | -m64) ;;
+    # Unlike ld, zig would not fall back to an archive.
+    -Wl,-Bdynamic) arguments+=("$argument" -Wl,-search_paths_first) ;;
     *) arguments+=("$argument") ;;
     esac
 done
