@@ -5,7 +5,7 @@
 
 use zmlc_runtime::{
     DType, shape,
-    shapes::{Field, Quantization, Steps},
+    shapes::{Codes, Field, Quantization, Steps},
 };
 
 use crate::{
@@ -34,22 +34,27 @@ pub(super) fn times(tokens: Tensor, interleaved: Tensor, format: Quantization) -
     let inputs = tokens.reshape([1, count, blocks, runs, 2, 4, 1, 4]);
     let inputs = [0, 1].map(|half| inputs.at(4, half));
     let [low, high] = [0, 1].map(|half| codes[half] * inputs[half]);
-    let mut terms = match format.planes().is_halved() {
+    let terms = match format.planes().is_halved() {
         true => scaled(low, &steps[0]) + scaled(high, &steps[1]),
         false => scaled(low + high, &steps[0]),
     };
-    if !minima[0].is_empty() {
-        terms -= match format.planes().is_halved() {
-            true => scaled(inputs[0], &minima[0]) + scaled(inputs[1], &minima[1]),
-            false => scaled(inputs[0] + inputs[1], &minima[0]),
-        };
-    }
     // If the sums are few, or very short, XLA would rather write their terms out.
     let words = blocks * runs * 4;
-    let most = 1 << words.trailing_zeros().min((words / 32).max(1).ilog2());
+    let fewest = if matches!(format.planes().codes, Codes::Table(_)) { 8 } else { 32 };
+    let most = 1 << words.trailing_zeros().min((words / fewest).max(1).ilog2());
     let spread = (BUSY / (groups * count)).next_power_of_two().min(most);
     let lanes = terms.reshape([groups, count, words / spread, spread * ROWS * 4]).sum(2);
-    let sums = lanes.reshape([groups, count, spread, ROWS, 4]).sum([2, 4]);
+    // The barrier keeps XLA from making one sum of the two.
+    let mut sums = Tensor::barrier(lanes).reshape([groups, count, spread, ROWS, 4]).sum([2, 4]);
+    // A sum of their own, since with them among the terms XLA may write those out.
+    if !minima[0].is_empty() {
+        let totals = inputs.map(|it| it.sum([4, 6]).reshape([1, count, blocks, runs, 1, 1, 1]));
+        let less = match format.planes().is_halved() {
+            true => scaled(totals[0], &minima[0]) + scaled(totals[1], &minima[1]),
+            false => scaled(totals[0] + totals[1], &minima[0]),
+        };
+        sums -= less.sum([2, 3, 4, 6]);
+    }
     sums.swap_axes(0, 1).reshape([count, groups * ROWS])
 }
 

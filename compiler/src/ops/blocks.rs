@@ -171,7 +171,9 @@ pub(crate) fn numbers(planes: Planes, codes: Tensor) -> Tensor {
         Codes::Table(table) => {
             let word = |at: usize| {
                 Tensor::scalar(
-                    u32::from_le_bytes(std::array::from_fn(|i| table[4 * at + i].cast_unsigned())),
+                    u32::from_le_bytes(std::array::from_fn(|i| {
+                        table[4 * at + i].cast_unsigned() ^ 128
+                    })),
                     DType::U32,
                 )
             };
@@ -179,7 +181,7 @@ pub(crate) fn numbers(planes: Planes, codes: Tensor) -> Tensor {
                 .rev()
                 .fold(word(3), |later, at| codes.lt(4 * at + 4).select(word(at), later));
             let entries = words >> ((codes & 3) << 3).convert(DType::U32) & 255;
-            entries.convert(DType::U8).bitcast(DType::I8).convert(DType::F32)
+            entries.convert(DType::F32) - 128
         }
     }
 }

@@ -65,7 +65,7 @@ fn few_tokens_expand_no_matrix_and_many_expand_one_at_a_time() {
     for (sizes, tokens) in [([512, 2048], &[1, 8][..]), ([1024, 4096], &[1]), ([14336, 4096], &[1])]
     {
         let all = temporaries(sizes, tokens, false);
-        assert!(all.len() == 6 * tokens.len() && all.iter().all(|it| it.1 < 0.5), "{all:#.2?}");
+        assert!(all.len() == 20 * tokens.len() && all.iter().all(|it| it.1 < 0.5), "{all:.2?}");
     }
     let [(_, bytes)] = temporaries([2048, 2048], &[64], true)[..] else {
         panic!("it is one chain")
