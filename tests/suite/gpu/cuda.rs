@@ -79,7 +79,7 @@ pub fn times(x: Tensor, matrix: Tensor) -> Tensor {
 
 #[test]
 fn every_encoding_multiplies_exactly() {
-    let sandbox = Sandbox::new();
+    let (sandbox, other) = (Sandbox::new(), Sandbox::new());
     let short = |dtype| {
         let matrix = narrow_noise(2, shape![35, 2400; f32]).convert(dtype).unwrap();
         Weights::from_arrays([("it.weight", matrix)])
@@ -88,6 +88,8 @@ fn every_encoding_multiplies_exactly() {
         |format| ModelOptions::default().quantize(format).store(&short(DType::F32)).unwrap();
     let all = [
         (blocks::gguf(&sandbox, [19, 2560]), &[1, 2, 8, 11][..]),
+        // A warp's last turn ends early, after blocks of several runs.
+        (blocks::gguf(&other, [19, 384]), &[1, 3]),
         (short(DType::BF16), &[1, 5]),
         (short(DType::F16), &[3]),
         (quantized(Quantization::Q4_0), &[1, 32]),

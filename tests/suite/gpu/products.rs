@@ -17,10 +17,14 @@ fn form(program: &Program, weights: &Weights) -> (Artifact, String) {
 
 #[test]
 fn many_tokens_multiply_every_block_format_where_it_lies() {
-    let sandbox = Sandbox::new();
+    let (sandbox, other) = (Sandbox::new(), Sandbox::new());
     let dense = Weights::from_arrays([("it.weight", noise(2, shape![130, 96; f32]))]);
     let short = ModelOptions::default().quantize(Quantization::Q4_0).store(&dense).unwrap();
-    for (weights, counts) in [(blocks::gguf(&sandbox, [19, 1280]), [33, 140]), (short, [64, 300])] {
+    for (weights, counts) in [
+        (blocks::gguf(&sandbox, [19, 1280]), [33, 140]),
+        (blocks::gguf(&other, [19, 384]), [33, 40]),
+        (short, [64, 300]),
+    ] {
         let names = weights.iter().map(|it| it.0.trim_end_matches(".weight"));
         let layers = Vec::from_iter(names.map(|it| Linear::from_weights(&weights.at(it)).unwrap()));
         for tokens in counts {

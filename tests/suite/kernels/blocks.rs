@@ -27,12 +27,14 @@ const NUMBERED: [(Quantization, u32, &[usize], f32); 13] = [
     (Quantization::MXFP4, 39, &[], 1.0),
 ];
 
-/// A random matrix `NAME.weight` of these sizes for each format, from a file if GGUF has that.
+/// A random matrix `NAME.weight` of these sizes for each format whose blocks fit, from a file if GGUF has that.
 pub fn gguf(sandbox: &Sandbox, [rows, columns]: [usize; 2]) -> Weights {
     let wide = |number: usize| (number as u64).to_le_bytes();
     let (mut random, mut data) = (Rng::with_seed(0), Vec::new());
-    let mut file = [&b"GGUF\x03\0\0\0"[..], &wide(NUMBERED.len()), &wide(0)].concat();
-    for (format, number, scales, largest) in NUMBERED {
+    let fitting =
+        Vec::from_iter(NUMBERED.into_iter().filter(|it| columns.is_multiple_of(it.0.block_len())));
+    let mut file = [&b"GGUF\x03\0\0\0"[..], &wide(fitting.len()), &wide(0)].concat();
+    for (format, number, scales, largest) in fitting {
         let name = format!("{format}.weight");
         file.extend(
             [

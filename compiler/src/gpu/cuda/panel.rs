@@ -80,19 +80,19 @@ impl Panel {
         Panel { layout, runs: columns / RUN, quarter }
     }
 
-    /// Some of the [`RUNS`] from `first` on. Those past the end repeat the last.
+    /// Some of the [`RUNS`] from `first` on. Those past the end repeat the last block.
     pub fn load(&self, first: Int, wanted: Range<usize>) -> Vec<Run> {
-        let find = |base: Global, stride: usize| -> Vec<Global> {
-            let start = base.at(first, stride);
+        let find = |base: Global, stride: usize, within: usize| -> Vec<Global> {
+            let (start, last) = (base.at(first, stride), self.runs - within);
             let run = |at: usize| match self.runs % RUNS {
-                rest if rest > 0 && at >= rest => base.at((first + at).min(self.runs - 1), stride),
+                rest if rest > 0 && at >= rest => base.at((first + at).min(last), stride),
                 _ => start.plus(at * stride),
             };
             (0..RUNS).map(run).collect()
         };
         let (format, base, pair) = match self.layout {
             Layout::Dense(float, rows) => {
-                let [upper, lower] = rows.map(|row| find(row, 2 * RUN));
+                let [upper, lower] = rows.map(|row| find(row, 2 * RUN, 1));
                 return wanted
                     .map(|at| Run::Dense(float, [upper[at].words(), lower[at].words()]))
                     .collect();
@@ -102,7 +102,7 @@ impl Panel {
         let planes = format.planes();
         let (within, words) = (format.block_len() / RUN, base.at(pair, 8));
         let [halves, words, own] = [base.at(pair, 4), words, words.at(self.quarter, WORD)]
-            .map(|it| find(it, block_bytes(format) / within));
+            .map(|it| find(it, block_bytes(format) / within, within));
         let mut runs = Vec::new();
         for block in (wanted.start / within * within..wanted.end).step_by(within) {
             let half = |at: usize| halves[block].plus(2 * ROWS * at).words::<1>()[0];
