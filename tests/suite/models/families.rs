@@ -261,6 +261,8 @@ fn thoroughly_every_familys_forms_for_gpus_agree_with_its_portable_one() {
         cases.as_array().unwrap().iter().map(|it| it["source"].as_str().unwrap()),
     );
     for source in sources.into_iter().filter(|it| !it.starts_with("lora")) {
+        // For this model's token 1, rounding to bf16 moves transformers' own logits by over 3%.
+        let token = if source == "sees_gemma3" { 5 } else { 1 };
         let sandbox = compiled(source, "");
         let artifact = Artifact::open(sandbox.path("m.zmlc")).unwrap();
         let models = [
@@ -289,7 +291,14 @@ fn thoroughly_every_familys_forms_for_gpus_agree_with_its_portable_one() {
                             &it.name,
                             Array::from_scalars(
                                 it.shape.clone(),
-                                vec![i32::from(it.shape.rank() > 0); it.shape.len()],
+                                vec![
+                                    if it.name == "ids" {
+                                        token
+                                    } else {
+                                        i32::from(it.shape.rank() > 0)
+                                    };
+                                    it.shape.len()
+                                ],
                             )
                             .unwrap(),
                         ),
