@@ -97,6 +97,10 @@ pub struct Tile {
 #[derive(Clone)]
 pub(crate) struct Attached(pub usize, pub Arc<dyn Picture>);
 
+// A picture is only read.
+impl std::panic::UnwindSafe for Attached {}
+impl std::panic::RefUnwindSafe for Attached {}
+
 impl PartialEq for Attached {
     fn eq(&self, other: &Attached) -> bool {
         self.0 == other.0 && Arc::ptr_eq(&self.1, &other.1)
